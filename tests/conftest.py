@@ -10,6 +10,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+@pytest.fixture(autouse=True)
+def _few_plots(request, monkeypatch):
+    """Drawing takes seconds, and most tests that write a report are about something else."""
+    if not request.node.get_closest_marker("plots"):
+        monkeypatch.setattr("earsweep.reporting.plots.render", lambda plot, folder: "")
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device(request.param)

@@ -12,6 +12,9 @@ import torch
 from PIL import Image
 from sklearn.metrics import roc_auc_score, roc_curve
 from torch import nn
+from typer.testing import CliRunner
+
+from earsweep.cli.app import app
 
 ROOT = Path(__file__).parent.parent
 REFERENCE = ROOT.parent / "shared" / "reference"
@@ -98,6 +101,12 @@ def environment(**extra):
 def python(*arguments, env=None, **options):
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, env=environment(**env or {}), capture_output=True, text=True, **options)
+
+
+def call(*arguments, code=0):
+    result = CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result
 
 
 def coordinates(width=112, height=112):

@@ -1,6 +1,22 @@
 """earsweep: the verification accuracy of every layer of a network, for ear and periocular biometrics."""
 
-from earsweep.api import bench, demo, doctor, extract, inspect, layers, report, run, segment, sweep, warp
+from earsweep.api import (
+    bench,
+    demo,
+    doctor,
+    evaluate,
+    extract,
+    fuse,
+    inspect,
+    layers,
+    report,
+    run,
+    scores,
+    segment,
+    study,
+    sweep,
+    warp,
+)
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.core.version import VERSION as __version__
@@ -12,12 +28,16 @@ __all__ = [
     "bench",
     "demo",
     "doctor",
+    "evaluate",
     "extract",
+    "fuse",
     "inspect",
     "layers",
     "report",
     "run",
+    "scores",
     "segment",
+    "study",
     "sweep",
     "warp",
 ]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import import_module
 from os import PathLike
 from pathlib import Path
@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from earsweep.core.errors import EarsweepError, explained_os_errors
 from earsweep.core.progress import Progress
-from earsweep.jobs.settings import COMMANDS, Settings
+from earsweep.jobs.settings import COMMANDS
+from earsweep.jobs.settings.base import Settings
 
 if TYPE_CHECKING:
     from torch import nn
@@ -45,6 +46,29 @@ def extract(
     return perform("extract", {"data": data, **settings}, progress)
 
 
+def fuse(
+    runs: Location | Sequence[Location], *more: Location, progress: Progress | None = None, **settings: Any
+) -> results.FusionResult:
+    """Fuse one row from each run, or two rows of one run. `--with` is the keyword `with_`."""
+    first = [runs] if isinstance(runs, str | PathLike) else runs
+    return perform("fuse", {"runs": [*first, *more], **settings}, progress)
+
+
+def study(data: Location, *, progress: Progress | None = None, **settings: Any) -> Path:
+    """Run the layer-sweep paper's whole experiment, and return the path of its report."""
+    return perform("study", {"data": data, **settings}, progress)
+
+
+def evaluate(scores: Location | None = None, **settings: Any) -> results.Evaluation:
+    """The figures of a score file, or of the two lists `genuine` and `impostor`."""
+    return perform("evaluate", {"scores": scores, **settings})
+
+
+def scores(run: Location, *, progress: Progress | None = None, **settings: Any) -> Path:
+    """Write all scores of one row of a run to `out`."""
+    return perform("scores", {"run": run, **settings}, progress)
+
+
 def segment(data: Location, *, progress: Progress | None = None, **settings: Any) -> results.PictureResult:
     """Write one model-labelled ear mask per image."""
     return perform("segment", {"data": data, **settings}, progress)
@@ -65,9 +89,9 @@ def layers(model: str | nn.Module, **settings: Any) -> list[results.LayerInfo]:
     return perform("layers", {"model": model, **settings})
 
 
-def report(run: Location) -> Path:
+def report(run: Location, **settings: Any) -> Path:
     """Write a run's report.html again, and return its path."""
-    return perform("report", {"run": run})
+    return perform("report", {"run": run, **settings})
 
 
 def demo(*, progress: Progress | None = None, **settings: Any) -> results.SweepResult:

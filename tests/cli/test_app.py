@@ -1,21 +1,13 @@
 import json
 
 import pytest
-from typer.testing import CliRunner
 
 import earsweep
-from earsweep.cli.app import app
 from earsweep.jobs.config import read_config
 from earsweep.jobs.settings import COMMANDS
-from tests.support import ROOT, python, read_csv
+from tests.support import ROOT, call, python, read_csv
 
 QUICK = ("--model", "resnet18", "--random-weights", "--size", "32", "--device", "cpu")
-
-
-def call(*arguments, code=0):
-    result = CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False)
-    assert result.exit_code == code, result.output
-    return result
 
 
 @pytest.mark.parametrize("command", [[], ["sweep"]])
@@ -54,6 +46,7 @@ def test_layers_needs_no_download(tmp_path):
     assert "layer4.1.add" in call("layers", "resnet18", "--size", 32).stdout
 
 
+@pytest.mark.plots
 def test_extract_sweep_and_report_work_together(ears, tmp_path):
     store, run = tmp_path / "x.zarr", tmp_path / "run"
     assert "Disk" in call("extract", ears, *QUICK, "--layers", "layer1.0.*", "--dry-run").stdout

@@ -10,7 +10,7 @@ from tests.support import REFERENCE, plain_figures
 def curve(genuine, impostor):
     genuine, impostor = (torch.tensor(np.sort(scores), dtype=torch.float32) for scores in (genuine, impostor))
     below, up_to = (torch.searchsorted(impostor, genuine, side=side) for side in ("left", "right"))
-    return roc(Counts(genuine, below, up_to, len(impostor), torch.tensor(False)))
+    return roc(Counts(genuine, below, up_to, len(impostor), torch.tensor(False), torch.zeros(2)))
 
 
 @pytest.mark.parametrize(

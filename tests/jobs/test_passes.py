@@ -7,7 +7,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from earsweep import EarsweepError
 from earsweep.core.timing import Stopwatch
-from earsweep.data.protocols import AllPairs, ListedPairs, first_second
+from earsweep.data.protocols import AllPairs, ListedPairs, first_second, numbered_pairs
 from earsweep.data.trials import trial_list
 from earsweep.evaluation.roc import reduce_counts
 from earsweep.features.layer import Layer
@@ -17,7 +17,8 @@ from earsweep.jobs.plan import Item, plan_sweep
 from earsweep.scoring.backend import Backend, choose_backend
 from earsweep.scoring.cosine import Cosine
 from earsweep.scoring.norms import NORMS
-from earsweep.scoring.reducers import Tally, TrialScores
+from earsweep.scoring.ranks import Ranks, rank_entries
+from earsweep.scoring.reducers import AllScores, Tally, TrialScores
 from tests.support import plain_figures, plain_scores
 
 CPU = choose_backend(torch.device("cpu"))
@@ -48,14 +49,33 @@ def people(seed, count, subjects, shape=(11, 5, 7)):
     return (np.sort(labels) if seed % 2 else labels), values.astype(np.float32)
 
 
+def plain_cmc(labels, pairs, scores):
+    matrix = np.full((len(labels), len(labels)), -np.inf)
+    matrix[tuple(pairs.T)] = matrix[tuple(pairs.T[::-1])] = scores
+    subjects, own = np.unique(labels, return_inverse=True)
+    best = np.stack([matrix[:, labels == subject].max(1) for subject in subjects], 1)
+    ranks = np.array(
+        [(row >= row[mine]).sum() for row, mine in zip(best, own, strict=True) if row[mine] > -np.inf]
+    )
+    return [(ranks <= rank).mean() for rank in range(1, min(100, len(subjects)) + 1)]
+
+
 def check(run, values, protocol, tolerance=2e-6, centred=False):
     trials, norms = trial_list(protocol), []
     for scored in run:
-        norms.append(scored.item.cosine.norm)
+        norms.append(scored.item.comparator.norm)
         expected = plain_scores(values, norms[-1], centred)[tuple(trials.pairs.T)]
         np.testing.assert_allclose(scored.trial_scores, expected, atol=tolerance)
         exact = plain_figures(trials.genuine, scored.trial_scores)
         assert (scored.roc.eer, scored.roc.auc) == pytest.approx(exact, abs=1e-12)
+        a, b = (scored.trial_scores[mask].astype(float) for mask in (trials.genuine, ~trials.genuine))
+        d_prime = (a.mean() - b.mean()) / np.sqrt((a.var() + b.var()) / 2)
+        assert scored.figures["d_prime"] == pytest.approx(d_prime, abs=1e-4)
+        if isinstance(protocol, AllPairs):
+            expected = plain_cmc(protocol.subjects, trials.pairs, scored.trial_scores)
+            np.testing.assert_allclose(scored.cmc, expected)
+        else:
+            assert not len(scored.cmc)
     assert sorted(norms) == sorted(NORMS)
 
 
@@ -79,6 +99,7 @@ def test_tiles_of_any_set_give_the_exact_figures(small_tiles, device, protocol, 
 def test_a_split_layer_gives_the_exact_figures(small_tiles, device, seed, budget, by_images):
     labels, values = people(seed, 400, 200, (11, 9, 11))
     budget = budget if device.type == "cpu" else min(budget, 2_500_000)  # a GPU's templates are half the size
+    budget += 4 * rank_entries(AllPairs(labels))
     made, _, run = prepare(values, AllPairs(labels), budget, choose_backend(device))
     assert made.peak <= budget and any(step.rounds > 1 or len(step.groups) > 1 for step in made.steps)
     assert device.type == "cuda" or any(len(step.groups) > 1 for step in made.steps) == by_images
@@ -126,14 +147,16 @@ def test_nothing_strays_from_a_fake_gpu(small_tiles, monkeypatch, protocol):
     with FakeTensorMode():
         made, _, run = prepare(values, pairs, 10**8, gpu)
         held = run.capture(
-            {item: range(item.cosine.width) for item in made.steps[0].items}, np.arange(200), {}
+            {item: range(item.comparator.width) for item in made.steps[0].items}, np.arange(200), {}
         )
         for item, templates in held.items():
             tally = Tally(pairs.count(True), made.sort_batch, gpu)
             kept = TrialScores(len(trial_list(pairs).pairs), gpu.device)
             for tile, sums in run.streamed_tiles(templates):
-                tally.add(tile, item.cosine.finish(sums))
+                tally.add(tile, item.comparator.finish(sums))
                 kept.add(tile, sums)
+                if protocol is AllPairs:
+                    Ranks(pairs, gpu.device).add(tile, sums)
             assert reduce_counts(tally.counts()).device == kept.scores.device == gpu.device
 
 
@@ -144,6 +167,19 @@ def test_centring_uses_everyones_mean_under_any_plan(small_tiles, device, protoc
     labels, values = people(0, 400, 200, (11, 9, 11))
     values += 1
     pairs = ListedPairs(labels, first_second(labels).pairs[:600:3]) if protocol == "few" else protocol(labels)
-    made, _, run = prepare(values, pairs, budget, choose_backend(device), centred=True)
+    made, _, run = prepare(
+        values, pairs, budget + 4 * rank_entries(pairs), choose_backend(device), centred=True
+    )
     assert any(step.mean_images for step in made.steps) == (protocol == "few" or budget < 10**8)
     check(run, values, pairs, 1e-5 if device.type == "cpu" else 3e-3, centred=True)
+
+
+@pytest.mark.parametrize("protocol", [AllPairs, first_second])
+def test_all_scores_come_in_the_order_of_the_numbered_pairs(small_tiles, device, protocol):
+    labels, values = people(0, 130, 9)
+    pairs = protocol(labels)
+    made, _, run = prepare(values, pairs, 10**8, choose_backend(device), norms=["whole"])
+    scores = np.full(pairs.count(True) + pairs.count(False), np.nan, np.float32)
+    run.send({made.steps[0].items[0]: AllScores(scores)})
+    listed = np.concatenate([batch for _, batch in numbered_pairs(pairs, 100)])
+    np.testing.assert_allclose(scores, plain_scores(values, "whole")[tuple(listed.T)], atol=1e-3)

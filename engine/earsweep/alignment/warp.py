@@ -1,17 +1,14 @@
 """The fan warp in the form that suits the device."""
 
-import logging
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
 from earsweep.alignment.geometry import ellipse, fan
-from earsweep.core.errors import first_line
+from earsweep.core.checked import kernel_op, passes
 from earsweep_kernels.fan import CANVAS, fan_kornia
-
-log = logging.getLogger(__name__)
 
 Warp = Callable[[Tensor, Tensor], Tensor]
 
@@ -20,8 +17,7 @@ MOST_ERROR = 1.0  # grey levels
 
 def kernel_error(device: torch.device) -> float:
     """The largest difference of the Triton kernel from its twin, on noise."""
-    from earsweep_kernels.fan_triton import fan_triton
-
+    fan_triton = kernel_op("fan_triton.fan_triton")
     noise = torch.randint(256, (2, CANVAS, CANVAS, 3), generator=torch.Generator().manual_seed(0))
     images, fans = noise.to(device, torch.uint8), torch.as_tensor(fan(ellipse()), device=device)
     fans = torch.stack([fans, fans * 0.7 + 5])
@@ -30,14 +26,6 @@ def kernel_error(device: torch.device) -> float:
 
 @cache
 def choose_warp(device: torch.device) -> Warp:
-    """On a GPU, the kernel is used only after it has passed its check on that GPU."""
-    if device.type == "cuda":
-        try:
-            if (error := kernel_error(device)) > MOST_ERROR:
-                raise ArithmeticError(f"it is off by {error:.0f} grey levels")
-            from earsweep_kernels.fan_triton import fan_triton
-
-            return fan_triton
-        except Exception as fault:  # not installed, no C compiler, a driver that is too old
-            log.warning("Using kornia in place of fan_triton: %s.", first_line(fault))
+    if device.type == "cuda" and passes("fan_triton", "kornia", partial(kernel_error, device), MOST_ERROR):
+        return kernel_op("fan_triton.fan_triton")
     return fan_kornia

@@ -9,17 +9,22 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from earsweep import api
 from earsweep.cli.terminal import Terminal
 from earsweep.core.errors import EarsweepError
 from earsweep.core.version import VERSION
-from earsweep.jobs.parsers import conditions, switch
-from earsweep.jobs.settings import COMMANDS, flag
+from earsweep.jobs.settings import COMMANDS
+from earsweep.jobs.settings.base import option
+from earsweep.jobs.settings.parsers import REPEATABLE, as_paths, switch
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 _JSON = Annotated[bool, typer.Option("--json", help="Print the result as one JSON value.")]
+_FIELDS = {entry.name: entry for settings in COMMANDS.values() for entry in fields(settings)}
+_MANY = {option(name) for name, entry in _FIELDS.items() if entry.metadata["parse"] is as_paths}
+_SWEEP = {entry.name: entry for entry in fields(COMMANDS["sweep"])}
 
 
 def _version(asked: bool) -> None:
@@ -52,19 +57,32 @@ def _execute(job: Callable[[Terminal], Any], as_json: bool) -> None:
         raise typer.Exit(1)
 
 
-def _parameter(entry: Field[Any], as_option: bool = False) -> Parameter:
+def _parameter(entry: Field[Any], as_option: bool = False, hidden: bool = False) -> Parameter:
     """Values reach the settings class as text, and None means that the flag was not given."""
     parse, metavar, text = (entry.metadata[key] for key in ("parse", "metavar", "help"))
     if entry.default not in (MISSING, None, False, ()):
-        shown = ",".join(entry.default) if isinstance(entry.default, tuple) else entry.default
+        shown = ",".join(map(str, entry.default)) if isinstance(entry.default, tuple) else entry.default
         text += f" Default: {shown}."
-    kind: Any = bool | None if parse is switch else list[str] | None if parse is conditions else str | None
+    kind: Any = bool | None if parse is switch else list[str] | None if parse in REPEATABLE else str | None
     if entry.metadata["positional"] and not as_option:
         default = typer.Argument(... if entry.default is MISSING else None, metavar=metavar, help=text)
     else:
-        name = f"--{entry.name}" if entry.metadata["positional"] else flag(entry)
-        default = typer.Option(None, name, metavar=metavar or None, help=text, show_default=False)
+        default = typer.Option(
+            None, option(entry.name), metavar=metavar or None, help=text, show_default=False, hidden=hidden
+        )
     return Parameter(entry.name, Parameter.KEYWORD_ONLY, default=default, annotation=kind)
+
+
+class _Command(TyperCommand):
+    """Reads `--with a b c` as three values. Otherwise b and c would pass for arguments."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        spread: list[str] = []
+        for argument in args:
+            if spread[-2:-1] and spread[-2] in _MANY and not argument.startswith("-"):
+                spread.append(spread[-2])
+            spread.append(argument)
+        return super().parse_args(ctx, spread)
 
 
 def _register(
@@ -75,7 +93,7 @@ def _register(
 
     json = Parameter("json", Parameter.KEYWORD_ONLY, default=False, annotation=_JSON)
     command.__signature__ = Signature([*parameters, json])  # type: ignore[attr-defined]
-    app.command(name, help=text)(command)
+    app.command(name, help=text, cls=_Command)(command)
 
 
 def _perform(command: str, /, json: bool, **given: Any) -> None:
@@ -95,13 +113,14 @@ for _name, _settings in COMMANDS.items():
 
 _register(
     "run",
-    "Run the command that a YAML file describes. Its keys are the flags' names; flags given here win.",
+    "Run the command that a YAML file describes. Its keys are the flags' names; flags given here win. "
+    "Those of `sweep` are listed, and those of every command are taken.",
     _run,
     [
         Parameter(
             "config", Parameter.KEYWORD_ONLY, default=typer.Argument(metavar="CONFIG.yaml"), annotation=str
         ),
-        *(_parameter(entry, as_option=True) for entry in fields(COMMANDS["sweep"])),
+        *(_parameter(entry, True, name not in _SWEEP) for name, entry in (_SWEEP | _FIELDS | _SWEEP).items()),
     ],
 )
 

@@ -18,11 +18,14 @@ from earsweep.jobs.results import (
     Benchmark,
     Diagnosis,
     Estimate,
+    Evaluation,
     ExtractResult,
+    FusionResult,
     Inspection,
     PictureResult,
     SweepResult,
 )
+from earsweep.reporting.tables import heading, shown
 from earsweep.store.pictures import SHEET
 from earsweep.store.run import best_rows
 
@@ -72,7 +75,7 @@ def show(result: object) -> None:
 
 @show.register
 def _(result: SweepResult) -> None:
-    first = result.rows[0]
+    (first,) = best_rows(result.rows, 1)
     weights = " on RANDOM weights" * first.random_weights + ", centred on these images" * first.centre
     print(
         f"\n{first.model}{weights}: {result.images:,} images, "
@@ -81,7 +84,13 @@ def _(result: SweepResult) -> None:
     _table(
         ("Layer", "Norm", ">EER", ">AUC", ">Learnables"),
         (
-            (row.layer, row.norm + " (flat)" * row.flat, f"{row.eer:.2%}", f"{row.auc:.4f}", row.learnables)
+            (
+                row.layer,
+                row.norm + " (flat)" * row.flat + " (estimate)" * (not row.exact),
+                f"{row.eer:.2%}",
+                f"{row.auc:.4f}",
+                row.learnables,
+            )
             for row in best_rows(result.rows, 10)
         ),
     )
@@ -89,6 +98,33 @@ def _(result: SweepResult) -> None:
     if result.skipped:
         print(f"{len(result.skipped)} skipped file(s): {result.out / 'skipped.csv'}")
     print(f"Report: {result.out / 'report.html'}")
+
+
+@show.register
+def _(result: FusionResult) -> None:
+    _table(
+        ("Layers", ">Learnables", ">EER in-sample", ">EER, others' weights"),
+        (
+            (
+                row.layers,
+                row.learnables,
+                f"{row.eer_in_sample:.2%}" if row.exact else f"~{row.eer_in_sample:.2%}",
+                shown("eer", row.eer),
+            )
+            for row in result.top[:10]
+        ),
+    )
+    if not all(row.exact for row in result.top[:10]):
+        print("~ on the trial list, which is a sample of the pairs")
+    print(f"\nNested EER, on people that the choice never saw: {shown('eer', result.eer_nested)}")
+    print(f"In-sample EER of the best of {result.combinations:,}: {result.eer_in_sample:.2%}")
+    print(f"Report: {result.out / 'report.html'}")
+
+
+@show.register
+def _(result: Evaluation) -> None:
+    figures = {name: value for name, value in vars(result).items() if value is not None}
+    _table(("", ""), ((heading(name), shown(name, value)) for name, value in figures.items()))
 
 
 @show.register

@@ -7,7 +7,7 @@ VERSION = "0.1.0"
 
 LIBRARIES = (
     *("torch", "timm", "transformers", "numpy", "pillow", "zarr", "kornia", "opencv-python-headless"),
-    *("triton", "cupy-cuda13x", "nvidia-dali-cuda130"),
+    *("numba", "scikit-learn", "triton", "cupy-cuda13x", "nvidia-dali-cuda130"),
 )
 
 

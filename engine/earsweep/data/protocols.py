@@ -1,6 +1,7 @@
 """Which pairs of samples are compared."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -42,6 +43,15 @@ class AllPairs:
     def count(self, genuine: bool) -> int:
         return int(self._partners(genuine)[1].sum())
 
+    @cached_property
+    def offsets(self) -> np.ndarray:
+        """[N, 2]: the pair of places p < q has the number offsets[p, c] + q, where c is 1 for an impostor.
+
+        Here the impostor pairs are numbered on from the genuine ones.
+        """
+        first, counts = np.hstack([self._partners(True), self._partners(False)])
+        return (np.cumsum(counts) - counts - first).reshape(2, -1).T
+
     def pick(self, genuine: bool, numbers: np.ndarray) -> np.ndarray:
         """[K, 2] the samples of the pairs with these numbers within their class."""
         first, counts = self._partners(genuine)
@@ -80,6 +90,15 @@ class ListedPairs:
 
 
 Protocol = AllPairs | ListedPairs
+
+
+def numbered_pairs(protocol: Protocol, most: int) -> Iterator[tuple[slice, np.ndarray]]:
+    """All pairs, the genuine first, in batches: their numbers, and their samples as [K, 2]."""
+    for genuine, offset in ((True, 0), (False, protocol.count(True))):
+        count = protocol.count(genuine)
+        for start in range(0, count, most):
+            stop = min(start + most, count)
+            yield slice(offset + start, offset + stop), protocol.pick(genuine, np.arange(start, stop))
 
 
 def read_protocol(name: str, samples: Samples) -> Protocol:

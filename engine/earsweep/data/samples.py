@@ -43,6 +43,12 @@ class Samples:
         numbers: dict[str, int] = {}
         return np.array([numbers.setdefault(s, len(numbers)) for s in self.columns["subject"]], np.int64)
 
+    @property
+    def persons(self) -> list[str]:
+        """Whose each image is: the `person` column where it is filled, and else the subject."""
+        subjects = self.columns["subject"]
+        return [p or s for p, s in zip(self.columns.get("person", subjects), subjects, strict=True)]
+
     @cached_property
     def fingerprint(self) -> str:
         """Changes with any path, subject or byte of an image, but not when the set is moved."""

@@ -57,14 +57,25 @@ def read_table(path: Path, required: Sequence[str]) -> Iterator[tuple[int, dict[
         raise EarsweepError(f"{path}: is not valid CSV ({error}). Look for a stray quote.") from error
 
 
-def _find_header(path: Path, lines: Sequence[str], required: Sequence[str]) -> tuple[int, str, list[str]]:
+def find_columns(path: Path, names: Sequence[str]) -> bool:
+    """Whether the file has a header with these columns."""
+    return _header(read_text(path).split("\n", HEADER_WITHIN), names) is not None
+
+
+def _header(lines: Sequence[str], required: Sequence[str]) -> tuple[int, str, list[str]] | None:
     for start, line in enumerate(lines[:HEADER_WITHIN]):
         for separator in SEPARATORS:
-            header = [*map(column_name, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))]
-            if set(required) <= set(header):
-                if twice := [name for name in header if name and header.count(name) > 1]:
-                    raise EarsweepError(f"{path}: has two columns named `{twice[0]}`. Rename one.")
+            cells = next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True))
+            if set(required) <= set(header := [*map(column_name, cells)]):
                 return start, separator, header
+    return None
+
+
+def _find_header(path: Path, lines: Sequence[str], required: Sequence[str]) -> tuple[int, str, list[str]]:
+    if found := _header(lines, required):
+        if twice := [name for name in found[2] if name and found[2].count(name) > 1]:
+            raise EarsweepError(f"{path}: has two columns named `{twice[0]}`. Rename one.")
+        return found
     raise EarsweepError(
         f"{path}: has no header with the columns {' and '.join(required)}. "
         f"Start it with the line: {','.join(required)}"

@@ -1,6 +1,7 @@
 """The two sources of activations: a network on decoded pixels, and a feature store."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,11 +10,35 @@ from torch import Tensor, nn
 from earsweep.core.errors import EarsweepError
 from earsweep.features.layer import Layer, Sink
 from earsweep.features.models import Network
-from earsweep.features.trace import Trace, arrange_weights
+from earsweep.features.trace import Trace, arrange_weights, trace
 from earsweep.features.walk import Site, StopWalk, Walk
 from earsweep.store.features import FeatureStore
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16}
+
+
+class TracedNetwork:
+    """A network as a `Model`."""
+
+    def __init__(self, network: Network) -> None:
+        self.network, self.trace = network, trace(network)
+        self.name, self.size = network.name, network.size
+        self.layers, self.largest = self.trace.layers, self.trace.largest
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        network = self.network
+        return {
+            "model": network.name,
+            "random_weights": network.random_weights,
+            "weights_fingerprint": network.fingerprint(),
+            "size": network.size,
+            "mean": network.mean,
+            "std": network.std,
+        }
+
+    def source(self, pixels: Tensor, device: torch.device, precision: str) -> "NetworkSource":
+        return NetworkSource(self.network, self.trace, pixels, device, precision)
 
 
 class NetworkSource:

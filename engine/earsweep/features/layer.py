@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from math import prod
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from earsweep.core.errors import EarsweepError, nearest
@@ -43,6 +44,28 @@ class LayerSource(Protocol):
 
     def feed(self, layers: Sequence[Layer], samples: np.ndarray, start: int, sink: Sink) -> None:
         """Call `sink` once for each layer of one batch of samples (ascending)."""
+
+
+class Model(Protocol):
+    """A network or a handcrafted descriptor, with its layers known."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def layers(self) -> list[Layer]:
+        """In execution order, unlisted names included."""
+
+    @property
+    def largest(self) -> int:
+        """Values per image in the largest tensor of a pass."""
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """All that its layers depend on, beside the pixels."""
+
+    def source(self, pixels: Tensor, device: torch.device, precision: str) -> LayerSource: ...
 
 
 def select_layers(known: Sequence[Layer], wanted: Sequence[str] | None, owner: str) -> list[Layer]:

@@ -22,7 +22,8 @@ from earsweep.data.samples import Samples, spread
 from earsweep.data.sidecars import find_sidecars
 from earsweep.imaging.pixels import Reader
 from earsweep.jobs.segment import write_masks
-from earsweep.jobs.settings import AlignSettings, ExtractSettings, SweepSettings, WarpSettings
+from earsweep.jobs.settings.shared import AlignSettings
+from earsweep.jobs.settings.sweeping import ExtractSettings, SweepSettings, WarpSettings
 from earsweep.store.fingerprint import file_fingerprint, fingerprint
 
 log = logging.getLogger(__name__)

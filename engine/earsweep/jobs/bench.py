@@ -28,7 +28,7 @@ from earsweep.jobs.inputs import chosen_network
 from earsweep.jobs.passes import Passes
 from earsweep.jobs.plan import LIVE_TENSORS, Item, batch_size, plan_sweep
 from earsweep.jobs.results import Benchmark
-from earsweep.jobs.settings import BenchSettings
+from earsweep.jobs.settings.sweeping import BenchSettings
 from earsweep.scoring.backend import Backend, choose_backend
 from earsweep.scoring.cosine import Cosine
 

@@ -7,8 +7,8 @@ import yaml
 
 from earsweep.core.errors import EarsweepError, nearest
 from earsweep.data.table import column_name, read_text
-from earsweep.jobs.parsers import switch
 from earsweep.jobs.settings import COMMANDS
+from earsweep.jobs.settings.parsers import switch
 
 
 def read_config(path: Path) -> tuple[str, dict[str, Any]]:

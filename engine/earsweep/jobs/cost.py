@@ -89,9 +89,15 @@ def measure_rates(
     scale = capture / rough.capture_seconds(layers)
 
     side = 1024 if device.type == "cpu" else 4096
-    a, b = torch.rand(2, side, 4096, device=device).to(backend.dtype)
-    scores = torch.empty(side, side, device=device)
-    product = best_seconds(lambda: backend.product(a, b, scores, False), device, 3) / (2 * side * side * 4096)
+    scores = torch.rand(side, side, device=device)
+    if backend.pairwise:  # its time depends on the images
+        kept: list[torch.Tensor] = []
+        source.feed(layers, np.arange(batch), 0, lambda layer, start, values: kept.append(values.flatten(1)))
+        a, b, out = kept[0], kept[0].clone(), torch.empty(batch, batch, device=device)
+    else:
+        (a, b), out = torch.rand(2, side, 4096, device=device).to(backend.dtype), scores
+    product = best_seconds(lambda: backend.product(a, b, out, False), device, 3) / (2 * len(b) * a.numel())
     # Twice the sort, for the copies and the searches around it.
     tally = 2 * best_seconds(lambda: backend.sort(scores.view(-1).clone()), device) / scores.numel()
-    return Rates(rough.network * scale, rough.value * scale, product, tally)._for(protocol)
+    rates = Rates(rough.network * scale, rough.value * scale, product, tally)
+    return rates if backend.pairwise else rates._for(protocol)

@@ -9,15 +9,17 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from earsweep.alignment.warp import MOST_ERROR, kernel_error
+from earsweep.alignment import warp
 from earsweep.core.device import hardware, using
 from earsweep.core.errors import first_line
 from earsweep.core.progress import Progress
 from earsweep.core.version import versions
 from earsweep.data.synthetic import write_ears
+from earsweep.features import handcrafted
 from earsweep.imaging.pixels import MOST_DISAGREEMENT, dali_decoder, disagreement
 from earsweep.jobs.results import Check, Diagnosis
-from earsweep.jobs.settings import DoctorSettings
+from earsweep.jobs.settings.sweeping import DoctorSettings
+from earsweep.scoring import comparator
 from earsweep.scoring.backend import CHECKS, Backend, choose_backend, product_error, with_gpu_op
 from earsweep.store.features import FeatureStore
 
@@ -42,9 +44,13 @@ def doctor(settings: DoctorSettings, progress: Progress) -> Diagnosis:
         if not on_gpu:
             checks.append(op_check("numpy", "sort", lambda: twins))
         if on_gpu and find_spec("triton"):
-            checks.append(
-                _measure("triton fan", partial(kernel_error, device), MOST_ERROR, "kornia, in grey levels")
-            )
+            for name, error, limit in (
+                ("fan", warp.kernel_error, warp.MOST_ERROR),
+                ("lbp", partial(handcrafted.kernel_error, "lbp"), handcrafted.MOST_ERROR),
+                ("hog", partial(handcrafted.kernel_error, "hog"), handcrafted.MOST_ERROR),
+                ("chi-square", comparator.chi_square_error, comparator.MOST_ERROR),
+            ):
+                checks.append(_measure(f"triton {name}", partial(error, device), limit, "its twin"))
         for library, op in (("triton", "pack"), ("cupy", "product"), ("cupy", "sort")):
             if not find_spec(library):
                 checks.append(_absent(f"{library} {op}", "gpu"))

@@ -21,7 +21,7 @@ from earsweep.features.layer import Layer, LayerSource
 from earsweep.jobs.inputs import ImageInput
 from earsweep.jobs.plan import LIVE_TENSORS, batch_size
 from earsweep.jobs.results import Estimate, ExtractResult
-from earsweep.jobs.settings import ExtractSettings
+from earsweep.jobs.settings.sweeping import ExtractSettings
 from earsweep.store.features import FeatureStore
 from earsweep.store.fingerprint import fingerprint
 

@@ -13,16 +13,19 @@ from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.data.reading import read_samples
 from earsweep.data.samples import Samples, Skipped
-from earsweep.features.capture import NetworkSource, StoreSource
-from earsweep.features.layer import Layer, LayerSource, select_layers
-from earsweep.features.models import Network, load_network
-from earsweep.features.trace import trace
+from earsweep.features.capture import StoreSource, TracedNetwork
+from earsweep.features.handcrafted import Handcrafted
+from earsweep.features.layer import Layer, LayerSource, Model, select_layers
+from earsweep.features.models import DEFAULT_SIZE, Network, load_network
 from earsweep.imaging.pixels import pixel_bytes, pixel_home
 from earsweep.jobs.aligning import MAP_FLAGS, Aligner
-from earsweep.jobs.settings import ExtractSettings, NetworkSettings, SweepSettings
+from earsweep.jobs.settings.shared import NetworkSettings
+from earsweep.jobs.settings.sweeping import ExtractSettings, SweepSettings
+from earsweep.scoring.norms import HANDCRAFTED
 from earsweep.store.features import FeatureStore
 from earsweep.store.fingerprint import fingerprint
 from earsweep.store.folder import Record
+from earsweep_kernels.fan import CANVAS
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +46,16 @@ def chosen_network(settings: NetworkSettings) -> Network:
     return replace(network, mean=settings.mean or network.mean, std=settings.std or network.std)
 
 
+def chosen_model(settings: SweepSettings | ExtractSettings) -> Model:
+    if str(settings.model).lower() not in HANDCRAFTED:
+        return TracedNetwork(chosen_network(settings))
+    if settings.precision == "fp16" or settings.mean or settings.std:
+        raise EarsweepError(f"{settings.model} reads 8-bit pixels. Leave out --precision, --mean and --std.")
+    size = settings.size or (CANVAS if settings.align == "fan" else DEFAULT_SIZE)
+    options = settings.hog_block, settings.hog_overlap, settings.sift_keypoints
+    return Handcrafted(settings.model.lower(), size, *options)
+
+
 class ImageInput:
     """Knows its samples and layers at once, so that mistakes show before any image is decoded."""
 
@@ -50,48 +63,39 @@ class ImageInput:
         self._settings, self._device = settings, device
         self.samples = read_samples(settings.data).where(settings.where, settings.min_sessions)
         self._aligner = Aligner(settings, self.samples, device)
-        self._network = network = chosen_network(settings)
-        self._trace = trace(network)
-        self.known = self._trace.layers
-        self.layers = select_layers(self.known, settings.layers, network.name)
-        self.largest = self._trace.largest
-        self.pixel_bytes = pixel_bytes(len(self.samples), network.size)
+        self._model = model = chosen_model(settings)
+        self.known, self.largest = model.layers, model.largest
+        self.layers = select_layers(self.known, settings.layers, model.name)
+        self.pixel_bytes = pixel_bytes(len(self.samples), model.size)
         self.identity: dict[str, Any] = {
-            "model": network.name,
-            "random_weights": network.random_weights,
-            "weights_fingerprint": network.fingerprint(),
-            "size": network.size,
-            "mean": network.mean,
-            "std": network.std,
+            **model.identity,
             "precision": settings.precision or "fp32",
             "decoder": settings.decoder,
             "layers": [layer.name for layer in self.layers],
             "images_fingerprint": self.samples.fingerprint,
             **self._aligner.identity,
         }
-        if network.random_weights:
+        if self.identity["random_weights"]:
             log.warning(
-                "%s runs on random weights: the figures say nothing about the trained model.", network.name
+                "%s runs on random weights: the figures say nothing about the trained model.", model.name
             )
 
     def budget(self) -> int:
         """Ask before `open`, since the pixels are set aside here."""
-        on_device = pixel_home(len(self.samples), self._network.size, self._device) == self._device
+        on_device = pixel_home(len(self.samples), self._model.size, self._device) == self._device
         return self._settings.memory or default_budget(self._device, self.pixel_bytes * on_device)
 
     def _opened(self, pixels: Pixels) -> Opened:
-        source = NetworkSource(
-            self._network, self._trace, pixels.values, self._device, self.identity["precision"]
-        )
+        source = self._model.source(pixels.values, self._device, self.identity["precision"])
         return Opened(pixels.samples, source, pixels.decoder, pixels.mirrored, pixels.fallbacks)
 
     def open(self, progress: Progress, earlier: Record) -> Opened:
         """`earlier` is the record of the work that is resumed, whose orientation still holds."""
-        return self._opened(self._aligner.pixels(self._network.size, progress, earlier.get("mirrored")))
+        return self._opened(self._aligner.pixels(self._model.size, progress, earlier.get("mirrored")))
 
     def sample(self, count: int) -> tuple[Opened, dict[str, float]]:
         """A spread of about `count` images, and from their time the seconds to prepare all."""
-        pixels, seconds = self._aligner.rehearse(self._network.size, count)
+        pixels, seconds = self._aligner.rehearse(self._model.size, count)
         return self._opened(pixels), seconds
 
 

@@ -7,7 +7,7 @@ from earsweep.data.protocols import read_protocol
 from earsweep.data.reading import read_samples
 from earsweep.imaging.pixels import Reader
 from earsweep.jobs.results import Inspection
-from earsweep.jobs.settings import InspectSettings
+from earsweep.jobs.settings.sweeping import InspectSettings
 
 
 def inspect(settings: InspectSettings, progress: Progress) -> Inspection:

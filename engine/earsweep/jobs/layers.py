@@ -1,18 +1,22 @@
 """`layers`: what a model offers."""
 
 from earsweep.core.progress import Progress
-from earsweep.features.models import load_network
+from earsweep.features.handcrafted import Handcrafted
+from earsweep.features.models import DEFAULT_SIZE, load_network
 from earsweep.features.trace import trace
 from earsweep.jobs.results import LayerInfo
-from earsweep.jobs.settings import LayersSettings
+from earsweep.jobs.settings.sweeping import LayersSettings
+from earsweep.scoring.norms import HANDCRAFTED
 
 
 def layers(settings: LayersSettings, progress: Progress) -> list[LayerInfo]:
-    # A timm model's layers follow from its name. A transformers model's depend on its checkpoint.
-    needs_weights = isinstance(settings.model, str) and settings.model.startswith("hf:")
-    network = load_network(settings.model, settings.size, settings.random_weights or not needs_weights)
+    if (name := str(settings.model).lower()) in HANDCRAFTED:
+        found = Handcrafted(name, settings.size or DEFAULT_SIZE).layers
+    else:  # A timm model's layers follow from its name. A transformers model's depend on its checkpoint.
+        bare = settings.random_weights or not name.startswith("hf:")
+        found = trace(load_network(settings.model, settings.size, bare)).layers
     return [
         LayerInfo(layer.name, layer.kind, layer.shape, layer.learnables, layer.channels, layer.depth)
-        for layer in trace(network).layers
+        for layer in found
         if layer.listed
     ]

@@ -13,6 +13,7 @@ from earsweep.core.progress import Advance, ignore
 from earsweep.core.timing import Stopwatch
 from earsweep.data.protocols import AllPairs, Protocol
 from earsweep.data.trials import Trials
+from earsweep.evaluation.figures import Figures, more_figures
 from earsweep.evaluation.roc import Roc, roc
 from earsweep.features.layer import Layer, LayerSource
 from earsweep.jobs.cost import Rates
@@ -20,6 +21,7 @@ from earsweep.jobs.plan import Item, Plan, Step
 from earsweep.scoring.backend import Backend
 from earsweep.scoring.cosine import centre
 from earsweep.scoring.grid import aligned, places_of
+from earsweep.scoring.ranks import Ranks, rank_entries
 from earsweep.scoring.reducers import Reducer, Tally, TrialScores
 from earsweep.scoring.tiles import ListTile, Templates, Tile, block_tiles
 
@@ -28,6 +30,8 @@ from earsweep.scoring.tiles import ListTile, Templates, Tile, block_tiles
 class Scored:
     item: Item
     roc: Roc
+    figures: Figures
+    cmc: np.ndarray  # empty where ranks are not measured
     trial_scores: np.ndarray
 
 
@@ -54,17 +58,27 @@ class Passes:
         )
 
     def __iter__(self) -> Iterator[Scored]:
+        return (self._reduce(item, tiles) for item, tiles in self._items())
+
+    def send(self, reducers: Mapping[Item, Reducer]) -> None:
+        """Give each item's scores to its own reducer, and measure nothing."""
+        for item, tiles in self._items():
+            for tile, sums in tiles:
+                reducers[item].add(tile, item.comparator.finish(sums))
+                self._advance(self._rates.tally * tile.pairs)
+
+    def _items(self) -> Iterator[tuple[Item, Iterator[tuple[Tile, Tensor]]]]:
         for step in self._plan.steps:
             means = self._means(step.items) if step.mean_images else {}
             if step.columns is not None:
-                yield self._reduce(step.items[0], self._summed_tiles(step, means))
+                yield step.items[0], self._summed_tiles(step, means)
                 continue
             everyone = np.arange(len(self._protocol.order))
-            held = self.capture({item: range(item.cosine.width) for item in step.items}, everyone, means)
+            held = self.capture({item: range(item.comparator.width) for item in step.items}, everyone, means)
             for item in step.items:
-                if item.cosine.centred and not means:
+                if item.comparator.centred and not means:
                     self._centre(held[item].values)
-                yield self._reduce(item, self.streamed_tiles(held.pop(item)))
+                yield item, self.streamed_tiles(held.pop(item))
 
     def _feed(
         self, items: Iterable[Item], samples: np.ndarray, keep: Callable[[Item, int, Tensor, int], None]
@@ -86,14 +100,18 @@ class Passes:
                 self._advance(per_image * len(samples[start : start + batch]))
 
     def _whole(self, item: Item, activations: Tensor, channel_axis: int) -> Tensor:
-        out = activations.new_empty(len(activations), item.cosine.width, dtype=torch.float32)
-        item.cosine.write_templates(activations, channel_axis, range(item.cosine.width), out, self._backend)
+        out = activations.new_empty(len(activations), item.comparator.width, dtype=torch.float32)
+        item.comparator.write_templates(
+            activations, channel_axis, range(item.comparator.width), out, self._backend
+        )
         return out
 
     def _means(self, items: Sequence[Item]) -> dict[Item, Tensor]:
         """Each item's mean template over all samples, whether or not they are in a pair."""
         count, device = len(self._protocol.subjects), self._backend.device
-        sums = {item: torch.zeros(item.cosine.width, dtype=torch.float64, device=device) for item in items}
+        sums = {
+            item: torch.zeros(item.comparator.width, dtype=torch.float64, device=device) for item in items
+        }
 
         def add(item: Item, start: int, activations: Tensor, channel_axis: int) -> None:
             sums[item] += self._whole(item, activations, channel_axis).sum(0)
@@ -135,7 +153,7 @@ class Passes:
                 centre(whole := self._whole(item, activations, channel_axis), means[item], backend)
                 out.copy_(whole[:, span.start : span.stop])
             else:
-                item.cosine.write_templates(activations, channel_axis, span, out, backend)
+                item.comparator.write_templates(activations, channel_axis, span, out, backend)
             if scattered is not None:
                 target.index_copy_(0, scattered[start:stop], out)
 
@@ -173,16 +191,20 @@ class Passes:
     def _reduce(self, item: Item, tiles: Iterator[tuple[Tile, Tensor]]) -> Scored:
         tally = Tally(self._protocol.count(genuine=True), self._plan.sort_batch, self._backend)
         kept = TrialScores(len(self._trials.pairs), self._backend.device)
-        reducers: tuple[Reducer, ...] = (tally, kept)
+        ranks = None
+        if isinstance(self._protocol, AllPairs) and rank_entries(self._protocol):
+            ranks = Ranks(self._protocol, self._backend.device)
+        reducers: list[Reducer] = [tally, kept, *([ranks] if ranks else [])]
         for tile, sums in tiles:
             with self._watch.stage("tally"):
-                scores = item.cosine.finish(sums)
+                scores = item.comparator.finish(sums)
                 for reducer in reducers:
                     reducer.add(tile, scores)
             self._advance(self._rates.tally * tile.pairs)
         try:
             with self._watch.stage("tally"):
-                return Scored(item, roc(tally.counts()), kept.scores.cpu().numpy())
+                curve, cmc = roc(counts := tally.counts()), ranks.cmc() if ranks else np.empty(0)
+                return Scored(item, curve, more_figures(counts), cmc, kept.scores.cpu().numpy())
         except FloatingPointError as error:
             raise EarsweepError(
                 f"Layer `{item.layer.name}` holds NaN or infinite values, so its scores are NaN. "

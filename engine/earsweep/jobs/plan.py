@@ -14,8 +14,9 @@ from earsweep.data.protocols import AllPairs, Protocol
 from earsweep.data.trials import MOST_PER_CLASS
 from earsweep.features.layer import Layer
 from earsweep.scoring.backend import Backend
-from earsweep.scoring.cosine import Cosine
+from earsweep.scoring.comparator import Comparator
 from earsweep.scoring.grid import ALIGN, Block, aligned, cut_triangle, group_blocks, places_of
+from earsweep.scoring.ranks import rank_entries
 from earsweep.scoring.tiles import PATCH_COLUMNS, PATCH_ROWS, PATCH_VALUES
 
 PER_GENUINE = 56  # bytes: its entry, its score, two counts, and the ROC's temporaries
@@ -32,7 +33,7 @@ class Item:
     """One layer under one norm."""
 
     layer: Layer
-    cosine: Cosine
+    comparator: Comparator
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Step:
     mean_images: int = 0  # of one more pass, if the items are centred and no pass holds them whole
 
     def column_blocks(self, item: Item) -> list[range]:
-        width, step = item.cosine.width, self.columns or item.cosine.width
+        width, step = item.comparator.width, self.columns or item.comparator.width
         return [range(start, min(start + step, width)) for start in range(0, width, step)]
 
     @property
@@ -102,7 +103,8 @@ def _fit(
 ) -> Plan | None:
     genuine, impostor = protocol.count(True), protocol.count(False)
     trials = min(genuine, MOST_PER_CLASS) + min(impostor, MOST_PER_CLASS)
-    left = budget - genuine * PER_GENUINE - trials * PER_TRIAL
+    fixed = genuine * PER_GENUINE + trials * PER_TRIAL + 4 * rank_entries(protocol)
+    left = budget - fixed
 
     per_image = LIVE_TENSORS * largest * 4
     batch = batch_size(per_image, left / 8, backend.device.type)
@@ -123,13 +125,13 @@ def _fit(
     steps = room.steps(items)
     if steps is None:
         return None
-    if any(item.cosine.centred for item in items):
+    if any(item.comparator.centred for item in items):
         everyone = len(protocol.subjects)
         steps = [
             s if s.images == everyone and s.columns is None else replace(s, mean_images=everyone)
             for s in steps
         ]
-    workspace = genuine * PER_GENUINE + trials * PER_TRIAL + activations + scores
+    workspace = fixed + activations + scores
     return Plan(budget, batch, blocks, sort_batch, workspace, steps)
 
 
@@ -163,7 +165,7 @@ class _Room:
     itemsize: int
 
     def _bytes(self, item: Item) -> int:
-        return self.places * aligned(item.cosine.width) * self.itemsize
+        return self.places * aligned(item.comparator.width) * self.itemsize
 
     def steps(self, items: Sequence[Item]) -> list[Step] | None:
         """Deepest first and first fit, so that the passes that remain can stop early."""
@@ -172,7 +174,7 @@ class _Room:
         steps = []
         for item in sorted(items, key=lambda item: item.layer.tensor)[::-1]:
             size = self._bytes(item)
-            if size > self.size:
+            if size > self.size and item.comparator.length:
                 if (step := self._split(item)) is None:
                     return None
                 steps.append(step)
@@ -209,7 +211,7 @@ class _Room:
 
     def _split(self, item: Item) -> Step | None:
         """Of the ways to split one item by columns and by images, the one that runs the fewest images."""
-        width, length, options = item.cosine.width, item.cosine.length, []
+        width, length, options = item.comparator.width, item.comparator.length, []
         for groups, needs in self._groupings:
             most = min((self.size - scores) // (places * self.itemsize) for places, scores in needs)
             most -= most % ALIGN

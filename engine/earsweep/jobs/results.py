@@ -109,3 +109,48 @@ class Benchmark:
     product_tflops: float  # the same over the time of the products alone
     dense_tflops: float  # one large plain product, in the same run
     peak_memory: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """A figure is None where the scores are too few for it, or name no people to resample."""
+
+    eer: float
+    auc: float
+    eer_rocch: float
+    cllr: float
+    min_cllr: float
+    d_prime: float | None
+    fnmr_at_1e_2: float | None
+    fnmr_at_1e_3: float | None
+    fnmr_at_1e_4: float | None
+    fnmr_at_1e_5: float | None
+    eer_low: float | None
+    eer_high: float | None
+    auc_low: float | None
+    auc_high: float | None
+    genuine: int
+    impostor: int
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """A line of `fusion.csv`."""
+
+    layers: str
+    learnables: int
+    eer_in_sample: float
+    eer: float | None  # with weights fitted on other people
+    exact: bool
+    fit: str  # logistic or fisher
+
+
+@dataclass(frozen=True)
+class FusionResult:
+    out: Path
+    top: list[Fusion]
+    combinations: int
+    eer_in_sample: float
+    eer_nested: float | None
+    exact: bool
+    timings: dict[str, float]

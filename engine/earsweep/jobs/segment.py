@@ -23,7 +23,8 @@ from earsweep.data.sidecars import relative_names
 from earsweep.imaging.image import upright_size
 from earsweep.imaging.pixels import Reader, require_usable
 from earsweep.jobs.results import PictureResult
-from earsweep.jobs.settings import SegmenterSettings, SegmentSettings
+from earsweep.jobs.settings.shared import SegmenterSettings
+from earsweep.jobs.settings.sweeping import SegmentSettings
 from earsweep.reporting.sheet import mask_sheet
 from earsweep.store.pictures import FALLBACK_KEY, SEGMENTER, PictureFolder
 from earsweep_kernels.fan import CANVAS

@@ -1,8 +1,7 @@
 """`sweep`: the exact EER and AUC of each layer."""
 
 import logging
-from collections import defaultdict
-from dataclasses import dataclass, fields
+from pathlib import Path
 
 import numpy as np
 
@@ -11,184 +10,111 @@ from earsweep.core.memory import format_bytes
 from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch
 from earsweep.core.version import versions
-from earsweep.data.protocols import NAMED, Protocol, read_protocol, require_both_classes
-from earsweep.data.reading import is_store
-from earsweep.data.samples import Samples
-from earsweep.data.trials import Trials, trial_list
-from earsweep.features.layer import Layer
-from earsweep.jobs.cost import Rates, measure_rates
-from earsweep.jobs.inputs import ImageInput, Opened, StoreInput
-from earsweep.jobs.passes import Passes, Scored
-from earsweep.jobs.plan import Item, Plan, plan_sweep
+from earsweep.data.protocols import Protocol
+from earsweep.data.trials import trial_list
+from earsweep.jobs.cost import measure_rates
+from earsweep.jobs.inputs import Opened
+from earsweep.jobs.job import Job
+from earsweep.jobs.passes import Passes
+from earsweep.jobs.plan import Plan
 from earsweep.jobs.results import Estimate, SweepResult
-from earsweep.jobs.settings import SweepSettings
-from earsweep.reporting.page import write_report
-from earsweep.scoring.backend import Backend, choose_backend
-from earsweep.scoring.cosine import Cosine
+from earsweep.jobs.settings.sweeping import SweepSettings
+from earsweep.reporting.sweep_page import write_sweep_report
 from earsweep.store.fingerprint import fingerprint
 from earsweep.store.folder import Record
-from earsweep.store.run import Row, RowScores, RunFolder
+from earsweep.store.run import Row, RunFolder, TrialTable
 
 log = logging.getLogger(__name__)
 
-FLAT = 1e-5  # a range of scores that rounding alone can give
 ROC_BYTES = 42_000
-
-
-@dataclass(frozen=True)
-class _Job:
-    """All that is settled before any image is decoded."""
-
-    settings: SweepSettings
-    inputs: ImageInput | StoreInput
-    backend: Backend
-    budget: int
-
-    @property
-    def rows(self) -> list[tuple[Layer, str]]:
-        return [(layer, norm) for layer in self.inputs.layers for norm in self.settings.norms]
-
-    @property
-    def identity(self) -> Record:
-        protocol = self.settings.protocol if self.settings.protocol in NAMED else "pair list"
-        return self.inputs.identity | {
-            "norms": self.settings.norms,
-            "protocol": protocol,
-            "centre": self.settings.centre,
-        }
-
-    def protocol(self, samples: Samples) -> Protocol:
-        protocol = read_protocol(self.settings.protocol, samples)
-        require_both_classes(protocol, self.settings.protocol, samples)
-        return protocol
-
-    def pending(self, finished: dict[int, Row]) -> dict[Item, list[int]]:
-        """What is left to score, and the rows that each item fills. Two names of one tensor share an item."""
-        first: dict[int, Layer] = {}
-        items = defaultdict(list)
-        for number, (layer, norm) in enumerate(self.rows):
-            scored = first.setdefault(layer.tensor, layer)
-            if number not in finished:
-                items[Item(scored, Cosine.of(scored, norm, self.settings.centre))].append(number)
-        return items
-
-    def plan(self, items: dict[Item, list[int]], protocol: Protocol) -> Plan:
-        return plan_sweep(list(items), protocol, self.inputs.largest, self.budget, self.backend)
-
-    def rates(self, protocol: Protocol) -> Rates:
-        return Rates.rough(self.backend, protocol, isinstance(self.inputs, StoreInput))
 
 
 def sweep(settings: SweepSettings, progress: Progress) -> SweepResult | Estimate:
     with using(settings.device) as device:
         watch = Stopwatch(device)
         with watch.stage("setup"):
-            inputs = StoreInput(settings, device) if is_store(settings.data) else ImageInput(settings, device)
-            job = _Job(settings, inputs, choose_backend(device), inputs.budget())
-            protocol = job.protocol(inputs.samples)
+            job = Job(settings, device)
+            protocol = job.protocol(job.inputs.samples)
+            for name in settings.by:
+                job.inputs.samples.column(name)
             run = RunFolder(settings.out) if settings.out else None
             earlier = run.earlier(job.identity, settings.overwrite) if run else {}
         if settings.dry_run or run is None:
-            return _estimate(job, protocol, run.finished_rows(len(job.rows)) if run and earlier else {})
+            finished = run.finished_rows(len(job.rows)) if run and earlier else {}
+            return _estimate(job, job.affordable(protocol), finished)
         return _run(job, protocol, run, earlier, watch, progress)
 
 
 def _run(
-    job: _Job, protocol: Protocol, run: RunFolder, earlier: Record, watch: Stopwatch, progress: Progress
+    job: Job, protocol: Protocol, run: RunFolder, earlier: Record, watch: Stopwatch, progress: Progress
 ) -> SweepResult:
-    job.plan(job.pending({}), protocol)  # a budget that is too small shows now, before --overwrite clears
+    everything = range(len(job.rows))
+    job.plan(
+        job.items(everything), job.affordable(protocol)
+    )  # too small a budget shows before --overwrite clears
     with watch.stage("decode"):
         opened = job.inputs.open(progress, earlier)
     samples = opened.samples
     if len(samples) < len(job.inputs.samples):
         protocol = job.protocol(samples)
-    trials = trial_list(protocol)
-    pairs = fingerprint([list(samples.paths), protocol.fingerprint()])
+    trials, pairs = trial_list(protocol), job.affordable(protocol)
+    if pairs is not protocol:
+        log.warning("SIFT is slow, so it scores only the trial list of %s pairs.", f"{len(trials.pairs):,}")
+    identity = job.identity | {
+        "pairs_fingerprint": fingerprint([list(samples.paths), protocol.fingerprint()])
+    }
 
-    with run.claim(job.identity | {"pairs_fingerprint": pairs}, job.settings.overwrite):
+    with run.claim(identity, job.settings.overwrite):
         finished = run.finished_rows(len(job.rows))
-        reused, items = len(finished), job.pending(finished)
-        plan, rates = job.plan(items, protocol), job.rates(protocol)
+        reused, items = len(finished), job.items(everything - finished.keys())
+        plan, rates = job.plan(items, pairs), job.rates(pairs)
         _announce(plan, reused)
-        run.update(**_description(job, opened, protocol, plan), rows_reused=reused, complete=False)
+        run.update(
+            **_description(job, opened, protocol, plan),
+            rows_reused=reused,
+            complete=False,
+            working_directory=run.relative(Path()),
+        )
         run.save_list("skipped", samples.skipped)
         run.save_list("fallbacks", opened.fallbacks)
-        run.save_trials(_trial_arrays(samples, trials))
+        columns = {
+            name: np.array(cells) for name, cells in {**samples.columns, "person": samples.persons}.items()
+        }
+        run.save_trials(TrialTable(trials.pairs, trials.genuine, columns))
 
-        counts = protocol.count(True), protocol.count(False)
-        with progress.task("Sweeping", sum(rates.seconds(plan, sum(counts)).values())) as advance:
-            for scored in Passes(plan, protocol, trials, opened.source, job.backend, watch, rates, advance):
+        work = rates.seconds(plan, pairs.count(True) + pairs.count(False))
+        with progress.task("Sweeping", sum(work.values())) as advance:
+            for scored in Passes(plan, pairs, trials, opened.source, job.backend, watch, rates, advance):
                 with watch.stage("write"):
-                    curve = scored.roc
-                    scores = RowScores(curve.fmr, curve.fnmr, curve.thresholds, scored.trial_scores)
                     for number in items[scored.item]:
-                        finished[number] = _row(job, number, scored, *counts)
+                        finished[number], scores = job.row(number, scored, pairs, exact=pairs is protocol)
                         run.save_row(number, finished[number], scores)
 
-        rows = [finished[number] for number in range(len(job.rows))]
-        run.save_results(rows)
-        seconds = watch.seconds()
-        run.update(complete=True, timings=seconds, peak_memory=peak_memory(job.backend.device))
-        write_report(run, rows)
-    return SweepResult(run.path, rows, reused, len(samples), list(samples.skipped), seconds)
+        run.save_results([finished[number] for number in everything])
+        run.update(complete=True, timings=watch.seconds(), peak_memory=peak_memory(job.backend.device))
+        with watch.stage("report"):
+            write_sweep_report(run, finished, job.settings.by, not job.settings.no_pictures)
+    rows = [finished[number] for number in everything]
+    return SweepResult(run.path, rows, reused, len(samples), list(samples.skipped), watch.seconds())
 
 
 def _announce(plan: Plan, reused: int) -> None:
     if reused:
         log.info("Resuming: %d finished rows are reused.", reused)
     if plan.peak > plan.budget:
-        log.warning("Two images' activations alone crowd the budget: expect %s.", format_bytes(plan.peak))
+        log.warning("What cannot be split crowds the budget: expect %s.", format_bytes(plan.peak))
     if (passes := sum(step.passes for step in plan.steps)) > 1:
         log.info("%s of memory holds the layers in %d passes.", format_bytes(plan.budget), passes)
 
 
-def _row(job: _Job, number: int, scored: Scored, genuine: int, impostor: int) -> Row:
-    layer, norm = job.rows[number]
-    return Row(
-        model=job.identity["model"],
-        layer=layer.name,
-        norm=norm,
-        eer=scored.roc.eer,
-        auc=scored.roc.auc,
-        genuine=genuine,
-        impostor=impostor,
-        depth=layer.depth,
-        kind=layer.kind,
-        learnables=layer.learnables,
-        values=scored.item.cosine.width,
-        flat=bool(np.ptp(scored.trial_scores) < FLAT),
-        random_weights=job.identity["random_weights"],
-        align=job.identity["align"],
-        orient=job.identity["orient"],
-        centre=job.settings.centre,
-    )
-
-
-def _trial_arrays(samples: Samples, trials: Trials) -> dict[str, np.ndarray]:
-    subjects = samples.columns["subject"]
-    persons = [
-        person or subject
-        for person, subject in zip(samples.columns.get("person", subjects), subjects, strict=True)
-    ]
-    return {
-        "pairs": trials.pairs.astype(np.int32),
-        "genuine": trials.genuine,
-        "path": np.array(samples.paths),
-        "subject": np.array(subjects),
-        "person": np.array(persons),
+def _description(job: Job, opened: Opened, protocol: Protocol, plan: Plan) -> Record:
+    given = job.settings.plain()
+    resolved = {
+        name: job.identity[name] for name in given.keys() & job.identity.keys() - {"protocol", "layers"}
     }
-
-
-def _description(job: _Job, opened: Opened, protocol: Protocol, plan: Plan) -> Record:
-    def plain(value: object) -> object:
-        return value if value is None or isinstance(value, str | int | float | tuple | list) else str(value)
-
-    given = {entry.name: getattr(job.settings, entry.name) for entry in fields(job.settings)}
-    resolved = {name: value for name, value in job.identity.items() if name in given and name != "protocol"}
     device, samples = job.backend.device, opened.samples
     return {
-        "settings": {name: plain(resolved.get(name, value)) for name, value in given.items()}
-        | {"layers": job.settings.layers, "memory": job.budget},
+        "settings": given | resolved | {"memory": job.budget},
         "versions": versions(),
         "backends": {"device": str(device), "decoder": opened.decoder, **job.backend.names()},
         "hardware": hardware(device),
@@ -204,8 +130,8 @@ def _description(job: _Job, opened: Opened, protocol: Protocol, plan: Plan) -> R
     }
 
 
-def _estimate(job: _Job, protocol: Protocol, finished: dict[int, Row]) -> Estimate:
-    items = job.pending(finished)
+def _estimate(job: Job, protocol: Protocol, finished: dict[int, Row]) -> Estimate:
+    items = job.items(range(len(job.rows)) - finished.keys())
     plan = job.plan(items, protocol)
     opened, preparing = job.inputs.sample(256)
     batch = min(plan.batch, len(opened.samples))

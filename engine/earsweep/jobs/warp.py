@@ -12,7 +12,7 @@ from earsweep.data.samples import spread
 from earsweep.data.sidecars import relative_names
 from earsweep.jobs.aligning import Aligner
 from earsweep.jobs.results import PictureResult
-from earsweep.jobs.settings import WarpSettings
+from earsweep.jobs.settings.sweeping import WarpSettings
 from earsweep.reporting.sheet import plain_sheet, warp_sheet
 from earsweep.store.atomic import replacing
 from earsweep.store.pictures import PictureFolder

@@ -1,21 +1,56 @@
-"""A run's `report.html`: one file that needs no network."""
+"""A `report.html`: one file that needs no network, with its plots and tables saved beside it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from earsweep.reporting.plots import eer_against_depth
+from earsweep.reporting import plots
+from earsweep.reporting.tables import Table
 from earsweep.store.atomic import write_text
-from earsweep.store.run import Row, RunFolder, best_rows
 
 
-def write_report(run: RunFolder, rows: Sequence[Row]) -> Path:
-    pages = Environment(
-        loader=PackageLoader("earsweep.reporting", "."), autoescape=True, undefined=StrictUndefined
-    )
-    page = pages.get_template("sweep.html").render(
-        run=run.record(), rows=rows, best=best_rows(rows, 10), plot=eer_against_depth(rows)
-    )
-    write_text(run.path / "report.html", page)
-    return run.path / "report.html"
+@dataclass(frozen=True)
+class Gallery:
+    title: str
+    pairs: Sequence[tuple[str, str, str]]  # a caption and two data URLs
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    parts: Sequence[str | Table | plots.Plot | Gallery]
+    folded: bool = False
+
+
+@dataclass(frozen=True)
+class Page:
+    title: str
+    lead: str
+    notices: Sequence[str]
+    sections: Sequence[Section]
+    facts: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+    def write(self, folder: Path) -> Path:
+        drawn = {}
+        for part in (part for section in self.sections for part in section.parts):
+            if isinstance(part, Table):
+                (folder / "tables").mkdir(exist_ok=True)
+                part.save(folder / "tables")
+            elif isinstance(part, plots.Plot):
+                (folder / "figures").mkdir(exist_ok=True)
+                drawn[part.name] = plots.render(part, folder / "figures")
+        pages = Environment(
+            loader=PackageLoader("earsweep.reporting", "."), autoescape=True, undefined=StrictUndefined
+        )
+        pages.filters["kind"] = lambda part: type(part).__name__
+        write_text(folder / "report.html", pages.get_template("page.html").render(page=self, drawn=drawn))
+        return folder / "report.html"
+
+
+def record_facts(record: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
+    machine = record.get("backends", {}) | record.get("hardware", {})
+    titles = {"Settings": "settings", "Seconds per stage": "timings", "Versions": "versions"}
+    return {title: record.get(key, {}) for title, key in titles.items()} | {"Back ends and hardware": machine}

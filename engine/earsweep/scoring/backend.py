@@ -1,21 +1,18 @@
 """The three ops that scoring needs, in the form that suits the device."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
-from importlib import import_module
+from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from earsweep.core.errors import first_line
+from earsweep.core.checked import kernel_op, passes
 from earsweep_kernels.pack import pack_torch
 from earsweep_kernels.product import product_blas, product_torch
 from earsweep_kernels.sort import sort_numpy, sort_torch
-
-log = logging.getLogger(__name__)
 
 # Bytes that a sort takes per score, beside the score itself.
 _SORT_SPACE = {"sort_numpy": 0, "sort_cupy": 8, "sort_torch": 36}
@@ -28,6 +25,7 @@ class Backend:
     pack: Callable[[Tensor, Tensor], None] = pack_torch
     product: Callable[[Tensor, Tensor, Tensor, bool], None] = product_torch
     sort: Callable[[Tensor], None] = sort_torch
+    pairwise: Callable[[Tensor, Tensor, np.ndarray], Tensor] | None = None  # where each pair is costly
 
     @property
     def bytes_per_sorted_score(self) -> int:
@@ -89,8 +87,7 @@ GPU_OPS = {
 
 
 def with_gpu_op(backend: Backend, op: str) -> Backend:
-    module, _, function = GPU_OPS[op].partition(".")
-    change: dict[str, Any] = {op: getattr(import_module(f"earsweep_kernels.{module}"), function)}
+    change: dict[str, Any] = {op: kernel_op(GPU_OPS[op])}
     return replace(backend, **change)
 
 
@@ -100,12 +97,11 @@ def choose_backend(device: torch.device) -> Backend:
     if device.type == "cpu":
         return Backend(device, torch.float32, product=product_blas, sort=sort_numpy)
     backend = Backend(device, torch.float16)
-    for op, (check, limit) in CHECKS.items():
-        try:
-            candidate = with_gpu_op(backend, op)
-            if (error := check(candidate)) > limit:
-                raise ArithmeticError(f"it is off by {error:.1e}")
-            backend = candidate
-        except Exception as fault:  # not installed, no C compiler, a driver that is too old
-            log.warning("Using torch in place of %s: %s.", GPU_OPS[op].partition(".")[2], first_line(fault))
+    for op, (_, limit) in CHECKS.items():
+        if passes(GPU_OPS[op], "torch", partial(_gpu_op_error, backend, op), limit):
+            backend = with_gpu_op(backend, op)
     return backend
+
+
+def _gpu_op_error(backend: Backend, op: str) -> float:
+    return CHECKS[op][0](with_gpu_op(backend, op))

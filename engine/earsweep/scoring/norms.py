@@ -1,3 +1,4 @@
-"""The names of the five norms. Kept apart from torch so that the command line can show them."""
+"""The names of the norms and the handcrafted models. Apart from torch, so that `--help` can show them."""
 
 NORMS = ("channel", "patch", "whole", "spatial-mean", "channel-mean")
+HANDCRAFTED = ("lbp", "hog", "sift")

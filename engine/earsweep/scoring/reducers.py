@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,6 +25,16 @@ class Counts:
     up_to: Tensor  # [G] int64: impostor scores under or equal to each
     impostors: int
     has_nan: Tensor  # [] bool
+    moments: Tensor  # [2] of the impostor scores: see `moments`
+
+
+def moments(scores: Tensor, genuine: Tensor) -> Tensor:
+    """[2] float64: the sum and the sum of squares. They are about the median of `genuine`, for precision."""
+    sums = scores.new_zeros(2, dtype=torch.float64)
+    for part in scores.split(2**24 if scores.is_cuda else 2**18):
+        centred = part - genuine.narrow(0, len(genuine) // 2, 1)
+        sums += torch.stack([centred.sum(), centred.square_().sum()])
+    return sums
 
 
 class Tally:
@@ -38,7 +49,8 @@ class Tally:
         self._below, self._up_to = torch.zeros(2, genuine, dtype=torch.int64, device=device)
         self._batch = torch.empty(batch, device=device)
         self._has_nan = torch.zeros((), dtype=torch.bool, device=device)
-        self._found = self._filled = self._blanks = self._impostors = 0
+        self._moments = torch.zeros(2, dtype=torch.float64, device=device)
+        self._found = self._filled = self._blanks = self._impostors = self._counted = 0
 
     def add(self, tile: Tile, scores: Tensor) -> None:
         if self._filled + tile.area > len(self._batch):
@@ -65,13 +77,15 @@ class Tally:
         self._has_nan |= batch[-1].isnan()
         self._below += torch.searchsorted(batch, self._genuine, side="left")
         self._up_to += torch.searchsorted(batch, self._genuine, side="right")
-        self._filled = 0
+        self._moments += moments(batch[len(batch) - (self._impostors - self._counted) :], self._genuine)
+        self._filled, self._counted = 0, self._impostors
 
     def counts(self) -> Counts:
         """Call once, after the last tile."""
         self._count()
         below, up_to = self._below.sub_(self._blanks), self._up_to.sub_(self._blanks)
-        return Counts(self._genuine, below, up_to, self._impostors, self._has_nan | self._genuine[-1].isnan())
+        has_nan = self._has_nan | self._genuine[-1].isnan()
+        return Counts(self._genuine, below, up_to, self._impostors, has_nan, self._moments)
 
 
 class TrialScores:
@@ -82,3 +96,14 @@ class TrialScores:
 
     def add(self, tile: Tile, scores: Tensor) -> None:
         self.scores.index_copy_(0, tile.trial_numbers, scores.index_select(0, tile.trial_entries))
+
+
+class AllScores:
+    """Writes every score to an array, such as a file's: the genuine pairs and then the impostor pairs,
+    each in the protocol's numbering."""
+
+    def __init__(self, scores: np.ndarray) -> None:
+        self._scores = scores
+
+    def add(self, tile: Tile, scores: Tensor) -> None:
+        tile.unpack(scores.cpu().numpy(), self._scores)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Protocol
 
 import numpy as np
@@ -45,15 +46,18 @@ class Tile(Protocol):
     def blank(self, scores: Tensor, value: float) -> None:
         """Set the entries that are no pair of the protocol."""
 
+    def unpack(self, scores: np.ndarray, out: np.ndarray) -> None:
+        """Copy the pairs' scores to their places in the order of `numbered_pairs`."""
+
 
 class BlockTile:
     """A block of the all-pairs matrix."""
 
     def __init__(
-        self, block: Block, ends: np.ndarray, trials: np.ndarray, numbers: np.ndarray, backend: Backend
+        self, block: Block, protocol: AllPairs, trials: np.ndarray, numbers: np.ndarray, backend: Backend
     ) -> None:
-        self._block, self._backend = block, backend
-        rows, columns = block.rows, block.columns
+        self._block, self._backend, self._protocol = block, backend, protocol
+        rows, columns, ends = block.rows, block.columns, protocol.ends
         self.area = block.area
         self.spans: tuple[range, ...] = (rows, columns)
         self.pairs = len(rows) * (len(rows) - 1) // 2 if rows == columns else len(rows) * len(columns)
@@ -83,6 +87,13 @@ class BlockTile:
         if rows == columns:
             matrix.masked_fill_(torch.ones_like(matrix, dtype=torch.bool).tril_(), value)
 
+    def unpack(self, scores: np.ndarray, out: np.ndarray) -> None:
+        rows, columns = self._block.rows, self._block.columns
+        for row, line in zip(rows, scores.reshape(len(rows), -1), strict=True):
+            edges = np.clip([row + 1, self._protocol.ends[row], columns.stop], columns.start, columns.stop)
+            for offset, (left, right) in zip(self._protocol.offsets[row], pairwise(edges), strict=True):
+                out[offset + left : offset + right] = line[left - columns.start : right - columns.start]
+
 
 def block_tiles(protocol: AllPairs, blocks: list[Block], trials: Trials, backend: Backend) -> list[Tile]:
     places = np.sort(np.argsort(protocol.order)[trials.pairs], axis=1)  # [T, 2], above the diagonal
@@ -96,7 +107,7 @@ def block_tiles(protocol: AllPairs, blocks: list[Block], trials: Trials, backend
         for index in indices:
             columns = blocks[index].columns
             numbers = in_strip[(column >= columns.start) & (column < columns.stop)]
-            tiles[index] = BlockTile(blocks[index], protocol.ends, places, numbers, backend)
+            tiles[index] = BlockTile(blocks[index], protocol, places, numbers, backend)
     return [tiles[index] for index in range(len(blocks))]
 
 
@@ -116,8 +127,9 @@ class ListTile:
 
         # Each patch: its rows, its columns, where its pairs lie in their product, and in the list.
         self._patches: list[tuple[Tensor, ...]] = []
-        a, b = np.searchsorted(protocol.order, protocol.pairs).T
-        for band in _bands(a, PATCH_ROWS):
+        self._places, self._is_genuine = np.searchsorted(protocol.order, protocol.pairs), protocol.is_genuine
+        a, b = self._places.T
+        for band in [] if backend.pairwise else _bands(a, PATCH_ROWS):
             for patch in (band[part] for part in _bands(b[band], PATCH_COLUMNS)):
                 rows, row = np.unique(a[patch], return_inverse=True)
                 columns, column = np.unique(b[patch], return_inverse=True)
@@ -131,6 +143,8 @@ class ListTile:
     def compute(self, templates: Templates, out: Tensor, add: bool) -> None:
         if not add:
             out.zero_()
+        if self._backend.pairwise:
+            out += self._backend.pairwise(templates.values, templates.values, self._places)
         parts = templates.values.split(PATCH_VALUES, 1)
         for rows, columns, picks, entries in self._patches:
             sums = out.new_empty(len(rows), len(columns))
@@ -142,6 +156,9 @@ class ListTile:
 
     def blank(self, scores: Tensor, value: float) -> None:
         """Every entry is a pair."""
+
+    def unpack(self, scores: np.ndarray, out: np.ndarray) -> None:
+        out[:] = scores[np.argsort(~self._is_genuine, kind="stable")]
 
 
 def _bands(values: np.ndarray, distinct: int) -> list[np.ndarray]:

@@ -4,10 +4,14 @@ import csv
 import io
 import json
 import os
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
+
+from earsweep.core.errors import EarsweepError
 
 
 @contextmanager
@@ -37,14 +41,30 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=1, allow_nan=False) + "\n")
 
 
-def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def inert(cell: object) -> object:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
     text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(header)
-    for row in rows:
-        writer.writerow(
-            f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
-            for cell in row
-        )
+    csv.writer(text).writerows(map(inert, row) for row in chain([header], rows))
     write_text(path, text.getvalue())
+
+
+def require_absent(path: Path, overwrite: bool) -> None:
+    """For an output that is one file or one Zarr group."""
+    if path.is_dir() and not (path / "zarr.json").exists():
+        raise EarsweepError(f"{path}: is a folder of yours. Choose another --out.")
+    if path.exists() and not overwrite:
+        raise EarsweepError(f"{path}: exists. Choose another --out, or add --overwrite.")
+
+
+@contextmanager
+def replacing_folder(path: Path) -> Iterator[Path]:
+    """Fill a folder beside `path`, then put it in its place."""
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as scratch:
+        yield Path(scratch, "new")
+        if path.exists():
+            path.rename(Path(scratch, "old"))
+        Path(scratch, "new").rename(path)

@@ -17,6 +17,7 @@ from zarr.codecs import Crc32cCodec
 
 from earsweep.core.errors import EarsweepError, first_line
 from earsweep.store.folder import OutputFolder, Record
+from earsweep.store.score_files import write_text_array
 
 CHUNK_BYTES = 16 * 2**20
 # Zarr skips a chunk that equals the fill value unless told otherwise, and the comparison is slow.
@@ -62,15 +63,7 @@ class FeatureStore(OutputFolder):
         shutil.rmtree(self.path / "samples", ignore_errors=True)
         group = zarr.create_group(self.path / "samples", attributes={"columns": list(columns)})
         for number, (name, values) in enumerate(columns.items()):
-            array = group.create_array(
-                _column_key(number, name),
-                shape=(len(values),),
-                chunks=(len(values),),
-                dtype=str,
-                compressors=Crc32cCodec(),
-                config=_WRITE_ALL,
-            )
-            array[:] = np.array(values, dtype=object)
+            write_text_array(group, _column_key(number, name), values)
 
     def columns(self) -> dict[str, list[str]]:
         try:

@@ -1,6 +1,7 @@
 """An output folder: one writer at a time, a format version, and the settings that made it."""
 
 import json
+import os
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -14,9 +15,11 @@ from earsweep.store.atomic import write_csv, write_json
 
 Record = dict[str, Any]
 
+REPORT = ("report.html", "figures", "tables")
+
 
 class OutputFolder:
-    """Base of the run folder and the feature store.
+    """Base of every folder that a command writes.
 
     The marker file holds a record. Its `identity` is everything that the results depend on: a command
     with the same identity resumes, and any other is refused. It is `None` while the folder is cleared.
@@ -85,14 +88,22 @@ class OutputFolder:
             if taken := [name for name in (self.marker, *self.contents) if (self.path / name).exists()]:
                 raise EarsweepError(f"{self.path}: holds {taken[0]} but is no sound {self.format}. {remedy}")
             return False
-        if (before := record.get("identity")) is None:
+        if record.get("identity") is None:
             return False
-        now = json.loads(json.dumps(identity))
-        if changes := [_change(key, before.get(key), now[key]) for key in now if before.get(key) != now[key]]:
+        if changes := self.changes(identity):
             raise EarsweepError(
                 f"{self.path}: made with other settings or inputs ({'; '.join(changes)}). {remedy}"
             )
         return True
+
+    def changes(self, identity: Record) -> list[str]:
+        """How the keys given differ from those that made the folder, in words."""
+        before, now = self.record()["identity"], json.loads(json.dumps(identity))
+        return [_change(key, before.get(key), now[key]) for key in now if before.get(key) != now[key]]
+
+    def relative(self, path: Path) -> str:
+        """`path` as seen from this folder, so that the two can move together."""
+        return os.path.relpath(path.resolve(), self.path.resolve())
 
     def earlier(self, identity: Record, overwrite: bool) -> Record:
         """The record of the work that this command continues; empty if it starts afresh."""

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from math import isfinite
+from math import inf, isfinite
 from pathlib import Path
 from typing import Any
 
@@ -63,10 +63,11 @@ def as_device(value: Any) -> str:
 def conditions(value: Any) -> tuple[tuple[str, str], ...]:
     if isinstance(value, Mapping):
         value = [f"{column}={wanted}" for column, wanted in value.items()]
-    pairs = [text.partition("=") for text in ([value] if isinstance(value, str) else value)]
+    texts = [value] if isinstance(value, str) else value
+    pairs = [(text if isinstance(text, str) else "=".join(text)).partition("=") for text in texts]
     if not all(column.strip() and equals for column, equals, _ in pairs):
         raise ValueError("expected COLUMN=VALUE")
-    return tuple(sorted((re.sub(r"[\s_-]+", "_", c.strip().lower()), v.strip()) for c, _, v in pairs))
+    return tuple(sorted((_column(c), v.strip()) for c, _, v in pairs))
 
 
 def as_colour(value: Any) -> tuple[float, ...]:
@@ -92,3 +93,36 @@ def as_model(value: Any) -> Any:
     if not isinstance(value, str | Path) and not hasattr(value, "named_modules"):
         raise ValueError("expected a model's name or an nn.Module")
     return str(value).strip() if isinstance(value, str | Path) else value
+
+
+def as_paths(value: Any) -> tuple[Path, ...]:
+    return tuple(map(as_path, [value] if isinstance(value, str | Path) else value))
+
+
+def as_whole(value: Any) -> int:
+    if not str(value).strip().isdecimal():
+        raise ValueError("expected a whole number from 0 up")
+    return int(value)
+
+
+def as_positive(value: Any) -> float:
+    if not 0 < (number := float(str(value).replace(",", "."))) < inf:
+        raise ValueError("expected a number above 0")
+    return number
+
+
+def as_learnables(value: Any) -> int:
+    if not (match := re.fullmatch(r"(\d+\.?\d*(?:e\d)?)\s*([km]?)", str(value).strip().lower())):
+        raise ValueError("expected a count such as 2000000 or 1.5M")
+    return round(float(match[1]) * {"": 1, "k": 10**3, "m": 10**6}[match[2]])
+
+
+def _column(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip().lower())
+
+
+def as_columns(value: Any) -> tuple[str, ...]:
+    return tuple(map(_column, as_names(value)))
+
+
+REPEATABLE = {conditions, as_paths}  # parsers of flags that may be given more than once

@@ -1,0 +1,48 @@
+"""How often the 95% intervals cover the truth, over 200 simulated sets. Prints JSON."""
+
+import json
+import sys
+
+import numpy as np
+
+from earsweep.evaluation.figures import all_figures
+from earsweep.evaluation.intervals import Bootstrap, with_intervals
+
+SETS = 200
+
+
+def templates(random: np.random.Generator, people: int, images: int) -> np.ndarray:
+    """[people, images, 16] unit vectors. People differ in how noisy their images are."""
+    noise = random.lognormal(0, 0.35, (people, 1, 1)) * random.normal(size=(people, images, 16))
+    values = random.normal(size=(people, 1, 16)) + noise
+    return values / np.linalg.norm(values, axis=2, keepdims=True)
+
+
+def simulated_set(random: np.random.Generator, people: int, images: int) -> tuple[np.ndarray, ...]:
+    """The people, the class and the score of every pair."""
+    values, pairs = templates(random, people, images).reshape(-1, 16), np.triu_indices(people * images, 1)
+    owners = np.stack(pairs, 1) // images
+    return owners, owners[:, 0] == owners[:, 1], (values @ values.T)[pairs]
+
+
+def main() -> None:
+    random = np.random.default_rng(0)
+    a, b = templates(random, 2_000_000, 2).transpose(1, 0, 2)
+    truth, coverage = all_figures((a * b).sum(1), [(a[1:] * b[:-1]).sum(1)])[1], {}
+    for people, images in ((30, 8), (80, 4)):
+        covered = {"eer": 0, "auc": 0}
+        for _ in range(SETS):
+            owners, genuine, scores = simulated_set(random, people, images)
+            curve = all_figures(scores[genuine], [scores[~genuine]])[0]
+            ends = with_intervals(curve.eer, curve.auc, Bootstrap(owners, genuine)(scores))
+            for name in covered:
+                covered[name] += ends[f"{name}_low"] <= truth[name] <= ends[f"{name}_high"]
+        coverage[f"{people} people x {images} images"] = {
+            name: count / SETS for name, count in covered.items()
+        }
+    print(json.dumps({"true_eer": truth["eer"], "coverage": coverage}))
+    sys.exit(not all(0.9 <= found["eer"] <= 0.98 for found in coverage.values()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,175 @@
+"""Search the combinations of score columns for the best linear fusion, on a trial list."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+from earsweep.core.progress import Advance, ignore
+from earsweep.evaluation.logistic import RIDGE, fit_logistic
+from earsweep_kernels.sort import sort_numpy, sort_torch
+from earsweep_kernels.threads import in_threads
+
+FITTED = 200  # combinations per round of logistic fits
+LEADERS = 10  # that many of the best are always logistic fits
+FOLDS = 5
+FLAT = 1e-5  # a column that spans less is rounding noise, and gets no weight
+_SCORES_AT_ONCE = {"cpu": 2**21, "cuda": 2**26}
+
+
+def sorted_eer(genuine: Tensor, impostor: Tensor) -> Tensor:  # [B, G] and [B, I], ascending -> [B]
+    """The exact EER of each row, by bisection for the genuine score at which the ROC crosses."""
+    total, impostors = genuine.shape[1], impostor.shape[1]
+    low = torch.zeros(len(genuine), 1, dtype=torch.int64, device=genuine.device)
+    high = low + total - 1
+    for _ in range(total.bit_length()):
+        middle = (low + high) // 2
+        accepted = impostors - torch.searchsorted(impostor, genuine.gather(1, middle), side="right")
+        crossed = (middle + 1) * impostors >= accepted * total
+        low, high = torch.where(crossed, low, middle + 1), torch.where(crossed, middle, high)
+    score = genuine.gather(1, high)
+    fnmr, right = (
+        torch.cat([torch.searchsorted(scores, score, side=side) for side in ("left", "right")], 1).double()
+        / scores.shape[1]
+        for scores in (genuine, impostor)
+    )
+    before, after = (1 - right - fnmr).T
+    return torch.lerp(fnmr[:, 0], fnmr[:, 1], (before / (before - after)).clamp(min=0))
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The standardised trial scores of many rows. Weights are for these, with the offset last."""
+
+    genuine: Tensor  # [R, G] fp32
+    impostor: Tensor  # [R, I]
+    mean: np.ndarray  # [R]
+    scale: np.ndarray  # [R]: standardised = (score - mean) * scale
+
+    @classmethod
+    def of(cls, rows: Sequence[np.ndarray], genuine: np.ndarray, device: torch.device) -> "Columns":
+        mean = np.array([row.mean(dtype=float) for row in rows])
+        scale = np.array([1 / row.std(dtype=float) if np.ptp(row) >= FLAT else 0.0 for row in rows])
+        classes = [torch.empty(len(rows), int(chosen.sum())) for chosen in (genuine, ~genuine)]
+        for number, row in enumerate(rows):
+            standard = torch.from_numpy((row - mean[number]) * scale[number])
+            classes[0][number], classes[1][number] = standard[genuine], standard[~genuine]
+        return cls(classes[0].to(device), classes[1].to(device), mean, scale)
+
+    def only(self, genuine: np.ndarray, impostor: np.ndarray) -> "Columns":
+        """The trials that the two masks keep."""
+        a, b = (
+            torch.as_tensor(np.flatnonzero(mask), device=self.genuine.device) for mask in (genuine, impostor)
+        )
+        return Columns(
+            self.genuine.index_select(1, a), self.impostor.index_select(1, b), self.mean, self.scale
+        )
+
+    def raw(self, combination: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """The same fusion as weights on the scores themselves."""
+        scaled = weights[:-1] * self.scale[combination]
+        return np.r_[scaled, weights[-1] - scaled @ self.mean[combination]]
+
+    def fused(self, combination: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """[G + I] log likelihood ratios."""
+        scores = torch.cat([self.genuine[combination], self.impostor[combination]], 1).cpu().numpy()
+        return weights[:-1] @ scores + weights[-1]
+
+    @cached_property
+    def _statistics(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The gap between the classes' means, their midpoint, and the mean of their covariances."""
+        means, within = [], self.genuine.new_zeros(len(self.mean), len(self.mean), dtype=torch.float64)
+        for scores in (self.genuine, self.impostor):
+            means.append(scores.mean(1).double())
+            for part in scores.split(8192, 1):
+                centred = part - means[-1][:, None]
+                within.addmm_(centred, centred.T, alpha=0.5 / scores.shape[1])
+        return means[0] - means[1], (means[0] + means[1]) / 2, within
+
+    def _fisher(self, chosen: Tensor) -> Tensor:
+        gap, middle, within = self._statistics
+        ridge = RIDGE * torch.eye(chosen.shape[1], device=chosen.device)
+        weights = torch.linalg.solve(
+            within[chosen[:, :, None], chosen[:, None, :]] + ridge, gap[chosen][..., None]
+        )[..., 0]
+        return torch.cat([weights, -(weights * middle[chosen]).sum(1, keepdim=True)], 1)
+
+    def _logistic(self, chosen: Tensor) -> Tensor:
+        scores = torch.cat([self.genuine[chosen], self.impostor[chosen]], 2)
+        return fit_logistic(scores, self.genuine.shape[1], self._fisher(chosen))
+
+    def _eer(self, chosen: Tensor, weights: Tensor) -> Tensor:
+        factors, sort = weights[:, :-1].float().contiguous(), sort_torch if chosen.is_cuda else sort_numpy
+        fused = [
+            embedding_bag(chosen, s, per_sample_weights=factors, mode="sum")
+            for s in (self.genuine, self.impostor)
+        ]
+        for scores in fused:
+            sort(scores)
+        return sorted_eer(*fused)
+
+    def _batched(
+        self, work: Callable[..., Tensor], arrays: Sequence[np.ndarray], cost: int, advance: Advance = ignore
+    ) -> np.ndarray:
+        device, trials = self.genuine.device, self.genuine.shape[1] + self.impostor.shape[1]
+        step = max(1, min(4096, _SCORES_AT_ONCE[device.type] // (trials * cost)))
+
+        def batch(start: int) -> np.ndarray:
+            done = work(*(torch.tensor(array[start : start + step], device=device) for array in arrays))
+            advance(len(done))
+            return done.cpu().numpy()
+
+        starts = range(0, len(arrays[0]), step)
+        first = batch(0)  # alone, since it fills the cache of statistics
+        return np.concatenate([first, *(in_threads if device.type == "cpu" else map)(batch, starts[1:])])
+
+    def fisher(self, combinations: np.ndarray) -> np.ndarray:  # [C, K] -> [C, K + 1]
+        chosen = torch.tensor(combinations, device=self.genuine.device)
+        return torch.cat([self._fisher(part) for part in chosen.split(2**16)]).cpu().numpy()
+
+    def logistic(self, combinations: np.ndarray) -> np.ndarray:
+        return self._batched(self._logistic, [combinations], 2 * (combinations.shape[1] + 1))
+
+    def eer(self, combinations: np.ndarray, weights: np.ndarray, advance: Advance = ignore) -> np.ndarray:
+        return self._batched(self._eer, [combinations, weights], 1, advance)
+
+    def best_single(self, rows: np.ndarray) -> int:
+        """Of these rows, the one with the lowest EER as it is."""
+        return int(rows[self.eer(rows[:, None], np.tile([1.0, 0.0], (len(rows), 1))).argmin()])
+
+
+@dataclass(frozen=True)
+class Ranking:
+    combinations: np.ndarray  # [C, K] rows
+    weights: np.ndarray  # [C, K + 1]
+    eer: np.ndarray  # [C]
+    fitted: np.ndarray  # [C] bool: logistic weights, or else Fisher's
+
+    @property
+    def order(self) -> np.ndarray:
+        """Among equals, the earlier combination wins."""
+        return np.lexsort((~self.fitted, self.eer))
+
+
+def search(columns: Columns, combinations: np.ndarray, advance: Advance = ignore) -> Ranking:
+    """Fisher weights rank all combinations. The best are then fitted, until the leaders are all fits."""
+    weights = columns.fisher(combinations)
+    eer = columns.eer(combinations, weights, advance)
+    ranking = Ranking(combinations, weights, eer, np.zeros(len(combinations), bool))
+    while not ranking.fitted[(order := ranking.order)[:LEADERS]].all():
+        chosen = order[~ranking.fitted[order]][:FITTED]
+        weights[chosen] = columns.logistic(combinations[chosen])
+        eer[chosen], ranking.fitted[chosen] = columns.eer(combinations[chosen], weights[chosen]), True
+    return ranking
+
+
+def person_folds(persons: np.ndarray, seed: int = 0) -> np.ndarray:
+    """[N] each sample's fold. A fold has at least two people, so a small set has fewer folds."""
+    names, numbers = np.unique(persons, return_inverse=True)
+    return (np.random.RandomState(seed).permutation(len(names)) % max(1, min(FOLDS, len(names) // 2)))[
+        numbers
+    ]

@@ -1,0 +1,87 @@
+"""Confidence intervals that resample people, since pairs that share a person are not independent."""
+
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+RESAMPLES = 1000
+LEVEL = 0.95
+LEAST_PEOPLE = 4
+_GRID = 150  # thresholds of each of four kinds
+_TRIALS_AT_ONCE = 256
+
+
+@dataclass(frozen=True)
+class Resampled:
+    """How far a figure moves in each resample of the people."""
+
+    eer: np.ndarray  # [resamples]; NaN where a resample lacks a class
+    auc: np.ndarray
+
+
+class Bootstrap:
+    """The same resamples serve every row, so that two rows can be compared pair by pair."""
+
+    def __init__(
+        self,
+        people: np.ndarray,  # [T, 2] the two people of each trial, by any label
+        genuine: np.ndarray,  # [T] bool
+        resamples: int = RESAMPLES,
+    ) -> None:
+        names, numbers = np.unique(people, return_inverse=True)
+        self.people, self._genuine = len(names), genuine
+        # Seeded by who is in the set, so that the folds of one set draw independently.
+        random = np.random.RandomState(zlib.crc32(names.tobytes()))
+        draws = random.multinomial(self.people, np.full(self.people, 1 / self.people), resamples)
+        # Column 0 is the set as it is. The last row is for pairs within one person, who counts once.
+        weights = np.pad(draws.T, ((0, 1), (1, 0)), constant_values=1)
+        self._weights = torch.tensor(weights, dtype=torch.float32).contiguous()
+        a, b = numbers.reshape(-1, 2).T
+        self._a, self._b = torch.tensor(a), torch.tensor(np.where(a == b, self.people, b))
+
+    def __call__(self, scores: np.ndarray) -> Resampled:
+        """Each resample's ROC is taken at about 600 thresholds, dense in both tails."""
+        shares = np.r_[np.linspace(0, 1, _GRID), np.geomspace(1e-5, 0.5, _GRID)]
+        ranked = np.sort(scores[self._genuine]), np.sort(scores[~self._genuine])[::-1]
+        marks = np.unique([values[(shares * (len(values) - 1)).astype(int)] for values in ranked])
+        # Each mark has a bin of its own, so that a heavy tie stays a tie.
+        bins = np.searchsorted(marks, scores, "left") + np.searchsorted(marks, scores, "right")
+        count = 2 * len(marks) + 1
+        slots = torch.tensor(bins + count * self._genuine)
+        sums = torch.zeros(2 * count, self._weights.shape[1])
+        for a, b, slot in zip(*(t.split(_TRIALS_AT_ONCE) for t in (self._a, self._b, slots)), strict=True):
+            sums.index_add_(0, slot, self._weights.index_select(0, a).mul_(self._weights.index_select(0, b)))
+
+        with np.errstate(invalid="ignore"):
+            rejected = np.pad(sums.double().view(2, count, -1).cumsum(1).numpy(), ((0, 0), (1, 0), (0, 0)))
+            right, fnmr = rejected / rejected[:, -1:]
+        eer = np.array([np.interp(1, x + y, y) for x, y in zip(right.T, fnmr.T, strict=True)])
+        auc = np.trapezoid(right, fnmr, axis=0)
+        return Resampled(np.where(np.isnan(auc), np.nan, eer)[1:] - eer[0], auc[1:] - auc[0])
+
+
+def interval(value: float, moves: np.ndarray, least: float = 0.0) -> tuple[float, float]:
+    """The percentile interval, placed on the figure that all pairs gave."""
+    low, high = np.clip(value + np.nanquantile(moves, [(1 - LEVEL) / 2, (1 + LEVEL) / 2]), least, 1)
+    return float(low), float(high)
+
+
+def paired_test(gap: float, moves: np.ndarray) -> dict[str, float]:
+    """`gap` is one row's EER minus another's, and `moves` the same difference of their resamples."""
+    gaps = gap + moves[~np.isnan(moves)]
+    low, high = interval(gap, moves, least=-1)
+    tail = min((gaps <= 0).sum(), (gaps >= 0).sum())
+    return {"gap": gap, "low": low, "high": high, "p": min(1.0, 2 * (int(tail) + 1) / (len(gaps) + 1))}
+
+
+def with_intervals(eer: float, auc: float, moved: Resampled | None) -> dict[str, float | None]:
+    ends = (*interval(eer, moved.eer), *interval(auc, moved.auc)) if moved else (None,) * 4
+    return dict(zip(("eer_low", "eer_high", "auc_low", "auc_high"), ends, strict=True))
+
+
+def bootstrap(people: np.ndarray, genuine: np.ndarray) -> Bootstrap | None:
+    """None where there are too few people to resample."""
+    resampler = Bootstrap(people, genuine)
+    return resampler if resampler.people >= LEAST_PEOPLE else None

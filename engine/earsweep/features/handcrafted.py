@@ -1,0 +1,149 @@
+"""LBP, HOG and SIFT as models of one layer each."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from math import prod
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor
+
+from earsweep.core.checked import kernel_op, passes
+from earsweep.core.errors import EarsweepError
+from earsweep.features.layer import Layer, Sink
+from earsweep_kernels.cells import HOG_BINS, LBP_BINS
+from earsweep_kernels.threads import in_threads
+
+CELLS = 8  # along each side
+HOG_CLIP = 0.2
+KEYPOINT = 131  # values: 1 if it is one, x and y as shares of the side, and the descriptor
+MOST_ERROR = 1e-4  # of a kernel's sums, relative to the largest
+
+Cells = Callable[[Tensor, Tensor], Tensor]
+
+
+def cell_axis(size: int) -> Tensor:
+    """[CELLS, size]: each pixel's linear share in the two nearest cell centres."""
+    position = (torch.arange(size, dtype=torch.float64) + 0.5) * CELLS / size
+    return (1 - (position - (torch.arange(CELLS)[:, None] + 0.5)).abs()).clamp(min=0).float()
+
+
+def block_axis(size: int, block: int, overlap: int) -> Tensor:
+    """[blocks * block, size]: the same within each block, under a Gaussian of half the block's side."""
+    position, parts = (torch.arange(size) + 0.5) * CELLS / size, []
+    for first in range(0, CELLS - block + 1, block - overlap):
+        inside = (position >= first) & (position < first + block)
+        bell = torch.exp(-0.5 * ((position - first - block / 2) / (block / 2)) ** 2)
+        parts.append(cell_axis(size)[first : first + block] * bell * inside)
+    return torch.cat(parts)
+
+
+def kernel_error(name: str, device: torch.device) -> float:
+    """The Triton kernel against its twin, on noise with a flat part."""
+    pixels = torch.randint(256, (3, 45, 45, 3), generator=torch.Generator().manual_seed(0))
+    pixels[:, :20, :20] = 77
+    arguments = pixels.to(torch.uint8), block_axis(45, 2, 1)
+    ours = kernel_op(f"cells_triton.{name}_triton")(*(tensor.to(device) for tensor in arguments)).cpu()
+    twin = kernel_op(f"cells.{name}_torch")(*arguments)
+    return ((ours - twin).abs().max() / twin.max()).item()
+
+
+@cache
+def choose_cells(name: str, device: torch.device) -> Cells:
+    if device.type == "cpu":
+        return kernel_op(f"cells_numba.{name}_numba")
+    if passes(f"{name}_triton", "torch", partial(kernel_error, name, device), MOST_ERROR):
+        return kernel_op(f"cells_triton.{name}_triton")
+    return kernel_op(f"cells.{name}_torch")
+
+
+def _unit(histograms: Tensor) -> Tensor:
+    """An empty histogram stays empty."""
+    return torch.nn.functional.normalize(histograms, dim=-1)
+
+
+def lbp(pixels: Tensor) -> Tensor:  # [B, S, S, 3] uint8 -> [B, CELLS, CELLS, 59]
+    return _unit(choose_cells("lbp", pixels.device)(pixels, cell_axis(pixels.shape[1]).to(pixels.device)))
+
+
+def hog(pixels: Tensor, block: int, overlap: int) -> Tensor:  # -> [B, blocks, blocks, block * block * 9]
+    cells = choose_cells("hog", pixels.device)(
+        pixels, block_axis(pixels.shape[1], block, overlap).to(pixels.device)
+    )
+    blocks = cells.unflatten(2, (-1, block)).unflatten(1, (-1, block)).transpose(2, 3).flatten(3)
+    return _unit(_unit(blocks).clamp_(max=HOG_CLIP))
+
+
+def sift(pixels: Tensor, most: int) -> Tensor:  # -> [B, most, KEYPOINT]
+    """The strongest keypoints first, and zeros after the last."""
+    images = pixels.cpu().numpy()
+    out = np.zeros((len(images), most, KEYPOINT), np.float32)
+
+    def describe(row: int) -> None:
+        points, descriptors = cv2.SIFT.create(most).detectAndCompute(
+            cv2.cvtColor(images[row], cv2.COLOR_RGB2GRAY), None
+        )
+        order = sorted(range(len(points)), key=lambda k: (-points[k].response, points[k].pt, points[k].angle))
+        for slot, k in enumerate(order[:most]):
+            out[row, slot] = (1, *np.divide(points[k].pt, images.shape[1]), *descriptors[k])
+
+    in_threads(describe, range(len(images)))
+    return torch.from_numpy(out).to(pixels.device)
+
+
+@dataclass(frozen=True)
+class Handcrafted:
+    """A `Model`. Its one layer has its name."""
+
+    name: str
+    size: int
+    hog_block: int = 2
+    hog_overlap: int = 1
+    sift_keypoints: int = 200
+
+    def __post_init__(self) -> None:
+        if self.size < 2 * CELLS:
+            raise EarsweepError(f"{self.name} needs at least {2 * CELLS} px. Use a larger --size.")
+        if not self.hog_overlap < self.hog_block <= CELLS:
+            raise EarsweepError(f"--hog-block must exceed --hog-overlap, and be {CELLS} at most.")
+
+    @property
+    def _options(self) -> dict[str, int]:
+        return {key: value for key, value in vars(self).items() if key.startswith(f"{self.name}_")}
+
+    @property
+    def layers(self) -> list[Layer]:
+        blocks = (CELLS - self.hog_block) // (self.hog_block - self.hog_overlap) + 1
+        shape = {
+            "lbp": (CELLS, CELLS, LBP_BINS),
+            "hog": (blocks, blocks, self.hog_block**2 * HOG_BINS),
+            "sift": (self.sift_keypoints, KEYPOINT),
+        }[self.name]
+        work = self.size**2 * (30_000 if self.name == "sift" else 600)  # as long as that many operations take
+        return [Layer(self.name, self.name.upper(), shape, len(shape) - 1, 0, 0, 1, True, work)]
+
+    @property
+    def largest(self) -> int:
+        return max(self.size**2, prod(self.layers[0].shape))
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        return {"model": self.name, "random_weights": False, "size": self.size, **self._options}
+
+    def source(self, pixels: Tensor, device: torch.device, precision: str) -> "_Source":
+        describe: Any = {"lbp": lbp, "hog": hog, "sift": sift}[self.name]
+        return _Source(lambda batch: describe(batch.to(device), *self._options.values()), pixels)
+
+
+@dataclass(frozen=True)
+class _Source:
+    describe: Callable[[Tensor], Tensor]
+    pixels: Tensor
+
+    def feed(self, layers: Sequence[Layer], samples: np.ndarray, start: int, sink: Sink) -> None:
+        sink(
+            layers[0], start, self.describe(self.pixels[torch.as_tensor(samples, device=self.pixels.device)])
+        )

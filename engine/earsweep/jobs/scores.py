@@ -1,0 +1,54 @@
+"""`scores`: every score of one row, for other tools."""
+
+from pathlib import Path
+
+import numpy as np
+
+from earsweep.core.device import using
+from earsweep.core.errors import EarsweepError, nearest
+from earsweep.core.progress import Progress
+from earsweep.data.protocols import ListedPairs, Protocol, numbered_pairs
+from earsweep.jobs.rescore import all_scores, reopen
+from earsweep.jobs.settings.judging import ScoresSettings
+from earsweep.store.atomic import require_absent
+from earsweep.store.run import Row, RunFolder, best_rows
+from earsweep.store.score_files import write_bob_csv, write_matrix
+
+_PAIRS_AT_ONCE = 2**18
+
+
+def find_row(rows: list[Row], name: str | None, owner: Path) -> int:
+    """`name` is LAYER or LAYER:NORM. Of several rows that match, the best."""
+    matching = [row for row in rows if name in (None, row.layer, f"{row.layer}:{row.norm}", row.label)]
+    if not matching:
+        raise EarsweepError(
+            f"{owner}: has no row `{name}`.{nearest(str(name), [f'{r.layer}:{r.norm}' for r in rows])}"
+        )
+    return rows.index(best_rows(matching, 1)[0])
+
+
+def scores(settings: ScoresSettings, progress: Progress) -> Path:
+    out, run = settings.out, RunFolder(settings.run)
+    if out.suffix.lower() not in (".csv", ".zarr"):
+        raise EarsweepError(f"--out {out}: expected a name that ends in .csv or .zarr.")
+    require_absent(out, settings.overwrite)
+    rows = [row for row, _ in run.all_rows()]
+    number, trials = find_row(rows, settings.row, run.path), run.trials()
+    out.parent.mkdir(parents=True, exist_ok=True)
+
+    protocol: Protocol
+    if len(trials.pairs) == rows[number].genuine + rows[number].impostor and rows[number].exact:
+        protocol = ListedPairs(np.unique(trials.columns["subject"], return_inverse=True)[1], trials.pairs)
+        values = run.all_rows()[number][1].trial_scores
+    else:
+        with using(settings.device) as device:
+            job = reopen(run, {name: getattr(settings, name) for name in ("data", "model", "memory")}, device)
+            protocol, arrays = all_scores(run, job, [number], out.parent, progress)
+        values = arrays[number]
+
+    batches = ((pairs, values[numbers]) for numbers, pairs in numbered_pairs(protocol, _PAIRS_AT_ONCE))
+    if out.suffix.lower() == ".csv":
+        write_bob_csv(out, trials.columns, batches)
+    else:
+        write_matrix(out, trials.columns, batches, rows[number].label)
+    return out

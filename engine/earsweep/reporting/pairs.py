@@ -1,0 +1,39 @@
+"""The hardest pairs of a row, as pictures inside a page."""
+
+import base64
+import io
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from PIL import ImageOps
+
+from earsweep.imaging.image import UnusableImage, read_image
+from earsweep.reporting.page import Gallery
+from earsweep.store.run import TrialTable
+
+SHOWN = 8
+
+
+def _picture(file: Path) -> str:
+    ImageOps.pad(read_image(file), (120, 150), color="white").save(data := io.BytesIO(), "JPEG", quality=85)
+    return "data:image/jpeg;base64," + base64.b64encode(data.getvalue()).decode()
+
+
+def hardest_pairs(scores: np.ndarray, trials: TrialTable, data: Path) -> list[Gallery]:
+    """No image is shown twice, or one bad image would fill the page. Images that are gone are left out."""
+    root, galleries = data if data.is_dir() else data.parent, []
+    for title, mask, sign in (
+        ("Lowest genuine scores", trials.genuine, 1),
+        ("Highest impostor scores", ~trials.genuine, -1),
+    ):
+        numbers, seen, pairs = np.flatnonzero(mask), set[str](), list[tuple[str, str, str]]()
+        for number in numbers[np.argsort(sign * scores[numbers], kind="stable")[:2000]]:
+            a, b = trials.columns["path"][trials.pairs[number]].tolist()
+            if len(pairs) < SHOWN and not seen & {a, b}:
+                seen |= {a, b}
+                with suppress(UnusableImage):
+                    pairs.append((f"{scores[number]:.4g}\n{a}\n{b}", _picture(root / a), _picture(root / b)))
+        if pairs:
+            galleries.append(Gallery(title, pairs))
+    return galleries

@@ -1,0 +1,157 @@
+"""The report of a sweep."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from earsweep.evaluation.leaders import breakdown, judge
+from earsweep.reporting import plots
+from earsweep.reporting.page import Page, Section, record_facts
+from earsweep.reporting.pairs import hardest_pairs
+from earsweep.reporting.plots import Plot
+from earsweep.reporting.tables import Table
+from earsweep.store.folder import Record
+from earsweep.store.run import Row, RowScores, RunFolder, TrialTable, best_rows
+
+LEADERS = 5
+MORE_FIGURES = ("eer_rocch", *(f"fnmr_at_1e_{power}" for power in range(2, 6)), "d_prime", "cllr", "min_cllr")
+_INTERVALS = ("eer", "eer_low", "eer_high", "auc", "auc_low", "auc_high")
+
+
+def counts(record: Record) -> str:
+    return (
+        f"{record['images']:,} images of {record['subjects']:,} subjects, with {record['genuine']:,} genuine "
+        f"and {record['impostor']:,} impostor pairs."
+    )
+
+
+def row_notices(rows: Sequence[Row]) -> Iterator[str]:
+    if models := sorted({row.model for row in rows if row.random_weights}):
+        yield f"{', '.join(models)} ran on random weights. These figures say nothing about the trained model."
+    if any(row.centre for row in rows):
+        yield (
+            "Templates are centred on the mean of these same images. That reads no labels, "
+            "but it does read the test set."
+        )
+
+
+def _notices(record: Record, rows: Sequence[Row]) -> Iterator[str]:
+    yield from row_notices(rows)
+    if len(rows) < record["rows"]:
+        yield f"This run is unfinished: it has {len(rows)} of {record['rows']} rows. Run its command again."
+    if estimates := sum(not row.exact for row in rows):
+        yield (
+            f"{estimates} row(s) are estimates from a sample of the pairs. The tables give each row's pairs."
+        )
+    if segmenter := record["identity"].get("segmenter"):
+        yield f"The masks are model-labelled, by {segmenter}."
+    if record["fallbacks"]:
+        yield f"{record['fallbacks']:,} map(s) took a fallback; fallbacks.csv lists them."
+    if record["skipped"]:
+        yield f"{len(record['skipped']):,} file(s) were skipped. They are listed below."
+
+
+def _verdict(test: Mapping[str, Any] | None) -> list[str]:
+    if test is None:
+        return []
+    verdict = "beats" if test["p"] < 0.05 else "cannot be told from"
+    return [
+        f"The best row {verdict} the runner-up, {test['runner_up']}. On the same resamples of people, "
+        f"the gap in "
+        f"EER is {100 * test['gap']:.2f} points ({100 * test['low']:.2f} to {100 * test['high']:.2f}), "
+        f"p = {test['p']:.3f}. The test does not allow for the best having been picked from many."
+    ]
+
+
+def _depth_section(rows: Sequence[Row]) -> Section:
+    sound = [row for row in rows if not row.flat]
+    learnables, eer = np.array([row.learnables for row in sound]), np.array([row.eer for row in sound])
+    sizes = [
+        partial(plots.learnables_against_depth, {rows[0].model: rows}),
+        partial(plots.eer_against_learnables, learnables, eer),
+    ]
+    parts: list[Any] = [
+        Plot("eer-against-depth", [partial(plots.eer_against_depth, rows)]),
+        Plot("learnables", sizes),
+    ]
+    if len(sound) < len(rows):
+        parts.append("Flat rows are left out of the plots: their scores differ by no more than rounding.")
+    return Section("Depth and size", parts)
+
+
+def _curves_section(best: Sequence[Row], kept: Sequence[RowScores], trials: TrialTable) -> Section:
+    named = {f"{row.layer}, {row.norm}": scores for row, scores in zip(best[:3], kept, strict=False)}
+    curves = {name: (scores.fmr, scores.fnmr) for name, scores in named.items()}
+    panels = [
+        partial(plots.histograms, kept[0].trial_scores, trials.genuine, f"Score of {next(iter(named))}")
+    ]
+    if cmc := {name: (np.arange(len(s.cmc)) + 1, 100 * s.cmc) for name, s in named.items() if len(s.cmc)}:
+        panels.append(partial(plots.lines, cmc, "Rank", "Identified (%)", title="CMC"))
+    return Section("Curves", [curve_plot(curves), Plot("scores", panels)])
+
+
+def curve_plot(curves: plots.Curves) -> Plot:
+    return Plot("roc-det", [partial(plots.roc_curves, curves), partial(plots.det_curves, curves)])
+
+
+def write_sweep_report(
+    run: RunFolder, finished: Mapping[int, Row], by: Sequence[str], pictures: bool
+) -> Path:
+    """It also adds `leaders` and `paired_test` to the run's record."""
+    record, trials = run.record(), run.trials()
+    rows, numbers = [finished[number] for number in sorted(finished)], {row: n for n, row in finished.items()}
+    loaded = [run.load_row(numbers[row]) for row in best_rows(rows, LEADERS)]
+    best, kept = zip(*(each for each in loaded if each and len(each[1].trial_scores)), strict=True)
+    judged, test = judge(best, [scores.trial_scores for scores in kept], trials)
+    leaders = [asdict(row) | figures for row, figures in zip(best, judged, strict=True)]
+    run.update(leaders=leaders, paired_test=test)
+
+    sampled = len(trials.pairs) < record["genuine"] + record["impostor"]
+    basis = f"the trial list, a sample of {len(trials.pairs):,} pairs" if sampled else "all pairs"
+    top: list[Any] = [
+        Table("best", leaders, ("layer", "norm", *_INTERVALS, "rank1", "rank5", "learnables")),
+        Table("best-more", leaders, ("layer", "norm", *MORE_FIGURES)),
+        f"The intervals are 95%, from resampling people. They and Cllr, "
+        f"which is after a linear calibration, rest on {basis}. "
+        "The best layer is chosen on the pairs that measure it, so its EER is optimistic for new people.",
+        *_verdict(test),
+    ]
+    sections = [Section("Best rows", top)]
+    sections += [_depth_section(rows)] if len({row.depth for row in rows}) > 1 else []
+    sections.append(_curves_section(best, kept, trials))
+    for column in by:
+        lines = breakdown(kept[0].trial_scores, trials, column)
+        table = Table(
+            "by-" + re.sub(r"\W", "-", column), lines, ("value", "genuine", "impostor", *_INTERVALS)
+        )
+        sections.append(Section(f"The best row by {column}", [table, f"From {basis}."]))
+    if pictures and (galleries := hardest_pairs(kept[0].trial_scores, trials, run.given_path("data"))):
+        note = f"Of the best row, among {basis}. --no-pictures leaves them out."
+        sections.append(Section("Hardest pairs", [note, *galleries]))
+    if record["skipped"]:
+        skipped = [{"path": path, "reason": reason} for path, reason in record["skipped"]]
+        sections.append(Section("Skipped files", [Table("skipped", skipped)]))
+    keys = ("layer", "norm", "eer", "auc", "rank1", "depth", "kind", "learnables", "values", "flat", "exact")
+    sections.append(
+        Section(
+            f"All {len(rows)} rows",
+            [Table("rows", [*map(asdict, rows)], (*keys, "genuine", "impostor"))],
+            folded=True,
+        )
+    )
+
+    made = record["identity"]
+    lead = (
+        f"{counts(record)} Protocol {made['protocol']}, {made['size']} px, alignment {made['align']}"
+        + (f" on the {made['map']} map" if made["map"] else "")
+        + f", orientation {made['orient']} ({len(record['mirrored']):,} mirrored)."
+    )
+    page = Page(
+        f"Layer sweep of {made['model']}", lead, [*_notices(record, rows)], sections, record_facts(record)
+    )
+    return page.write(run.path)

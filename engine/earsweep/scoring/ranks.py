@@ -1,0 +1,42 @@
+"""Identification: leave one image out, and rank the subjects by their best image."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from earsweep.data.protocols import AllPairs, Protocol
+from earsweep.scoring.tiles import Tile
+from earsweep_kernels.segment_max import segment_max_numpy, segment_max_torch
+
+MOST_ENTRIES = 2**28  # images times subjects
+MOST_RANKS = 100
+
+
+def rank_entries(protocol: Protocol) -> int:
+    """The size of the table of best scores; 0 where ranks are not measured."""
+    entries = len(protocol.subjects) * len(np.unique(protocol.subjects))
+    return entries if isinstance(protocol, AllPairs) and entries <= MOST_ENTRIES else 0
+
+
+class Ranks:
+    """A reducer that keeps each image's best score against each subject."""
+
+    def __init__(self, protocol: AllPairs, device: torch.device) -> None:
+        self._subjects = np.unique(protocol.ends, return_inverse=True)[1]  # by place, rising
+        self._best = torch.full((self._subjects[-1] + 1, len(self._subjects)), -torch.inf, device=device)
+        self._segment_max = segment_max_numpy if device.type == "cpu" else segment_max_torch
+
+    def add(self, tile: Tile, scores: Tensor) -> None:
+        tile.blank(scores, -torch.inf)
+        matrix = scores.view(len(tile.spans[0]), -1)[:, : len(tile.spans[1])]
+        for axis, (gallery, probes) in enumerate((tile.spans, tile.spans[::-1])):
+            subjects = self._subjects[gallery.start : gallery.stop]
+            edges = np.searchsorted(subjects, np.arange(subjects[0], subjects[-1] + 2))
+            best = self._best.narrow(0, int(subjects[0]), len(edges) - 1).narrow(1, probes.start, len(probes))
+            best.clamp_(min=self._segment_max(matrix, edges, axis))
+
+    def cmc(self) -> np.ndarray:
+        """[ranks] the share of probes whose subject is among the first 1, 2, ... A tie counts against it."""
+        own = self._best.gather(0, torch.as_tensor(self._subjects[None], device=self._best.device))
+        ranks = (self._best >= own).sum(0).cpu().numpy()[np.bincount(self._subjects)[self._subjects] > 1]
+        return np.cumsum(np.bincount(ranks - 1, minlength=len(self._best))[:MOST_RANKS]) / len(ranks)

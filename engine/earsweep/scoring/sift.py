@@ -1,0 +1,60 @@
+"""SIFT scores: consistent matches over the smaller count of keypoints. They are computed on the CPU."""
+
+from dataclasses import dataclass, replace
+from math import radians
+
+import numpy as np
+import torch
+from threadpoolctl import threadpool_limits
+from torch import Tensor
+
+from earsweep.core.checked import kernel_op
+from earsweep.features.handcrafted import KEYPOINT
+from earsweep.scoring.backend import Backend, choose_backend
+from earsweep_kernels.threads import in_threads
+
+MOST_PAIRS = 1_000_000  # above this, a run scores its trial list only
+_PAIRS_PER_TASK = 512
+
+
+def _keypoints(templates: Tensor) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Of each image: positions, descriptors, and the descriptors' squared lengths."""
+    slots = templates[:, : templates.shape[1] // KEYPOINT * KEYPOINT].cpu().numpy()
+    found = (image[: int(image[:, 0].sum())] for image in (row.reshape(-1, KEYPOINT) for row in slots))
+    return [(image[:, 1:3].copy(), image[:, 3:], np.square(image[:, 3:]).sum(1)) for image in found]
+
+
+@dataclass(frozen=True)
+class Matcher:
+    ratio: float
+    angle: float  # degrees
+    length: float  # share of the side
+
+    def backend(self, device: torch.device) -> Backend:
+        return replace(
+            choose_backend(device), dtype=torch.float32, product=self.sift_opencv, pairwise=self.pairwise
+        )
+
+    def pairwise(self, a: Tensor, b: Tensor, pairs: np.ndarray) -> Tensor:
+        """[K] the scores of a[pairs[:, 0]] against b[pairs[:, 1]]."""
+        count, ours = kernel_op("keypoints.consistent_matches"), _keypoints(a)
+        theirs, scores = ours if a is b else _keypoints(b), np.zeros(len(pairs), np.float32)
+
+        def score(start: int) -> None:
+            for number, (row, column) in enumerate(pairs[start : start + _PAIRS_PER_TASK].tolist(), start):
+                (here, left, own), (there, right, other) = ours[row], theirs[column]
+                if fewer := min(len(here), len(there)):
+                    gaps = own[:, None] + other - 2 * (left @ right.T)  # whole numbers, so exact
+                    scores[number] = (
+                        count(gaps, here, there, self.ratio, radians(self.angle), self.length) / fewer
+                    )
+
+        with threadpool_limits(1, "blas"):
+            in_threads(score, range(0, len(pairs), _PAIRS_PER_TASK))
+        return torch.from_numpy(scores).to(a.device)
+
+    def sift_opencv(self, a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
+        """In the place of a product. Of a block against itself, only the part above the diagonal."""
+        wanted = np.ones(out.shape, bool)
+        pairs = np.argwhere(np.triu(wanted, 1) if a.data_ptr() == b.data_ptr() else wanted)
+        out.zero_()[tuple(torch.as_tensor(pairs.T, device=out.device))] = self.pairwise(a, b, pairs)

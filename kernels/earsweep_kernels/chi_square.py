@@ -1,0 +1,23 @@
+"""Chi-square scores of two blocks of histograms, with the signature of a product."""
+
+from torch import Tensor
+
+from earsweep_kernels.product import check_product
+
+TINY = 1e-30  # in each denominator, so that 0 / 0 is 0; no sum of two votes is small enough to notice it
+_TERMS_AT_ONCE = 2**22
+
+
+def chi_square_torch(
+    a: Tensor,  # [M, K] fp32, not negative
+    b: Tensor,  # [N, K]
+    out: Tensor,  # [M, N] fp32
+    add: bool = False,
+) -> None:
+    """out = -sum((a - b)^2 / (a + b)), or with `add`, out plus that."""
+    check_product(a, b, out)
+    if not add:
+        out.zero_()
+    step = max(1, _TERMS_AT_ONCE // max(1, out.numel()))
+    for p, q in zip(a[:, None].split(step, 2), b[None].split(step, 2), strict=True):
+        out -= (p - q).square_().div_((p + q).add_(TINY)).sum(2)

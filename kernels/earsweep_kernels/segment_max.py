@@ -1,0 +1,22 @@
+"""The largest score in each run of rows, and in each run of columns, of a tile."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def segment_max_torch(
+    scores: Tensor,  # [M, N]
+    edges: np.ndarray,  # [K + 1] rising, from 0 to the length of that axis
+    axis: int,
+) -> Tensor:  # [K, length of the other axis]
+    lengths = torch.as_tensor(np.diff(edges), device=scores.device)
+    return torch.segment_reduce(scores.T if axis else scores, "max", lengths=lengths, unsafe=True)
+
+
+def segment_max_numpy(scores: Tensor, edges: np.ndarray, axis: int) -> Tensor:
+    """As `segment_max_torch`, on a CPU, where NumPy is vectorised and torch is not."""
+    values = scores.numpy()
+    if axis:
+        return torch.from_numpy(np.maximum.reduceat(values, edges[:-1], 1).T)
+    return torch.from_numpy(np.stack([rows.max(0) for rows in np.split(values, edges[1:-1])]))

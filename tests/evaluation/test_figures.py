@@ -1,0 +1,141 @@
+import numpy as np
+import pytest
+from scipy.spatial import ConvexHull
+from sklearn.isotonic import IsotonicRegression
+from sklearn.metrics import roc_curve
+
+import earsweep
+from bench.intervals import simulated_set
+from earsweep import EarsweepError
+from earsweep.evaluation.figures import all_figures
+from earsweep.evaluation.intervals import Bootstrap, paired_test
+from tests.support import REFERENCE, plain_figures
+
+
+def drawn(seed):
+    random = np.random.default_rng(seed)
+    sizes = random.integers(1, [9, 300, 9000][seed % 3], 2) + np.array([0, 1000 * (seed % 2)])
+    scores = np.r_[random.normal(random.uniform(-1, 4), 1, sizes[0]), random.normal(0, 1.5, sizes[1])]
+    return np.arange(sizes.sum()) < sizes[0], scores.round([0, 1, 12, 12][seed % 4])
+
+
+def write_lists(folder, genuine, scores):
+    for name, mask in (("genuine", genuine), ("impostor", ~genuine)):
+        np.savetxt(folder / name, scores[mask])
+    return {name: folder / name for name in ("genuine", "impostor")}
+
+
+@pytest.mark.parametrize("seed", range(36))
+def test_figures_agree_with_scikit_learn(seed, tmp_path):
+    genuine, scores = drawn(seed)
+    distance = seed % 5 == 0
+    found = earsweep.evaluate(
+        **write_lists(tmp_path, genuine, -scores if distance else scores), distance=distance
+    )
+    assert (found.eer, found.auc) == pytest.approx(plain_figures(genuine, scores), abs=1e-12)
+
+    fmr, hits, _ = roc_curve(genuine, scores, drop_intermediate=False)
+    facets = ConvexHull(np.c_[np.r_[fmr, 1], np.r_[1 - hits, 1]], qhull_options="QJ").equations
+    lower = facets[facets[:, :2].sum(1) < -0.5]
+    assert found.eer_rocch == pytest.approx((-lower[:, 2] / lower[:, :2].sum(1)).max(), abs=1e-6)
+
+    shares = np.where(genuine, 0.5 / genuine.sum(), 0.5 / (~genuine).sum())
+    chance = IsotonicRegression().fit_transform(scores, genuine, sample_weight=shares)
+    assert found.min_cllr == pytest.approx(-shares @ np.log2(np.where(genuine, chance, 1 - chance)), abs=1e-9)
+    assert found.cllr == pytest.approx(shares @ np.log2(1 + np.exp(np.where(genuine, -scores, scores))))
+    expected = 1 - hits[fmr <= 0.01].max() if (~genuine).sum() >= 1000 else None
+    assert found.fnmr_at_1e_2 == pytest.approx(expected) and found.fnmr_at_1e_4 is None
+
+
+def test_batches_of_impostors_add_up():
+    genuine, scores = drawn(5)
+    whole = all_figures(scores[genuine], [scores[~genuine]])[1]
+    assert all_figures(scores[genuine], np.array_split(scores[~genuine], 7))[1] == pytest.approx(whole)
+
+
+@pytest.mark.parametrize(
+    ("name", "eer", "auc"),
+    [
+        ("exp1", 0.0809166, 0.9650049),
+        ("exp2", 0.0444444, 0.99259),
+        ("exp3", 0.1170227, 0.9087595),
+        ("nonsep", 0.1166667, 0.9326),
+    ],
+)
+def test_public_score_sets(name, eer, auc):
+    if not REFERENCE.exists():
+        pytest.skip("the public score files are not here")
+    found = earsweep.evaluate(
+        **{kind: REFERENCE / "scores" / f"{name}-{kind}.txt" for kind in ("genuine", "impostor")}
+    )
+    assert (found.eer, found.auc) == pytest.approx((eer, auc), abs=1e-6)
+    assert name != "nonsep" or found.eer_rocch == pytest.approx(0.1163636, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "score,genuine\n0.9,1\n0.4,1\n0.5,0\n0.1,0\n",
+        "\ufeffRun 3\n\nGenuine;Score\r\nTRUE;0,9\r\nTRUE;0,4\r\n;\r\nFALSE;0,5\r\nFALSE;0,1\r\n",
+        "probe_subject_id,bio_ref_subject_id,score\n1,1,0.9\n01,01,0.4\n1,01,0.5\n1,2,0.1\n",
+        "# bob.measure\n1 0.9\n1 0.4\n-1 0.5\n-1 0.1\n",
+    ],
+)
+def test_score_tables_read_alike(tmp_path, text):
+    (tmp_path / "scores.csv").write_text(text, newline="")
+    found = earsweep.evaluate(tmp_path / "scores.csv")
+    assert (found.genuine, found.impostor, found.auc) == (2, 2, 0.75)
+
+
+@pytest.mark.parametrize(
+    "text", ["0.9\n0.4", "Run 3\nscore\n0,9\n\n 4e-1 \n", "a b 0.9\n7 8 0.4\n", "\ufeff0.9\r\n0.4\r\n"]
+)
+def test_score_lists_read_alike(tmp_path, text):
+    (tmp_path / "g").write_text(text, newline="")
+    (tmp_path / "i").write_text("0.5\n0.1\n")
+    found = earsweep.evaluate(genuine=tmp_path / "g", impostor=tmp_path / "i")
+    assert (found.genuine, found.auc) == (2, 0.75)
+
+
+@pytest.mark.parametrize(
+    ("text", "as_list", "cause"),
+    [
+        ("1\n\nNaN\n2\n", True, "line 3: the score `NaN`"),
+        ("nan\n2\n", True, "line 1"),
+        ("1\n2 3\n", True, "line 2: has 2 fields"),
+        ("1 2 3\n", True, "one line"),
+        ("", True, "no scores"),
+        ("score,genuine\n1,1\ninf,0\n", False, "line 3"),
+        ("score,genuine\n1,1\n2,maybe\n", False, "line 3: `maybe`"),
+        ("score,genuine\n1,1\n", False, "no impostor"),
+        ("a,b\n1,1\n", False, "no header"),
+    ],
+)
+def test_a_faulty_score_file_is_named(tmp_path, text, as_list, cause):
+    (file := tmp_path / "scores.txt").write_text(text)
+    with pytest.raises(EarsweepError, match=cause):
+        earsweep.evaluate(**({"genuine": file, "impostor": file} if as_list else {"scores": file}))
+
+
+def test_a_resample_weighs_people_as_defined():
+    people, genuine, scores = simulated_set(np.random.default_rng(0), 12, 3)
+    resampler = Bootstrap(people, genuine, resamples=3)
+    moved, (a, b) = resampler(scores), people.T
+    for index, counts in enumerate(resampler._weights.numpy().T[1:].astype(int)):
+        repeats = np.where(a == b, counts[a], counts[a] * counts[b])
+        expected = np.subtract(
+            plain_figures(genuine.repeat(repeats), scores.repeat(repeats)), plain_figures(genuine, scores)
+        )
+        assert (moved.eer[index], moved.auc[index]) == pytest.approx(expected, abs=1e-9)
+
+
+def test_the_paired_test_tells_a_better_row_and_seldom_an_equal_one():
+    random, better, equal = np.random.default_rng(0), [], []
+    for _ in range(20):
+        people, genuine, scores = simulated_set(random, 30, 5)
+        rows = [scores, *(scores + 2 * scores.std() * random.normal(size=(2, len(scores))))]
+        resampler = Bootstrap(people, genuine, resamples=200)
+        eer, moves = [plain_figures(genuine, row)[0] for row in rows], [resampler(row).eer for row in rows]
+        better.append(paired_test(eer[1] - eer[0], moves[1] - moves[0])["p"] < 0.05)
+        equal.append(paired_test(eer[2] - eer[1], moves[2] - moves[1])["p"] < 0.05)
+    assert all(better) and sum(equal) <= 3
