@@ -18,6 +18,13 @@ from earsweep.cli.app import app
 
 ROOT = Path(__file__).parent.parent
 REFERENCE = ROOT.parent / "shared" / "reference"
+SMALL_FIT = {
+    "model": "test_resnet",
+    "random_weights": True,
+    "size": 48,
+    "layers": "act1,layer2",
+    "orient": "none",
+}
 
 
 class TinyNet(nn.Module):

@@ -69,6 +69,38 @@ def scores(run: Location, *, progress: Progress | None = None, **settings: Any) 
     return perform("scores", {"run": run, **settings}, progress)
 
 
+def fit(data: Location, *, progress: Progress | None = None, **settings: Any) -> results.FitResult:
+    """Learn an encoder of small templates. `--from` is the keyword `from_`."""
+    return perform("fit", {"data": data, **settings}, progress)
+
+
+def embed(data: Location, *, progress: Progress | None = None, **settings: Any) -> results.EmbedResult:
+    """Write one template per image."""
+    return perform("embed", {"data": data, **settings}, progress)
+
+
+def match(
+    gallery: Location, probes: Location, *, progress: Progress | None = None, **settings: Any
+) -> list[results.Match]:
+    """The best gallery entries for each probe, and a decision."""
+    return perform("match", {"gallery": gallery, "probes": probes, **settings}, progress)
+
+
+def export(encoder: Location, **settings: Any) -> results.ExportResult:
+    """Write an encoder or a checkpoint as ONNX."""
+    return perform("export", {"encoder": encoder, **settings})
+
+
+def train(data: Location, *, progress: Progress | None = None, **settings: Any) -> results.TrainResult:
+    """Train or fine-tune a network with CosFace. Under `torchrun`, only the first process gets a result."""
+    return perform("train", {"data": data, **settings}, progress)
+
+
+def table(data: Location, *, progress: Progress | None = None, **settings: Any) -> Path:
+    """Train and test every cell of PaW-ViT's table, and return the path of its report."""
+    return perform("table", {"data": data, **settings}, progress)
+
+
 def segment(data: Location, *, progress: Progress | None = None, **settings: Any) -> results.PictureResult:
     """Write one model-labelled ear mask per image."""
     return perform("segment", {"data": data, **settings}, progress)

@@ -11,15 +11,19 @@ def check_pack(slices: Tensor, out: Tensor) -> None:
         raise ValueError(f"expected dense rows in `out`, got the strides {out.stride()}")
 
 
-def pack_torch(
-    slices: Tensor,  # [B, S, L], any strides
-    out: Tensor,  # [B, S * L]
-) -> None:
-    """out[b, s * L + l] = slices[b, s, l] / |slices[b, s]|. Zero slices stay zero; NaN and inf give NaN."""
-    check_pack(slices, out)
+def unit_slices(slices: Tensor) -> Tensor:
+    """[B, S, L] in fp32, each slice of unit length. Zero slices stay zero; NaN and inf give NaN."""
     # Dividing by the peak first keeps the squares inside fp32's range, so no epsilon is needed.
     peak = slices.abs().amax(2, keepdim=True).float()
     scaled = slices / peak.masked_fill_(peak == 0, 1)
     # A live slice now holds a 1 or a -1, so the clamp touches dead slices only.
-    length = scaled.square().sum(2, keepdim=True).sqrt_().clamp_(min=1)
-    out.unflatten(1, slices.shape[1:]).copy_(scaled.div_(length))
+    return scaled.div_(scaled.square().sum(2, keepdim=True).sqrt_().clamp_(min=1))
+
+
+def pack_torch(
+    slices: Tensor,  # [B, S, L], any strides
+    out: Tensor,  # [B, S * L]
+) -> None:
+    """out[b, s * L + l] = slices[b, s, l] / |slices[b, s]|."""
+    check_pack(slices, out)
+    out.unflatten(1, slices.shape[1:]).copy_(unit_slices(slices))

@@ -42,7 +42,7 @@ def test_a_resumed_run_keeps_its_flags(tmp_path, job, monkeypatch):
     job |= {"data": sided_ears(tmp_path / "data", [1, 7]), "orient": "auto", "random_weights": True}
     first = earsweep.sweep(**job)
     (job["out"] / "rows" / "00000.npz").unlink()
-    monkeypatch.setattr(orient, "minority_side", None)
+    monkeypatch.setattr(orient.Orienter, "sides", None)
     np.testing.assert_array_equal(figures(earsweep.sweep(**job)), figures(first))
 
 

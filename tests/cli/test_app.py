@@ -122,7 +122,10 @@ def test_a_faulty_config_is_named(tmp_path, text, cause):
 @pytest.mark.parametrize("config", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.stem)
 def test_shipped_configs_need_only_the_data(config):
     command, given = read_config(config)
-    assert len(COMMANDS[command].parse(given | {"data": "ears"}).norms) == 5
+    settings = COMMANDS[command].parse(
+        given | {"data": "ears"} | ({"tests": "more"} if command == "table" else {})
+    )
+    assert len(settings.rows) == 6 if command == "table" else len(settings.norms) == 5
 
 
 def test_the_demo_runs_offline_with_a_notice(tmp_path):

@@ -106,7 +106,10 @@ def test_a_split_layer_gives_the_exact_figures(small_tiles, device, seed, budget
     check(run, values, AllPairs(labels), 2e-6 if device.type == "cpu" else 1e-3)
 
 
-def test_a_pair_list_is_split_too_and_runs_only_its_own_images():
+@pytest.mark.parametrize("gather_cost", [-1, 10**6])
+def test_a_pair_list_is_split_too_and_runs_only_its_own_images(monkeypatch, gather_cost):
+    monkeypatch.setattr("earsweep.scoring.tiles.GATHER_COST", gather_cost)
+    monkeypatch.setattr("earsweep.scoring.tiles.SQUARE", 100)
     labels, values = people(0, 700, 5)
     pairs = np.random.default_rng(0).integers(350, size=(3000, 2)) * 2
     pairs[:600, 0] = 0  # one image with more partners than a patch has columns

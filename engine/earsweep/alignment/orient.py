@@ -1,20 +1,19 @@
 """Which images to mirror, so that all ears face one way."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from earsweep.core.errors import EarsweepError
-from earsweep.core.progress import Progress
+from earsweep.core.progress import Advance, Progress
 from earsweep.data.samples import Samples, spread
-from earsweep.features.capture import NetworkSource
-from earsweep.features.layer import Layer, select_layers
+from earsweep.features.capture import TracedNetwork
 from earsweep.features.models import WeightsUnavailable, load_network
-from earsweep.features.trace import trace
-from earsweep.scoring.backend import Backend
+from earsweep.features.network import Network
+from earsweep.features.tapped import Tapped
 from earsweep.scoring.cosine import Cosine
 
 log = logging.getLogger(__name__)
@@ -36,62 +35,69 @@ def right_sides(samples: Samples) -> set[str]:
     return {path for path, side in sides.items() if _MIRRORED[side]}
 
 
-class _Differences:
-    """An image's template minus its mirror image's."""
+class Orienter(nn.Module):
+    """Tells an image's side by the sign of (its template - its mirror image's) along `axis`."""
 
-    def __init__(self, pixels: Tensor, device: torch.device, may_be_random: bool) -> None:
+    axis: Tensor
+
+    def __init__(self, network: Network, axis: Tensor | None = None) -> None:
+        super().__init__()
+        model = TracedNetwork(network)
+        self._layer = model.layer(LAYER)
+        self.tapped = Tapped(model, [self._layer])
+        self.register_buffer("axis", torch.zeros(self._layer.values) if axis is None else axis)
+
+    @classmethod
+    def pretrained(cls, may_be_random: bool, axis: Tensor | None = None) -> "Orienter":
         try:
-            self._network = load_network(MODEL, SIZE, random_weights=False)
+            return cls(load_network(MODEL, SIZE, random_weights=False), axis)
         except WeightsUnavailable:
             if not may_be_random:
                 raise
             log.warning("%s cannot be downloaded, so --orient auto runs on random weights too.", MODEL)
-            self._network = load_network(MODEL, SIZE, random_weights=True)
-        self._trace, self._pixels, self._backend = (
-            trace(self._network),
-            pixels,
-            Backend(device, torch.float32),
+            return cls(load_network(MODEL, SIZE, random_weights=True), axis)
+
+    def _differences(self, pixels: Tensor) -> Tensor:
+        cosine, axis = Cosine.of(self._layer, "channel"), self._layer.channel_axis
+        (templates,) = self.tapped(
+            torch.cat([pixels, pixels.flip(2)]), lambda _, found: cosine.templates(found, axis)
         )
-        self._layers = select_layers(self._trace.layers, [LAYER], MODEL)
+        own, mirrored = templates.unflatten(0, (2, -1))
+        return own - mirrored
 
-    def __call__(self, rows: np.ndarray) -> Tensor:  # [len(rows), values]
-        pixels, device = self._pixels[rows.tolist()], self._backend.device
-        both = torch.cat([pixels, pixels.flip(2)])
-        templates = torch.empty(len(both), self._layers[0].values, device=device)
+    def forward(self, pixels: Tensor) -> Tensor:
+        """[B, SIZE, SIZE, 3] -> [B] bool: whether to mirror."""
+        return self._differences(pixels) @ self.axis < 0
 
-        def keep(layer: Layer, start: int, activations: Tensor) -> None:
-            cosine = Cosine.of(layer, "channel")
-            cosine.write_templates(
-                activations, layer.channel_axis, range(layer.values), templates, self._backend
-            )
+    def _each(
+        self, work: Callable[[Tensor], Tensor], pixels: Tensor, rows: np.ndarray, advance: Advance
+    ) -> Tensor:
+        done = []
+        for part in torch.tensor(rows).split(BATCH):
+            done.append(work(pixels[part].to(self.axis.device)))
+            advance(len(part))
+        return torch.cat(done)
 
-        source = NetworkSource(self._network, self._trace, both, device, "fp32")
-        source.feed(self._layers, np.arange(len(both)), 0, keep)
-        return templates[: len(rows)] - templates[len(rows) :]
+    @torch.no_grad()
+    def sides(self, pixels: Tensor, progress: Progress) -> np.ndarray:
+        """[N] bool: which to mirror. With no axis yet, it finds one: see `_learn`."""
+        everyone = np.arange(len(pixels))
+        with progress.task("Orienting", len(pixels)) as advance:
+            if self.axis.any():
+                return self._each(self, pixels, everyone, advance).cpu().numpy()
+            return self._learn(pixels, advance)
 
-
-def minority_side(
-    pixels: Tensor,  # [N, SIZE, SIZE, 3] uint8
-    device: torch.device,
-    may_be_random: bool,
-    progress: Progress,
-) -> np.ndarray:
-    """[N] bool. The sign along the differences' first singular vector splits the sides; the larger stays."""
-    differences, everyone = _Differences(pixels, device, may_be_random), np.arange(len(pixels))
-    sample = np.array(spread(len(pixels), SAMPLE))
-    leaning = np.zeros(len(pixels))
-    with progress.task("Orienting", len(pixels)) as advance:
-
-        def batches(rows: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor]]:
-            for start in range(0, len(rows), BATCH):
-                yield rows[start : start + BATCH], differences(rows[start : start + BATCH])
-                advance(len(rows[start : start + BATCH]))
-
-        held = torch.cat([values for _, values in batches(sample)])
+    def _learn(self, pixels: Tensor, advance: Advance) -> np.ndarray:
+        """The axis is the first singular vector of a sample's differences. The larger side stays."""
+        sample, leaning = np.array(spread(len(pixels), SAMPLE)), np.zeros(len(pixels))
+        held = self._each(self._differences, pixels, sample, advance)
         axis = held.T @ torch.linalg.eigh((held @ held.T).double()).eigenvectors[:, -1].float()
         leaning[sample] = (held @ axis).cpu().numpy()
-        for rows, values in batches(np.setdiff1d(everyone, sample)):
-            leaning[rows] = (values @ axis).cpu().numpy()
-    # The vector's own sign is arbitrary. In a tie, the first image's side stays.
-    majority = np.sign(np.sign(leaning).sum()) or np.sign(leaning[0])
-    return leaning * majority < 0
+        if len(rest := np.setdiff1d(np.arange(len(pixels)), sample)):
+            leaning[rest] = (
+                self._each(lambda part: self._differences(part) @ axis, pixels, rest, advance).cpu().numpy()
+            )
+        # The vector's own sign is arbitrary. In a tie, the first image's side stays.
+        majority = float(np.sign(np.sign(leaning).sum()) or np.sign(leaning[0]))
+        self.axis = nn.functional.normalize(axis * majority, dim=0)
+        return leaning * majority < 0

@@ -1,7 +1,7 @@
 """Samples -> aligned pixels: decide the side on the plain resize, mirror image and map, then align."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -13,6 +13,7 @@ from earsweep.alignment.eye import eye_box
 from earsweep.alignment.geometry import fan
 from earsweep.alignment.landmarks import predict_landmarks
 from earsweep.alignment.maps import Maps
+from earsweep.alignment.orient import Orienter
 from earsweep.alignment.user_model import UserModel
 from earsweep.alignment.warp import choose_warp
 from earsweep.data.samples import Samples, spread
@@ -32,7 +33,7 @@ class Recipe:
     eye_ratio: float = 0.2
     maps: Maps | None = None  # for `mask` and `fan`
     landmark_model: UserModel | None = None  # fills in the maps' landmarks
-    random_weights: bool = False  # whether orientation may do without its weights
+    orienter: Callable[[], Orienter] | None = None  # for `auto`; loaded only if it is needed
 
 
 @dataclass(frozen=True)
@@ -83,10 +84,6 @@ def prepare(
     pixels = Pixels(samples, values, decoder, [path for path in samples.paths if path in flipped])
     if maps:
         pixels = _apply_maps(pixels, maps, recipe.align == "fan", size, reader)
-    if skipped := pixels.samples.skipped:
-        log.warning("Skipped %d unusable file(s); the first is %s (%s).", len(skipped), *skipped[0])
-    if pixels.fallbacks:
-        log.warning("%d map fallback(s); the first is %s (%s).", len(pixels.fallbacks), *pixels.fallbacks[0])
     return pixels
 
 
@@ -100,8 +97,8 @@ def _orientation(samples: Samples, recipe: Recipe, reader: Reader) -> tuple[Samp
             log.warning("%d images have no side and are not mirrored; the first is %s.", len(blank), blank[0])
         return samples, orient.right_sides(samples)
     samples, plain, _ = reader.decode(samples, orient.SIZE)
-    flags = orient.minority_side(plain, reader.device, recipe.random_weights, reader.progress)
-    log.info("Mirroring %d of %d images.", flags.sum(), len(flags))
+    assert recipe.orienter
+    flags = recipe.orienter().sides(plain, reader.progress)
     return samples, {path for path, flag in zip(samples.paths, flags, strict=True) if flag}
 
 

@@ -52,7 +52,8 @@ def _execute(job: Callable[[Terminal], Any], as_json: bool) -> None:
             raise typer.Exit(130) from None
     from earsweep.cli.show import show, show_json
 
-    (show_json if as_json else show)(result)
+    if result is not None:  # under `torchrun`, only the first process has one
+        (show_json if as_json else show)(result)
     if getattr(result, "ok", True) is False:
         raise typer.Exit(1)
 

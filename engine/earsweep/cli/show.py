@@ -17,13 +17,18 @@ from earsweep.data.samples import Skipped
 from earsweep.jobs.results import (
     Benchmark,
     Diagnosis,
+    EmbedResult,
     Estimate,
     Evaluation,
+    ExportResult,
     ExtractResult,
+    FitResult,
     FusionResult,
     Inspection,
+    Match,
     PictureResult,
     SweepResult,
+    TrainResult,
 )
 from earsweep.reporting.tables import heading, shown
 from earsweep.store.pictures import SHEET
@@ -128,6 +133,50 @@ def _(result: Evaluation) -> None:
 
 
 @show.register
+def _(result: FitResult) -> None:
+    print(
+        f"An encoder of {result.values:,} values, "
+        f"from {result.images:,} images of {result.subjects:,} subjects, "
+        f"in {duration(result.seconds['total'])}: {result.out}"
+    )
+    if figures := result.held_out:
+        print(f"On {figures['on']}: EER {figures['eer']:.2%}, AUC {figures['auc']:.4f}")
+    for fmr, threshold in result.thresholds.items():
+        print(
+            f"Threshold for an FMR of {fmr}: "
+            + ("too few pairs" if threshold is None else f"{threshold:.4f}")
+        )
+
+
+@show.register
+def _(result: EmbedResult) -> None:
+    print(
+        f"{result.images:,} template(s) of {result.bytes:,} bytes in "
+        f"{duration(result.seconds['total'])}: {result.out}"
+    )
+    _some("Skipped", [f"{path}: {reason}" for path, reason in result.skipped])
+
+
+@show.register
+def _(result: ExportResult) -> None:
+    inputs = " and ".join(f"[batch, {size}, {size}, 3]" for size in result.sizes)
+    print(f"{result.out}: {format_bytes(result.bytes)}, from uint8 {inputs}")
+    print(f"The least cosine of onnxruntime's templates with ours is {result.cosine:.6f}.")
+
+
+@show.register
+def _(result: TrainResult) -> None:
+    _table(
+        ("Model", ">Seed", ">Best epoch", ">EER, held out", ">AUC"),
+        (
+            (each.model, each.seed, each.epoch, shown("eer", each.eer), shown("auc", each.auc))
+            for each in result.trainings
+        ),
+    )
+    print(f"\nTrained in {duration(result.seconds['total'])}. Report: {result.out / 'report.html'}")
+
+
+@show.register
 def _(result: ExtractResult) -> None:
     print(
         f"{len(result.layers)} layer(s) of {result.images:,} images, {format_bytes(result.bytes)}, "
@@ -192,6 +241,20 @@ def _(result: Inspection) -> None:
 
 @show.register(list)
 def _(result: list[Any]) -> None:
+    if result and isinstance(result[0], Match):
+        return _table(
+            ("Probe", "Decision", ">Score", "Gallery entry"),
+            (
+                (
+                    "" if rank else each.probe,
+                    "" if rank else each.decision or "",
+                    f"{found.score:.4f}",
+                    found.path,
+                )
+                for each in result
+                for rank, found in enumerate(each.candidates)
+            ),
+        )
     _table(
         (">Depth", "Name", "Kind", "Shape", ">Learnables"),
         ((row.depth, row.name, row.kind, " x ".join(map(str, row.shape)), row.learnables) for row in result),

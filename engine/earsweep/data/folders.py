@@ -50,6 +50,11 @@ def read_folder(root: Path, labelled: bool = True) -> Samples:
     if not images:
         raise EarsweepError(f"{root}: holds no images ({', '.join(sorted(SUFFIXES))}). {_USE_MANIFEST}")
 
+    return label_images(root, images, labelled)
+
+
+def label_images(root: Path, images: list[Parts], labelled: bool) -> Samples:
+    """Find the layout from the paths alone."""
     # Step through folders that only wrap the set, such as EarVN1.0's `Images`.
     level = 0
     while len({parts[level] for parts in images}) == 1 and all(len(parts) > level + 1 for parts in images):

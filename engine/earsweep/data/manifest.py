@@ -19,11 +19,12 @@ def _label(cell: str) -> str:
     return unicodedata.normalize("NFC", "".join(filter(str.isprintable, " ".join(cell.split()))))
 
 
-def read_manifest(manifest: Path) -> Samples:
+def read_manifest(manifest: Path, labelled: bool = True) -> Samples:
     """Relative paths start from the manifest's folder. Every column is kept."""
     columns: dict[str, list[str]] = defaultdict(list)
     seen: dict[str, int] = {}
-    for line, row in read_table(manifest, ("path", "subject")):
+    for line, row in read_table(manifest, ("path", "subject") if labelled else ("path",)):
+        row.setdefault("subject", "")
         path = row["path"] = clean_path(row["path"])
         if seen.setdefault(path, line) != line:
             raise EarsweepError(

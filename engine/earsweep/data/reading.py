@@ -5,7 +5,7 @@ from pathlib import Path
 from earsweep.core.errors import EarsweepError
 from earsweep.data.folders import SUFFIXES, read_folder
 from earsweep.data.manifest import read_manifest
-from earsweep.data.samples import Samples
+from earsweep.data.samples import Samples, as_text
 
 
 def is_store(data: Path) -> bool:
@@ -14,11 +14,13 @@ def is_store(data: Path) -> bool:
 
 def read_samples(data: Path, labelled: bool = True) -> Samples:
     """Read a folder of images or a manifest. No image is opened yet."""
+    if not labelled and data.is_file() and data.suffix.lower() in SUFFIXES:
+        return Samples(data.parent, "one image", {"path": [as_text(data.name)], "subject": [""]}, [data])
     if is_store(data) or (data.is_file() and data.suffix.lower() in SUFFIXES):
         kind = "a feature store" if data.is_dir() else "one image"
         raise EarsweepError(f"{data}: is {kind}. Give a folder of images or a manifest CSV.")
     if data.is_dir():
         return read_folder(data, labelled)
     if data.exists():
-        return read_manifest(data)
+        return read_manifest(data, labelled)
     raise EarsweepError(f"{data}: no such file or folder. Give a folder of images or a manifest CSV.")

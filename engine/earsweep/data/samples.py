@@ -55,14 +55,14 @@ class Samples:
         digests = [file_fingerprint(file) for file in self.files]
         return fingerprint([list(self.paths), list(self.columns["subject"]), digests])
 
-    def _take(self, rows: Sequence[int]) -> "Samples":
+    def take(self, rows: Sequence[int]) -> "Samples":
         columns = {name: [values[row] for row in rows] for name, values in self.columns.items()}
         return replace(self, columns=columns, files=[self.files[row] for row in rows] if self.files else ())
 
     def without(self, unusable: Mapping[int, str]) -> "Samples":
         """Move rows to `skipped`, each with its reason."""
         skipped = [Skipped(self.paths[row], reason) for row, reason in sorted(unusable.items())]
-        kept = self._take([row for row in range(len(self)) if row not in unusable])
+        kept = self.take([row for row in range(len(self)) if row not in unusable])
         return replace(kept, skipped=(*self.skipped, *skipped))
 
     def column(self, name: str) -> Sequence[str]:
@@ -96,7 +96,7 @@ class Samples:
         return self.only(self.matching(conditions, min_sessions))
 
     def only(self, rows: Sequence[int]) -> "Samples":
-        kept = self._take(rows)
+        kept = self.take(rows)
         return replace(kept, filtered=self.filtered | (frozenset(self.paths) - frozenset(kept.paths)))
 
 

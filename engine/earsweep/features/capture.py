@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from earsweep.core.errors import EarsweepError
-from earsweep.features.layer import Layer, Sink
-from earsweep.features.models import Network
-from earsweep.features.trace import Trace, arrange_weights, trace
+from earsweep.features.layer import Layer, Sink, select_layers
+from earsweep.features.network import Network
+from earsweep.features.trace import Tap, Trace, arrange_weights, trace
 from earsweep.features.walk import Site, StopWalk, Walk
 from earsweep.store.features import FeatureStore
 
@@ -36,6 +36,9 @@ class TracedNetwork:
             "mean": network.mean,
             "std": network.std,
         }
+
+    def layer(self, name: str) -> Layer:
+        return select_layers(self.layers, [name], self.name)[0]
 
     def source(self, pixels: Tensor, device: torch.device, precision: str) -> "NetworkSource":
         return NetworkSource(self.network, self.trace, pixels, device, precision)
@@ -65,20 +68,37 @@ class NetworkSource:
         rows = np.resize(samples, max(2, len(samples)))
         pixels = self._pixels[torch.as_tensor(rows, device=self._pixels.device)].to(self._device)
         images = self._network.normalise(pixels).to(self._dtype).contiguous(memory_format=self._layout)
-        pending = {self._taps[layer.name].site: layer for layer in layers}
+        capture(
+            self._network,
+            self._taps,
+            layers,
+            images,
+            lambda layer, found: sink(layer, start, found[: len(samples)]),
+        )
 
-        def deliver(site: Site, output: Tensor) -> None:
-            layer = pending[site]
-            activations = self._taps[layer.name].per_image(output)
-            if activations.shape == (len(rows), *layer.shape):
-                sink(pending.pop(site), start, activations[: len(samples)])
 
-        _Capture(self._network.module, pending, deliver).run(images, self._network.arguments)
-        if pending:
-            raise EarsweepError(
-                f"{self._network.name}: layer `{next(iter(pending.values())).name}` changes its shape or "
-                "does not run, depending on the images. Leave it out with --layers."
-            )
+def capture(
+    network: Network,
+    taps: Mapping[str, Tap],
+    layers: Sequence[Layer],
+    images: Tensor,
+    keep: Callable[[Layer, Tensor], None],
+) -> None:
+    """One forward pass, up to the deepest of the layers."""
+    pending = {taps[layer.name].site: layer for layer in layers}
+
+    def deliver(site: Site, output: Tensor) -> None:
+        layer = pending[site]
+        activations = taps[layer.name].per_image(output)
+        if activations.shape == (images.shape[0], *layer.shape):
+            keep(pending.pop(site), activations)
+
+    _Capture(network.module, pending, deliver).run(images, network.arguments)
+    if pending:
+        raise EarsweepError(
+            f"{network.name}: layer `{next(iter(pending.values())).name}` changes its shape or "
+            "does not run, depending on the images. Leave it out with --layers."
+        )
 
 
 class _Capture(Walk):
@@ -91,7 +111,8 @@ class _Capture(Walk):
     def visit(self, site: Site, module: nn.Module, inputs: list[Tensor], output: Tensor) -> None:
         if site in self._pending:
             self._deliver(site, output)
-            if not self._pending:
+            # The exporter cannot follow an exception, and drops what is not used by itself.
+            if not self._pending and not torch.compiler.is_exporting():
                 raise StopWalk
 
 

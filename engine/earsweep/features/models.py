@@ -5,15 +5,16 @@ import inspect
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from earsweep.core.errors import EarsweepError, first_line, missing_extra, nearest
-from earsweep.store.fingerprint import fingerprint
+from earsweep.features.blueprints import inert_config
+from earsweep.features.checkpoint import checkpoint_network, read_checkpoint
+from earsweep.features.network import Network
 
 log = logging.getLogger(__name__)
 
@@ -26,29 +27,6 @@ class WeightsUnavailable(EarsweepError):
     """The model exists, but its weights cannot be had."""
 
 
-@dataclass(frozen=True)
-class Network:
-    name: str
-    module: nn.Module
-    size: int
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-    random_weights: bool = False
-    arguments: Mapping[str, Any] = field(default_factory=dict)  # of `forward`, after the pixels
-
-    def fingerprint(self) -> str:
-        """Of the weights, so that a run never mixes two models of one name."""
-        tensors = chain(self.module.parameters(), self.module.buffers())
-        return fingerprint(tensor.detach().float().cpu().numpy() for tensor in tensors)
-
-    def normalise(self, pixels: Tensor) -> Tensor:
-        """[B, S, S, 3] uint8 -> [B, 3, S, S] fp32, still channels-last in memory."""
-        values = pixels.float()
-        for channel, (mean, std) in enumerate(zip(self.mean, self.std, strict=True)):
-            values[..., channel].div_(255).sub_(mean).div_(std)
-        return values.permute(0, 3, 1, 2)
-
-
 def load_network(model: str | nn.Module, size: int | None, random_weights: bool) -> Network:
     """In fp32 on the CPU, in eval mode. Random weights are the same on every call."""
     with torch.random.fork_rng(devices=[]):
@@ -57,10 +35,27 @@ def load_network(model: str | nn.Module, size: int | None, random_weights: bool)
             network = _from_module(model, size, random_weights)
         elif model.startswith("hf:"):
             network = _from_transformers(model, size, random_weights)
+        elif Path(model).is_file() or Path(model).suffix.lower() in (".pt", ".pth"):
+            network = _from_checkpoint(Path(model), size)
         else:
             network = _from_timm(model, size, random_weights)
     network.module.eval().requires_grad_(False).to("cpu", torch.float32)
     return network
+
+
+def _from_checkpoint(path: Path, size: int | None) -> Network:
+    network = checkpoint_network(read_checkpoint(path), path)
+    if size not in (None, network.size):
+        raise EarsweepError(f"{path}: was trained at {network.size} px. Leave out --size.")
+    return network
+
+
+def _revision(repo: str | None) -> str | None:
+    """The commit of the hub's copy, which the cache keeps in its paths."""
+    from huggingface_hub import try_to_load_from_cache
+
+    file = repo and not Path(repo).exists() and try_to_load_from_cache(repo, "model.safetensors")
+    return Path(file).parent.name if isinstance(file, str) else None
 
 
 def _from_module(module: nn.Module, size: int | None, random_weights: bool) -> Network:
@@ -109,7 +104,14 @@ def _from_timm(name: str, size: int | None, random_weights: bool) -> Network:
         raise unavailable(name, error) from error
     own = module.pretrained_cfg
     return Network(
-        name, module, size or own["input_size"][-1], tuple(own["mean"]), tuple(own["std"]), random_weights
+        name,
+        module,
+        size or own["input_size"][-1],
+        tuple(own["mean"]),
+        tuple(own["std"]),
+        random_weights,
+        blueprint={"library": "timm", "name": bare, "options": resized},
+        revision=None if random_weights else _revision(own.get("hf_hub_id")),
     )
 
 
@@ -148,7 +150,8 @@ def _from_transformers(name: str, size: int | None, random_weights: bool) -> Net
         raise unavailable(name, error) from error
 
     # transformers fills in absent weights at random. A classifier's checkpoint has no pooler: drop it.
-    if any(key.startswith("pooler.") for key in missing):
+    pooler = not any(key.startswith("pooler.") for key in missing)
+    if not pooler:
         module.pooler = None
     if missing := [key for key in missing if not key.startswith("pooler.")]:
         raise EarsweepError(
@@ -173,6 +176,8 @@ def _from_transformers(name: str, size: int | None, random_weights: bool) -> Net
         std=tuple(processor.get("image_std", IMAGENET_STD)) if normalises else (1.0,) * 3,
         random_weights=random_weights,
         arguments={"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in parameters else {},
+        blueprint={"library": "transformers", "config": inert_config(config.to_dict()), "pooler": pooler},
+        revision=None if random_weights else _revision(repo),
     )
 
 

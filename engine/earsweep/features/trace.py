@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from earsweep.core.errors import EarsweepError, first_line
 from earsweep.features.flow import Flows
 from earsweep.features.layer import Layer
-from earsweep.features.models import Network
+from earsweep.features.network import Network
 from earsweep.features.walk import Site, Walk, tensors_in
 
 log = logging.getLogger(__name__)

@@ -28,6 +28,16 @@ log = logging.getLogger(__name__)
 MOST_DISAGREEMENT = 1.0  # grey levels, on average over an image
 
 
+class NothingUsable(EarsweepError):
+    def __init__(self, samples: Samples) -> None:
+        self.skipped = samples.skipped
+        super().__init__(
+            f"{samples.source}: no image can be used; "
+            f"the first is {self.skipped[0].path} ({self.skipped[0].reason}). "
+            "Check the files. A manifest's relative paths start from its own folder."
+        )
+
+
 def dali_decoder(size: int, device: torch.device) -> "DaliDecoder":
     try:
         from earsweep.imaging.dali import DaliDecoder
@@ -135,17 +145,20 @@ class Reader:
             if usable:
                 yield usable, pixels
 
-    def check(self, samples: Samples) -> tuple[Samples, list[list[str]]]:
-        """Decode every file. Gives the usable samples, if any, and groups of paths with the same pixels."""
-        unusable: dict[int, str] = {}
-        groups = defaultdict(list)
+    def digests(self, samples: Samples, unusable: dict[int, str]) -> dict[int, str]:
+        """Decode every file. Gives a digest of each usable row's pixels; the others go to `unusable`."""
 
         def digest(row: int) -> str:
             return fingerprint([np.asarray(read_image(samples.files[row]))])
 
-        for rows in self._batches(samples, range(len(samples)), BATCH, unusable, "Decoding"):
-            for row, found in each_usable(digest, rows, unusable).items():
-                groups[found].append(samples.paths[row])
+        batches = self._batches(samples, range(len(samples)), BATCH, unusable, "Decoding")
+        return {row: found for rows in batches for row, found in each_usable(digest, rows, unusable).items()}
+
+    def check(self, samples: Samples) -> tuple[Samples, list[list[str]]]:
+        """The usable samples, if any, and groups of paths with the same pixels."""
+        unusable, groups = dict[int, str](), defaultdict(list)
+        for row, digest in self.digests(samples, unusable).items():
+            groups[digest].append(samples.paths[row])
         return samples.without(unusable), [paths for paths in groups.values() if len(paths) > 1]
 
     def _batches(
@@ -177,8 +190,5 @@ def require_usable(samples: Samples, unusable: dict[int, str], strict: bool) -> 
     if strict:
         _refuse_any(samples, unusable)
     if len(unusable) == len(samples):
-        raise EarsweepError(
-            f"{samples.source}: no image can be used; the first is {samples.files[0]} ({unusable[0]}). "
-            "Check the files. A manifest's relative paths start from its own folder."
-        )
+        raise NothingUsable(samples.without(unusable))
     return samples.without(unusable)

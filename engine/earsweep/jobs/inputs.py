@@ -16,9 +16,10 @@ from earsweep.data.samples import Samples, Skipped
 from earsweep.features.capture import StoreSource, TracedNetwork
 from earsweep.features.handcrafted import Handcrafted
 from earsweep.features.layer import Layer, LayerSource, Model, select_layers
-from earsweep.features.models import DEFAULT_SIZE, Network, load_network
+from earsweep.features.models import DEFAULT_SIZE, load_network
+from earsweep.features.network import Network
 from earsweep.imaging.pixels import pixel_bytes, pixel_home
-from earsweep.jobs.aligning import MAP_FLAGS, Aligner
+from earsweep.jobs.aligning import MAP_FLAGS, OWN_MASKS, Aligner
 from earsweep.jobs.settings.shared import NetworkSettings
 from earsweep.jobs.settings.sweeping import ExtractSettings, SweepSettings
 from earsweep.scoring.norms import HANDCRAFTED
@@ -62,8 +63,11 @@ class ImageInput:
     def __init__(self, settings: SweepSettings | ExtractSettings, device: torch.device) -> None:
         self._settings, self._device = settings, device
         self.samples = read_samples(settings.data).where(settings.where, settings.min_sessions)
-        self._aligner = Aligner(settings, self.samples, device)
         self._model = model = chosen_model(settings)
+        carried = model.network.preparation if isinstance(model, TracedNetwork) else None
+        self._aligner = Aligner(
+            settings, self.samples, device, settings.out and settings.out / OWN_MASKS, carried
+        )
         self.known, self.largest = model.layers, model.largest
         self.layers = select_layers(self.known, settings.layers, model.name)
         self.pixel_bytes = pixel_bytes(len(self.samples), model.size)

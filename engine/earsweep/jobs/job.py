@@ -19,24 +19,30 @@ from earsweep.jobs.inputs import ImageInput, StoreInput
 from earsweep.jobs.passes import Scored
 from earsweep.jobs.plan import Item, Plan, plan_sweep
 from earsweep.jobs.settings.sweeping import SweepSettings
+from earsweep.jobs.templates import NORM, TemplateInput
 from earsweep.scoring import sift
 from earsweep.scoring.backend import choose_backend
 from earsweep.scoring.comparator import AsIs, Comparator, chi_square_backend
 from earsweep.scoring.cosine import Cosine
-from earsweep.scoring.norms import HANDCRAFTED
+from earsweep.scoring.norms import HANDCRAFTED, NORMS
 from earsweep.store.folder import Record
 from earsweep.store.run import Row, RowScores
+from earsweep.store.templates import is_template_file
 
 
 class Job:
     def __init__(self, settings: SweepSettings, device: torch.device) -> None:
         self.settings = settings
-        self.inputs = (
-            StoreInput(settings, device) if is_store(settings.data) else ImageInput(settings, device)
-        )
+        self.inputs: ImageInput | StoreInput | TemplateInput
+        if is_template_file(settings.data):
+            self.inputs = TemplateInput(settings, device)
+        else:
+            self.inputs = (StoreInput if is_store(settings.data) else ImageInput)(settings, device)
         self.budget = self.inputs.budget()
         self._model, self.norms, matching = self.inputs.identity["model"], settings.norms, {}
-        if self._model not in HANDCRAFTED:
+        if isinstance(self.inputs, TemplateInput):
+            self.norms, self.backend = (NORM,), choose_backend(device)
+        elif self._model not in HANDCRAFTED:
             self.backend = choose_backend(device)
         elif settings.centre:
             raise EarsweepError(f"--centre is for cosine scores, and {self._model} has none. Leave it out.")
@@ -54,7 +60,7 @@ class Job:
         }
 
     def _comparator(self, layer: Layer, norm: str) -> Comparator:
-        if self._model in HANDCRAFTED:
+        if norm not in NORMS:
             return AsIs(norm, layer.values, length=0 if self._model == "sift" else 1)
         return Cosine.of(layer, norm, self.settings.centre)
 
@@ -83,7 +89,7 @@ class Job:
         return plan_sweep(list(items), protocol, self.inputs.largest, self.budget, self.backend)
 
     def rates(self, protocol: Protocol) -> Rates:
-        return Rates.rough(self.backend, protocol, isinstance(self.inputs, StoreInput))
+        return Rates.rough(self.backend, protocol, not isinstance(self.inputs, ImageInput))
 
     def row(self, number: int, scored: Scored, protocol: Protocol, exact: bool) -> tuple[Row, RowScores]:
         (layer, norm), curve, cmc = self.rows[number], scored.roc, scored.cmc

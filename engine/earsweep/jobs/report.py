@@ -1,6 +1,8 @@
 """`report`: a folder's page, again."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
@@ -8,9 +10,18 @@ from earsweep.jobs.settings.sweeping import ReportSettings
 from earsweep.reporting.fusion_page import write_fusion_report
 from earsweep.reporting.study_page import write_study_report
 from earsweep.reporting.sweep_page import write_sweep_report
+from earsweep.reporting.training_page import write_table_report, write_training_report
 from earsweep.store.folder import OutputFolder
 from earsweep.store.run import RunFolder
 from earsweep.store.summaries import FusionFolder, StudyFolder
+from earsweep.store.training import TableFolder, TrainingFolder
+
+_PAGES: dict[type[OutputFolder], Callable[[Any], Path]] = {
+    FusionFolder: write_fusion_report,
+    StudyFolder: write_study_report,
+    TrainingFolder: write_training_report,
+    TableFolder: write_table_report,
+}
 
 
 def _is_finished(folder: OutputFolder) -> bool:
@@ -20,12 +31,10 @@ def _is_finished(folder: OutputFolder) -> bool:
 
 
 def report(settings: ReportSettings, progress: Progress) -> Path:
-    if _is_finished(fusion := FusionFolder(settings.run)):
-        with fusion.locked():
-            return write_fusion_report(fusion)
-    if _is_finished(study := StudyFolder(settings.run)):
-        with study.locked():
-            return write_study_report(study)
+    for kind, write in _PAGES.items():
+        if _is_finished(folder := kind(settings.run)):
+            with folder.locked():
+                return write(folder)
     run = RunFolder(settings.run)
     record = run.record()
     if not (rows := run.finished_rows(record.get("rows", 0))):

@@ -19,8 +19,10 @@ from earsweep.data.trials import trial_list
 from earsweep.jobs.job import Job
 from earsweep.jobs.passes import Passes
 from earsweep.jobs.settings.sweeping import SweepSettings
+from earsweep.scoring.norms import NORMS
 from earsweep.scoring.reducers import AllScores
 from earsweep.store.run import RunFolder
+from earsweep.store.templates import is_template_file
 
 
 def run_settings(run: RunFolder, changes: Mapping[str, Any]) -> SweepSettings:
@@ -30,16 +32,18 @@ def run_settings(run: RunFolder, changes: Mapping[str, Any]) -> SweepSettings:
     for name in ("data", "masks", "landmarks", "protocol", "segmenter", "model"):
         if given.get(name) and given[name] not in NAMED and (name == "data" or run.given_path(name).exists()):
             given[name] = run.given_path(name)
-    given |= {"out": run.path, "overwrite": False, "memory": None, "by": None, "norms": None}
-    if run.record()["identity"]["norms"][0] not in ("chi-square", "matches"):
-        given["norms"] = run.record()["identity"]["norms"]
+    given |= {"out": run.path, "overwrite": False, "memory": None, "by": None}
+    if given["norms"][0] not in NORMS:  # the model brings its own
+        given["norms"] = None
+    if is_template_file(given["data"]):
+        given |= dict.fromkeys(("model", "align", "orient"))
     return SweepSettings.parse(given | {name: value for name, value in changes.items() if value is not None})
 
 
 def reopen(run: RunFolder, changes: Mapping[str, Any], device: torch.device) -> Job:
     """The run's job again. Raises if its images, masks or weights are gone or have changed."""
     job = Job(run_settings(run, changes), device)
-    if changed := run.changes(job.identity):
+    if changed := run.changes(job.identity | {"model": run.record()["identity"]["model"]}):  # a file may move
         raise EarsweepError(f"{run.path}: its inputs are not as they were ({'; '.join(changed)}).")
     return job
 

@@ -154,3 +154,67 @@ class FusionResult:
     eer_nested: float | None
     exact: bool
     timings: dict[str, float]
+
+
+@dataclass(frozen=True)
+class FitResult:
+    out: Path
+    encoder: str  # its fingerprint
+    images: int
+    subjects: int
+    values: int
+    held_out: dict[str, Any] | None  # figures on people that the projection never saw
+    thresholds: dict[str, float | None]  # by FMR
+    skipped: list[Skipped]
+    seconds: dict[str, float]
+
+
+@dataclass(frozen=True)
+class EmbedResult:
+    out: Path
+    encoder: str
+    images: int
+    images_reused: int
+    values: int
+    bytes: int  # per template
+    skipped: list[Skipped]
+    seconds: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    path: str
+    subject: str
+    score: float
+
+
+@dataclass(frozen=True)
+class Match:
+    probe: str
+    matched: bool | None  # None where there is no threshold
+    decision: str | None  # the best entry's subject, or else its path; "unknown" below the threshold
+    candidates: list[Candidate]  # the best first
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    out: Path
+    sizes: list[int]  # of its inputs
+    bytes: int
+    cosine: float  # the least between onnxruntime's templates and ours, on drawn ears
+
+
+@dataclass(frozen=True)
+class Training:
+    model: Path
+    seed: int
+    epoch: int  # the best, which `model` holds
+    eer: float | None  # on the held-out people
+    auc: float | None
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    out: Path
+    trainings: list[Training]  # one for each seed
+    seconds: dict[str, float]

@@ -10,7 +10,7 @@ from earsweep.core.version import versions
 from earsweep.data.reading import read_samples
 from earsweep.data.samples import spread
 from earsweep.data.sidecars import relative_names
-from earsweep.jobs.aligning import Aligner
+from earsweep.jobs.aligning import OWN_MASKS, Aligner
 from earsweep.jobs.results import PictureResult
 from earsweep.jobs.settings.sweeping import WarpSettings
 from earsweep.reporting.sheet import plain_sheet, warp_sheet
@@ -24,7 +24,7 @@ def warp(settings: WarpSettings, progress: Progress) -> PictureResult:
         watch, folder = Stopwatch(device), PictureFolder(settings.out)
         samples = read_samples(settings.data, labelled=False).where(settings.where, settings.min_sessions)
         names = dict(zip(samples.paths, relative_names(samples, ".png"), strict=True))
-        aligner = Aligner(settings, samples, device)
+        aligner = Aligner(settings, samples, device, settings.out / OWN_MASKS)
         identity = {
             "pictures": "canvases",
             "decoder": settings.decoder,

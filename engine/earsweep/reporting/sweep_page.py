@@ -147,9 +147,13 @@ def write_sweep_report(
 
     made = record["identity"]
     lead = (
-        f"{counts(record)} Protocol {made['protocol']}, {made['size']} px, alignment {made['align']}"
+        f"{counts(record)} Protocol {made['protocol']}"
+        + f", {made['size']} px" * bool(made["size"])
+        + f", alignment {made['align']}"
         + (f" on the {made['map']} map" if made["map"] else "")
-        + f", orientation {made['orient']} ({len(record['mirrored']):,} mirrored)."
+        + f", orientation {made['orient']}"
+        + f" ({len(record['mirrored']):,} mirrored)" * bool(made["size"])
+        + "."
     )
     page = Page(
         f"Layer sweep of {made['model']}", lead, [*_notices(record, rows)], sections, record_facts(record)

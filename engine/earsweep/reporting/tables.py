@@ -29,10 +29,13 @@ _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "\n": " ", "\r": " "}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"}
+    | {"\N{PLUS-MINUS SIGN}": r"$\pm$"}
 )
 
 
 def heading(key: str) -> str:
+    if not key.isidentifier():  # it is a heading already
+        return key
     words = " ".join(_CAPITALS.get(word, word) for word in key.split("_"))
     return _HEADINGS.get(key, words[0].upper() + words[1:])
 

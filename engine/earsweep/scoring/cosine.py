@@ -7,6 +7,11 @@ from torch import Tensor
 
 from earsweep.features.layer import Layer
 from earsweep.scoring.backend import Backend
+from earsweep_kernels.pack import unit_slices
+
+
+def as_matrix(activations: Tensor, channel_axis: int) -> Tensor:  # [B, *shape] -> [B, channels, positions]
+    return activations.movedim(channel_axis + 1, 1)[..., None].flatten(2)
 
 
 @dataclass(frozen=True)
@@ -40,12 +45,14 @@ class Cosine:
 
     def _slices(self, activations: Tensor, channel_axis: int) -> Tensor:  # [B, count, length]
         if self.norm == "whole":
-            return activations.reshape(len(activations), 1, -1)
-        moved = activations.movedim(channel_axis + 1, 1)
-        matrix = moved.reshape(*moved.shape[:2], -1)  # [B, channels, positions]
+            return activations.flatten(1)[:, None]
+        matrix = as_matrix(activations, channel_axis)
         if self.norm in ("channel", "patch"):
             return matrix if self.norm == "channel" else matrix.mT
         return matrix.mean(2 if self.norm == "spatial-mean" else 1, dtype=torch.float32)[:, None]
+
+    def templates(self, activations: Tensor, channel_axis: int) -> Tensor:  # [B, width] fp32
+        return unit_slices(self._slices(activations, channel_axis)).flatten(1)
 
     def write_templates(
         self,

@@ -13,9 +13,12 @@ from earsweep.data.protocols import AllPairs, ListedPairs
 from earsweep.data.trials import Trials
 from earsweep.scoring.backend import Backend
 from earsweep.scoring.grid import Block, aligned
+from earsweep_kernels.product import product_blas, product_torch
 
 # A pair list is covered by small dense products, this many distinct rows by columns at most.
 PATCH_ROWS, PATCH_COLUMNS, PATCH_VALUES = 32, 256, 8192
+# Or by squares of the matrix, where that costs less than gathering: a value takes as long as this many products.
+SQUARE, GATHER_COST = 1024, 60
 
 
 @dataclass(frozen=True)
@@ -125,17 +128,18 @@ class ListTile:
         self.trial_entries = self._tensor(by_key[np.searchsorted(keys, wanted, sorter=by_key)])
         self.trial_numbers = self._tensor(np.arange(len(wanted)))
 
-        # Each patch: its rows, its columns, where its pairs lie in their product, and in the list.
-        self._patches: list[tuple[Tensor, ...]] = []
         self._places, self._is_genuine = np.searchsorted(protocol.order, protocol.pairs), protocol.is_genuine
-        a, b = self._places.T
-        for band in [] if backend.pairwise else _bands(a, PATCH_ROWS):
-            for patch in (band[part] for part in _bands(b[band], PATCH_COLUMNS)):
-                rows, row = np.unique(a[patch], return_inverse=True)
-                columns, column = np.unique(b[patch], return_inverse=True)
-                self._patches.append(
-                    (*map(self._tensor, (rows, columns, row * len(columns) + column, patch)),)
-                )
+        # Each patch: its rows, its columns, where its pairs lie in their product, and in the list.
+        self._patches: list[tuple[Tensor | slice, Tensor | slice, Tensor, Tensor]] = []
+        if backend.pairwise:
+            return
+        gathered, squares = _gathered_patches(*self._places.T), _square_patches(*np.sort(self._places).T)
+        self._gathers = sum(len(r) * len(c) + GATHER_COST * (len(r) + len(c)) for r, c, *_ in gathered) < sum(
+            len(r) * len(c) for r, c, *_ in squares
+        )
+        for *sides, picks, entries in gathered if self._gathers else squares:
+            rows, columns = (self._tensor(s) if self._gathers else slice(s[0], s[-1] + 1) for s in sides)
+            self._patches.append((rows, columns, self._tensor(picks), self._tensor(entries)))
 
     def _tensor(self, indices: np.ndarray) -> Tensor:
         return torch.as_tensor(indices, device=self._backend.device)
@@ -145,13 +149,18 @@ class ListTile:
             out.zero_()
         if self._backend.pairwise:
             out += self._backend.pairwise(templates.values, templates.values, self._places)
-        parts = templates.values.split(PATCH_VALUES, 1)
+            return
+        product, parts = self._backend.product, [templates.values]
+        if self._gathers:
+            # BLAS's threads and torch's, taking turns every millisecond, would spin against each other.
+            product = product_torch if product is product_blas else product
+            parts = [*templates.values.split(PATCH_VALUES, 1)]
         for rows, columns, picks, entries in self._patches:
-            sums = out.new_empty(len(rows), len(columns))
             for index, part in enumerate(parts):
-                self._backend.product(
-                    part.index_select(0, rows), part.index_select(0, columns), sums, index > 0
-                )
+                a, b = (part[s] if isinstance(s, slice) else part.index_select(0, s) for s in (rows, columns))
+                if not index:
+                    sums = out.new_empty(len(a), len(b))
+                product(a, b, sums, index > 0)
             out.index_add_(0, entries, sums.view(-1)[picks])
 
     def blank(self, scores: Tensor, value: float) -> None:
@@ -159,6 +168,23 @@ class ListTile:
 
     def unpack(self, scores: np.ndarray, out: np.ndarray) -> None:
         out[:] = scores[np.argsort(~self._is_genuine, kind="stable")]
+
+
+def _gathered_patches(a: np.ndarray, b: np.ndarray) -> list[tuple[np.ndarray, ...]]:
+    patches: list[tuple[np.ndarray, ...]] = []
+    for band in _bands(a, PATCH_ROWS):
+        for patch in (band[part] for part in _bands(b[band], PATCH_COLUMNS)):
+            (rows, row), (columns, column) = (np.unique(side[patch], return_inverse=True) for side in (a, b))
+            patches.append((rows, columns, row * len(columns) + column, patch))
+    return patches
+
+
+def _square_patches(a: np.ndarray, b: np.ndarray) -> list[tuple[np.ndarray, ...]]:
+    patches: list[tuple[np.ndarray, ...]] = []
+    for patch in _bands(a // SQUARE * (b.max() + 1) + b // SQUARE, 1):
+        rows, columns = (np.arange(side[patch].min(), side[patch].max() + 1) for side in (a, b))
+        patches.append((rows, columns, (a[patch] - rows[0]) * len(columns) + b[patch] - columns[0], patch))
+    return patches
 
 
 def _bands(values: np.ndarray, distinct: int) -> list[np.ndarray]:

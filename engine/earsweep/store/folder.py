@@ -18,6 +18,14 @@ Record = dict[str, Any]
 REPORT = ("report.html", "figures", "tables")
 
 
+def require_readable(path: Path, version: int, newest: int) -> None:
+    if version > newest:
+        raise EarsweepError(
+            f"{path}: written in format version {version}, and this release reads up to {newest}. "
+            f"Upgrade earsweep."
+        )
+
+
 class OutputFolder:
     """Base of every folder that a command writes.
 
@@ -47,11 +55,8 @@ class OutputFolder:
             ours, version = record["format"] == self.format, int(record["format_version"])
         except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
             return None
-        if ours and version > self.version:
-            raise EarsweepError(
-                f"{self.path}: written in format version {version}, and this release reads up to "
-                f"{self.version}. Upgrade earsweep."
-            )
+        if ours:
+            require_readable(self.path, version, self.version)
         return record if ours else None
 
     def record(self) -> Record:

@@ -3,7 +3,7 @@
 This package imports nothing heavy, so `--help` is instant.
 """
 
-from earsweep.jobs.settings import judging, sweeping
+from earsweep.jobs.settings import encoding, judging, learning, sweeping
 from earsweep.jobs.settings.base import Settings
 
 COMMANDS: dict[str, type[Settings]] = {
@@ -14,6 +14,12 @@ COMMANDS: dict[str, type[Settings]] = {
     "study": judging.StudySettings,
     "evaluate": judging.EvaluateSettings,
     "scores": judging.ScoresSettings,
+    "fit": encoding.FitSettings,
+    "embed": encoding.EmbedSettings,
+    "match": encoding.MatchSettings,
+    "export": encoding.ExportSettings,
+    "train": learning.TrainSettings,
+    "table": learning.TableSettings,
     "segment": sweeping.SegmentSettings,
     "warp": sweeping.WarpSettings,
     "inspect": sweeping.InspectSettings,

@@ -44,11 +44,15 @@ class FuseSettings(SearchSettings, DeviceSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluateSettings(Settings):
+class EvaluateSettings(DeviceSettings):
     """Give the figures of another system's scores."""
 
     scores: Path | None = setting(
-        as_path, "SCORES", "A CSV with `score` and `genuine`, or bob's.", None, positional=True
+        as_path,
+        "SCORES",
+        "A CSV with `score` and `genuine`, one of bob's, or a template file.",
+        None,
+        positional=True,
     )
     genuine: Path | None = setting(as_path, "FILE", "Genuine scores, one per line.", None)
     impostor: Path | None = setting(as_path, "FILE", "Impostor scores, one per line.", None)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from math import inf, isfinite
+from math import isfinite
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,16 @@ def choice(*options: str) -> Parser:
     return parse
 
 
+def choices(*options: str) -> Parser:
+    return lambda value: tuple(map(choice(*options), as_names(value)))
+
+
+def as_share(value: Any) -> float:
+    if not 0 <= (share := as_number(value)) < 1:
+        raise ValueError("expected a number from 0, below 1")
+    return share
+
+
 def as_norms(value: Any) -> tuple[str, ...]:
     names = {choice(*NORMS, "all")(name) for name in as_names(value)}
     return tuple(norm for norm in NORMS if norm in names or "all" in names)
@@ -84,7 +94,7 @@ def as_deviation(value: Any) -> tuple[float, ...]:
 
 
 def as_ratio(value: Any) -> float:
-    if not 0 < (ratio := float(str(value).replace(",", "."))) <= 1:
+    if not 0 < (ratio := as_number(value)) <= 1:
         raise ValueError("expected a number above 0, up to 1")
     return ratio
 
@@ -106,7 +116,7 @@ def as_whole(value: Any) -> int:
 
 
 def as_positive(value: Any) -> float:
-    if not 0 < (number := float(str(value).replace(",", "."))) < inf:
+    if (number := as_number(value)) <= 0:
         raise ValueError("expected a number above 0")
     return number
 
@@ -125,4 +135,14 @@ def as_columns(value: Any) -> tuple[str, ...]:
     return tuple(map(_column, as_names(value)))
 
 
-REPEATABLE = {conditions, as_paths}  # parsers of flags that may be given more than once
+def as_models(value: Any) -> tuple[Any, ...]:
+    return tuple(map(as_model, value if isinstance(value, list | tuple) else [value]))
+
+
+def as_number(value: Any) -> float:
+    if not isfinite(number := float(str(value).replace(",", "."))):
+        raise ValueError("expected a number")
+    return number
+
+
+REPEATABLE = {conditions, as_paths, as_models}  # parsers of flags that may be given more than once

@@ -26,7 +26,7 @@ from earsweep.jobs.settings.parsers import (
 
 OUT = "Where to write. The same command resumes there."
 OVERWRITE = "Replace what an earlier command left in --out."
-MODEL = "A timm name, hf:REPO for a transformers vision model, or lbp, hog or sift."
+MODEL = "A timm name, hf:REPO for a transformers vision model, a checkpoint, lbp, hog or sift."
 DATA = "A folder with one folder per subject, or a manifest CSV with the columns path and subject."
 
 
@@ -96,6 +96,13 @@ class AlignSettings(SegmenterSettings):
         as_path, "FOLDER|MODEL", ".txt or .pts files, or a TorchScript or ONNX model.", None
     )
     eye_ratio: float = setting(as_ratio, "X", "The eye's radius over the distance of its corners.", 0.2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageSettings(AlignSettings, DataSettings):
+    """All that aligned pixels are made from."""
+
+    overwrite: bool = setting(switch, "", OVERWRITE, False)
 
 
 @dataclass(frozen=True, kw_only=True)

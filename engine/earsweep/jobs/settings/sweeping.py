@@ -22,10 +22,10 @@ from earsweep.jobs.settings.shared import (
     MODEL,
     OUT,
     OVERWRITE,
-    AlignSettings,
     DataSettings,
     DeviceSettings,
     HandcraftedSettings,
+    ImageSettings,
     NetworkSettings,
     OutputSettings,
     PageSettings,
@@ -51,7 +51,7 @@ class LayersSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExtractSettings(OutputSettings, HandcraftedSettings, AlignSettings, NetworkSettings, DataSettings):
+class ExtractSettings(OutputSettings, HandcraftedSettings, NetworkSettings, ImageSettings):
     """Write the raw activations of the chosen layers to a Zarr store."""
 
     def __post_init__(self) -> None:
@@ -61,9 +61,7 @@ class ExtractSettings(OutputSettings, HandcraftedSettings, AlignSettings, Networ
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoreSettings(
-    PageSettings, HandcraftedSettings, ProtocolSettings, AlignSettings, RunningSettings, DataSettings
-):
+class ScoreSettings(PageSettings, HandcraftedSettings, ProtocolSettings, RunningSettings, ImageSettings):
     norms: tuple[str, ...] = setting(
         as_norms, "A,B", f"{', '.join(NORMS)}, or all.", ("channel", "spatial-mean")
     )
@@ -74,10 +72,12 @@ class ScoreSettings(
 
 
 @dataclass(frozen=True, kw_only=True)
-class SweepSettings(OutputSettings, ScoreSettings, NetworkSettings):
+class SweepSettings(OutputSettings, NetworkSettings, ScoreSettings):
     """Measure the exact EER and AUC of each layer, from images or from a store."""
 
-    data: Path = setting(as_path, "DATA", f"{DATA} Or a store from `extract`.", positional=True)
+    data: Path = setting(
+        as_path, "DATA", f"{DATA} Or a store from `extract`, or a template file.", positional=True
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +93,7 @@ class SegmentSettings(SegmenterSettings, PictureSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class WarpSettings(AlignSettings, PictureSettings):
+class WarpSettings(PictureSettings, ImageSettings):
     """Write one 112 x 112 fan canvas per image, and a contact sheet."""
 
     align: str = setting(ALIGN, "HOW", "resize, eye, mask or fan.", "fan")
@@ -103,7 +103,7 @@ class WarpSettings(AlignSettings, PictureSettings):
 class ReportSettings(PageSettings):
     """Write a run's report.html again, also for a run that is not finished."""
 
-    run: Path = setting(as_path, "RUN", "The folder that `sweep`, `fuse` or `study` wrote.", positional=True)
+    run: Path = setting(as_path, "RUN", "A folder that holds a report.html.", positional=True)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,1 @@
+"""The learned projection, the encoder folder and ONNX."""

@@ -1,0 +1,71 @@
+"""A graph as ONNX, checked against onnxruntime before it is handed over."""
+
+import json
+import logging
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from earsweep.core.errors import EarsweepError, first_line, missing_extra
+from earsweep.data.synthetic import draw_ear
+from earsweep.encoder.graph import Graph
+
+OPSET = 18
+LEAST_COSINE = 0.9999
+
+
+def to_onnx(graph: Graph, facts: Mapping[str, Any]) -> tuple[bytes, float]:
+    """The model, with `facts` as its metadata, and its least cosine with the graph on drawn ears."""
+    try:
+        import onnxruntime
+        import onnxscript  # noqa: F401 (torch's exporter needs it)
+    except ModuleNotFoundError as error:
+        raise missing_extra(str(error.name), "onnx") from error
+
+    names = ["pixels"] if len(graph.sizes) == 1 else [f"pixels_{size}" for size in graph.sizes]
+    ears = [
+        np.stack([np.asarray(draw_ear(subject, 1).resize((size, size))) for subject in range(5)])
+        for size in graph.sizes
+    ]
+    for pixels in ears:
+        pixels[::2] = pixels[::2, :, ::-1]
+    examples = tuple(torch.from_numpy(pixels[:3]) for pixels in ears)
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            program = torch.onnx.export(
+                graph,
+                examples,
+                input_names=names,
+                output_names=["template"],
+                dynamic_shapes=(tuple({0: torch.export.Dim.DYNAMIC} for _ in names),),
+                opset_version=OPSET,
+                verbose=False,
+            )
+        assert program
+        model = program.model_proto
+        for node in model.graph.node:
+            del node.metadata_props[:]  # stack traces, with this machine's paths
+        for value in (*model.graph.input, *model.graph.output):
+            value.type.tensor_type.shape.dim[0].dim_param = "batch"
+        for key, fact in facts.items():
+            model.metadata_props.add(key=key, value=fact if isinstance(fact, str) else json.dumps(fact))
+        data = model.SerializeToString()
+        session = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"])
+        (theirs,) = session.run(None, dict(zip(names, ears, strict=True)))
+    except Exception as error:  # the exporter raises many kinds
+        raise EarsweepError(
+            f"This model cannot be exported to ONNX ({first_line(error.__cause__ or error)})."
+        ) from error
+
+    with torch.no_grad():
+        ours = graph(*map(torch.from_numpy, ears))
+    cosine = torch.cosine_similarity(ours, torch.from_numpy(theirs)).min().item()
+    if not cosine >= LEAST_COSINE:
+        raise EarsweepError(
+            f"onnxruntime's templates have a cosine of only {cosine:.5f} with ours, so nothing is written."
+        )
+    return data, cosine

@@ -1,0 +1,59 @@
+"""A network with all that it needs to be run, and to be built again from data alone."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from earsweep.store.fingerprint import fingerprint
+
+Blueprint = Mapping[str, Any]  # JSON; `blueprints.build` makes the module from it
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """How a trained model's images were aligned. It is the default wherever that model is used."""
+
+    align: str = "resize"
+    orient: str = "none"
+    map: str | None = None
+    eye_ratio: float = 0.2
+    axis: Tensor | None = None  # of `--orient auto`, with its sign
+
+    @property
+    def named(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "axis"}
+
+
+@dataclass(frozen=True)
+class Network:
+    name: str
+    module: nn.Module
+    size: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    random_weights: bool = False
+    arguments: Mapping[str, Any] = field(default_factory=dict)  # of `forward`, after the pixels
+    blueprint: Blueprint | None = None  # None for a caller's own module
+    revision: str | None = None  # of the weights on the Hugging Face hub
+    preparation: Preparation | None = None
+
+    def fingerprint(self) -> str:
+        """Of the weights, so that a run never mixes two models of one name."""
+        tensors = chain(self.module.parameters(), self.module.buffers())
+        return fingerprint(tensor.detach().float().cpu().numpy() for tensor in tensors)
+
+    def normalise(self, pixels: Tensor) -> Tensor:
+        """[B, S, S, 3] in 0..255 -> [B, 3, S, S] fp32, still channels-last in memory."""
+        colours = zip(pixels.float().unbind(3), self.mean, self.std, strict=True)
+        return torch.stack([(values / 255 - mean) / std for values, mean, std in colours], 3).permute(
+            0, 3, 1, 2
+        )
+
+    @property
+    def described(self) -> dict[str, Any]:
+        """All but the weights and the preparation, as JSON."""
+        return {name: value for name, value in vars(self).items() if name not in ("module", "preparation")}

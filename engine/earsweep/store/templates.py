@@ -1,0 +1,181 @@
+"""Template files: `.npz`, `.zarr`, `.parquet` and `.mat`. Reading one runs no code from it."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from earsweep.core.errors import EarsweepError, first_line, missing_extra
+from earsweep.store.atomic import replacing, replacing_folder
+from earsweep.store.folder import require_readable
+
+FORMAT, VERSION = "earsweep templates", 1
+SUFFIXES = (".npz", ".zarr", ".parquet", ".mat")
+DTYPES = {"fp16": np.float16, "fp32": np.float32, "int8": np.int8}
+
+Content = dict[str, Any]  # templates, paths, subjects, encoder, and `about` as JSON text
+
+
+@dataclass(frozen=True)
+class TemplateFile:
+    templates: np.ndarray  # [N, D], as stored
+    paths: Sequence[str]
+    subjects: Sequence[str]  # empty text where unknown
+    encoder: str = ""  # its fingerprint; empty in other systems' files
+    about: Mapping[str, Any] = field(default_factory=dict)
+
+    def floats(self, rows: Any = slice(None)) -> np.ndarray:
+        """In fp32, such that the inner product is the score. Other systems' are scaled to unit length."""
+        values = self.templates[rows].astype(np.float32)
+        if self.about.get("format") == FORMAT:
+            return values / np.float32(self.about["scale"])
+        return values / np.linalg.norm(values, axis=1, keepdims=True).clip(1e-30)
+
+
+def is_template_file(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES and (path.is_file() or (path / "templates").is_dir())
+
+
+def require_library(path: Path) -> None:
+    """Ask before the work, not after it."""
+    if path.suffix.lower() not in SUFFIXES:
+        raise EarsweepError(f"{path}: a template file's name ends in {', '.join(SUFFIXES)}.")
+    if path.suffix.lower() == ".parquet":
+        try:
+            import pyarrow  # noqa: F401
+        except ModuleNotFoundError as error:
+            raise missing_extra("pyarrow", "parquet") from error
+
+
+def _write_npz(path: Path, content: Content) -> None:
+    with replacing(path) as file:
+        np.savez(file, allow_pickle=False, **content)
+
+
+def _read_npz(path: Path) -> Content:
+    with path.open("rb") as file, np.load(file, allow_pickle=False) as saved:
+        return {
+            name: saved[name]
+            for name in saved
+            if name in ("templates", "paths", "subjects", "encoder", "about")
+        }
+
+
+def _write_zarr(path: Path, content: Content) -> None:
+    import zarr
+
+    from earsweep.store.score_files import write_text_array
+
+    with replacing_folder(path) as folder:
+        group = zarr.create_group(folder, attributes={key: content[key] for key in ("encoder", "about")})
+        values, checked = content["templates"], zarr.codecs.Crc32cCodec()
+        chunks = (max(1, 2**22 // values[0].nbytes), values.shape[1])
+        group.create_array(
+            "templates", data=values, chunks=chunks, compressors=checked, config={"write_empty_chunks": True}
+        )
+        for name in ("paths", "subjects"):
+            write_text_array(group, name, content[name])
+
+
+def _read_zarr(path: Path) -> Content:
+    import zarr
+
+    group = zarr.open_group(path, mode="r", zarr_format=3)  # format 2 may name a pickle codec
+    arrays = {name: array for name, array in group.arrays() if name in ("templates", "paths", "subjects")}
+    if any(array.nchunks_initialized < array.nchunks for array in arrays.values()):
+        raise ValueError("a chunk is missing")
+    return {**group.attrs, **{name: array[:] for name, array in arrays.items()}}
+
+
+def _write_parquet(path: Path, content: Content) -> None:
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    values = content["templates"]
+    columns = {name: content[name] for name in ("paths", "subjects")}
+    columns["templates"] = pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
+    with replacing(path) as file:
+        table = pa.table(columns, metadata={key: content[key] for key in ("encoder", "about")})
+        parquet.write_table(table, file, write_page_checksum=True)
+
+
+def _read_parquet(path: Path) -> Content:
+    from pyarrow import parquet
+
+    table = parquet.read_table(path, page_checksum_verification=True)
+    content: Content = {key.decode(): text.decode() for key, text in (table.schema.metadata or {}).items()}
+    content |= {name: table[name].to_pylist() for name in ("paths", "subjects") if name in table.column_names}
+    return content | {"templates": np.stack(table["templates"].to_numpy())}
+
+
+def _write_mat(path: Path, content: Content) -> None:
+    from scipy.io import savemat
+
+    values = content["templates"]
+    cells = {name: np.array(content[name], object)[:, None] for name in ("paths", "subjects")}
+    with replacing(path) as file:  # MATLAB has no built-in half type
+        savemat(
+            file, content | cells | {"templates": values.astype("f4") if values.dtype == "f2" else values}
+        )
+
+
+def _read_mat(path: Path) -> Content:
+    from scipy.io import loadmat
+
+    def text(cell: Any) -> Any:
+        return "".join(map(str, cell.ravel())) if isinstance(cell, np.ndarray) else str(cell).rstrip()
+
+    saved = loadmat(path)
+    content: Content = {
+        name: [*map(text, saved[name].ravel())] for name in ("paths", "subjects") if name in saved
+    }
+    return (
+        content
+        | {"templates": saved["templates"]}
+        | {n: text(saved[n]) for n in ("encoder", "about") if n in saved}
+    )
+
+
+_FORMS: dict[str, tuple[Callable[[Path, Content], None], Callable[[Path], Content]]] = {
+    ".npz": (_write_npz, _read_npz),
+    ".zarr": (_write_zarr, _read_zarr),
+    ".parquet": (_write_parquet, _read_parquet),
+    ".mat": (_write_mat, _read_mat),
+}
+
+
+def write_templates(path: Path, file: TemplateFile) -> None:
+    about = json.dumps({"format": FORMAT, "format_version": VERSION, **file.about})
+    _FORMS[path.suffix.lower()][0](
+        path, vars(file) | {"paths": [*file.paths], "subjects": [*file.subjects], "about": about}
+    )
+
+
+def read_templates(path: Path) -> TemplateFile:
+    require_library(path)
+    path.stat()
+    try:
+        content = _FORMS[path.suffix.lower()][1](path)
+        values, about = np.asarray(content["templates"]), json.loads(str(content.get("about", "{}")))
+        paths, subjects = (
+            [cell.decode() if isinstance(cell, bytes) else str(cell) for cell in content.get(name, default)]
+            for name, default in (("paths", range(len(values))), ("subjects", [""] * len(values)))
+        )
+        if values.ndim != 2 or values.dtype.kind not in "fiu" or not values.size:
+            raise ValueError(f"`templates` is {values.dtype} of shape {values.shape}")
+        if not len(values) == len(paths) == len(subjects):
+            raise ValueError(f"{len(values)} templates, {len(paths)} paths and {len(subjects)} subjects")
+        version = about.get("format_version", 0)
+    except Exception as error:  # four libraries, each with its own kinds
+        raise EarsweepError(
+            f"{path}: is no sound template file ({first_line(error)}). It needs `templates`, "
+            f"one row of numbers per "
+            "image, and may have `paths` and `subjects` as plain text."
+        ) from error
+    require_readable(path, version, VERSION)
+    for row in np.flatnonzero(~np.isfinite(values).all(1))[:1]:
+        raise EarsweepError(f"{path}: the template of {paths[row]} holds NaN or infinite values. Remove it.")
+    return TemplateFile(values, paths, subjects, str(content.get("encoder", "")), about)

@@ -1,0 +1,52 @@
+"""The processes that `torchrun` started, or this one alone."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+
+@dataclass(frozen=True)
+class Group:
+    """The first process reads and writes all files. The others get what they need from it."""
+
+    rank: int = 0
+    size: int = 1
+
+    def shared(self, value: Any) -> Any:
+        """The first process's value."""
+        box = [value]
+        if self.size > 1:
+            distributed.broadcast_object_list(box, device=torch.device("cpu"))
+        return box[0]
+
+    def total(self, values: Tensor) -> Tensor:
+        if self.size > 1:
+            distributed.all_reduce(values)
+        return values
+
+
+def own_device(name: str) -> str:
+    """Under `torchrun`, each process takes the GPU of its number."""
+    if "LOCAL_RANK" in os.environ and (name == "cuda" or (name == "auto" and torch.cuda.is_available())):
+        return f"cuda:{os.environ['LOCAL_RANK']}"
+    return name
+
+
+@contextmanager
+def joined(device: torch.device) -> Iterator[Group]:
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield Group()
+        return
+    # The others wait while the first process makes masks, which can take hours.
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    distributed.init_process_group(backend, timeout=timedelta(hours=24))
+    try:
+        yield Group(distributed.get_rank(), distributed.get_world_size())
+    finally:
+        distributed.destroy_process_group()

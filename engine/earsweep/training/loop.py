@@ -1,0 +1,138 @@
+"""One training, epoch by epoch. All chance in an epoch follows from the seed and its number."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from earsweep.core.progress import Advance
+from earsweep.features.network import Network
+from earsweep.training.augment import Augment
+from earsweep.training.cosface import CosFace, sample_classes
+from earsweep.training.group import Group
+
+WARM_UP = 0.1  # of all steps
+MOST_GRADIENT = 5.0
+
+
+@dataclass(frozen=True)
+class Schedule:
+    epochs: int
+    batch: int  # over all processes
+    learning_rate: float
+    weight_decay: float
+    scale: float
+    margin: float
+    class_share: float
+    augment: tuple[str, ...]
+    seed: int
+
+    def rate(self, step: int, steps: int) -> float:
+        """Linear warm-up, then linear decay towards zero."""
+        warm = max(1, round(WARM_UP * steps))
+        return self.learning_rate * min((step + 1) / warm, (steps - step) / max(1, steps - warm))
+
+
+class _WithLoss(nn.Module):
+    def __init__(self, module: nn.Module, head: CosFace) -> None:
+        super().__init__()
+        self.module, self.head = module, head
+
+    def forward(self, images: Tensor, labels: Tensor, sampled: Tensor) -> Tensor:
+        return self.head(self.module(images), labels, sampled)
+
+
+class Trainer:
+    def __init__(
+        self,
+        network: Network,
+        pixels: Tensor,  # [N, S, S, 3] uint8, on any device
+        labels: Tensor,  # [N] classes, on the CPU
+        schedule: Schedule,
+        device: torch.device,
+        group: Group,
+    ) -> None:
+        self._network, self._pixels, self._labels = network, pixels, labels
+        self._schedule, self._device, self._group = schedule, device, group
+        self._classes, self._augment = int(labels.max()) + 1, Augment(schedule.augment)
+        # Batches are made even, and no process gets a single image, which BatchNorm cannot take.
+        self.steps = max(1, min(-(-len(labels) // schedule.batch), len(labels) // (2 * group.size)))
+
+        torch.manual_seed(schedule.seed)
+        width = network.module.get_parameter("embedding.weight").numel()
+        self._head = CosFace(self._classes, width, schedule.scale, schedule.margin)
+        self._whole = _WithLoss(network.module, self._head).requires_grad_().to(device)
+        self._model: nn.Module = self._whole
+        if group.size > 1:
+            self._model = DistributedDataParallel(self._whole, find_unused_parameters=True)
+        self._optimiser = torch.optim.AdamW(
+            self._whole.parameters(), weight_decay=schedule.weight_decay, fused=True
+        )
+        self._half = device.type == "cuda"
+        self._scaler = torch.GradScaler(device.type, growth_interval=100, enabled=self._half)
+
+    def _parts(self) -> dict[str, Any]:
+        return {"head": self._head, "optimiser": self._optimiser, "scaler": self._scaler}
+
+    def state(self) -> dict[str, Any]:
+        """All that resuming needs, beside the network's weights."""
+        return {name: part.state_dict() for name, part in self._parts().items()}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        for name, part in self._parts().items():
+            if state[name]:  # a CPU has no scaler
+                part.load_state_dict(state[name])
+
+    def _step(self, batch: Tensor, sampled: Tensor) -> Tensor:
+        group, device = self._group, self._device
+        own = batch.tensor_split(group.size)[group.rank]
+        images = self._network.normalise(self._augment(self._pixels[own].to(device)))
+        with torch.autocast(device.type, torch.float16, enabled=self._half):
+            loss = self._model(images, self._labels[own].to(device), sampled.to(device)) * (
+                len(own) / len(batch)
+            )
+        self._optimiser.zero_grad()
+        self._scaler.scale(loss * group.size).backward()  # the processes' gradients are averaged
+        self._scaler.unscale_(self._optimiser)
+        nn.utils.clip_grad_norm_(self._whole.parameters(), MOST_GRADIENT)
+        self._scaler.step(self._optimiser)
+        self._scaler.update()
+        return group.total(loss.detach())
+
+    def epoch(self, number: int, advance: Advance) -> float:
+        """The mean loss. Raises `FloatingPointError` once it, or a weight, is no longer finite."""
+        schedule = self._schedule
+        shared, *own = (
+            np.random.SeedSequence([schedule.seed, number]).generate_state(1 + self._group.size).tolist()
+        )
+        generator, losses = torch.Generator().manual_seed(shared), []
+        torch.manual_seed(own[self._group.rank])
+        self._whole.train()
+        for step, batch in enumerate(
+            torch.randperm(len(self._labels), generator=generator).tensor_split(self.steps)
+        ):
+            for settings in self._optimiser.param_groups:
+                settings["lr"] = schedule.rate(number * self.steps + step, schedule.epochs * self.steps)
+            sampled = sample_classes(self._labels[batch], self._classes, schedule.class_share, generator)
+            losses.append(self._step(batch, sampled))
+            if step % 16 == 0 and not losses[-1].isfinite():  # asking every time would stall a GPU
+                break
+            advance(1)
+        self._whole.eval()
+        loss = torch.stack(losses).mean()
+        if not all(values.isfinite().all() for values in (loss, *self._whole.state_dict().values())):
+            raise FloatingPointError
+        return loss.item()
+
+
+def embeddings(network: Network, pixels: Tensor, device: torch.device) -> np.ndarray:
+    """[N, width] of unit length."""
+    module = network.module.eval().to(device)
+    with torch.no_grad():
+        batches = pixels.split(256 if device.type == "cuda" else 64)
+        values = torch.cat([module(network.normalise(batch.to(device))).cpu() for batch in batches])
+    return nn.functional.normalize(values).numpy()
