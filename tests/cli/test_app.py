@@ -1,4 +1,5 @@
 import json
+from unittest.mock import ANY
 
 import pytest
 
@@ -29,6 +30,12 @@ def test_inspect_counts_and_lists(own_ears):
         "impostor": 63,
         "skipped": [{"path": "001/bad.jpg", "reason": "not an image"}],
         "duplicates": [["001/1.jpg", "002/9.jpg"]],
+        "duplicates_across": [["001/1.jpg", "002/9.jpg"]],
+        "columns": ["path", "subject"],
+        "images_per_subject": {"least": 3, "median": 3, "most": 4},
+        "width": ANY,
+        "height": ANY,
+        "sheet": None,
     }
     assert "001/1.jpg = 002/9.jpg" in call("inspect", own_ears).stdout
 

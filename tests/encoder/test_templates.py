@@ -64,15 +64,15 @@ def test_a_template_depends_on_its_image_alone_and_skips_shift_nothing(
 
 def test_embedding_resumes_and_never_replaces_other_work(make, encoder, ears, tmp_path, monkeypatch):
     monkeypatch.setitem(aligning.PART, "cpu", 16)
-    job, real = {"encoder": encoder, "out": tmp_path / "t.npz", "device": "cpu"}, embed.Embedding.part
+    job, real = {"encoder": encoder, "out": tmp_path / "t.npz", "device": "cpu"}, embed.Embedding._decoded
 
-    def stopped(self, rows, *rest):
+    def stopped(self, rows, progress):
         if rows.start == 48:
             raise KeyboardInterrupt
-        return real(self, rows, *rest)
+        return real(self, rows, progress)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(embed.Embedding, "part", stopped)
+        patch.setattr(embed.Embedding, "_decoded", stopped)
         earsweep.embed(ears, **job)
     (tmp_path / ".t.npz.unfinished/parts/0-16.npz").write_bytes(b"torn")
     assert [earsweep.embed(ears, **job).images_reused for _ in range(2)] == [32, 60]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from earsweep.alignment.user_model import UserModel
 from earsweep.core.errors import EarsweepError
+from earsweep.core.limits import MOST_NOTE_BYTES
 from earsweep.data.table import read_text
 from earsweep.imaging.image import UnusableImage
 
@@ -27,10 +28,11 @@ def _numbers(line: str) -> list[float]:
 def read_landmarks(file: Path) -> np.ndarray:
     """[K, 2] x and y. A file may also hold an `x y` header, a count, comments and `.pts` framing."""
     try:
-        text = read_text(file)
+        text = read_text(file, MOST_NOTE_BYTES)
     except (OSError, EarsweepError) as error:
         raise UnusableImage(
-            f"landmarks {file.name}: {getattr(error, 'strerror', 'not UTF-8 text')}"
+            f"landmarks {file.name}: "
+            f"{getattr(error, 'strerror', None) or str(error).removeprefix(f'{file}: is ')}"
         ) from error
     # A comment starts with #, but so do a spreadsheet's #N/A and #DIV/0!, which must not pass for one.
     lines = [

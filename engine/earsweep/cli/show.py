@@ -210,11 +210,9 @@ def _(result: Estimate) -> None:
             ("Layers", result.layers),
             *(scoring if result.pairs else []),
             ("Passes", f"{result.passes:,}, in batches of {result.batch}"),
-            (
-                "Memory",
-                f"{format_bytes(result.memory_peak)} of a budget of {format_bytes(result.memory_budget)}",
-            ),
-            ("Pixels", f"{format_bytes(result.memory_pixels)} more memory"),
+            ("Peak memory", f"about {format_bytes(result.memory_total)}"),
+            ("  budgeted", f"{format_bytes(result.memory_peak)} of {format_bytes(result.memory_budget)}"),
+            ("  pixels", format_bytes(result.memory_pixels)),
             ("Disk", format_bytes(result.disk)),
             ("Time", f"about {duration(result.seconds['total'])} ({stages})"),
         ],
@@ -229,6 +227,11 @@ def _(result: Inspection) -> None:
             ("Layout", result.layout),
             ("Images", result.images),
             ("Subjects", result.subjects),
+            *(
+                (heading(name), "{least:,} to {most:,}, median {median:,}".format(**getattr(result, name)))
+                for name in ("images_per_subject", "width", "height")
+            ),
+            ("Columns", ", ".join(result.columns)),
             ("Genuine pairs", result.genuine),
             ("Impostor pairs", result.impostor),
             ("Skipped files", len(result.skipped)),
@@ -236,7 +239,15 @@ def _(result: Inspection) -> None:
         ],
     )
     _some("Skipped", [f"{path}: {reason}" for path, reason in result.skipped])
-    _some("Duplicates (kept)", [" = ".join(paths) for paths in result.duplicates])
+    across = {paths[0] for paths in result.duplicates_across}
+    _some(
+        "Duplicates within a subject (kept)", [" = ".join(p) for p in result.duplicates if p[0] not in across]
+    )
+    _some(
+        "Duplicates ACROSS subjects (kept; check their labels)",
+        [" = ".join(p) for p in result.duplicates_across],
+    )
+    print(f"\nLook at {result.sheet}" if result.sheet else "\nAdd --sheet FILE.jpg for a contact sheet.")
 
 
 @show.register(list)

@@ -1,11 +1,13 @@
 """The compute device, chosen once at the top of a job."""
 
+import gc
 import logging
 import platform
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
@@ -13,6 +15,8 @@ from earsweep.core.errors import EarsweepError
 from earsweep.core.memory import free_host_memory, peak_host_memory
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 def choose_device(name: str) -> torch.device:
@@ -42,17 +46,47 @@ def using(name: str) -> Iterator[torch.device]:
     try:
         with torch.cuda.device(device):
             yield device
-    except torch.OutOfMemoryError as error:
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
         raise EarsweepError(
-            f"{device} ran out of memory. Finished work is kept: run again with a smaller --memory."
+            f"{device} ran out of memory. Finished work is kept: free the GPU, "
+            f"or run again with a smaller model, --size or --batch."
         ) from error
     finally:
         torch.backends.cudnn.allow_tf32 = before
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch's and CuPy's errors have this name. cuBLAS and cuDNN only say so."""
+    return type(error).__name__ == "OutOfMemoryError" or "_ALLOC_FAILED" in str(error)
+
+
+def shrinking(work: Callable[[int], T], size: int, least: int, what: str) -> T:
+    """`work(size)`, and again with half the size each time that the GPU runs out of memory."""
+    while True:
+        try:
+            return work(size)
+        except Exception as error:
+            if not is_out_of_memory(error) or size // 2 < least:
+                raise
+        size //= 2  # out here, the traceback no longer holds the tensors
+        log.warning("The GPU ran out of memory: going on with half the %s.", what)
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def to_device(values: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """From pinned memory, a copy to a GPU does not wait for the work before it."""
+    if device.type == "cuda" and not values.is_cuda:
+        return values.contiguous().pin_memory().to(device, non_blocking=True)
+    return values.to(device)
+
+
 def synchronize(device: torch.device) -> None:
+    """Wait for this thread's stream. Another thread's work goes on."""
     if device.type == "cuda":
-        torch.cuda.synchronize(device)
+        torch.cuda.current_stream(device).synchronize()
 
 
 def free_memory(device: torch.device) -> int:

@@ -1,28 +1,31 @@
-"""A folder of images -> samples."""
+"""A folder -> its images."""
 
+import os
 import re
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
+from earsweep.core import limits
 from earsweep.core.errors import EarsweepError
-from earsweep.data import ubipr
-from earsweep.data.samples import Samples, Skipped, as_text
+from earsweep.data.layouts import USE_MANIFEST, Parts, label_images
+from earsweep.data.samples import Samples
 from earsweep.store.pictures import MARKER, SHEET
 
 SUFFIXES = frozenset(
     f".{suffix}" for suffix in ("jpg", "jpeg", "png", "bmp", "tif", "tiff", "webp", "pgm", "ppm", "gif")
 )
-
-Parts = tuple[str, ...]  # a path below the root
-
-_NUMBERED = re.compile(r"(\d+)_")
-_USE_MANIFEST = "Give one folder per subject, or a manifest CSV with the columns path and subject."
+_CLUTTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", SHEET)
 
 
-def _natural(path: Path) -> tuple[list[str | int], str]:
+def _natural(entry: os.DirEntry[str]) -> tuple[list[str | int], str]:
     """A sort key that puts 2 before 10."""
-    pieces = re.split(r"(\d+)", path.name.casefold())
-    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], path.name
+    pieces = re.split(r"(\d+)", entry.name.casefold())
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], entry.name
+
+
+def _is_output(folder: Path) -> bool:
+    return (folder / MARKER).exists() or ((folder / "run.json").exists() and (folder / "figures").exists())
 
 
 def _images(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Parts]:
@@ -30,68 +33,22 @@ def _images(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Part
     real = folder.resolve()
     if real in above:
         return
-    for entry in sorted(folder.iterdir(), key=_natural):
-        if entry.name.startswith(".") or entry.name in ("__MACOSX", SHEET):
+    for entry in sorted(os.scandir(folder), key=_natural):
+        if entry.name.startswith(".") or entry.name in _CLUTTER:
             continue
         if entry.is_dir():
-            if (entry / MARKER).exists():  # masks or canvases that were written into the set
-                continue
-            yield from ((entry.name, *parts) for parts in _images(entry, above | {real}))
-        elif entry.suffix.lower() in SUFFIXES:
+            if not _is_output(folder / entry.name):  # masks, canvases or plots that were written into the set
+                yield from ((entry.name, *parts) for parts in _images(folder / entry.name, above | {real}))
+        elif "." + entry.name.rpartition(".")[2].lower() in SUFFIXES and "." in entry.name:
             yield (entry.name,)
 
 
-def read_folder(root: Path, labelled: bool = True) -> Samples:
-    """Read subject folders, or a flat folder whose file names start with the subject's number.
-
-    Without `labelled`, every image is taken, and one whose subject is unclear gets none.
-    """
-    images = list(_images(root))
+def read_folder(root: Path, labelled: bool = True, pattern: str | None = None) -> Samples:
+    images = list(islice(_images(root), limits.MOST_IMAGES + 1))
     if not images:
-        raise EarsweepError(f"{root}: holds no images ({', '.join(sorted(SUFFIXES))}). {_USE_MANIFEST}")
-
-    return label_images(root, images, labelled)
-
-
-def label_images(root: Path, images: list[Parts], labelled: bool) -> Samples:
-    """Find the layout from the paths alone."""
-    # Step through folders that only wrap the set, such as EarVN1.0's `Images`.
-    level = 0
-    while len({parts[level] for parts in images}) == 1 and all(len(parts) > level + 1 for parts in images):
-        level += 1
-
-    extra: dict[str, list[str]] = {}
-    if all(ubipr.NAME.fullmatch(parts[-1]) for parts in images):
-        layout, extra = "UBIPr", ubipr.ubipr_columns([root.joinpath(*parts) for parts in images])
-        subjects = dict(zip(images, extra.pop("subject"), strict=True))
-    elif all(len(parts) == level + 1 or re.fullmatch(r"subset-\d+", parts[level]) for parts in images):
-        layout, subjects = _flat(root, images, level, labelled)
-    else:
-        layout = "subject folders"
-        subjects = {parts: parts[level] for parts in images if len(parts) > level + 1}
-    if not labelled:
-        subjects = {parts: subjects.get(parts, "") for parts in images}
-
-    def label(parts: Parts) -> str:
-        return as_text("/".join(parts))
-
-    return Samples(
-        source=root,
-        layout=layout,
-        columns={"path": [*map(label, subjects)], "subject": [*map(as_text, subjects.values())], **extra},
-        files=[root.joinpath(*parts) for parts in subjects],
-        skipped=tuple(Skipped(label(p), "not in a subject's folder") for p in images if p not in subjects),
-    )
-
-
-def _flat(root: Path, images: list[Parts], level: int, labelled: bool) -> tuple[str, dict[Parts, str]]:
-    subjects = {parts: match[1] for parts in images if (match := _NUMBERED.match(parts[-1]))}
-    if len(subjects) == len(images) or not labelled:
-        return "numbered files", subjects
-    if level and not subjects:
-        return "subject folders", {parts: parts[level - 1] for parts in images}
-    odd = next(parts for parts in images if parts not in subjects)
-    raise EarsweepError(
-        f"{root.joinpath(*odd)}: is in no subject's folder, and its name does not start with a subject's "
-        f"number as 001_1.bmp does. {_USE_MANIFEST}"
-    )
+        raise EarsweepError(f"{root}: holds no images ({', '.join(sorted(SUFFIXES))}). {USE_MANIFEST}")
+    if len(images) > limits.MOST_IMAGES:
+        raise EarsweepError(
+            f"{root}: holds more than the limit of {limits.MOST_IMAGES:,} images. Give a part of it."
+        )
+    return label_images(root, images, labelled, pattern)

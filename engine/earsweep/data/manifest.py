@@ -1,22 +1,17 @@
 """A manifest CSV -> samples."""
 
 import logging
-import unicodedata
 from collections import defaultdict
 from pathlib import Path
 
+from earsweep.core import limits
 from earsweep.core.errors import EarsweepError
 from earsweep.data.samples import Samples
-from earsweep.data.table import clean_path, read_table
+from earsweep.data.table import clean_label, clean_path, read_table
 
 log = logging.getLogger(__name__)
 
 PATH_COLUMNS = ("path", "mask", "landmarks")
-
-
-def _label(cell: str) -> str:
-    """Labels that look the same must be the same, or one subject would count as two."""
-    return unicodedata.normalize("NFC", "".join(filter(str.isprintable, " ".join(cell.split()))))
 
 
 def read_manifest(manifest: Path, labelled: bool = True) -> Samples:
@@ -31,8 +26,12 @@ def read_manifest(manifest: Path, labelled: bool = True) -> Samples:
                 f"{manifest}, line {line}: {path} is on line {seen[path]} too, "
                 "and would be compared with itself. Remove one of the lines."
             )
+        if len(seen) > limits.MOST_IMAGES:
+            raise EarsweepError(
+                f"{manifest}: lists more than the limit of {limits.MOST_IMAGES:,} images. Split it."
+            )
         for name, cell in row.items():
-            columns[name].append(cell if name in PATH_COLUMNS else _label(cell))
+            columns[name].append(cell if name in PATH_COLUMNS else clean_label(cell))
     if not columns:
         raise EarsweepError(f"{manifest}: has a header but no rows. Add one line per image.")
     alike: dict[str, str] = {}

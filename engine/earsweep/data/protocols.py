@@ -23,11 +23,17 @@ class AllPairs:
     """Every unordered pair once. The pairs are counted and numbered, but never listed."""
 
     subjects: np.ndarray  # [N]
+    members: np.ndarray | None = None  # ascending; only these samples, as if there were no others
+
+    @property
+    def population(self) -> np.ndarray:
+        """The samples whose mean `--centre` subtracts."""
+        return np.arange(len(self.subjects)) if self.members is None else self.members
 
     @cached_property
     def order(self) -> np.ndarray:
-        """[N] the samples, subject by subject. A sample's index here is its place."""
-        return np.argsort(self.subjects, kind="stable")
+        """The samples, subject by subject. A sample's index here is its place."""
+        return self.population[np.argsort(self.subjects[self.population], kind="stable")]
 
     @cached_property
     def ends(self) -> np.ndarray:
@@ -69,6 +75,10 @@ class ListedPairs:
 
     subjects: np.ndarray  # [N]
     pairs: np.ndarray  # [K, 2] samples
+
+    @property
+    def population(self) -> np.ndarray:
+        return np.arange(len(self.subjects))
 
     @cached_property
     def order(self) -> np.ndarray:

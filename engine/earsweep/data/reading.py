@@ -12,7 +12,7 @@ def is_store(data: Path) -> bool:
     return data.is_dir() and (data.suffix == ".zarr" or (data / "zarr.json").exists())
 
 
-def read_samples(data: Path, labelled: bool = True) -> Samples:
+def read_samples(data: Path, labelled: bool = True, pattern: str | None = None) -> Samples:
     """Read a folder of images or a manifest. No image is opened yet."""
     if not labelled and data.is_file() and data.suffix.lower() in SUFFIXES:
         return Samples(data.parent, "one image", {"path": [as_text(data.name)], "subject": [""]}, [data])
@@ -20,7 +20,9 @@ def read_samples(data: Path, labelled: bool = True) -> Samples:
         kind = "a feature store" if data.is_dir() else "one image"
         raise EarsweepError(f"{data}: is {kind}. Give a folder of images or a manifest CSV.")
     if data.is_dir():
-        return read_folder(data, labelled)
+        return read_folder(data, labelled, pattern)
     if data.exists():
+        if pattern:
+            raise EarsweepError(f"{data}: a manifest names its own subjects. Leave out --subject-pattern.")
         return read_manifest(data, labelled)
     raise EarsweepError(f"{data}: no such file or folder. Give a folder of images or a manifest CSV.")

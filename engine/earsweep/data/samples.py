@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from earsweep.core.errors import EarsweepError, nearest
+from earsweep.core.limits import MOST_IMAGE_BYTES
 from earsweep.store.fingerprint import file_fingerprint, fingerprint
 
 
@@ -52,7 +53,7 @@ class Samples:
     @cached_property
     def fingerprint(self) -> str:
         """Changes with any path, subject or byte of an image, but not when the set is moved."""
-        digests = [file_fingerprint(file) for file in self.files]
+        digests = [file_fingerprint(file, MOST_IMAGE_BYTES) for file in self.files]
         return fingerprint([list(self.paths), list(self.columns["subject"]), digests])
 
     def take(self, rows: Sequence[int]) -> "Samples":

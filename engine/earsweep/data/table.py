@@ -4,16 +4,20 @@ import csv
 import io
 import posixpath
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from earsweep.core.errors import EarsweepError
+from earsweep.core.limits import MOST_TABLE_BYTES, beyond
 
 SEPARATORS = ",;\t|"
 HEADER_WITHIN = 50  # lines; a title and notes may stand above the header
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, most: int = MOST_TABLE_BYTES) -> str:
+    if reason := beyond(path, most):
+        raise EarsweepError(f"{path}: is {reason}. Check that it is the right file.")
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
@@ -25,6 +29,11 @@ def read_text(path: Path) -> str:
 def column_name(cell: str) -> str:
     """`Path A` and `path-a` both name `path_a`."""
     return re.sub(r"[\s_-]+", "_", cell.strip().lower())
+
+
+def clean_label(cell: str) -> str:
+    """Labels that look the same must be the same, or one subject would count as two."""
+    return unicodedata.normalize("NFC", "".join(filter(str.isprintable, " ".join(cell.split()))))
 
 
 def clean_path(cell: str) -> str:

@@ -8,6 +8,7 @@ from torch.nn.functional import interpolate, normalize
 
 from earsweep.alignment import orient
 from earsweep.alignment.orient import Orienter
+from earsweep.core.device import shrinking, to_device
 from earsweep.encoder.heads import Head
 from earsweep.features.capture import TracedNetwork
 from earsweep.features.tapped import Tapped
@@ -71,10 +72,15 @@ class Graph(nn.Module):
 
 def in_batches(work: Callable[..., Tensor], pixels: Sequence[Tensor], device: torch.device) -> Tensor:
     """`work` on each batch of the images, joined on the CPU."""
-    done, batch = [], 128 if device.type == "cuda" else 8  # a CPU is fastest while a batch fits its cache
-    with torch.no_grad():
+
+    @torch.no_grad()
+    def run(batch: int) -> Tensor:
+        done = []
         for parts in zip(*(each.split(batch) for each in pixels), strict=True):
             # A lone image runs twice, because a model's `squeeze()` would drop a batch axis of 1.
-            filled = (part.expand(max(2, len(part)), -1, -1, -1).to(device) for part in parts)
-            done.append(work(*filled)[: len(parts[0])].cpu())
-    return torch.cat(done)
+            filled = (to_device(part, device).expand(max(2, len(part)), -1, -1, -1) for part in parts)
+            done.append(work(*filled)[: len(parts[0])])
+        return torch.cat(done).cpu()
+
+    # A CPU is fastest while a batch fits its cache.
+    return shrinking(run, 128 if device.type == "cuda" else 8, 2, "batch")

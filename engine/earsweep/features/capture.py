@@ -1,15 +1,18 @@
 """The two sources of activations: a network on decoded pixels, and a feature store."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from earsweep.core.device import to_device
 from earsweep.core.errors import EarsweepError
 from earsweep.features.layer import Layer, Sink, select_layers
 from earsweep.features.network import Network
+from earsweep.features.shortcut import Shortcut, find_shortcuts
 from earsweep.features.trace import Tap, Trace, arrange_weights, trace
 from earsweep.features.walk import Site, StopWalk, Walk
 from earsweep.store.features import FeatureStore
@@ -37,11 +40,21 @@ class TracedNetwork:
             "std": network.std,
         }
 
+    @cached_property
+    def shortcuts(self) -> dict[Layer, Shortcut]:
+        """Ask only if they are needed: each is tried on two images."""
+        weights = next(self.network.module.parameters(), torch.empty(0))
+        images = torch.randn(2, 3, self.size, self.size, generator=torch.Generator().manual_seed(0)).to(
+            weights
+        )
+        found = find_shortcuts(self.network.module, self.layers, images, self.network.arguments)
+        return {shortcut.layer: shortcut for shortcut in found}
+
     def layer(self, name: str) -> Layer:
         return select_layers(self.layers, [name], self.name)[0]
 
     def source(self, pixels: Tensor, device: torch.device, precision: str) -> "NetworkSource":
-        return NetworkSource(self.network, self.trace, pixels, device, precision)
+        return NetworkSource(self.network, self.trace, pixels, device, precision, lambda: self.shortcuts)
 
 
 class NetworkSource:
@@ -54,7 +67,9 @@ class NetworkSource:
         pixels: Tensor,  # [N, S, S, 3] uint8, on any device
         device: torch.device,
         precision: str,
+        shortcuts: Callable[[], Mapping[Layer, Shortcut]] = dict,
     ) -> None:
+        self._shortcuts = shortcuts
         self._network, self._taps, self._pixels = network, trace.taps, pixels
         self._device, self._dtype = device, DTYPES[precision]
         # A CPU convolves channels-last faster. On a GPU, contiguous channels let the pack kernel read once.
@@ -66,7 +81,7 @@ class NetworkSource:
     def feed(self, layers: Sequence[Layer], samples: np.ndarray, start: int, sink: Sink) -> None:
         # A lone image runs twice, because a model's `squeeze()` would drop a batch axis of 1.
         rows = np.resize(samples, max(2, len(samples)))
-        pixels = self._pixels[torch.as_tensor(rows, device=self._pixels.device)].to(self._device)
+        pixels = to_device(self._pixels[to_device(torch.from_numpy(rows), self._pixels.device)], self._device)
         images = self._network.normalise(pixels).to(self._dtype).contiguous(memory_format=self._layout)
         capture(
             self._network,
@@ -75,6 +90,26 @@ class NetworkSource:
             images,
             lambda layer, found: sink(layer, start, found[: len(samples)]),
         )
+
+    @torch.no_grad()
+    def resume(self, block: Layer, kept: Tensor, layers: Sequence[Layer], start: int, sink: Sink) -> None:
+        """As `feed`, but from the block's output for those samples, which is [B, *shape]."""
+        values = torch.cat([kept, kept][: 1 + (len(kept) == 1)]).to(
+            self._dtype
+        )  # a copy, since it may be overwritten
+        values = values.contiguous(
+            memory_format=self._layout
+            if values.ndim == 4 and not block.channel_axis
+            else torch.contiguous_format
+        )
+        with self._shortcuts()[block].taken(values, self._network.size) as images:
+            capture(
+                self._network,
+                self._taps,
+                layers,
+                images,
+                lambda layer, found: sink(layer, start, found[: len(kept)]),
+            )
 
 
 def capture(

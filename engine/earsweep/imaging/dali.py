@@ -1,8 +1,9 @@
 """The DALI decoder: decode, crop, resize and mirror on the GPU, or on DALI's CPU operators."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,8 +14,9 @@ from PIL import Image
 from torch import Tensor
 
 from earsweep.core.errors import first_line
+from earsweep.core.limits import beyond
 from earsweep.imaging.decoder import BATCH, WHOLE, Box, Decoded, PillowDecoder
-from earsweep.imaging.image import size_when_upright
+from earsweep.imaging.image import read_image, size_when_upright, upright_size
 
 MOST_PIXELS = 4_000_000  # a whole batch is held at full size, so larger images go one by one to Pillow
 _ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82", "BMP": b""}
@@ -111,27 +113,45 @@ class DaliDecoder:
             return None
         return torch.stack([torch.from_dlpack(images[row]) for row in range(len(orders))])
 
+    def _fill(self, pixels: Tensor, rows: Sequence[int], order: Callable[[int], _Order | None]) -> list[int]:
+        """Decode what can be decoded of these rows, and return the others."""
+
+        def attempt(row: int) -> _Order | None:
+            with suppress(Exception):  # the Pillow decoder meets the same fault, and names it
+                return order(row)
+            return None
+
+        orders = {row: found for row in rows if (found := attempt(row))}
+        rest, groups = [row for row in rows if row not in orders], [list(orders)] if orders else []
+        while groups:  # halve a failed group until the bad files stand alone
+            group = groups.pop()
+            if (images := self._run([orders[row] for row in group])) is not None:
+                pixels[group] = images
+            elif len(group) == 1:
+                rest += group
+            else:
+                groups += [group[: len(group) // 2], group[len(group) // 2 :]]
+        return rest
+
     def decode(self, files: Sequence[Path], mirror: Sequence[bool], boxes: Sequence[Box] = ()) -> Decoded:
         pixels = torch.zeros(len(files), self.size, self.size, 3, dtype=torch.uint8, device=self._device)
-        boxes, orders = boxes or [WHOLE] * len(files), {}
-        for row, file in enumerate(files):
-            with suppress(Exception):  # the Pillow decoder meets the same fault, and names it
-                small = file.stat().st_size < 4 * MOST_PIXELS
-                if small and (order := _order(file.read_bytes(), self.size, mirror[row], boxes[row])):
-                    orders[row] = order
-        rest = [row for row in range(len(files)) if row not in orders]
-        groups = [list(orders)] if orders else []
-        while groups:  # halve a failed group until the bad files stand alone
-            rows = groups.pop()
-            if (images := self._run([orders[row] for row in rows])) is not None:
-                pixels[rows] = images
-            elif len(rows) == 1:
-                rest += rows
-            else:
-                groups += [rows[: len(rows) // 2], rows[len(rows) // 2 :]]
-        if not rest:
-            return Decoded(pixels, {})
+        boxes = boxes or [WHOLE] * len(files)
+
+        def as_it_is(row: int) -> _Order | None:
+            small = not beyond(files[row], 4 * MOST_PIXELS)
+            return _order(files[row].read_bytes(), self.size, mirror[row], boxes[row]) if small else None
+
+        def through_pillow(row: int) -> _Order | None:
+            """DALI still resizes it, so that an odd form gives the very pixels of its clean one."""
+            if prod(upright_size(files[row])) > MOST_PIXELS:
+                return None
+            read_image(files[row]).save(plain := io.BytesIO(), "BMP")
+            return _order(plain.getvalue(), self.size, mirror[row], boxes[row])
+
+        rest = self._fill(pixels, range(len(files)), as_it_is)
         self.handed_over += len(rest)
+        if not (rest := self._fill(pixels, rest, through_pillow)):
+            return Decoded(pixels, {})
         others = self._pillow.decode(
             [files[r] for r in rest], [mirror[r] for r in rest], [boxes[r] for r in rest]
         )

@@ -9,9 +9,9 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from earsweep.core.errors import first_line
+from earsweep.core.limits import MOST_IMAGE_BYTES, MOST_PIXELS, beyond
 
 FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM", "GIF")
-MOST_PIXELS = 150_000_000
 
 # Pillow warns from 89 million pixels on. The limit that counts here is MOST_PIXELS.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -44,6 +44,8 @@ def upright_size(file: Path) -> tuple[int, int]:
 def opened_image(file: Path) -> Iterator[Image.Image]:
     """Any fault in the file, also one that shows only inside the block, becomes `UnusableImage`."""
     try:
+        if reason := beyond(file, MOST_IMAGE_BYTES):
+            raise UnusableImage(reason)
         with Image.open(file, formats=FORMATS) as image:
             if image.width * image.height > MOST_PIXELS:
                 raise Image.DecompressionBombError

@@ -1,11 +1,10 @@
 """Choose a decoder, and decode a whole set once."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -26,6 +25,12 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 MOST_DISAGREEMENT = 1.0  # grey levels, on average over an image
+
+
+class Surveyed(NamedTuple):
+    digest: str  # of the pixels
+    width: int
+    height: int
 
 
 class NothingUsable(EarsweepError):
@@ -145,21 +150,15 @@ class Reader:
             if usable:
                 yield usable, pixels
 
-    def digests(self, samples: Samples, unusable: dict[int, str]) -> dict[int, str]:
-        """Decode every file. Gives a digest of each usable row's pixels; the others go to `unusable`."""
+    def survey(self, samples: Samples, unusable: dict[int, str]) -> dict[int, Surveyed]:
+        """Decode every file, and keep nothing but these facts. The unusable rows go to `unusable`."""
 
-        def digest(row: int) -> str:
-            return fingerprint([np.asarray(read_image(samples.files[row]))])
+        def look(row: int) -> Surveyed:
+            image = read_image(samples.files[row])
+            return Surveyed(fingerprint([np.asarray(image)]), *image.size)
 
         batches = self._batches(samples, range(len(samples)), BATCH, unusable, "Decoding")
-        return {row: found for rows in batches for row, found in each_usable(digest, rows, unusable).items()}
-
-    def check(self, samples: Samples) -> tuple[Samples, list[list[str]]]:
-        """The usable samples, if any, and groups of paths with the same pixels."""
-        unusable, groups = dict[int, str](), defaultdict(list)
-        for row, digest in self.digests(samples, unusable).items():
-            groups[digest].append(samples.paths[row])
-        return samples.without(unusable), [paths for paths in groups.values() if len(paths) > 1]
+        return {row: found for rows in batches for row, found in each_usable(look, rows, unusable).items()}
 
     def _batches(
         self, samples: Samples, rows: Sequence[int], batch: int, unusable: dict[int, str], description: str

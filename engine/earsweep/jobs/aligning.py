@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -37,6 +37,9 @@ MAP_FLAGS = ("map", "masks", "landmarks", "distil")
 
 def _files_fingerprint(files: Mapping[str, Path | None]) -> str:
     return fingerprint(file and file_fingerprint(file) for file in files.values())
+
+
+S = TypeVar("S", bound=ImageSettings)
 
 
 class Part(NamedTuple):
@@ -182,6 +185,13 @@ class Aligner:
             )
         return self._recipe
 
+    def settled(self, settings: S, progress: Progress | None = None) -> S:
+        """For a worker: the same settings, with the masks that were made here given as files."""
+        if not self.identity.get("segmenter"):
+            return settings
+        self._with_masks(progress or Progress())
+        return replace(settings, masks=self._home, map=self.identity["map"])
+
     def pixels(self, size: int, progress: Progress, mirrored: Collection[str] | None = None) -> Pixels:
         pixels = prepare(self._samples, self._with_masks(progress), size, self._reader(progress), mirrored)
         if self._recipe.orient == "auto":
@@ -206,6 +216,8 @@ class Aligner:
         """The pixels of a spread of images and, from their time, the seconds for all. Writes nothing."""
         settings, total, seconds = self._settings, len(self._samples), {}
         recipe = replace(self._recipe, align="resize", maps=None) if self._segments else self._recipe
+        if recipe.orient == "auto":
+            self.orienter()  # loading it is no cost per image
         few, start = self._samples.only(spread(total, count)), time.perf_counter()
         pixels = prepare(few, recipe, size, self._reader(Progress()))
         self._orienter = None  # its axis is that of the few

@@ -6,16 +6,23 @@ from typing import Any
 import yaml
 
 from earsweep.core.errors import EarsweepError, nearest
+from earsweep.core.limits import MOST_NOTE_BYTES
 from earsweep.data.table import column_name, read_text
 from earsweep.jobs.settings import COMMANDS
 from earsweep.jobs.settings.parsers import switch
 
 
+def _parts(node: yaml.Node) -> list[yaml.Node]:
+    if isinstance(node, yaml.MappingNode):
+        return [part for pair in node.value for part in pair]
+    return node.value if isinstance(node, yaml.SequenceNode) else [node]
+
+
 def read_config(path: Path) -> tuple[str, dict[str, Any]]:
     """Keys are the flags' names, and `command` (sweep by default). Values stay text, as flags are."""
     try:
-        document = yaml.compose(read_text(path), yaml.SafeLoader)
-    except yaml.YAMLError as error:
+        document = yaml.compose(read_text(path, MOST_NOTE_BYTES), yaml.SafeLoader)
+    except (yaml.YAMLError, RecursionError) as error:
         raise EarsweepError(f"{path}: is not valid YAML: {' '.join(str(error).split())}") from error
     if not isinstance(document, yaml.MappingNode):
         raise EarsweepError(f"{path}: holds no settings. Write one `key: value` per line.")
@@ -26,6 +33,11 @@ def read_config(path: Path) -> tuple[str, dict[str, Any]]:
         if name in settings:
             raise EarsweepError(
                 f"{path}, line {key.start_mark.line + 1}: `{key.value}` is set twice. Keep one."
+            )
+        if not all(isinstance(part, yaml.ScalarNode) for part in _parts(node)):
+            raise EarsweepError(
+                f"{path}, line {key.start_mark.line + 1}: `{key.value}` nests too deeply. "
+                f"Give a value or a list."
             )
         is_null = node.tag == "tag:yaml.org,2002:null"
         settings[name] = None if is_null else yaml.BaseLoader("").construct_document(node)

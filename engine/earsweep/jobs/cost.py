@@ -1,12 +1,14 @@
 """What a plan costs in time: rough rates to weigh the progress bar, measured ones for `--dry-run`."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import psutil
 import torch
 
-from earsweep.core.timing import best_seconds
+from earsweep.core.timing import Stopwatch, best_seconds
 from earsweep.data.protocols import AllPairs, Protocol
 from earsweep.features.layer import Layer, LayerSource, Sink
 from earsweep.jobs.plan import Plan
@@ -14,6 +16,7 @@ from earsweep.scoring.backend import Backend
 from earsweep.scoring.cosine import Cosine
 from earsweep.scoring.grid import aligned
 
+MOST_IMPORT_SECONDS = 6
 LISTED_PAIR_COST = 8  # a listed pair's product, in all-pairs products: small tiles, partly filled
 
 
@@ -41,9 +44,9 @@ class Rates:
             self if isinstance(protocol, AllPairs) else replace(self, product=self.product * LISTED_PAIR_COST)
         )
 
-    def capture_seconds(self, layers: Sequence[Layer]) -> float:
+    def capture_seconds(self, layers: Sequence[Layer], start: Layer | None = None) -> float:
         """Per image."""
-        deepest = max(layer.operations for layer in layers)
+        deepest = max(layer.operations for layer in layers) - (start.operations if start else 0)
         return self.network * deepest + self.value * sum(layer.values for layer in layers)
 
     def product_seconds(self, pairs: int, values: int) -> float:
@@ -54,9 +57,7 @@ class Rates:
         items = [(step, item) for step in plan.steps for item in step.items]
         values = sum(aligned(len(columns)) for step, item in items for columns in step.column_blocks(item))
         return {
-            "capture": sum(
-                (s.images * s.rounds + s.mean_images) * self.capture_seconds(s.layers) for s in plan.steps
-            ),
+            "capture": sum(s.runs * self.capture_seconds(s.layers, s.start) for s in plan.steps),
             "product": self.product_seconds(pairs, values),
             "tally": self.tally * pairs * len(items),
         }
@@ -101,3 +102,15 @@ def measure_rates(
     tally = 2 * best_seconds(lambda: backend.sort(scores.view(-1).clone()), device) / scores.numel()
     rates = Rates(rough.network * scale, rough.value * scale, product, tally)
     return rates if backend.pairwise else rates._for(protocol)
+
+
+def seconds_to_start(watch: Stopwatch) -> float:
+    """What this command took to get here. Its imports count, but not a Python program's earlier work."""
+    return min(time.time() - psutil.Process().create_time(), watch.seconds()["total"] + MOST_IMPORT_SECONDS)
+
+
+def total_memory(planned: int, device: torch.device) -> int:
+    """With the libraries and the weights, which are loaded by now."""
+    return planned + (
+        torch.cuda.memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+    )

@@ -42,7 +42,7 @@ def doctor(settings: DoctorSettings, progress: Progress) -> Diagnosis:
         ]
         checks.append(op_check(twins.names()["product"], "product", lambda: twins))
         if not on_gpu:
-            checks.append(op_check("numpy", "sort", lambda: twins))
+            checks += [op_check("numba", "pack", lambda: twins), op_check("numpy", "sort", lambda: twins)]
         if on_gpu and find_spec("triton"):
             for name, error, limit in (
                 ("fan", warp.kernel_error, warp.MOST_ERROR),
@@ -69,6 +69,8 @@ def doctor(settings: DoctorSettings, progress: Progress) -> Diagnosis:
         for library, use, extra in (
             ("transformers", "hf: models and SAM", "hf"),
             ("onnxruntime", "ONNX models", "onnx"),
+            ("pyarrow", "Parquet files", "parquet"),
+            ("distributed", "--workers and --scheduler", "dask"),
         ):
             checks.append(
                 Check(library, True, None, f"for {use}") if find_spec(library) else _absent(library, extra)

@@ -5,23 +5,26 @@ import logging
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from earsweep.core.device import using
 from earsweep.core.errors import EarsweepError
+from earsweep.core.lane import beside
 from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch
-from earsweep.data.reading import read_samples
 from earsweep.data.samples import Samples, Skipped
 from earsweep.encoder.folder import Encoder, EncoderFolder
 from earsweep.encoder.graph import in_batches
 from earsweep.imaging.pixels import NothingUsable, require_usable
-from earsweep.jobs.aligning import OWN_MASKS, PART, Aligner, warn_of
+from earsweep.jobs.aligning import OWN_MASKS, PART, Aligner, Part, warn_of
 from earsweep.jobs.results import EmbedResult
 from earsweep.jobs.settings.encoding import EmbedSettings
+from earsweep.jobs.workers import cluster
 from earsweep.store.atomic import replacing, require_absent
 from earsweep.store.fingerprint import fingerprint
 from earsweep.store.folder import OutputFolder
@@ -66,11 +69,10 @@ class Embedding:
 
     def __init__(self, settings: EmbedSettings, device: torch.device) -> None:
         self._settings, self._device, out = settings, device, settings.out
+        self.watch = Stopwatch(device)
         self.unfinished = _Unfinished(out.with_name(f".{out.name}.unfinished"))
         self.encoder: Encoder = EncoderFolder(settings.encoder).load(settings.model)
-        self.samples: Samples = read_samples(settings.data, labelled=False).where(
-            settings.where, settings.min_sessions
-        )
+        self.samples: Samples = settings.samples(labelled=False)
         home, encoder = self.unfinished.path / OWN_MASKS, self.encoder
         self._aligner = Aligner(settings, self.samples, device, home, encoder.preparation, encoder.orienter)
         if (self._aligner.identity["align"], self._aligner.identity["orient"]) != ("resize", "auto"):
@@ -85,37 +87,59 @@ class Embedding:
             **self._aligner.identity,
         }
 
-    def part(self, rows: range, watch: Stopwatch, progress: Progress) -> TemplateFile:
+    def _decoded(self, rows: range, progress: Progress) -> Part:
         graph = self.encoder.graph
-        with watch.stage("decode"):
-            samples, pixels, fallbacks = self._aligner.part(
-                rows, graph.sizes, graph.orienter is None, progress
-            )
-        with watch.stage("encode"):
+        with self.watch.stage("decode"):
+            return self._aligner.part(rows, graph.sizes, graph.orienter is None, progress)
+
+    def _encoded(self, part: Part) -> TemplateFile:
+        samples, pixels, fallbacks = part
+        with self.watch.stage("encode"):
             values = (
-                in_batches(graph, pixels, self._device)
+                in_batches(self.encoder.graph, pixels, self._device)
                 if pixels
                 else torch.empty(0, self.encoder.record["values"])
             )
         about = {"skipped": samples.skipped, "fallbacks": fallbacks}
-        stored = _stored(values, self._settings.dtype, self.scale)
-        return TemplateFile(stored, samples.paths, samples.columns["subject"], about=about)
+        return TemplateFile(
+            _stored(values, self._settings.dtype, self.scale),
+            samples.paths,
+            samples.columns["subject"],
+            about=about,
+        )
 
-    def parts(
-        self, todo: list[range], watch: Stopwatch, progress: Progress
-    ) -> Iterator[tuple[range, TemplateFile]]:
-        return ((rows, self.part(rows, watch, progress)) for rows in todo)
+    def parts(self, todo: list[range], progress: Progress) -> Iterator[tuple[range, TemplateFile]]:
+        """On a GPU, the next part is decoded while the networks run."""
+        settings = self._aligner.settled(self._settings, progress) if todo else self._settings
+        with cluster(settings, needed=bool(todo)) as workers:
+            if workers:
+                yield from workers.map(settings, partial(_set_up, self.identity), _part, todo)
+            else:
+                decoded = beside(partial(self._decoded, progress=progress), todo, self._device)
+                yield from zip(todo, map(self._encoded, decoded), strict=True)
+
+
+def _set_up(identity: dict[str, Any], settings: EmbedSettings, device: torch.device) -> Embedding:
+    job = Embedding(settings, device)
+    if any(job.identity[key] != identity[key] for key in ("images_fingerprint", "encoder_fingerprint")):
+        raise EarsweepError(
+            f"{settings.data}: a worker sees other images or another encoder. All need the same files."
+        )
+    return job
+
+
+def _part(job: Embedding, rows: range) -> TemplateFile:
+    ((_, found),) = job.parts([rows], Progress())
+    return found
 
 
 def embed(settings: EmbedSettings, progress: Progress) -> EmbedResult:
     out = settings.out
     require_library(out)
     with using(settings.device) as device:
-        watch = Stopwatch(device)
-        with watch.stage("setup"):
-            job = Embedding(settings, device)
-            made, count = fingerprint([job.identity]), len(job.samples)
-            require_usable(job.samples, {}, settings.strict)
+        job = Embedding(settings, device)
+        watch, made, count = job.watch, fingerprint([job.identity]), len(job.samples)
+        require_usable(job.samples, {}, settings.strict)
         if not settings.overwrite and out.exists():
             with suppress(EarsweepError):
                 if (earlier := read_templates(out)).about.get("made") == made:
@@ -133,7 +157,7 @@ def embed(settings: EmbedSettings, progress: Progress) -> EmbedResult:
             if reused:
                 log.info("Resuming: %d finished images are reused.", reused)
             with progress.task("Embedding", sum(map(len, todo))) as advance:
-                for rows, done[rows] in job.parts(todo, watch, progress):
+                for rows, done[rows] in job.parts(todo, progress):
                     job.unfinished.save(rows, done[rows])
                     advance(len(rows))
             with watch.stage("write"):

@@ -3,25 +3,29 @@
 import logging
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from earsweep.core.device import hardware, using
+from earsweep.core.device import hardware, shrinking, using
 from earsweep.core.errors import EarsweepError
 from earsweep.core.memory import format_bytes
 from earsweep.core.progress import Advance, Progress, ignore
 from earsweep.core.timing import Stopwatch, best_seconds
 from earsweep.core.version import versions
 from earsweep.features.layer import Layer, LayerSource
-from earsweep.jobs.inputs import ImageInput
-from earsweep.jobs.plan import LIVE_TENSORS, batch_size
+from earsweep.jobs.cost import seconds_to_start, total_memory
+from earsweep.jobs.inputs import ImageInput, Opened
+from earsweep.jobs.plan import LIVE_TENSORS, MOST_BATCH, batch_size
 from earsweep.jobs.results import Estimate, ExtractResult
 from earsweep.jobs.settings.sweeping import ExtractSettings
+from earsweep.jobs.workers import Workers, cluster
 from earsweep.store.features import FeatureStore
 from earsweep.store.fingerprint import fingerprint
 
@@ -37,17 +41,23 @@ def extract(settings: ExtractSettings, progress: Progress) -> ExtractResult | Es
         with watch.stage("setup"):
             inputs = ImageInput(settings, device)
             layers, dtype, budget = inputs.layers, STORED[inputs.identity["precision"]], inputs.budget()
-            row_bytes = sum(layer.values for layer in layers) * np.dtype(dtype).itemsize
-            per_image = 2 * row_bytes + LIVE_TENSORS * inputs.largest * 4  # a copy, and Zarr's of it
-            batch = batch_size(per_image, budget, device.type)
+            row_bytes, per_image, batch = (
+                _row_bytes(inputs),
+                _per_image(inputs),
+                _batch(inputs, budget, device),
+            )
             store = FeatureStore(settings.out) if settings.out else None
             earlier = store.earlier(inputs.identity, settings.overwrite) if store else {}
 
         if settings.dry_run or store is None:
+            start, total = (
+                seconds_to_start(watch),
+                total_memory(batch * per_image + inputs.pixel_bytes, device),
+            )
             opened, preparing = inputs.sample(256)
             count, images = min(batch, len(opened.samples)), len(inputs.samples)
             capture = best_seconds(lambda: write_scratch(opened.source, layers, dtype, count, count), device)
-            seconds = {**preparing, "capture": capture / count * images}
+            seconds = {"start": start, **preparing, "capture": capture / count * images}
             return Estimate(
                 images=images,
                 layers=len(layers),
@@ -59,6 +69,7 @@ def extract(settings: ExtractSettings, progress: Progress) -> ExtractResult | Es
                 memory_budget=budget,
                 memory_peak=batch * per_image,
                 memory_pixels=inputs.pixel_bytes,
+                memory_total=total,
                 disk=row_bytes * images,
                 seconds=seconds | {"total": sum(seconds.values())},
             )
@@ -81,8 +92,20 @@ def extract(settings: ExtractSettings, progress: Progress) -> ExtractResult | Es
             missing = sum(layer.values * int((~rows).sum()) for layer, rows in sound.items())
             _require_space(store.path, missing * np.dtype(dtype).itemsize)
 
-            with watch.stage("capture"), progress.task("Extracting", count - reused) as advance:
-                write_layers(opened.source, store, sound, batch, advance)
+            with (
+                watch.stage("capture"),
+                progress.task("Extracting", count - reused) as advance,
+                cluster(settings, needed=reused < count) as workers,
+            ):
+                if workers:
+                    _write_on(workers, inputs.aligner.settled(settings), opened, store, sound, advance)
+                else:
+                    shrinking(
+                        lambda size: write_layers(opened.source, store, sound, size, advance),
+                        batch,
+                        2,
+                        "batch",
+                    )
             store.update(
                 layers=[asdict(layer) for layer in inputs.known],
                 skipped=samples.skipped,
@@ -97,6 +120,59 @@ def extract(settings: ExtractSettings, progress: Progress) -> ExtractResult | Es
     return ExtractResult(
         store.path, names, count, reused, [*samples.skipped], row_bytes * count, watch.seconds()
     )
+
+
+def _set_up(
+    made: tuple[str, list[str]], settings: ExtractSettings, device: torch.device
+) -> Callable[..., None]:
+    inputs = ImageInput(settings, device)
+    source = inputs.open_as(made).source
+    batch = _batch(inputs, inputs.budget(), device)
+    assert settings.out
+    store = FeatureStore(settings.out)
+    return lambda sound: shrinking(lambda size: write_layers(source, store, sound, size), batch, 2, "batch")
+
+
+def _write_share(write: Callable[..., None], share: tuple[range, dict[Layer, np.ndarray], int]) -> None:
+    rows, sound, count = share
+    write(
+        {
+            layer: np.r_[np.ones(rows.start, bool), own, np.ones(count - rows.stop, bool)]
+            for layer, own in sound.items()
+        }
+    )
+
+
+def _write_on(
+    workers: Workers,
+    settings: ExtractSettings,
+    opened: Opened,
+    store: FeatureStore,
+    sound: dict[Layer, np.ndarray],
+    advance: Advance,
+) -> None:
+    """Each worker writes its own rows. A share is whole chunks, so that no chunk has two writers."""
+    count, step = len(opened.samples), max(MOST_BATCH.values())
+    spans = (range(start, min(start + step, count)) for start in range(0, count, step))
+    shares = [(rows, {layer: own[rows] for layer, own in sound.items()}, count) for rows in spans]
+    shares = [share for share in shares if not np.all([*share[1].values()])]
+    for (_, own, _), _ in workers.map(settings, partial(_set_up, opened.made), _write_share, shares):
+        advance(int((~np.all([*own.values()], axis=0)).sum()))
+    store.remove_partial_chunks()  # of a worker that died
+
+
+def _row_bytes(inputs: ImageInput) -> int:
+    return (
+        sum(layer.values for layer in inputs.layers) * np.dtype(STORED[inputs.identity["precision"]]).itemsize
+    )
+
+
+def _per_image(inputs: ImageInput) -> int:
+    return 2 * _row_bytes(inputs) + LIVE_TENSORS * inputs.largest * 4  # a copy, and Zarr's of it
+
+
+def _batch(inputs: ImageInput, budget: int, device: torch.device) -> int:
+    return batch_size(_per_image(inputs), budget, device.type)
 
 
 def _require_space(folder: Path, needed: int) -> None:
@@ -125,20 +201,24 @@ def write_layers(
                 "Use --precision fp32, or leave the layer out with --layers."
             )
         store.write(layer.name, start, values)
+        sound[layer][start : start + len(values)] = True
 
     def keep(layer: Layer, start: int, activations: Tensor) -> None:
         # One write per layer at a time: that bounds memory, and two batches may share a chunk.
         if layer in writes:
             writes[layer].result()
-        copy = activations.new_empty(activations.shape, device="cpu").copy_(activations)
+        copy = torch.empty(activations.shape, dtype=activations.dtype, pin_memory=activations.is_cuda).copy_(
+            activations
+        )
         writes[layer] = pool.submit(write, layer, start, copy.numpy())
 
     with ThreadPoolExecutor(WRITERS) as pool:
         for start in range(0, count, batch):
             rows = np.arange(start, min(start + batch, count))
             if layers := [layer for layer in sound if not sound[layer][rows].all()]:
+                missing = int((~np.all([sound[layer][rows] for layer in layers], axis=0)).sum())
                 source.feed(layers, rows, start, keep)
-                advance(int((~np.all([sound[layer][rows] for layer in layers], axis=0)).sum()))
+                advance(missing)
         for pending in writes.values():
             pending.result()
 

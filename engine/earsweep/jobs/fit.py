@@ -15,7 +15,6 @@ from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch
 from earsweep.core.version import versions
 from earsweep.data.protocols import AllPairs, require_both_classes
-from earsweep.data.reading import read_samples
 from earsweep.data.samples import Samples, Skipped, spread
 from earsweep.encoder import projection
 from earsweep.encoder.folder import EncoderFolder, linear
@@ -140,7 +139,7 @@ def fit(settings: FitSettings, progress: Progress) -> FitResult:
     with using(settings.device) as device:
         watch, folder = Stopwatch(device), EncoderFolder(settings.out)
         with watch.stage("setup"):
-            samples = read_samples(settings.data).where(settings.where, settings.min_sessions)
+            samples = settings.samples()
             require_both_classes(
                 AllPairs(require_usable(samples, {}, settings.strict).subjects), "all-pairs", samples
             )

@@ -11,9 +11,8 @@ from earsweep.alignment.prepare import Pixels
 from earsweep.core.device import default_budget
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
-from earsweep.data.reading import read_samples
 from earsweep.data.samples import Samples, Skipped
-from earsweep.features.capture import StoreSource, TracedNetwork
+from earsweep.features.capture import DTYPES, StoreSource, TracedNetwork
 from earsweep.features.handcrafted import Handcrafted
 from earsweep.features.layer import Layer, LayerSource, Model, select_layers
 from earsweep.features.models import DEFAULT_SIZE, load_network
@@ -39,6 +38,37 @@ class Opened:
     mirrored: list[str]
     fallbacks: list[tuple[str, str]]
 
+    @property
+    def made(self) -> tuple[str, list[str]]:
+        """What a worker needs to open the same pixels."""
+        return self.samples.fingerprint, self.mirrored
+
+
+class Input:
+    """What a sweep starts from."""
+
+    pixel_bytes = 0
+    _settings: SweepSettings | ExtractSettings
+    _device: torch.device
+    _ready: Opened
+
+    def budget(self) -> int:
+        return self._settings.memory or default_budget(self._device)
+
+    def open(self, progress: Progress, earlier: Record) -> Opened:
+        return self._ready
+
+    def open_as(self, made: tuple[str, list[str]]) -> Opened:
+        opened = self.open(Progress(), {"mirrored": made[1]})
+        if opened.samples.fingerprint != made[0]:
+            raise EarsweepError(
+                f"{self._settings.data}: a worker sees other images there. All need the same files."
+            )
+        return opened
+
+    def sample(self, count: int) -> tuple[Opened, dict[str, float]]:
+        return self._ready, {}
+
 
 def chosen_network(settings: NetworkSettings) -> Network:
     if settings.model is None:
@@ -57,15 +87,15 @@ def chosen_model(settings: SweepSettings | ExtractSettings) -> Model:
     return Handcrafted(settings.model.lower(), size, *options)
 
 
-class ImageInput:
+class ImageInput(Input):
     """Knows its samples and layers at once, so that mistakes show before any image is decoded."""
 
     def __init__(self, settings: SweepSettings | ExtractSettings, device: torch.device) -> None:
         self._settings, self._device = settings, device
-        self.samples = read_samples(settings.data).where(settings.where, settings.min_sessions)
+        self.samples = settings.samples()
         self._model = model = chosen_model(settings)
         carried = model.network.preparation if isinstance(model, TracedNetwork) else None
-        self._aligner = Aligner(
+        self.aligner = Aligner(
             settings, self.samples, device, settings.out and settings.out / OWN_MASKS, carried
         )
         self.known, self.largest = model.layers, model.largest
@@ -77,12 +107,17 @@ class ImageInput:
             "decoder": settings.decoder,
             "layers": [layer.name for layer in self.layers],
             "images_fingerprint": self.samples.fingerprint,
-            **self._aligner.identity,
+            **self.aligner.identity,
         }
         if self.identity["random_weights"]:
             log.warning(
                 "%s runs on random weights: the figures say nothing about the trained model.", model.name
             )
+
+    def blocks(self) -> dict[Layer, int]:
+        """The outputs that a pass can start from, with their bytes per image."""
+        found = self._model.shortcuts if isinstance(self._model, TracedNetwork) else {}
+        return {layer: layer.values * DTYPES[self.identity["precision"]].itemsize for layer in found}
 
     def budget(self) -> int:
         """Ask before `open`, since the pixels are set aside here."""
@@ -95,18 +130,16 @@ class ImageInput:
 
     def open(self, progress: Progress, earlier: Record) -> Opened:
         """`earlier` is the record of the work that is resumed, whose orientation still holds."""
-        return self._opened(self._aligner.pixels(self._model.size, progress, earlier.get("mirrored")))
+        return self._opened(self.aligner.pixels(self._model.size, progress, earlier.get("mirrored")))
 
     def sample(self, count: int) -> tuple[Opened, dict[str, float]]:
         """A spread of about `count` images, and from their time the seconds to prepare all."""
-        pixels, seconds = self._aligner.rehearse(self._model.size, count)
+        pixels, seconds = self.aligner.rehearse(self._model.size, count)
         return self._opened(pixels), seconds
 
 
-class StoreInput:
+class StoreInput(Input):
     """A store brings its own model and settings."""
-
-    pixel_bytes = 0
 
     def __init__(self, settings: SweepSettings, device: torch.device) -> None:
         self._settings, self._device = settings, device
@@ -122,6 +155,7 @@ class StoreInput:
             "random_weights",
             "align",
             "orient",
+            "subject_pattern",
             *MAP_FLAGS,
         ):
             given = getattr(settings, name)
@@ -150,16 +184,7 @@ class StoreInput:
         source, kept = StoreSource(store, arrays, np.array(rows), device), set(self.samples.paths)
         mirrored = [path for path in record["mirrored"] if path in kept]
         fallbacks = [(path, reason) for path, reason in record["fallbacks"] if path in kept]
-        self._opened = Opened(self.samples, source, record["decoder"], mirrored, fallbacks)
+        self._ready = Opened(self.samples, source, record["decoder"], mirrored, fallbacks)
         self.identity: dict[str, Any] = made | {"layers": [layer.name for layer in self.layers]}
         if len(rows) < len(everyone):
             self.identity["images_fingerprint"] = fingerprint([made["images_fingerprint"], rows])
-
-    def budget(self) -> int:
-        return self._settings.memory or default_budget(self._device)
-
-    def open(self, progress: Progress, earlier: Record) -> Opened:
-        return self._opened
-
-    def sample(self, count: int) -> tuple[Opened, dict[str, float]]:
-        return self._opened, {}

@@ -1,25 +1,69 @@
 """`inspect`: what a set holds."""
 
+from collections import Counter, defaultdict
+from collections.abc import Collection
+
+import numpy as np
 import torch
 
+from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.data.protocols import read_protocol
-from earsweep.data.reading import read_samples
+from earsweep.data.samples import Samples, spread
 from earsweep.imaging.pixels import Reader
 from earsweep.jobs.results import Inspection
 from earsweep.jobs.settings.sweeping import InspectSettings
+from earsweep.reporting.sheet import subject_sheet
+from earsweep.store.atomic import replacing, require_absent
+
+SHEET_SUBJECTS, SHEET_IMAGES, SHEET_SIZE = 20, 10, 80
+
+
+def _span(values: Collection[int]) -> dict[str, int]:
+    ends = np.quantile([*values] or [0], [0, 0.5, 1], method="lower").tolist()
+    return dict(zip(("least", "median", "most"), ends, strict=True))
+
+
+def _sheet_rows(samples: Samples, reader: Reader) -> dict[str, np.ndarray]:
+    rows = {}
+    for subject in spread(samples.subjects.max() + 1, SHEET_SUBJECTS):
+        own = np.flatnonzero(samples.subjects == subject)
+        some = samples.take(own[spread(len(own), SHEET_IMAGES)].tolist())
+        rows[some.columns["subject"][0]] = reader.decode(some, SHEET_SIZE)[1].numpy()
+    return rows
 
 
 def inspect(settings: InspectSettings, progress: Progress) -> Inspection:
-    listed = read_samples(settings.data).where(settings.where, settings.min_sessions)
-    samples, duplicates = Reader("pillow", torch.device("cpu"), settings.strict, progress).check(listed)
-    protocol = read_protocol(settings.protocol, samples)
+    if sheet := settings.sheet:
+        if sheet.suffix.lower() not in (".jpg", ".jpeg", ".png"):
+            raise EarsweepError(f"--sheet {sheet}: expected a name that ends in .jpg or .png.")
+        require_absent(sheet, settings.overwrite)
+    listed, unusable, cpu = settings.samples(), dict[int, str](), torch.device("cpu")
+    found = Reader("pillow", cpu, settings.strict, progress).survey(listed, unusable)
+    samples, alike = listed.without(unusable), defaultdict(list)
+    for row, image in found.items():
+        alike[image.digest].append(row)
+    groups = [rows for rows in alike.values() if len(rows) > 1]
+    if sheet and len(samples):
+        sheet.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(sheet) as file:
+            picture = subject_sheet(_sheet_rows(samples, Reader("pillow", cpu, False, Progress())))
+            picture.save(file, "PNG" if sheet.suffix.lower() == ".png" else "JPEG", quality=90)
+    protocol, subjects = read_protocol(settings.protocol, samples), Counter(samples.columns["subject"])
     return Inspection(
         layout=samples.layout,
         images=len(samples),
-        subjects=len(set(samples.columns["subject"])),
+        subjects=len(subjects),
         genuine=protocol.count(True),
         impostor=protocol.count(False),
         skipped=list(samples.skipped),
-        duplicates=duplicates,
+        duplicates=[[listed.paths[row] for row in rows] for rows in groups],
+        duplicates_across=[
+            [listed.paths[row] for row in rows] for rows in groups if np.ptp(listed.subjects[rows])
+        ],
+        columns=list(samples.columns),
+        images_per_subject=_span(subjects.values()),
+        width=_span([image.width for image in found.values()]),
+        height=_span([image.height for image in found.values()]),
+        sheet=sheet if len(samples) else None,
     )

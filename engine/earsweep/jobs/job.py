@@ -56,6 +56,7 @@ class Job:
             "norms": self.norms,
             "protocol": settings.protocol if settings.protocol in NAMED else "pair list",
             "centre": settings.centre,
+            "finalists": settings.keep if settings.screen else None,
             **matching,
         }
 
@@ -86,7 +87,8 @@ class Job:
         return items
 
     def plan(self, items: Iterable[Item], protocol: Protocol) -> Plan:
-        return plan_sweep(list(items), protocol, self.inputs.largest, self.budget, self.backend)
+        blocks = self.inputs.blocks if isinstance(self.inputs, ImageInput) else dict
+        return plan_sweep(list(items), protocol, self.inputs.largest, self.budget, self.backend, blocks)
 
     def rates(self, protocol: Protocol) -> Rates:
         return Rates.rough(self.backend, protocol, not isinstance(self.inputs, ImageInput))

@@ -3,12 +3,15 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from earsweep.core.errors import EarsweepError
+from earsweep.core.lane import beside
 from earsweep.core.progress import Advance, ignore
 from earsweep.core.timing import Stopwatch
 from earsweep.data.protocols import AllPairs, Protocol
@@ -17,6 +20,7 @@ from earsweep.evaluation.figures import Figures, more_figures
 from earsweep.evaluation.roc import Roc, roc
 from earsweep.features.layer import Layer, LayerSource
 from earsweep.jobs.cost import Rates
+from earsweep.jobs.feeder import Feeder
 from earsweep.jobs.plan import Item, Plan, Step
 from earsweep.scoring.backend import Backend
 from earsweep.scoring.cosine import centre
@@ -24,6 +28,8 @@ from earsweep.scoring.grid import aligned, places_of
 from earsweep.scoring.ranks import Ranks, rank_entries
 from earsweep.scoring.reducers import Reducer, Tally, TrialScores
 from earsweep.scoring.tiles import ListTile, Templates, Tile, block_tiles
+
+ROUNDING = 1e-6  # templates that differ by no more, relatively, count as equal
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,13 @@ class Scored:
     figures: Figures
     cmc: np.ndarray  # empty where ranks are not measured
     trial_scores: np.ndarray
+
+
+class _Tallied(NamedTuple):
+    items: list[Item]
+    tally: Tally
+    kept: TrialScores
+    ranks: Ranks | None
 
 
 class Passes:
@@ -49,7 +62,9 @@ class Passes:
         rates: Rates,
         advance: Advance = ignore,
     ) -> None:
-        self._plan, self._protocol, self._trials, self._source = plan, protocol, trials, source
+        self._plan, self._protocol, self._trials = plan, protocol, trials
+        self._feeder = Feeder(source, plan, protocol.population, backend.device, watch)
+        self._pairs = protocol.count(True) + protocol.count(False)
         self._backend, self._watch, self._rates, self._advance = backend, watch, rates, advance
         self._tiles: Sequence[Tile] = (
             block_tiles(protocol, plan.blocks, trials, backend)
@@ -58,33 +73,44 @@ class Passes:
         )
 
     def __iter__(self) -> Iterator[Scored]:
-        return (self._reduce(item, tiles) for item, tiles in self._items())
+        tallied = (self._tally(items, tiles) for items, tiles in self._items())
+        finished = (
+            beside(self._finish, tallied, self._backend.device)
+            if self._plan.overlap
+            else map(self._finish, tallied)
+        )
+        return chain.from_iterable(finished)
 
     def send(self, reducers: Mapping[Item, Reducer]) -> None:
         """Give each item's scores to its own reducer, and measure nothing."""
-        for item, tiles in self._items():
-            for tile, sums in tiles:
-                reducers[item].add(tile, item.comparator.finish(sums))
-                self._advance(self._rates.tally * tile.pairs)
+        for items, tiles in self._items():
+            self._reduce(items, tiles, [reducers[item] for item in items])
 
-    def _items(self) -> Iterator[tuple[Item, Iterator[tuple[Tile, Tensor]]]]:
+    def _items(self) -> Iterator[tuple[list[Item], Iterator[tuple[Tile, Tensor]]]]:
+        """Groups of items that have the same scores, each with its tiles."""
         for step in self._plan.steps:
+            self._feeder.move_to(step.start)
             means = self._means(step.items) if step.mean_images else {}
             if step.columns is not None:
-                yield step.items[0], self._summed_tiles(step, means)
+                yield [*step.items], self._summed_tiles(step, means)
                 continue
             everyone = np.arange(len(self._protocol.order))
             held = self.capture({item: range(item.comparator.width) for item in step.items}, everyone, means)
-            for item in step.items:
-                if item.comparator.centred and not means:
-                    self._centre(held[item].values)
-                yield item, self.streamed_tiles(held.pop(item))
+            for items in _alike(held):
+                for twin in items[1:]:
+                    self._advance(
+                        self._pairs
+                        * (self._rates.tally + self._rates.product_seconds(1, held.pop(twin).values.shape[1]))
+                    )
+                if items[0].comparator.centred and not means:
+                    self._centre(held[items[0]].values)
+                yield items, self.streamed_tiles(held.pop(items[0]))
 
     def _feed(
         self, items: Iterable[Item], samples: np.ndarray, keep: Callable[[Item, int, Tensor, int], None]
     ) -> None:
         """One pass. `keep` gets an item, a batch's offset, its activations and their channel axis."""
-        items_at, batch = defaultdict(list), self._plan.batch
+        items_at = defaultdict(list)
         for item in items:
             items_at[item.layer.tensor].append(item)
 
@@ -93,11 +119,8 @@ class Passes:
                 keep(item, start, activations, layer.channel_axis)
 
         layers = [sharing[0].layer for sharing in items_at.values()]
-        per_image = self._rates.capture_seconds(layers)
-        with self._watch.stage("capture"):
-            for start in range(0, len(samples), batch):
-                self._source.feed(layers, samples[start : start + batch], start, sink)
-                self._advance(per_image * len(samples[start : start + batch]))
+        per_image = self._rates.capture_seconds(layers, self._feeder.start)
+        self._feeder.feed(layers, samples, sink, lambda images: self._advance(per_image * images))
 
     def _whole(self, item: Item, activations: Tensor, channel_axis: int) -> Tensor:
         out = activations.new_empty(len(activations), item.comparator.width, dtype=torch.float32)
@@ -108,7 +131,7 @@ class Passes:
 
     def _means(self, items: Sequence[Item]) -> dict[Item, Tensor]:
         """Each item's mean template over all samples, whether or not they are in a pair."""
-        count, device = len(self._protocol.subjects), self._backend.device
+        count, device = len(self._protocol.population), self._backend.device
         sums = {
             item: torch.zeros(item.comparator.width, dtype=torch.float64, device=device) for item in items
         }
@@ -116,7 +139,7 @@ class Passes:
         def add(item: Item, start: int, activations: Tensor, channel_axis: int) -> None:
             sums[item] += self._whole(item, activations, channel_axis).sum(0)
 
-        self._feed(items, np.arange(count), add)
+        self._feed(items, self._protocol.population, add)
         return {item: (total / count).float() for item, total in sums.items()}
 
     def _centre(self, templates: Tensor) -> None:
@@ -188,25 +211,54 @@ class Passes:
             for tile in tiles:
                 yield tile, sums.pop(0)
 
-    def _reduce(self, item: Item, tiles: Iterator[tuple[Tile, Tensor]]) -> Scored:
-        tally = Tally(self._protocol.count(genuine=True), self._plan.sort_batch, self._backend)
-        kept = TrialScores(len(self._trials.pairs), self._backend.device)
-        ranks = None
-        if isinstance(self._protocol, AllPairs) and rank_entries(self._protocol):
-            ranks = Ranks(self._protocol, self._backend.device)
-        reducers: list[Reducer] = [tally, kept, *([ranks] if ranks else [])]
+    def _reduce(
+        self, items: list[Item], tiles: Iterator[tuple[Tile, Tensor]], reducers: Sequence[Reducer]
+    ) -> None:
         for tile, sums in tiles:
             with self._watch.stage("tally"):
-                scores = item.comparator.finish(sums)
+                scores = items[0].comparator.finish(sums)
                 for reducer in reducers:
                     reducer.add(tile, scores)
             self._advance(self._rates.tally * tile.pairs)
+
+    def _tally(self, items: list[Item], tiles: Iterator[tuple[Tile, Tensor]]) -> _Tallied:
+        tally = Tally(self._protocol.count(genuine=True), self._plan.sort_batch, self._backend)
+        kept, ranks = TrialScores(len(self._trials.pairs), self._backend.device), None
+        if isinstance(self._protocol, AllPairs) and rank_entries(self._protocol):
+            ranks = Ranks(self._protocol, self._backend.device)
+        self._reduce(items, tiles, [tally, kept, *([ranks] if ranks else [])])
+        return _Tallied(items, tally, kept, ranks)
+
+    def _finish(self, tallied: _Tallied) -> list[Scored]:
+        """The last and usually the only sort, and the figures."""
+        items, tally, kept, ranks = tallied
         try:
             with self._watch.stage("tally"):
                 curve, cmc = roc(counts := tally.counts()), ranks.cmc() if ranks else np.empty(0)
-                return Scored(item, curve, more_figures(counts), cmc, kept.scores.cpu().numpy())
+                found = curve, more_figures(counts), cmc, kept.scores.cpu().numpy()
         except FloatingPointError as error:
             raise EarsweepError(
-                f"Layer `{item.layer.name}` holds NaN or infinite values, so its scores are NaN. "
+                f"Layer `{items[0].layer.name}` holds NaN or infinite values, so its scores are NaN. "
                 "Use --precision fp32, or leave the layer out with --layers. Finished rows are kept."
             ) from error
+        return [Scored(item, *found) for item in items]
+
+
+def _alike(held: Mapping[Item, Templates]) -> list[list[Item]]:
+    """Group items with equal templates, such as a pooling layer's and the `spatial-mean` before it."""
+
+    def equal(a: Item, b: Item) -> bool:
+        if (a.comparator.width, a.comparator.length) != (b.comparator.width, b.comparator.length):
+            return False
+        # Most differ in their first values, so the parts begin small.
+        edges = [64, *range(2**20, held[a].values.numel(), 2**24)]
+        parts = zip(*(held[item].values.view(-1).tensor_split(edges) for item in (a, b)), strict=True)
+        return all(torch.allclose(ours, theirs, rtol=ROUNDING, atol=ROUNDING / 100) for ours, theirs in parts)
+
+    groups: list[list[Item]] = []
+    for item in held:
+        if group := next((group for group in groups if equal(group[0], item)), None):
+            group.append(item)
+        else:
+            groups.append([item])
+    return groups

@@ -4,11 +4,12 @@ The budget is spent in this order: what each genuine pair and trial needs, one b
 the score tiles with the batch that is sorted, and templates in all that is left.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from earsweep.core.errors import EarsweepError
+from earsweep.core.lane import OVERLAPS
 from earsweep.core.memory import format_bytes
 from earsweep.data.protocols import AllPairs, Protocol
 from earsweep.data.trials import MOST_PER_CLASS
@@ -24,6 +25,7 @@ PER_TRIAL = 24
 PER_LISTED_PAIR = 16
 LIVE_TENSORS = 6  # a block's input, its branches and the pack's temporaries, each as large as the largest
 MOST_STRIPS = 128  # about; with more, the tiles are so many that listing them outlasts computing them
+LEAST_PASSES = 4  # from which keeping a block's output can pay
 MOST_BATCH = {"cpu": 32, "cuda": 256}
 TILE = {"cpu": (2048, 1), "cuda": (1024, 16)}  # the most rows, and how many times as many columns
 
@@ -46,6 +48,7 @@ class Step:
     images: int  # over all groups
     held: int  # bytes of templates and summed scores
     mean_images: int = 0  # of one more pass, if the items are centred and no pass holds them whole
+    start: Layer | None = None  # the kept block output that its passes start from, instead of the pixels
 
     def column_blocks(self, item: Item) -> list[range]:
         width, step = item.comparator.width, self.columns or item.comparator.width
@@ -60,6 +63,11 @@ class Step:
         return len(self.groups) * self.rounds + bool(self.mean_images)
 
     @property
+    def runs(self) -> int:
+        """Images through the network, over all its passes."""
+        return self.images * self.rounds + self.mean_images
+
+    @property
     def layers(self) -> list[Layer]:
         return list(dict.fromkeys(item.layer for item in self.items))
 
@@ -72,6 +80,12 @@ class Plan:
     sort_batch: int  # scores
     workspace: int  # bytes beside what a step holds
     steps: list[Step]
+    kept: int = 0  # bytes per image of the block output that is kept; part of the workspace
+    overlap: bool = False  # whether one item's tally is finished beside the next one's products
+
+    @property
+    def passes(self) -> int:
+        return sum(step.passes for step in self.steps)
 
     @property
     def peak(self) -> int:
@@ -84,11 +98,26 @@ def batch_size(per_image: int, share: float, device: str) -> int:
 
 
 def plan_sweep(
-    items: Sequence[Item], protocol: Protocol, largest: int, budget: int, backend: Backend
+    items: Sequence[Item],
+    protocol: Protocol,
+    largest: int,
+    budget: int,
+    backend: Backend,
+    blocks: Callable[[], Mapping[Layer, int]] = dict,
 ) -> Plan:
-    """`largest` is the number of values per image in the largest tensor of a pass."""
+    """`largest` is the number of values per image in the largest tensor of a pass.
+
+    `blocks` gives the outputs that a pass can start from, with their bytes per image.
+    """
     if (plan := _fit(items, protocol, largest, budget, backend)) is not None:
-        return plan
+        if plan.passes < LEAST_PASSES or len(protocol.order) < len(protocol.population):
+            return plan
+        starts = blocks()
+        choices = (
+            {layer: size for layer, size in starts.items() if size <= most} for most in set(starts.values())
+        )
+        others = (_fit(items, protocol, largest, budget, backend, allowed) for allowed in choices)
+        return min([plan, *filter(None, others)], key=lambda each: _operations(each, len(protocol.order)))
     enough = max(budget, 10**6)
     while _fit(items, protocol, largest, enough, backend) is None:
         enough = int(enough * 1.5)
@@ -98,8 +127,31 @@ def plan_sweep(
     )
 
 
+def _operations(plan: Plan, images: int) -> int:
+    """Of the network. Carrying the kept output forward costs one pass in all."""
+    skipped = [step.start.operations if step.start else 0 for step in plan.steps]
+    deepest = (max(layer.operations for layer in step.layers) for step in plan.steps)
+    return images * max(skipped) + sum(
+        s.runs * (end - begin) for s, end, begin in zip(plan.steps, deepest, skipped, strict=True)
+    )
+
+
+def _with_starts(steps: list[Step], starts: Collection[Layer]) -> list[Step]:
+    """In the order of their shallowest layers, since the kept output can only move deeper."""
+    ordered = []
+    for step in sorted(steps, key=lambda step: step.items[0].layer.tensor):
+        before = (block for block in starts if block.tensor < step.items[0].layer.tensor)
+        ordered.append(replace(step, start=max(before, key=lambda block: block.tensor, default=None)))
+    return ordered
+
+
 def _fit(
-    items: Sequence[Item], protocol: Protocol, largest: int, budget: int, backend: Backend
+    items: Sequence[Item],
+    protocol: Protocol,
+    largest: int,
+    budget: int,
+    backend: Backend,
+    starts: Mapping[Layer, int] | None = None,
 ) -> Plan | None:
     genuine, impostor = protocol.count(True), protocol.count(False)
     trials = min(genuine, MOST_PER_CLASS) + min(impostor, MOST_PER_CLASS)
@@ -121,18 +173,25 @@ def _fit(
         scores = sort_batch * (PER_LISTED_PAIR + 4 + backend.bytes_per_sorted_score) + min(
             gathered, left // 2
         )
-    room = _Room(left - scores, len(protocol.order), blocks, width, backend.dtype.itemsize)
-    steps = room.steps(items)
+    second_tally = fixed + sort_batch * backend.bytes_per_sorted_score
+    overlap = OVERLAPS[backend.device.type] and len(items) > 1 and second_tally <= (left - scores) / 4
+    kept = max(starts.values()) if starts else 0
+    beside = scores + overlap * second_tally + kept * len(protocol.order)
+    if beside > left and starts:
+        return None
+    steps = _Room(left - beside, len(protocol.order), blocks, width, backend.dtype.itemsize).steps(
+        items, bool(starts)
+    )
     if steps is None:
         return None
     if any(item.comparator.centred for item in items):
-        everyone = len(protocol.subjects)
+        everyone = len(protocol.population)
         steps = [
             s if s.images == everyone and s.columns is None else replace(s, mean_images=everyone)
             for s in steps
         ]
-    workspace = fixed + activations + scores
-    return Plan(budget, batch, blocks, sort_batch, workspace, steps)
+    steps = _with_starts(steps, starts) if starts else steps
+    return Plan(budget, batch, blocks, sort_batch, fixed + activations + beside, steps, kept, overlap)
 
 
 def _tiling(protocol: AllPairs, left: int, backend: Backend) -> tuple[list[Block], int, int, int]:
@@ -167,8 +226,11 @@ class _Room:
     def _bytes(self, item: Item) -> int:
         return self.places * aligned(item.comparator.width) * self.itemsize
 
-    def steps(self, items: Sequence[Item]) -> list[Step] | None:
-        """Deepest first and first fit, so that the passes that remain can stop early."""
+    def steps(self, items: Sequence[Item], adjacent: bool) -> list[Step] | None:
+        """Deepest first and first fit, so that the passes that remain can stop early.
+
+        With `adjacent`, a pass holds only neighbouring layers, so that it can start late.
+        """
         bins: list[list[Item]] = []
         used: list[int] = []
         steps = []
@@ -179,7 +241,8 @@ class _Room:
                     return None
                 steps.append(step)
                 continue
-            index = next((index for index, held in enumerate(used) if held + size <= self.size), len(bins))
+            open_bins = range(max(0, len(bins) - 1) if adjacent else 0, len(bins))
+            index = next((index for index in open_bins if used[index] + size <= self.size), len(bins))
             if index == len(bins):
                 bins.append([])
                 used.append(0)

@@ -32,7 +32,14 @@ def run_settings(run: RunFolder, changes: Mapping[str, Any]) -> SweepSettings:
     for name in ("data", "masks", "landmarks", "protocol", "segmenter", "model"):
         if given.get(name) and given[name] not in NAMED and (name == "data" or run.given_path(name).exists()):
             given[name] = run.given_path(name)
-    given |= {"out": run.path, "overwrite": False, "memory": None, "by": None}
+    given |= {
+        "out": run.path,
+        "overwrite": False,
+        "memory": None,
+        "by": None,
+        "workers": None,
+        "scheduler": None,
+    }
     if given["norms"][0] not in NORMS:  # the model brings its own
         given["norms"] = None
     if is_template_file(given["data"]):

@@ -55,6 +55,7 @@ class Estimate:
     memory_budget: int
     memory_peak: int  # within the budget's scope: activations and scores
     memory_pixels: int
+    memory_total: int  # the peak on the compute device, with everything
     disk: int
     seconds: dict[str, float]
 
@@ -68,6 +69,12 @@ class Inspection:
     impostor: int
     skipped: list[Skipped]
     duplicates: list[list[str]]  # groups of paths whose images have the same pixels
+    duplicates_across: list[list[str]]  # those of them that span several subjects
+    columns: list[str]
+    images_per_subject: dict[str, int]  # least, median, most
+    width: dict[str, int]
+    height: dict[str, int]
+    sheet: Path | None
 
 
 @dataclass(frozen=True)

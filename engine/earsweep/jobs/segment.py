@@ -1,7 +1,9 @@
 """`segment`: one model-labelled mask per image."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,19 +14,20 @@ from earsweep.alignment.geometry import hull_iou, stretch
 from earsweep.alignment.maps import read_mask
 from earsweep.alignment.sam import Sam
 from earsweep.alignment.segmenter import Segmenter, checked_mask, load_segmenter
-from earsweep.core.device import using
+from earsweep.core.device import shrinking, using
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch
 from earsweep.core.version import versions
-from earsweep.data.reading import read_samples
 from earsweep.data.samples import Samples, spread
 from earsweep.data.sidecars import relative_names
 from earsweep.imaging.image import upright_size
 from earsweep.imaging.pixels import Reader, require_usable
 from earsweep.jobs.results import PictureResult
-from earsweep.jobs.settings.shared import SegmenterSettings
+from earsweep.jobs.settings.base import Settings
+from earsweep.jobs.settings.shared import ClusterSettings, SegmenterSettings
 from earsweep.jobs.settings.sweeping import SegmentSettings
+from earsweep.jobs.workers import Workers, cluster
 from earsweep.reporting.sheet import mask_sheet
 from earsweep.store.pictures import FALLBACK_KEY, SEGMENTER, PictureFolder
 from earsweep_kernels.fan import CANVAS
@@ -34,11 +37,14 @@ log = logging.getLogger(__name__)
 SHOWN = 100
 HELD_OUT = 10  # one in so many of the teacher's masks measures the student
 LEAST_LESSONS = 10
+SHARE = 64  # images that a worker gets at once
+
+Mask = tuple[int, np.ndarray, str]  # the row, its mask, and why it is a fallback
 
 
 def segment(settings: SegmentSettings, progress: Progress) -> PictureResult:
     with using(settings.device) as device:
-        samples = read_samples(settings.data, labelled=False).where(settings.where, settings.min_sessions)
+        samples = settings.samples(labelled=False)
         reader = Reader(settings.decoder, device, settings.strict, progress)
         return write_masks(samples, settings, settings.out, settings.overwrite, reader)
 
@@ -62,7 +68,7 @@ def write_masks(
         if settings.distil and settings.distil < len(samples):
             lessons = spread(len(samples), settings.distil)
             with watch.stage("teacher"):
-                job.label(teacher, lessons, credit)
+                job.label(teacher, lessons, credit, settings)
             with watch.stage("distil"):
                 student, agreement = job.student(lessons, settings.random_weights)
             with watch.stage("student"):
@@ -73,7 +79,7 @@ def write_masks(
                     "SAM is slow on a CPU. With --distil 400, a fast network learns from it and takes over."
                 )
             with watch.stage("teacher"):
-                job.label(teacher, everyone, credit)
+                job.label(teacher, everyone, credit, settings)
 
         usable = require_usable(samples, job.unusable, reader.strict)
         done = sorted(job.done)
@@ -100,24 +106,69 @@ def write_masks(
     )
 
 
+def _masks(
+    segmenter: Segmenter, reader: Reader, samples: Samples, rows: Sequence[int], unusable: dict[int, str]
+) -> Iterator[Mask]:
+    for usable, pixels in reader.stream(
+        samples, segmenter.size, unusable, "Segmenting", rows, segmenter.batch
+    ):
+        for row, scores in zip(
+            usable, shrinking(partial(_in_parts, segmenter, pixels), len(pixels), 1, "batch"), strict=True
+        ):
+            yield row, *checked_mask(scores, upright_size(samples.files[row]))
+
+
+def _in_parts(segmenter: Segmenter, pixels: torch.Tensor, batch: int) -> list[np.ndarray]:
+    return [scores for part in pixels.split(batch) for scores in segmenter(part)]
+
+
+def _set_up(settings: SegmentSettings, device: torch.device) -> tuple[Segmenter, Reader]:
+    segmenter = load_segmenter(settings.segmenter, settings.input_size, device)
+    return segmenter, Reader(settings.decoder, device, settings.strict, Progress())
+
+
+def _segment_share(
+    tools: tuple[Segmenter, Reader], share: tuple[list[int], Samples]
+) -> tuple[list[Mask], dict[int, str]]:
+    unusable: dict[int, str] = {}
+    return list(_masks(*tools, share[1], range(len(share[1])), unusable)), unusable
+
+
 class _Masking:
     def __init__(self, samples: Samples, names: list[str], folder: PictureFolder, reader: Reader) -> None:
         self._samples, self._names, self._folder, self._reader = samples, names, folder, reader
         self.done = {row for row, name in enumerate(names) if folder.has(name)}
         self.unusable: dict[int, str] = {}
 
-    def label(self, segmenter: Segmenter, rows: Sequence[int], credit: str) -> None:
-        """Write the masks of those rows that have none yet."""
+    def label(
+        self, segmenter: Segmenter, rows: Sequence[int], credit: str, settings: Settings | None = None
+    ) -> None:
+        """Write the masks of those rows that have none yet. `settings` may name a cluster to make them on."""
         todo = [row for row in rows if row not in self.done and row not in self.unusable]
-        batches = self._reader.stream(
-            self._samples, segmenter.size, self.unusable, "Segmenting", todo, segmenter.batch
-        )
-        for usable, pixels in batches:
-            for row, scores in zip(usable, segmenter(pixels), strict=True):
-                mask, note = checked_mask(scores, upright_size(self._samples.files[row]))
+        on = settings if isinstance(settings, ClusterSettings) else ClusterSettings()
+        with cluster(on, needed=bool(todo)) as workers:
+            masks = (
+                self._from(workers, on, todo)
+                if workers
+                else _masks(segmenter, self._reader, self._samples, todo, self.unusable)
+            )
+            for row, mask, note in masks:
                 text = {"Comment": f"Model-labelled by {credit}"} | ({FALLBACK_KEY: note} if note else {})
                 self._folder.save(self._names[row], mask * np.uint8(255), text)
                 self.done.add(row)
+
+    def _from(self, workers: Workers, settings: ClusterSettings, todo: list[int]) -> Iterator[Mask]:
+        step = min(SHARE, -(-len(todo) // workers.count))
+        bare = replace(self._samples, skipped=(), filtered=frozenset())
+        shares = [
+            (rows, bare.take(rows))
+            for rows in (todo[start : start + step] for start in range(0, len(todo), step))
+        ]
+        with self._reader.progress.task("Segmenting", len(todo)) as advance:
+            for (rows, _), (masks, unusable) in workers.map(settings, _set_up, _segment_share, shares):
+                self.unusable |= {rows[index]: reason for index, reason in unusable.items()}
+                yield from ((rows[index], mask, note) for index, mask, note in masks)
+                advance(len(rows))
 
     def pairs(self, rows: Sequence[int], size: int) -> tuple[torch.Tensor, torch.Tensor]:
         """The pixels and the written masks of finished rows."""

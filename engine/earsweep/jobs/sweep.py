@@ -6,27 +6,29 @@ from pathlib import Path
 import numpy as np
 
 from earsweep.core.device import hardware, peak_memory, using
-from earsweep.core.memory import format_bytes
+from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch
 from earsweep.core.version import versions
-from earsweep.data.protocols import Protocol
+from earsweep.data.protocols import AllPairs, Protocol
 from earsweep.data.trials import trial_list
-from earsweep.jobs.cost import measure_rates
+from earsweep.jobs.cost import measure_rates, seconds_to_start, total_memory
 from earsweep.jobs.inputs import Opened
 from earsweep.jobs.job import Job
-from earsweep.jobs.passes import Passes
-from earsweep.jobs.plan import Plan
 from earsweep.jobs.results import Estimate, SweepResult
+from earsweep.jobs.rows import Scorer, announce, score_on
+from earsweep.jobs.screen import race
 from earsweep.jobs.settings.sweeping import SweepSettings
+from earsweep.jobs.workers import cluster
 from earsweep.reporting.sweep_page import write_sweep_report
 from earsweep.store.fingerprint import fingerprint
 from earsweep.store.folder import Record
-from earsweep.store.run import Row, RunFolder, TrialTable
+from earsweep.store.run import Row, RowScores, RunFolder, TrialTable
 
 log = logging.getLogger(__name__)
 
 ROC_BYTES = 42_000
+REPORT_SECONDS = 3.0
 
 
 def sweep(settings: SweepSettings, progress: Progress) -> SweepResult | Estimate:
@@ -35,42 +37,44 @@ def sweep(settings: SweepSettings, progress: Progress) -> SweepResult | Estimate
         with watch.stage("setup"):
             job = Job(settings, device)
             protocol = job.protocol(job.inputs.samples)
+            if settings.screen and not isinstance(protocol, AllPairs):
+                raise EarsweepError(
+                    "--screen samples all pairs, and a list is quick without it. Leave it out."
+                )
             for name in settings.by:
                 job.inputs.samples.column(name)
             run = RunFolder(settings.out) if settings.out else None
             earlier = run.earlier(job.identity, settings.overwrite) if run else {}
         if settings.dry_run or run is None:
             finished = run.finished_rows(len(job.rows)) if run and earlier else {}
-            return _estimate(job, job.affordable(protocol), finished)
+            return _estimate(job, job.affordable(protocol), finished, seconds_to_start(watch))
         return _run(job, protocol, run, earlier, watch, progress)
 
 
 def _run(
     job: Job, protocol: Protocol, run: RunFolder, earlier: Record, watch: Stopwatch, progress: Progress
 ) -> SweepResult:
-    everything = range(len(job.rows))
+    settings, everything = job.settings, range(len(job.rows))
     job.plan(
         job.items(everything), job.affordable(protocol)
     )  # too small a budget shows before --overwrite clears
     with watch.stage("decode"):
         opened = job.inputs.open(progress, earlier)
     samples = opened.samples
-    if len(samples) < len(job.inputs.samples):
-        protocol = job.protocol(samples)
-    trials, pairs = trial_list(protocol), job.affordable(protocol)
-    if pairs is not protocol:
+    scorer = Scorer(job, opened, watch, protocol if len(samples) == len(job.inputs.samples) else None)
+    protocol, trials = scorer.protocol, scorer.trials
+    if scorer.pairs is not protocol:
         log.warning("SIFT is slow, so it scores only the trial list of %s pairs.", f"{len(trials.pairs):,}")
     identity = job.identity | {
         "pairs_fingerprint": fingerprint([list(samples.paths), protocol.fingerprint()])
     }
 
-    with run.claim(identity, job.settings.overwrite):
+    with run.claim(identity, settings.overwrite):
         finished = run.finished_rows(len(job.rows))
-        reused, items = len(finished), job.items(everything - finished.keys())
-        plan, rates = job.plan(items, pairs), job.rates(pairs)
-        _announce(plan, reused)
+        if reused := len(finished):
+            log.info("Resuming: %d finished rows are reused.", reused)
         run.update(
-            **_description(job, opened, protocol, plan),
+            **_description(job, opened, protocol),
             rows_reused=reused,
             complete=False,
             working_directory=run.relative(Path()),
@@ -82,32 +86,33 @@ def _run(
         }
         run.save_trials(TrialTable(trials.pairs, trials.genuine, columns))
 
-        work = rates.seconds(plan, pairs.count(True) + pairs.count(False))
-        with progress.task("Sweeping", sum(work.values())) as advance:
-            for scored in Passes(plan, pairs, trials, opened.source, job.backend, watch, rates, advance):
-                with watch.stage("write"):
-                    for number in items[scored.item]:
-                        finished[number], scores = job.row(number, scored, pairs, exact=pairs is protocol)
-                        run.save_row(number, finished[number], scores)
+        def keep(number: int, row: Row, scores: RowScores) -> None:
+            run.save_row(number, row, scores)
+            finished[number] = row
 
-        run.save_results([finished[number] for number in everything])
+        todo = everything - finished.keys()
+        if settings.screen and todo:
+            if todo - set(finalists := run.record().get("finalists", ())):
+                run.update(finalists=(finalists := race(scorer, finished, keep, progress)))
+            todo = {number for number in finalists if number not in finished or not finished[number].exact}
+        announce(plan := scorer.plan(todo))
+        run.update(passes=plan.passes)
+        with cluster(settings, needed=bool(todo)) as workers:
+            if workers:
+                score_on(workers, scorer, todo, keep, progress)
+            else:
+                with progress.task("Sweeping", scorer.work(todo)) as advance:
+                    scorer.score(todo, keep, advance)
+
+        rows = [finished[number] for number in everything]
+        run.save_results(rows)
         run.update(complete=True, timings=watch.seconds(), peak_memory=peak_memory(job.backend.device))
         with watch.stage("report"):
-            write_sweep_report(run, finished, job.settings.by, not job.settings.no_pictures)
-    rows = [finished[number] for number in everything]
+            write_sweep_report(run, finished, settings.by, not settings.no_pictures)
     return SweepResult(run.path, rows, reused, len(samples), list(samples.skipped), watch.seconds())
 
 
-def _announce(plan: Plan, reused: int) -> None:
-    if reused:
-        log.info("Resuming: %d finished rows are reused.", reused)
-    if plan.peak > plan.budget:
-        log.warning("What cannot be split crowds the budget: expect %s.", format_bytes(plan.peak))
-    if (passes := sum(step.passes for step in plan.steps)) > 1:
-        log.info("%s of memory holds the layers in %d passes.", format_bytes(plan.budget), passes)
-
-
-def _description(job: Job, opened: Opened, protocol: Protocol, plan: Plan) -> Record:
+def _description(job: Job, opened: Opened, protocol: Protocol) -> Record:
     given = job.settings.plain()
     resolved = {
         name: job.identity[name] for name in given.keys() & job.identity.keys() - {"protocol", "layers"}
@@ -126,30 +131,34 @@ def _description(job: Job, opened: Opened, protocol: Protocol, plan: Plan) -> Re
         "fallbacks": len(opened.fallbacks),
         "mirrored": opened.mirrored,
         "rows": len(job.rows),
-        "passes": sum(step.passes for step in plan.steps),
     }
 
 
-def _estimate(job: Job, protocol: Protocol, finished: dict[int, Row]) -> Estimate:
+def _estimate(job: Job, protocol: Protocol, finished: dict[int, Row], start: float) -> Estimate:
+    if job.settings.screen or job.settings.workers or job.settings.scheduler:
+        log.info(
+            "The estimate is for all rows on all pairs, in one process. Screening and workers take less time."
+        )
     items = job.items(range(len(job.rows)) - finished.keys())
     plan = job.plan(items, protocol)
     opened, preparing = job.inputs.sample(256)
     batch = min(plan.batch, len(opened.samples))
     rates = measure_rates(job.rates(protocol), opened.source, job.inputs.layers, batch, protocol, job.backend)
     pairs = protocol.count(True) + protocol.count(False)
-    seconds = {**preparing, **rates.seconds(plan, pairs)}
+    seconds = {"start": start, **preparing, **rates.seconds(plan, pairs), "report": REPORT_SECONDS}
     rows = len(job.rows) - len(finished)
     return Estimate(
         images=len(job.inputs.samples),
         layers=len(job.inputs.layers),
         rows=rows,
         pairs=pairs,
-        passes=sum(step.passes for step in plan.steps),
+        passes=plan.passes,
         split_rows=sum(step.columns is not None for step in plan.steps),
         batch=plan.batch,
         memory_budget=plan.budget,
         memory_peak=plan.peak,
         memory_pixels=job.inputs.pixel_bytes,
+        memory_total=total_memory(plan.peak + job.inputs.pixel_bytes, job.backend.device),
         disk=rows * (4 * len(trial_list(protocol).pairs) + ROC_BYTES),
         seconds=seconds | {"total": sum(seconds.values())},
     )

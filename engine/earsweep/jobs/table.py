@@ -77,12 +77,10 @@ class _TestSet:
 
 def _shared_images(settings: TableSettings, names: list[str], progress: Progress) -> Iterator[str]:
     reader = Reader("pillow", torch.device("cpu"), False, progress)
-    trained = set(
-        reader.digests(read_samples(settings.data).where(settings.where, settings.min_sessions), {}).values()
-    )
+    trained = set(reader.survey(settings.samples(), {}).values())
     for name, test in zip(names, settings.tests, strict=True):
         samples = read_samples(test)
-        if shared := [row for row, digest in reader.digests(samples, {}).items() if digest in trained]:
+        if shared := [row for row, image in reader.survey(samples, {}).items() if image in trained]:
             yield (
                 f"{name} shares {len(shared):,} image(s) with the training set, "
                 f"such as {samples.paths[shared[0]]}."

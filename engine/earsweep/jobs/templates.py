@@ -8,16 +8,15 @@ import torch
 
 from earsweep.core.device import default_budget
 from earsweep.core.errors import EarsweepError
-from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch
-from earsweep.data.folders import label_images
+from earsweep.data.layouts import label_images
 from earsweep.data.protocols import Protocol
 from earsweep.data.samples import Samples, Skipped
 from earsweep.data.table import clean_path
 from earsweep.data.trials import trial_list
 from earsweep.features.layer import Layer, Sink
 from earsweep.jobs.cost import Rates
-from earsweep.jobs.inputs import Opened
+from earsweep.jobs.inputs import Input, Opened
 from earsweep.jobs.passes import Passes, Scored
 from earsweep.jobs.plan import Item, plan_sweep
 from earsweep.jobs.settings.sweeping import SweepSettings
@@ -49,16 +48,19 @@ def score_templates(templates: np.ndarray, protocol: Protocol, device: torch.dev
     return scored
 
 
-def labelled_samples(file: TemplateFile, origin: Path) -> tuple[Samples, list[int]]:
+def labelled_samples(
+    file: TemplateFile, origin: Path, pattern: str | None = None
+) -> tuple[Samples, list[int]]:
     """The samples that have a subject, and their rows. Without `subjects`, the paths tell them."""
     skipped, subjects = [Skipped(*entry) for entry in file.about.get("skipped", ())], file.subjects
-    if not any(subjects):
+    if pattern or not any(subjects):
         images = [PurePosixPath(clean_path(path).lstrip("/")).parts for path in file.paths]
         try:
-            found = label_images(origin, images, labelled=True).columns
+            found = label_images(origin, images, True, pattern).columns
         except EarsweepError as error:
             raise EarsweepError(
-                f"{origin}: has no `subjects`, and its paths do not tell them. Add that array."
+                f"{origin}: has no `subjects`, and its paths do not tell them. Add that array, "
+                f"or sweep it with --subject-pattern."
             ) from error
         by_path = dict(zip(found["path"], found["subject"], strict=True))
         subjects = [by_path.get("/".join(parts), "") for parts in images]
@@ -67,9 +69,7 @@ def labelled_samples(file: TemplateFile, origin: Path) -> tuple[Samples, list[in
     return samples.without(blank), [row for row in range(len(samples)) if row not in blank]
 
 
-class TemplateInput:
-    pixel_bytes = 0
-
+class TemplateInput(Input):
     def __init__(self, settings: SweepSettings, device: torch.device) -> None:
         self._settings, self._device = settings, device
         if settings.model or settings.centre or settings.align or settings.orient:
@@ -78,12 +78,12 @@ class TemplateInput:
                 f"--align and --orient."
             )
         file = read_templates(settings.data)
-        everyone, rows = labelled_samples(file, settings.data)
+        everyone, rows = labelled_samples(file, settings.data, settings.subject_pattern)
         kept = everyone.matching(settings.where, settings.min_sessions)
         self.samples, values = everyone.only(kept), file.floats(np.array(rows)[kept])
         source = _Source(values, device)
         self.layers, self.largest = [source.layer], source.layer.values
-        self._opened = Opened(self.samples, source, "none", [], [])
+        self._ready = Opened(self.samples, source, "none", [], [])
         self.identity: Record = {
             "model": f"encoder {file.encoder[:8]}" if file.encoder else settings.data.name,
             "templates_fingerprint": fingerprint([values]),
@@ -91,12 +91,3 @@ class TemplateInput:
             **{name: file.about.get(name, "unknown") for name in ("align", "orient")},
             **dict.fromkeys(("size", "map")),
         }
-
-    def budget(self) -> int:
-        return self._settings.memory or default_budget(self._device)
-
-    def open(self, progress: Progress, earlier: Record) -> Opened:
-        return self._opened
-
-    def sample(self, count: int) -> tuple[Opened, dict[str, float]]:
-        return self._opened, {}

@@ -16,7 +16,6 @@ from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress, ignore
 from earsweep.core.timing import Stopwatch
 from earsweep.core.version import versions
-from earsweep.data.reading import read_samples
 from earsweep.data.samples import Samples
 from earsweep.evaluation.thresholds import held_out_figures, pair_scores
 from earsweep.features.checkpoint import checkpoint_network, read_checkpoint, save_checkpoint
@@ -64,7 +63,7 @@ class TrainingSet:
         self, settings: TrainSettings, network: Network, device: torch.device, home: Path, progress: Progress
     ) -> None:
         self._settings, self._size, self._progress = settings, network.size, progress
-        self.samples = read_samples(settings.data).where(settings.where, settings.min_sessions)
+        self.samples = settings.samples()
         self.aligner = Aligner(settings, self.samples, device, home, network.preparation)
         labels = [self.samples.persons, self.samples.columns.get("side")]
         self.identity = self.aligner.identity | {

@@ -7,7 +7,6 @@ from earsweep.core.device import using
 from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch
 from earsweep.core.version import versions
-from earsweep.data.reading import read_samples
 from earsweep.data.samples import spread
 from earsweep.data.sidecars import relative_names
 from earsweep.jobs.aligning import OWN_MASKS, Aligner
@@ -22,7 +21,7 @@ from earsweep_kernels.fan import CANVAS
 def warp(settings: WarpSettings, progress: Progress) -> PictureResult:
     with using(settings.device) as device:
         watch, folder = Stopwatch(device), PictureFolder(settings.out)
-        samples = read_samples(settings.data, labelled=False).where(settings.where, settings.min_sessions)
+        samples = settings.samples(labelled=False)
         names = dict(zip(samples.paths, relative_names(samples, ".png"), strict=True))
         aligner = Aligner(settings, samples, device, settings.out / OWN_MASKS)
         identity = {

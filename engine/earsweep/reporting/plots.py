@@ -79,7 +79,7 @@ def _depth_axis(axes: Axes, label: str = "Depth (layers in execution order)") ->
 
 
 def eer_against_depth(rows: Sequence[Row], axes: Axes, title: str = "") -> None:
-    """One line per norm, with a ring on its best layer."""
+    """One line per norm, with a ring on its best layer. An estimate is a hollow dot."""
     for norm in dict.fromkeys(row.norm for row in rows):
         if line := [row for row in rows if row.norm == norm and not row.flat]:
             (best,), colour = best_rows(line, 1), COLOURS.get(norm, PALETTE[-1])
@@ -92,6 +92,8 @@ def eer_against_depth(rows: Sequence[Row], axes: Axes, title: str = "") -> None:
                 ms=3,
                 label=label,
             )
+            if estimates := [(row.depth, 100 * row.eer) for row in line if not row.exact]:
+                axes.plot(*zip(*estimates, strict=True), "o", c=colour, ms=3.5, mfc="white", mew=0.8)
             axes.plot(best.depth, 100 * best.eer, "o", c=colour, ms=9, mfc="none", mew=1.5)
     axes.set(ylabel="EER (%)", title=title)
     _depth_axis(axes)

@@ -1,9 +1,10 @@
 """Contact sheets, for checking masks and fans by eye."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
-from PIL import Image, ImageDraw
+from matplotlib.font_manager import findfont
+from PIL import Image, ImageDraw, ImageFont
 
 from earsweep.alignment.geometry import hull, largest_part
 from earsweep.alignment.prepare import Example
@@ -53,3 +54,15 @@ def warp_sheet(examples: Sequence[Example]) -> Image.Image:
 
 def plain_sheet(images: Sequence[np.ndarray]) -> Image.Image:
     return _grid(images, 10)
+
+
+def subject_sheet(subjects: Mapping[str, np.ndarray]) -> Image.Image:
+    """One row of [K, S, S, 3] for each subject, under its name."""
+    rows, font = [], ImageFont.truetype(findfont("DejaVu Sans"), 12)  # matplotlib's, which has Vietnamese
+    columns = max(map(len, subjects.values()))
+    for name, images in subjects.items():
+        side = images.shape[1] + GAP
+        rows.append(row := Image.new("RGB", (columns * side + GAP, side + 20), "white"))
+        row.paste(_grid(list(images), columns), (0, 14))
+        ImageDraw.Draw(row).text((GAP, 2), name, "black", font)
+    return _grid(rows, 2)

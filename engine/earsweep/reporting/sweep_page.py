@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from earsweep.core.errors import EarsweepError
 from earsweep.evaluation.leaders import breakdown, judge
 from earsweep.reporting import plots
 from earsweep.reporting.page import Page, Section, record_facts
@@ -46,7 +47,8 @@ def _notices(record: Record, rows: Sequence[Row]) -> Iterator[str]:
         yield f"This run is unfinished: it has {len(rows)} of {record['rows']} rows. Run its command again."
     if estimates := sum(not row.exact for row in rows):
         yield (
-            f"{estimates} row(s) are estimates from a sample of the pairs. The tables give each row's pairs."
+            f"{estimates} row(s) are estimates from a sample of the pairs, and hollow in the plot. "
+            f"The tables give each row's pairs."
         )
     if segmenter := record["identity"].get("segmenter"):
         yield f"The masks are model-labelled, by {segmenter}."
@@ -70,7 +72,9 @@ def _verdict(test: Mapping[str, Any] | None) -> list[str]:
 
 def _depth_section(rows: Sequence[Row]) -> Section:
     sound = [row for row in rows if not row.flat]
-    learnables, eer = np.array([row.learnables for row in sound]), np.array([row.eer for row in sound])
+    learnables, eer = (
+        np.array([getattr(row, name) for row in sound if row.exact]) for name in ("learnables", "eer")
+    )
     sizes = [
         partial(plots.learnables_against_depth, {rows[0].model: rows}),
         partial(plots.eer_against_learnables, learnables, eer),
@@ -106,7 +110,9 @@ def write_sweep_report(
     record, trials = run.record(), run.trials()
     rows, numbers = [finished[number] for number in sorted(finished)], {row: n for n, row in finished.items()}
     loaded = [run.load_row(numbers[row]) for row in best_rows(rows, LEADERS)]
-    best, kept = zip(*(each for each in loaded if each and len(each[1].trial_scores)), strict=True)
+    if not (scored := [each for each in loaded if each and len(each[1].trial_scores)]):
+        raise EarsweepError(f"{run.path}: has no row on all pairs yet. Run its `sweep` command again.")
+    best, kept = zip(*scored, strict=True)
     judged, test = judge(best, [scores.trial_scores for scores in kept], trials)
     leaders = [asdict(row) | figures for row, figures in zip(best, judged, strict=True)]
     run.update(leaders=leaders, paired_test=test)

@@ -38,7 +38,7 @@ class Backend:
 def pack_error(backend: Backend) -> float:
     """The largest difference from the twin: short, long and interleaved slices, with tiny and dead ones."""
     worst = 0.0
-    for count, length in ((37, 49), (3, 20_000)):
+    for count, length in ((2700, 49), (7, 20_000)):
         slices = _random(backend, 2, count, length)
         slices[:, 0] = 0
         slices[:, 1] *= 1e-30
@@ -95,7 +95,13 @@ def with_gpu_op(backend: Backend, op: str) -> Backend:
 def choose_backend(device: torch.device) -> Backend:
     """On a GPU, a Triton or CuPy op is used only after it has passed its check on that GPU."""
     if device.type == "cpu":
-        return Backend(device, torch.float32, product=product_blas, sort=sort_numpy)
+        return Backend(
+            device,
+            torch.float32,
+            pack=kernel_op("pack_numba.pack_numba"),
+            product=product_blas,
+            sort=sort_numpy,
+        )
     backend = Backend(device, torch.float16)
     for op, (_, limit) in CHECKS.items():
         if passes(GPU_OPS[op], "torch", partial(_gpu_op_error, backend, op), limit):

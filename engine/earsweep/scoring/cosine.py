@@ -82,4 +82,5 @@ def centre(
     backend: Backend,
 ) -> None:
     """Subtract the set's mean template and scale to unit length, in place."""
-    backend.pack((templates - mean)[:, None], templates)
+    centred = templates.sub_(mean) if templates.dtype == mean.dtype else templates - mean
+    backend.pack(centred[:, None], templates)

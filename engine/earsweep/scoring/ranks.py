@@ -14,7 +14,7 @@ MOST_RANKS = 100
 
 def rank_entries(protocol: Protocol) -> int:
     """The size of the table of best scores; 0 where ranks are not measured."""
-    entries = len(protocol.subjects) * len(np.unique(protocol.subjects))
+    entries = len(protocol.order) * len(np.unique(protocol.subjects[protocol.order]))
     return entries if isinstance(protocol, AllPairs) and entries <= MOST_ENTRIES else 0
 
 

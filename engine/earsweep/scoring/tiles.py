@@ -17,7 +17,7 @@ from earsweep_kernels.product import product_blas, product_torch
 
 # A pair list is covered by small dense products, this many distinct rows by columns at most.
 PATCH_ROWS, PATCH_COLUMNS, PATCH_VALUES = 32, 256, 8192
-# Or by squares of the matrix, where that costs less than gathering: a value takes as long as this many products.
+# Or by squares of the matrix, where that is faster: gathering a value costs as much as this many products.
 SQUARE, GATHER_COST = 1024, 60
 
 
@@ -99,7 +99,8 @@ class BlockTile:
 
 
 def block_tiles(protocol: AllPairs, blocks: list[Block], trials: Trials, backend: Backend) -> list[Tile]:
-    places = np.sort(np.argsort(protocol.order)[trials.pairs], axis=1)  # [T, 2], above the diagonal
+    ranks = np.searchsorted(protocol.population, trials.pairs)
+    places = np.sort(np.argsort(protocol.order)[ranks], axis=1)  # [T, 2], above the diagonal
     strips = defaultdict(list)
     for index, block in enumerate(blocks):
         strips[block.rows].append(index)

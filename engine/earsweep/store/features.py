@@ -86,8 +86,7 @@ class FeatureStore(OutputFolder):
         except _DAMAGE:
             self._create_layer(name, shape, dtype, batch)
             return np.zeros(shape[0], bool)
-        for partial in (self.path / key).glob("*.partial"):
-            partial.unlink()
+        self.remove_partial_chunks(name)
         sound = np.zeros(shape[0], bool)
         for chunk in (self.path / key).glob("c.*"):
             start = int(chunk.name.split(".")[1]) * array.chunks[0]
@@ -98,6 +97,10 @@ class FeatureStore(OutputFolder):
             except _DAMAGE:
                 chunk.unlink()
         return sound
+
+    def remove_partial_chunks(self, name: str = "") -> None:
+        for partial in (self.path / "layers" / name).rglob("*.partial"):
+            partial.unlink()
 
     def _create_layer(self, name: str, shape: Sequence[int], dtype: str, batch: int) -> None:
         # Batches and chunks are powers of two, so a batch writes whole chunks.

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from earsweep.core.limits import beyond
+
 
 def fingerprint(parts: Iterable[object]) -> str:
     """A digest of a sequence of arrays and JSON values."""
@@ -20,9 +22,11 @@ def fingerprint(parts: Iterable[object]) -> str:
     return digest.hexdigest()[:32]
 
 
-def file_fingerprint(path: Path) -> str:
+def file_fingerprint(path: Path, most: int = 2**63) -> str:
     """A digest of the file's bytes, or "" if it cannot be read. The decoder reports why."""
     try:
+        if beyond(path, most):
+            return ""
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()[:32]
     except OSError:

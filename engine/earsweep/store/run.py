@@ -55,8 +55,8 @@ class Row:
 
 
 def best_rows(rows: Iterable[Row], count: int) -> list[Row]:
-    """By EER, then AUC, then depth. Estimates come after exact rows, and flat rows last."""
-    return sorted(rows, key=lambda row: (row.flat, not row.exact, row.eer, -row.auc, row.depth))[:count]
+    """By EER, then AUC, then depth. Flat rows come after the others, and estimates last."""
+    return sorted(rows, key=lambda row: (not row.exact, row.flat, row.eer, -row.auc, row.depth))[:count]
 
 
 @dataclass(frozen=True)

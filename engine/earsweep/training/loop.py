@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from earsweep.core.device import to_device
 from earsweep.core.progress import Advance
 from earsweep.features.network import Network
 from earsweep.training.augment import Augment
@@ -90,7 +91,7 @@ class Trainer:
     def _step(self, batch: Tensor, sampled: Tensor) -> Tensor:
         group, device = self._group, self._device
         own = batch.tensor_split(group.size)[group.rank]
-        images = self._network.normalise(self._augment(self._pixels[own].to(device)))
+        images = self._network.normalise(self._augment(to_device(self._pixels[own], device)))
         with torch.autocast(device.type, torch.float16, enabled=self._half):
             loss = self._model(images, self._labels[own].to(device), sampled.to(device)) * (
                 len(own) / len(batch)

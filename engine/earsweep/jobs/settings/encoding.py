@@ -17,7 +17,7 @@ from earsweep.jobs.settings.parsers import (
     choice,
     switch,
 )
-from earsweep.jobs.settings.shared import OVERWRITE, DeviceSettings, ImageSettings
+from earsweep.jobs.settings.shared import OVERWRITE, ClusterSettings, DeviceSettings, ImageSettings
 
 _OWN_MODULE = "From Python: the modules that the encoder was fitted on."
 
@@ -46,7 +46,7 @@ class FitSettings(ImageSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EmbedSettings(ImageSettings):
+class EmbedSettings(ClusterSettings, ImageSettings):
     """Write one template per image."""
 
     data: Path = setting(as_path, "DATA", "A folder of images, a manifest CSV or one image.", positional=True)

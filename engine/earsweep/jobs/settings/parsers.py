@@ -53,6 +53,13 @@ def choices(*options: str) -> Parser:
     return lambda value: tuple(map(choice(*options), as_names(value)))
 
 
+def as_pattern(value: Any) -> str:
+    try:
+        return re.compile(value).pattern
+    except re.error as error:
+        raise ValueError(f"is no regular expression ({error})") from error
+
+
 def as_share(value: Any) -> float:
     if not 0 <= (share := as_number(value)) < 1:
         raise ValueError("expected a number from 0, below 1")

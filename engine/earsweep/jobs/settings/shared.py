@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from earsweep.core.errors import EarsweepError
 from earsweep.core.memory import parse_bytes
@@ -16,6 +16,7 @@ from earsweep.jobs.settings.parsers import (
     as_model,
     as_names,
     as_path,
+    as_pattern,
     as_ratio,
     as_size,
     as_whole,
@@ -23,6 +24,9 @@ from earsweep.jobs.settings.parsers import (
     conditions,
     switch,
 )
+
+if TYPE_CHECKING:
+    from earsweep.data.samples import Samples
 
 OUT = "Where to write. The same command resumes there."
 OVERWRITE = "Replace what an earlier command left in --out."
@@ -38,6 +42,14 @@ class DataSettings(Settings):
     )
     min_sessions: int | None = setting(as_count, "N", "Keep only subjects with this many sessions.", None)
     strict: bool = setting(switch, "", "Stop at the first unusable file, instead of listing it.", False)
+    subject_pattern: str | None = setting(
+        as_pattern, "REGEX", "Its first group, found in a relative path, is the subject.", None
+    )
+
+    def samples(self, labelled: bool = True) -> "Samples":
+        from earsweep.data.reading import read_samples
+
+        return read_samples(self.data, labelled, self.subject_pattern).where(self.where, self.min_sessions)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,6 +148,14 @@ class HandcraftedSettings(Settings):
     hog_block: int = setting(as_count, "N", "Cells along a HOG block's side.", 2)
     hog_overlap: int = setting(as_whole, "N", "Cells that neighbouring HOG blocks share.", 1)
     sift_keypoints: int = setting(as_size, "N", "The most SIFT keypoints per image.", 200)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterSettings(DeviceSettings):
+    workers: int | None = setting(
+        as_count, "N", "Start N Dask workers here: one per GPU, or sharing the cores.", None
+    )
+    scheduler: str | None = setting(str, "ADDRESS", "Use the workers of this Dask scheduler.", None)
 
 
 @dataclass(frozen=True, kw_only=True)

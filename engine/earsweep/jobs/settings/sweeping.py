@@ -22,6 +22,7 @@ from earsweep.jobs.settings.shared import (
     MODEL,
     OUT,
     OVERWRITE,
+    ClusterSettings,
     DataSettings,
     DeviceSettings,
     HandcraftedSettings,
@@ -40,6 +41,11 @@ from earsweep.scoring.norms import NORMS
 class InspectSettings(ProtocolSettings, DataSettings):
     """Count a set's images, subjects and pairs, and list unusable and duplicate files."""
 
+    sheet: Path | None = setting(
+        as_path, "FILE", "Write a contact sheet, one subject per row, as .jpg or .png.", None
+    )
+    overwrite: bool = setting(switch, "", "Replace that file.", False)
+
 
 @dataclass(frozen=True, kw_only=True)
 class LayersSettings(Settings):
@@ -51,7 +57,7 @@ class LayersSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExtractSettings(OutputSettings, HandcraftedSettings, NetworkSettings, ImageSettings):
+class ExtractSettings(OutputSettings, ClusterSettings, HandcraftedSettings, NetworkSettings, ImageSettings):
     """Write the raw activations of the chosen layers to a Zarr store."""
 
     def __post_init__(self) -> None:
@@ -61,7 +67,9 @@ class ExtractSettings(OutputSettings, HandcraftedSettings, NetworkSettings, Imag
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoreSettings(PageSettings, HandcraftedSettings, ProtocolSettings, RunningSettings, ImageSettings):
+class ScoreSettings(
+    ClusterSettings, PageSettings, HandcraftedSettings, ProtocolSettings, RunningSettings, ImageSettings
+):
     norms: tuple[str, ...] = setting(
         as_norms, "A,B", f"{', '.join(NORMS)}, or all.", ("channel", "spatial-mean")
     )
@@ -78,6 +86,10 @@ class SweepSettings(OutputSettings, NetworkSettings, ScoreSettings):
     data: Path = setting(
         as_path, "DATA", f"{DATA} Or a store from `extract`, or a template file.", positional=True
     )
+    screen: bool = setting(
+        switch, "", "Race the rows on samples, and score only the best on all pairs.", False
+    )
+    keep: int = setting(as_count, "N", "With --screen: finalists for each norm.", 3)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +100,7 @@ class PictureSettings(DataSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SegmentSettings(SegmenterSettings, PictureSettings):
+class SegmentSettings(ClusterSettings, SegmenterSettings, PictureSettings):
     """Write one model-labelled ear mask per image, and a contact sheet."""
 
 

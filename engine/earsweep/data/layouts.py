@@ -1,0 +1,133 @@
+"""Relative paths -> subjects. Where the paths could mean two things, nothing is guessed."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from earsweep.core.errors import EarsweepError
+from earsweep.data import awe, ubipr
+from earsweep.data.samples import Samples, Skipped, as_text
+
+Parts = tuple[str, ...]  # a path below the root
+Rows = dict[Parts, dict[str, str]]  # the cells of each image that has a subject
+
+USE_MANIFEST = (
+    "Give one folder per subject, --subject-pattern, or a manifest CSV with the columns path and subject."
+)
+
+_NUMBERED = re.compile(r"(\d+)_")
+_UERC_SPLIT = re.compile(r"(train|test)[ _]dataset", re.IGNORECASE)
+_NO_SUBJECT = re.compile(
+    r"(train(ing)?|test(ing)?|val(id(ation)?)?|gallery|probes?|raw|processed|left|right|(fe)?male|masks?|images?|"
+    r"session|fold|part)([ _-]?(\d+|set|ears?))?",
+    re.IGNORECASE,
+)
+_MANY = 10  # groups of images in one folder, from which they look like subjects
+
+
+def _by_pattern(root: Path, images: Sequence[Parts], pattern: str) -> Rows:
+    rows, compiled = {}, re.compile(pattern)
+    for parts in images:
+        if found := compiled.search("/".join(parts)):
+            cells = {
+                name.lower(): cell for name, cell in found.groupdict("").items() if name.lower() != "path"
+            }
+            if subject := cells.get("subject", found[1 if compiled.groups else 0]):
+                rows[parts] = cells | {"subject": subject}
+    if not rows:
+        raise EarsweepError(
+            f"{root}: --subject-pattern {pattern} matches no path, such as {'/'.join(images[0])}."
+        )
+    return rows
+
+
+def _flat(root: Path, images: Sequence[Parts], level: int, labelled: bool) -> tuple[str, Rows]:
+    rows = {parts: {"subject": match[1]} for parts in images if (match := _NUMBERED.match(parts[-1]))}
+    if len(rows) == len(images) or not labelled:
+        return "numbered files", rows
+    if level and not rows:
+        return "subject folders", {parts: {"subject": parts[level - 1]} for parts in images}
+    odd = next(parts for parts in images if parts not in rows)
+    raise EarsweepError(
+        f"{root.joinpath(*odd)}: is in no subject's folder, and its name does not start with a subject's "
+        f"number as 001_1.bmp does. {USE_MANIFEST}"
+    )
+
+
+def _doubt(images: Sequence[Parts], level: int) -> str | None:
+    """Why the folders at this level may be parts of a set, and not its subjects."""
+    groups: dict[str, Counter[str]] = defaultdict(Counter)
+    for folder, *below in (parts[level:] for parts in images if len(parts) > level + 1):
+        numbered = _NUMBERED.match(below[-1])
+        groups[folder][below[0] if len(below) > 1 else numbered[1] if numbered else ""] += 1
+    if (
+        2 * len(named := [folder for folder in groups if _NO_SUBJECT.fullmatch(folder)]) >= len(groups)
+        and named
+    ):
+        return f"its folder `{named[0]}` is named like a part of a set, not like a subject"
+    crowded = [
+        f for f, sizes in groups.items() if sum(n > 1 for n in sizes.values()) >= max(_MANY, 2 * len(groups))
+    ]
+    if 2 * len(crowded) >= len(groups) and crowded:
+        return (
+            f"its folder `{crowded[0]}` holds {len(groups[crowded[0]])} groups of images, "
+            f"which look like subjects"
+        )
+    if 2 * sum(len(parts) == level + 1 for parts in images) > len(images):
+        return f"most images lie beside its folder `{next(iter(groups))}`, not in a subject's folder"
+    return None
+
+
+def _detected(root: Path, images: Sequence[Parts], labelled: bool) -> tuple[str, Rows]:
+    # Step through folders that only wrap the set, such as EarVN1.0's `Images`.
+    level = 0
+    while len({parts[level] for parts in images}) == 1 and all(len(parts) > level + 1 for parts in images):
+        level += 1
+
+    if all(ubipr.NAME.fullmatch(parts[-1]) for parts in images):
+        columns = ubipr.ubipr_columns([root.joinpath(*parts) for parts in images])
+        return "UBIPr", {
+            parts: {name: cells[row] for name, cells in columns.items()} for row, parts in enumerate(images)
+        }
+    if all(len(parts) == level + 1 or re.fullmatch(r"subset-\d+", parts[level]) for parts in images):
+        return _flat(root, images, level, labelled)
+    if all(
+        splits := [_UERC_SPLIT.fullmatch(parts[level]) for parts in images]
+    ):  # each numbers its own people
+        names = (split[1].lower() for split in splits if split)
+        return "UERC", {
+            parts: {"subject": f"{name}/{parts[level + 1]}", "split": name}
+            for parts, name in zip(images, names, strict=True)
+            if len(parts) > level + 2
+        }
+    if doubt := _doubt(images, level):
+        if not labelled:
+            return "no subjects", {}
+        raise EarsweepError(
+            f"{root.joinpath(*images[0][:level])}: is ambiguous: {doubt}. "
+            f"Give one of its folders as DATA, or name "
+            f"the subject with --subject-pattern. "
+            f"For these very folders that is '^{'[^/]+/' * level}([^/]+)/'."
+        )
+    return "subject folders", {parts: {"subject": parts[level]} for parts in images if len(parts) > level + 1}
+
+
+def label_images(root: Path, images: Sequence[Parts], labelled: bool, pattern: str | None = None) -> Samples:
+    """Without `labelled`, every image is taken, and one whose subject is unclear gets none."""
+    layout, rows = (
+        ("pattern", _by_pattern(root, images, pattern)) if pattern else _detected(root, images, labelled)
+    )
+    kept = [parts for parts in images if parts in rows or not labelled]
+    files, paths = [root.joinpath(*parts) for parts in kept], [as_text("/".join(parts)) for parts in kept]
+    columns = {
+        name: [as_text(rows.get(parts, {}).get(name, "")) for parts in kept]
+        for name in dict.fromkeys(("subject", *next(iter(rows.values()), {})))
+    }
+    if root.is_dir() and (annotated := awe.awe_columns(files)):
+        layout, columns = "AWE" if layout == "subject folders" else layout, columns | annotated | columns
+    reason = "does not match --subject-pattern" if pattern else "not in a subject's folder"
+    skipped = (
+        Skipped(as_text("/".join(parts)), reason) for parts in images if labelled and parts not in rows
+    )
+    return Samples(root, layout, {"path": paths, **columns}, files, tuple(skipped))

@@ -1,0 +1,123 @@
+"""Score some rows of a sweep: in this process, or on a cluster."""
+
+import logging
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from earsweep.core.device import shrinking
+from earsweep.core.memory import format_bytes
+from earsweep.core.progress import Advance, Progress, ignore
+from earsweep.core.timing import Stopwatch
+from earsweep.data.protocols import Protocol
+from earsweep.data.trials import trial_list
+from earsweep.jobs.inputs import ImageInput, Opened
+from earsweep.jobs.job import Job
+from earsweep.jobs.passes import Passes
+from earsweep.jobs.plan import Plan
+from earsweep.jobs.settings.sweeping import SweepSettings
+from earsweep.jobs.workers import Workers
+from earsweep.store.run import Row, RowScores
+
+log = logging.getLogger(__name__)
+
+Keep = Callable[[int, Row, RowScores], None]
+Finished = list[tuple[int, Row, RowScores]]
+
+
+class Scorer:
+    """A job whose images are decoded."""
+
+    def __init__(self, job: Job, opened: Opened, watch: Stopwatch, protocol: Protocol | None = None) -> None:
+        self.job, self.opened, self.watch = job, opened, watch
+        self.protocol = protocol or job.protocol(opened.samples)
+        self.trials, self.pairs = trial_list(self.protocol), job.affordable(self.protocol)
+
+    def plan(self, numbers: Collection[int], pairs: Protocol | None = None) -> Plan:
+        return self.job.plan(self.job.items(numbers), pairs or self.pairs)
+
+    def work(self, numbers: Collection[int], pairs: Protocol | None = None) -> float:
+        """In the units that `score` advances by."""
+        pairs = pairs or self.pairs
+        return sum(
+            self.job.rates(pairs)
+            .seconds(self.plan(numbers, pairs), pairs.count(True) + pairs.count(False))
+            .values()
+        )
+
+    def score(
+        self, numbers: Collection[int], keep: Keep, advance: Advance, sample: Protocol | None = None
+    ) -> None:
+        """On the run's pairs, or on a `sample` of them."""
+        job, left, pairs = self.job, set(numbers), sample or self.pairs
+        trials = trial_list(sample) if sample else self.trials
+
+        def attempt(budget: int) -> None:
+            job.budget, items = budget, job.items(left)
+            rates = job.rates(pairs)
+            for scored in Passes(
+                job.plan(items, pairs),
+                pairs,
+                trials,
+                self.opened.source,
+                job.backend,
+                self.watch,
+                rates,
+                advance,
+            ):
+                with self.watch.stage("write"):
+                    for number in items[scored.item]:
+                        keep(number, *job.row(number, scored, pairs, exact=pairs is self.protocol))
+                        left.remove(number)
+
+        shrinking(attempt, job.budget, job.budget // 64, "budget, in smaller batches and tiles")
+
+
+def announce(plan: Plan) -> None:
+    if plan.peak > plan.budget:
+        log.warning("What cannot be split crowds the budget: expect %s.", format_bytes(plan.peak))
+    if plan.passes > 1:
+        log.info("%s of memory holds the layers in %d passes.", format_bytes(plan.budget), plan.passes)
+
+
+def _set_up(made: tuple[str, list[str]], settings: SweepSettings, device: torch.device) -> Scorer:
+    job = Job(settings, device)
+    return Scorer(job, job.inputs.open_as(made), Stopwatch(device))
+
+
+def _score_share(scorer: Scorer, numbers: list[int]) -> Finished:
+    finished: Finished = []
+    scorer.score(numbers, lambda *row: finished.append(row), ignore)
+    return finished
+
+
+def _shares(scorer: Scorer, numbers: Collection[int], count: int) -> Iterator[list[int]]:
+    """A step of the plan each, with the largest halved until every worker has one."""
+    items = scorer.job.items(numbers)
+    steps = [list(step.items) for step in scorer.plan(numbers).steps]
+    while len(steps) < count and (several := [step for step in steps if len(step) > 1]):
+        steps.remove(largest := max(several, key=lambda step: sum(item.comparator.width for item in step)))
+        steps += [largest[::2], largest[1::2]]
+    return ([number for item in step for number in items[item]] for step in steps)
+
+
+def score_on(
+    workers: Workers, scorer: Scorer, numbers: Collection[int], keep: Keep, progress: Progress
+) -> None:
+    job, settings = scorer.job, scorer.job.settings
+    if isinstance(job.inputs, ImageInput):
+        settings = job.inputs.aligner.settled(settings)
+    memory = settings.memory or workers.share(job.budget, job.backend.device)
+    job.budget = memory or job.budget
+    shares = {tuple(share): scorer.work(share) for share in _shares(scorer, numbers, workers.count)}
+    setup = partial(_set_up, scorer.opened.made)
+    costly_first = [list(share) for share in sorted(shares, key=lambda share: -shares[share])]
+    with scorer.watch.stage("workers"), progress.task("Sweeping", sum(shares.values())) as advance:
+        for share, finished in workers.map(
+            replace(settings, memory=memory), setup, _score_share, costly_first
+        ):
+            for row in finished:
+                keep(*row)
+            advance(shares[tuple(share)])
