@@ -63,7 +63,8 @@ def test_a_threshold_is_the_lowest_that_keeps_to_its_fmr():
 
 def test_a_class_token_is_left_out_of_the_map():
     weights = pooling(Layer("tokens", "", (17, 8), 1, 0, 0, 1, True, 0), 2)
-    assert (torch.arange(17.0) @ weights).tolist() == [3.5, 5.5, 11.5, 13.5]
+    assert not weights[0].any() and torch.allclose(weights.sum(0), torch.ones(4))
+    assert weights[[1, 4, 13, 16]].argmax(1).tolist() == [0, 1, 2, 3]  # the corners
 
 
 def test_images_beyond_the_sample_count_and_bad_ones_are_listed(ears, tmp_path, monkeypatch):

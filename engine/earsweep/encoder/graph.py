@@ -65,13 +65,18 @@ class Graph(nn.Module):
             part for each in self.branches for part in each(pixels[self.sizes.index(each.model.size)], reduce)
         ]
 
-    def forward(self, *pixels: Tensor) -> Tensor:
-        features = torch.cat(self.parts(self.oriented(*pixels)), 1)
+    def features(self, *pixels: Tensor) -> Tensor:
+        return torch.cat(self.parts(self.oriented(*pixels)), 1)
+
+    def project(self, features: Tensor) -> Tensor:
         return features if self.projection is None else normalize(self.projection(features))
+
+    def forward(self, *pixels: Tensor) -> Tensor:
+        return self.project(self.features(*pixels))
 
 
 def in_batches(work: Callable[..., Tensor], pixels: Sequence[Tensor], device: torch.device) -> Tensor:
-    """`work` on each batch of the images, joined on the CPU."""
+    """`work` on each batch of the images, joined on the device."""
 
     @torch.no_grad()
     def run(batch: int) -> Tensor:
@@ -80,7 +85,7 @@ def in_batches(work: Callable[..., Tensor], pixels: Sequence[Tensor], device: to
             # A lone image runs twice, because a model's `squeeze()` would drop a batch axis of 1.
             filled = (to_device(part, device).expand(max(2, len(part)), -1, -1, -1) for part in parts)
             done.append(work(*filled)[: len(parts[0])])
-        return torch.cat(done).cpu()
+        return torch.cat(done)
 
     # A CPU is fastest while a batch fits its cache.
     return shrinking(run, 128 if device.type == "cuda" else 8, 2, "batch")

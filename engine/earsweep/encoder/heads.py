@@ -6,18 +6,22 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import adaptive_avg_pool2d, normalize
+from torch.nn.functional import normalize
 
 from earsweep.features.layer import Layer
 from earsweep.scoring.cosine import Cosine, as_matrix
 
+BLUR = 0.65  # the deviation of a cell's Gaussian, in cells; overlapping cells forgive a loose crop
+
 
 def pooling(layer: Layer, grid: int) -> Tensor:
-    """[positions, cells]: the mean over each cell of a grid. Class tokens come first, and are left out."""
+    """[positions, cells]: a weighted mean around each cell. Class tokens, at the front, get no weight."""
     positions = layer.values // layer.channels
     side = isqrt(positions)
-    rows = adaptive_avg_pool2d(torch.eye(side)[None], (side, min(grid, side)))[0]
-    return torch.cat([torch.zeros(positions - side**2, rows.shape[1] ** 2), torch.kron(rows, rows)])
+    cells = min(grid, side)
+    gaps = (torch.arange(side)[:, None] + 0.5) * cells / side - (torch.arange(cells) + 0.5)
+    rows = torch.softmax(-0.5 * (gaps / BLUR) ** 2, 0)
+    return torch.cat([torch.zeros(positions - side**2, cells**2), torch.kron(rows, rows)])
 
 
 class Head(nn.Module):

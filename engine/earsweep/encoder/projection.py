@@ -17,7 +17,7 @@ from torch import Tensor
 from earsweep.core.progress import Advance
 from earsweep.evaluation.thresholds import HeldOut, pair_scores, quick_auc
 
-SHRINKAGES, POWERS, LENGTHS = (0.1, 0.3, 0.6, 0.85), (0.0, 0.5, 1.0), (64, 128, 256)
+SHRINKAGES, POWERS, LENGTHS = (0.05, 0.15, 0.4, 0.8), (0.25, 0.5, 1.0), (64, 128, 256)
 MOST_HELD = 2048  # images of each fold that are kept to measure on
 
 

@@ -94,12 +94,10 @@ class Embedding:
 
     def _encoded(self, part: Part) -> TemplateFile:
         samples, pixels, fallbacks = part
-        with self.watch.stage("encode"):
-            values = (
-                in_batches(self.encoder.graph, pixels, self._device)
-                if pixels
-                else torch.empty(0, self.encoder.record["values"])
-            )
+        graph, values = self.encoder.graph, torch.empty(0, self.encoder.record["values"])
+        if pixels:
+            with self.watch.stage("encode"):  # the projection is large, so it is read once for the whole part
+                values = graph.project(in_batches(graph.features, pixels, self._device)).cpu()
         about = {"skipped": samples.skipped, "fallbacks": fallbacks}
         return TemplateFile(
             _stored(values, self._settings.dtype, self.scale),
