@@ -1,5 +1,7 @@
 """The CPU form of `pack.pack_torch`: one read for the lengths, and one from the cache to scale."""
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 import torch
 from numba import njit
@@ -50,14 +52,37 @@ def _interleaved(source: np.ndarray, out: np.ndarray) -> None:  # [L, S] -> [S, 
                 values[index] = values[index] * root * root
 
 
+@njit(nogil=True, cache=True)
+def _across(source: np.ndarray, out: np.ndarray) -> None:  # [L, S] both
+    length, count = source.shape
+    squares, roots = np.zeros(count), np.empty(count, np.float32)
+    for index in range(length):
+        for column in range(count):
+            squares[column] += np.float64(source[index, column]) * np.float64(source[index, column])
+    for column in range(count):
+        roots[column] = _root_scale(squares[column])
+    for index in range(length):
+        for column in range(count):
+            out[index, column] = source[index, column] * roots[column] * roots[column]
+
+
+def _each(kernel: Callable[..., None], source: Tensor, out: Tensor, shape: Sequence[int]) -> None:
+    values, target = source.numpy(), out.numpy()
+    parts = np.array_split(np.arange(len(out)), torch.get_num_threads())
+    in_threads(lambda rows: [kernel(values[row], target[row].reshape(shape)) for row in rows], parts)
+
+
+def pack_across(slices: Tensor, out: Tensor) -> None:
+    """As `pack_torch`, but out[b, l * S + s]. Interleaved slices then need not be turned round."""
+    check_pack(slices, out)
+    source = slices.mT.float().contiguous()
+    _each(_across, source, out, source.shape[1:])
+
+
 def pack_numba(slices: Tensor, out: Tensor) -> None:
     check_pack(slices, out)
     dense = slices[0].is_contiguous()
     suited = (dense or slices[0].T.is_contiguous()) and slices.dtype == out.dtype == torch.float32
     if not suited or slices.numel() < LEAST_VALUES:
         return pack_torch(slices, out)
-    kernel, source = (_dense, slices.numpy()) if dense else (_interleaved, slices.mT.numpy())
-    target, parts = out.numpy(), np.array_split(np.arange(len(out)), torch.get_num_threads())
-    in_threads(
-        lambda rows: [kernel(source[row], target[row].reshape(slices.shape[1:])) for row in rows], parts
-    )
+    _each(_dense if dense else _interleaved, slices if dense else slices.mT, out, slices.shape[1:])

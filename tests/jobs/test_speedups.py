@@ -113,3 +113,7 @@ def test_the_cpu_pack_matches_its_twin(monkeypatch):
         pack_numba.pack_numba(arranged, ours)
         pack_torch(arranged, twin)
         torch.testing.assert_close(ours, twin, equal_nan=True)
+        pack_numba.pack_across(arranged, ours)
+        torch.testing.assert_close(
+            ours.unflatten(1, arranged.shape[:0:-1]).mT.flatten(1), twin, equal_nan=True
+        )

@@ -23,7 +23,7 @@ from earsweep.jobs.cost import Rates
 from earsweep.jobs.feeder import Feeder
 from earsweep.jobs.plan import Item, Plan, Step
 from earsweep.scoring.backend import Backend
-from earsweep.scoring.cosine import centre
+from earsweep.scoring.cosine import Cosine, centre
 from earsweep.scoring.grid import aligned, places_of
 from earsweep.scoring.ranks import Ranks, rank_entries
 from earsweep.scoring.reducers import Reducer, Tally, TrialScores
@@ -64,6 +64,8 @@ class Passes:
     ) -> None:
         self._plan, self._protocol, self._trials = plan, protocol, trials
         self._feeder = Feeder(source, plan, protocol.population, backend.device, watch)
+        self._buffer: Tensor | None = None
+        self._whole_step = False
         self._pairs = protocol.count(True) + protocol.count(False)
         self._backend, self._watch, self._rates, self._advance = backend, watch, rates, advance
         self._tiles: Sequence[Tile] = (
@@ -89,6 +91,8 @@ class Passes:
     def _items(self) -> Iterator[tuple[list[Item], Iterator[tuple[Tile, Tensor]]]]:
         """Groups of items that have the same scores, each with its tiles."""
         for step in self._plan.steps:
+            self._whole_step = step.columns is None
+            self._buffer = self._buffer if self._whole_step else None
             self._feeder.move_to(step.start)
             means = self._means(step.items) if step.mean_images else {}
             if step.columns is not None:
@@ -153,15 +157,25 @@ class Passes:
             for batch in batches:
                 centre(batch, mean, self._backend)
 
+    def _memory(self, size: int) -> Tensor:
+        """Whole templates reuse one buffer, since fresh pages cost more than filling them does."""
+        backend, whole = self._backend, [step.held for step in self._plan.steps if step.columns is None]
+        if not self._whole_step:
+            return torch.empty(size, dtype=backend.dtype, device=backend.device)
+        if self._buffer is None:
+            self._buffer = torch.empty(
+                max(whole) // backend.dtype.itemsize, dtype=backend.dtype, device=backend.device
+            )
+        return self._buffer[:size]
+
     def capture(
         self, columns: dict[Item, range], places: np.ndarray, means: Mapping[Item, Tensor]
     ) -> dict[Item, Templates]:
         """One pass over the images at `places`, which keeps the given columns of each item's templates."""
-        backend, values = self._backend, {}
-        for item, span in columns.items():
-            values[item] = torch.empty(
-                len(places), aligned(len(span)), dtype=backend.dtype, device=backend.device
-            )
+        backend, values, packers = self._backend, {}, dict[Item, Backend]()
+        sizes = [len(places) * aligned(len(span)) for span in columns.values()]
+        for (item, span), memory in zip(columns.items(), self._memory(sum(sizes)).split(sizes), strict=True):
+            values[item] = memory.view(len(places), -1)
             values[item][:, len(span) :].zero_()
 
         # Images run in sample order, which is how a store lies on disk; `rows` is where each one belongs.
@@ -176,7 +190,11 @@ class Passes:
                 centre(whole := self._whole(item, activations, channel_axis), means[item], backend)
                 out.copy_(whole[:, span.start : span.stop])
             else:
-                item.comparator.write_templates(activations, channel_axis, span, out, backend)
+                if not start and isinstance(item.comparator, Cosine) and len(span) == item.comparator.width:
+                    packers[item] = item.comparator.fastest(activations, channel_axis, backend)
+                item.comparator.write_templates(
+                    activations, channel_axis, span, out, packers.get(item, backend)
+                )
             if scattered is not None:
                 target.index_copy_(0, scattered[start:stop], out)
 

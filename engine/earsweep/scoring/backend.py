@@ -25,6 +25,7 @@ class Backend:
     pack: Callable[[Tensor, Tensor], None] = pack_torch
     product: Callable[[Tensor, Tensor, Tensor, bool], None] = product_torch
     sort: Callable[[Tensor], None] = sort_torch
+    pack_across: Callable[[Tensor, Tensor], None] | None = None  # where turning slices round is slow
     pairwise: Callable[[Tensor, Tensor, np.ndarray], Tensor] | None = None  # where each pair is costly
 
     @property
@@ -99,6 +100,7 @@ def choose_backend(device: torch.device) -> Backend:
             device,
             torch.float32,
             pack=kernel_op("pack_numba.pack_numba"),
+            pack_across=kernel_op("pack_numba.pack_across"),
             product=product_blas,
             sort=sort_numpy,
         )

@@ -1,6 +1,6 @@
 """The cosine comparator: under each of the five norms, a score is one inner product."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -8,6 +8,8 @@ from torch import Tensor
 from earsweep.features.layer import Layer
 from earsweep.scoring.backend import Backend
 from earsweep_kernels.pack import unit_slices
+
+LEAST_ACROSS = 4096  # values; a smaller template is not worth compiled code
 
 
 def as_matrix(activations: Tensor, channel_axis: int) -> Tensor:  # [B, *shape] -> [B, channels, positions]
@@ -53,6 +55,12 @@ class Cosine:
 
     def templates(self, activations: Tensor, channel_axis: int) -> Tensor:  # [B, width] fp32
         return unit_slices(self._slices(activations, channel_axis)).flatten(1)
+
+    def fastest(self, activations: Tensor, channel_axis: int, backend: Backend) -> Backend:
+        """For a pass that keeps whole templates. Any order of the columns then gives the same scores."""
+        interleaved = self.count > 1 and self._slices(activations, channel_axis).stride(2) != 1
+        worthwhile = interleaved and self.width >= LEAST_ACROSS
+        return replace(backend, pack=backend.pack_across) if worthwhile and backend.pack_across else backend
 
     def write_templates(
         self,

@@ -1,0 +1,119 @@
+"""Time each stage against its peers in the same run, and print JSON. A peer that is absent is left out.
+
+Install the peers in an environment of their own: docs/performance.md says how.
+"""
+
+import argparse
+import json
+from collections.abc import Callable
+from importlib.util import find_spec
+
+import numpy as np
+import timm
+import torch
+
+from earsweep.core.device import hardware
+from earsweep.core.timing import best_seconds
+from earsweep.data.protocols import AllPairs
+from earsweep.evaluation.figures import count_scores
+from earsweep.evaluation.roc import roc
+from earsweep.features.capture import TracedNetwork
+from earsweep.features.models import load_network
+from earsweep.jobs.templates import score_templates
+
+CPU = torch.device("cpu")
+Work = dict[str, Callable[[], object]]
+
+
+def extraction() -> Work:
+    """Every layer of ResNet-18 for 128 images at 112 px, each batch kept as tensors."""
+    pixels = torch.randint(256, (128, 112, 112, 3), dtype=torch.uint8)
+    traced, model = TracedNetwork(load_network("resnet18", 112, True)), timm.create_model("resnet18").eval()
+    source, layers = traced.source(pixels, CPU, "fp32"), [layer for layer in traced.layers if layer.listed]
+    batches = traced.network.normalise(pixels).contiguous().split(32)
+
+    def ours() -> None:
+        for rows in np.arange(128).reshape(-1, 32):
+            kept: list[torch.Tensor] = []
+            source.feed(layers, rows, 0, lambda layer, start, values, kept=kept: kept.append(values.clone()))
+
+    def each(extract: Callable[[torch.Tensor], object]) -> Callable[[], None]:
+        def run() -> None:
+            for batch in batches:
+                extract(batch)
+
+        return run
+
+    from torchvision.models.feature_extraction import create_feature_extractor, get_graph_node_names
+
+    # Otherwise its in-place activations overwrite what the extractor returns.
+    for module in model.modules():
+        if hasattr(module, "inplace"):
+            module.inplace = False
+    work = {
+        "earsweep": ours,
+        "torchvision": each(create_feature_extractor(model, get_graph_node_names(model)[1])),
+    }
+    if find_spec("torchlens"):
+        import torchlens
+
+        log = getattr(torchlens, "trace", None) or torchlens.log_forward_pass
+        work["torchlens"] = each(lambda batch: log(model, batch))
+    return work
+
+
+def all_pairs() -> Work:
+    """4,096 templates of 8,192 values. earsweep also tallies its scores; FAISS only computes them."""
+    templates = np.random.default_rng(0).standard_normal((4096, 8192), np.float32) / 90
+    work: Work = {"earsweep": lambda: score_templates(templates, AllPairs(np.arange(4096) // 20), CPU)}
+    if find_spec("faiss"):
+        import faiss
+
+        work["faiss"] = lambda: faiss.pairwise_distances(templates, templates, faiss.METRIC_INNER_PRODUCT)
+    return work
+
+
+def eer(count: int) -> Work:
+    """EarVN1.0's share of genuine scores, in float64 for all."""
+    random = np.random.default_rng(0)
+    genuine, impostor = random.normal(1.5, 1, count // 160), random.normal(0, 1, count - count // 160)
+    work: Work = {"earsweep": lambda: roc(count_scores(genuine, [impostor])).eer}
+    if find_spec("bob"):
+        from bob import measure
+
+        measure.eer(impostor[:100], genuine[:100])  # it compiles on its first call
+        work["bob.measure"] = lambda: measure.eer(impostor, genuine)
+    if find_spec("pyeer"):
+        from pyeer.eer_stats import calculate_roc, get_eer_values
+
+        work["pyeer"] = lambda: get_eer_values(*calculate_roc(genuine, impostor)[1:])[-1]
+    return work
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--scores", type=int, default=50_000_000)
+    count = parser.parse_args().scores
+    print(json.dumps({"hardware": hardware(CPU)}))
+    for stage, make, repeats in (
+        ("extraction", extraction, 5),
+        ("all pairs", all_pairs, 3),
+        ("eer", lambda: eer(count), 1),
+    ):
+        seconds, answers = {}, []
+        for name, work in make().items():
+            with torch.no_grad():
+                seconds[name] = best_seconds(
+                    lambda work=work, answers=answers: answers.append(work()), CPU, repeats
+                )
+            line = {
+                "stage": stage,
+                "by": name,
+                "seconds": seconds[name],
+                "ratio": seconds[name] / seconds["earsweep"],
+            }
+            print(json.dumps(line | ({"eer": float(answers[-1])} if stage == "eer" else {})), flush=True)
+
+
+if __name__ == "__main__":
+    main()
