@@ -1,6 +1,6 @@
 """Time a full sweep against its limit: the bare forward pass plus the bare symmetric products. Prints JSON.
 
-The job is every layer of ResNet-18 at 112 px under `channel`, oriented and centred. It then runs with --screen.
+The job is every layer of ResNet-18 at 112 px under `channel`, oriented and centred; then with --screen.
 """
 
 import argparse

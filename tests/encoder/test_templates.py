@@ -1,9 +1,7 @@
 import json
 import shutil
 
-import faiss
 import numpy as np
-import onnxruntime
 import pytest
 from PIL import Image, ImageOps
 
@@ -85,6 +83,7 @@ def test_embedding_resumes_and_never_replaces_other_work(make, encoder, ears, tm
 
 
 def test_match_agrees_with_faiss_and_can_say_unknown(make, encoder, tmp_path, monkeypatch):
+    faiss = pytest.importorskip("faiss")
     monkeypatch.setattr(match, "GALLERY_AT_ONCE", 7)
     gallery, probes = make("g.npz", where=[f"subject=00{n}" for n in range(1, 7)]), make("p.zarr")
     found = json.loads(
@@ -156,6 +155,7 @@ def test_a_changed_encoder_is_refused_and_names_no_code(make, encoder, tmp_path)
 
 
 def test_onnx_gives_our_templates_with_the_orientation_inside(own_ears, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
     encoder = earsweep.fit(own_ears, out=tmp_path / "e", **SMALL_FIT | {"orient": "auto", "size": 112}).out
     for file in sorted(own_ears.glob("*/*"))[:3]:
         ImageOps.mirror(Image.open(file)).save(own_ears / "004" / f"mirrored {file.stem}.png")

@@ -69,6 +69,8 @@ def test_one_run_fuses_its_own_rows_within_a_limit(runs, tmp_path):
     assert joined.layers.startswith(result.top[0].layers + "+lbp")
     with pytest.raises(EarsweepError, match="the smallest combination has 9,536"):
         earsweep.fuse(runs[0], max_learnables=100, out=tmp_path / "none")
+    with pytest.raises(EarsweepError, match="holds an earsweep run"):
+        earsweep.fuse(runs[0], out=runs[0], overwrite=True)
     with pytest.raises(EarsweepError, match="nothing to fuse"):
         earsweep.fuse(runs[2], out=tmp_path / "none")
 

@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from earsweep.alignment.orient import Orienter
+from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.encoder.folder import EncoderFolder
 from earsweep.encoder.graph import Branch, Graph
@@ -31,6 +32,8 @@ def _checkpoint_graph(settings: ExportSettings) -> tuple[Graph, Preparation, dic
 
 
 def export(settings: ExportSettings, progress: Progress) -> ExportResult:
+    if settings.out.suffix.lower() != ".onnx":
+        raise EarsweepError(f"--out {settings.out}: expected a name that ends in .onnx.")
     require_absent(settings.out, settings.overwrite)
     if settings.encoder.is_file():
         graph, made, facts = _checkpoint_graph(settings)

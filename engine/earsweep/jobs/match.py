@@ -77,6 +77,8 @@ def match(settings: MatchSettings, progress: Progress) -> list[Match]:
     gallery, probes = read_templates(settings.gallery), read_templates(settings.probes)
     _require_alike(gallery, probes, settings)
     if settings.out:
+        if settings.out.suffix.lower() != ".csv":
+            raise EarsweepError(f"--out {settings.out}: expected a name that ends in .csv.")
         require_absent(settings.out, settings.overwrite)
     threshold, matches = _threshold(gallery, settings), []
     with using(settings.device) as device, progress.task("Matching", len(probes.paths)) as advance:

@@ -102,10 +102,8 @@ class Passes:
             held = self.capture({item: range(item.comparator.width) for item in step.items}, everyone, means)
             for items in _alike(held):
                 for twin in items[1:]:
-                    self._advance(
-                        self._pairs
-                        * (self._rates.tally + self._rates.product_seconds(1, held.pop(twin).values.shape[1]))
-                    )
+                    spared = self._rates.product_seconds(self._pairs, held.pop(twin).values.shape[1])
+                    self._advance(spared + self._rates.tally * self._pairs)
                 if items[0].comparator.centred and not means:
                     self._centre(held[items[0]].values)
                 yield items, self.streamed_tiles(held.pop(items[0]))

@@ -55,9 +55,8 @@ def _run(
     job: Job, protocol: Protocol, run: RunFolder, earlier: Record, watch: Stopwatch, progress: Progress
 ) -> SweepResult:
     settings, everything = job.settings, range(len(job.rows))
-    job.plan(
-        job.items(everything), job.affordable(protocol)
-    )  # too small a budget shows before --overwrite clears
+    # Too small a budget shows now, before --overwrite clears anything.
+    job.plan(job.items(everything), job.affordable(protocol))
     with watch.stage("decode"):
         opened = job.inputs.open(progress, earlier)
     samples = opened.samples

@@ -56,6 +56,8 @@ def require_absent(path: Path, overwrite: bool) -> None:
     """For an output that is one file or one Zarr group."""
     if path.is_dir() and not (path / "zarr.json").exists():
         raise EarsweepError(f"{path}: is a folder of yours. Choose another --out.")
+    if (path / "layers").is_dir():
+        raise EarsweepError(f"{path}: is a feature store. Choose another --out.")
     if path.exists() and not overwrite:
         raise EarsweepError(f"{path}: exists. Choose another --out, or add --overwrite.")
 

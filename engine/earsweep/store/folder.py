@@ -48,16 +48,20 @@ class OutputFolder:
     def _unwrap(self, stored: Record) -> Record:
         return stored
 
-    def find_record(self) -> Record | None:
-        """The record, or None if there is no sound marker of this format."""
+    def _marked(self) -> tuple[str, int, Record] | None:
+        """The format, the version and the record in the marker file, if it is sound."""
         try:
             record = self._unwrap(json.loads((self.path / self.marker).read_bytes()))
-            ours, version = record["format"] == self.format, int(record["format_version"])
+            return str(record["format"]), int(record["format_version"]), record
         except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
             return None
-        if ours:
-            require_readable(self.path, version, self.version)
-        return record if ours else None
+
+    def find_record(self) -> Record | None:
+        """The record, or None if there is no sound marker of this format."""
+        if (marked := self._marked()) is None or marked[0] != self.format:
+            return None
+        require_readable(self.path, marked[1], self.version)
+        return marked[2]
 
     def record(self) -> Record:
         record = self.find_record()
@@ -85,6 +89,10 @@ class OutputFolder:
         folders = [name for name in self.contents if (self.path / name).is_dir()]
         if folders and not (self.path / self.marker).exists():  # not even --overwrite may take those
             raise EarsweepError(f"{self.path}: holds a folder `{folders[0]}` of yours. Choose another --out.")
+        if (marked := self._marked()) and marked[0] != self.format:  # it may be this command's own input
+            raise EarsweepError(
+                f"{self.path}: holds an {marked[0]}, not an {self.format}. Choose another --out."
+            )
         if overwrite:
             return False
         remedy = "Choose another --out, or add --overwrite to start afresh."

@@ -1,0 +1,62 @@
+"""Write an archive of every stored format as this release makes it, from synthetic ears and tiny networks.
+
+python -m tests.formats.make tests/formats/NAME.tar.xz
+"""
+
+import contextlib
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+import torch
+
+import earsweep
+from earsweep.alignment.compact import Compact, CompactNet
+from earsweep.data.synthetic import write_ears
+from earsweep.features.blueprints import build
+from earsweep.features.checkpoint import HALF, save_checkpoint
+from earsweep.features.network import Network
+
+
+def write_everything():
+    torch.manual_seed(0)
+    write_ears(Path("ears"), 6, 3)
+    blueprint = {
+        "library": "vit",
+        "options": {"width": 8, "depth": 1, "size": 16, "patch": 8, "embedding": 8},
+    }
+    save_checkpoint(Path("start.pt"), Network("tiny", build(blueprint), 16, HALF, HALF, blueprint=blueprint))
+    earsweep.train("ears", arch="start.pt", epochs=2, out="training")
+    job = {"model": "training/model.pt", "layers": "norm,embedding"}
+    earsweep.extract("ears", **job, out="store.zarr")
+    earsweep.sweep("ears", **job, no_pictures=True, out="run")
+    earsweep.fuse("run", out="fusion")
+    earsweep.scores("run", out="scores.zarr")
+    earsweep.fit("ears", **job, orient="none", out="encoder")
+    for suffix in ("npz", "zarr", "parquet", "mat"):
+        earsweep.embed("ears", encoder="encoder", out=f"templates.{suffix}")
+
+    net = CompactNet(pretrained=False).requires_grad_(False)
+    for weights in net.parameters():
+        weights.fill_(0.001)  # constant, so that megabytes pack into nothing
+    Compact(net, torch.device("cpu")).save(Path("segmenter.safetensors"))
+    earsweep.segment("ears", segmenter="segmenter.safetensors", out="masks")
+
+
+def wanted(entry):
+    entry.uid = entry.gid = entry.mtime = 0
+    entry.uname = entry.gname = ""
+    return (
+        None if Path(entry.name).name in ("figures", "tables", "report.html", "contact-sheet.jpg") else entry
+    )
+
+
+if __name__ == "__main__":
+    with (
+        tarfile.open(sys.argv[1], "x:xz") as archive,
+        tempfile.TemporaryDirectory() as scratch,
+        contextlib.chdir(scratch),
+    ):
+        write_everything()
+        archive.add(".", filter=wanted)

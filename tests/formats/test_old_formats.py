@@ -1,0 +1,67 @@
+"""Every archive here must open, whole, in every later release."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import zarr
+
+import earsweep
+from earsweep.features.checkpoint import read_checkpoint
+from earsweep.store.templates import read_templates
+from tests.support import figures, load, read_csv
+
+JOB = {"model": "training/model.pt", "layers": "norm,embedding"}
+
+
+@pytest.fixture(
+    autouse=True, params=sorted(Path(__file__).parent.glob("*.tar.xz")), ids=lambda path: path.name
+)
+def _unpacked(request, tmp_path, monkeypatch):
+    with tarfile.open(request.param) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+
+
+def test_a_run_a_store_and_a_checkpoint_give_their_figures():
+    saved = [(float(line["eer"]), float(line["auc"])) for line in read_csv("run/results.csv")]
+    resumed = earsweep.sweep("ears", **JOB, out="run")
+    assert resumed.rows_reused == len(saved) == 4
+    for result in (resumed, earsweep.sweep("store.zarr", out="a"), earsweep.sweep("ears", **JOB, out="b")):
+        np.testing.assert_allclose(figures(result), saved, atol=0.01)
+    assert earsweep.extract("ears", **JOB, out="store.zarr").images_reused == 18
+
+
+def test_a_fusion_and_a_score_matrix_open():
+    record = json.loads(Path("fusion/run.json").read_text())
+    assert earsweep.fuse("run", out="fusion").eer_nested == record["eer_nested"]
+    assert f"{record['eer_nested']:.2%}" in earsweep.report("fusion").read_text()
+    old, new = (
+        zarr.open_group(path)["scores"][:] for path in ("scores.zarr", earsweep.scores("run", out="new.zarr"))
+    )
+    np.testing.assert_array_equal(old, new)
+
+
+@pytest.mark.parametrize("suffix", ["npz", "zarr", "parquet", "mat"])
+def test_an_encoder_gives_the_templates_that_it_gave(suffix):
+    old = Path(f"templates.{suffix}")
+    new = earsweep.embed("ears", encoder="encoder", out="new.npz").out
+    np.testing.assert_allclose(read_templates(new).floats(), read_templates(old).floats(), atol=0.01)
+    assert all(found.candidates[0].path == found.probe for found in earsweep.match(old, new, threshold=0.9))
+
+
+def test_a_training_resumes():
+    before = read_checkpoint(Path("training/last.pt"))["history"]
+    Path("training/run.json").write_text(
+        Path("training/run.json").read_text().replace('"complete": true', '"complete": false')
+    )
+    (trained,) = earsweep.train("ears", arch="start.pt", epochs=2, out="training").trainings
+    assert trained.auc == max(entry["auc"] for entry in before)
+
+
+def test_a_segmenter_and_its_masks_open():
+    assert earsweep.segment("ears", segmenter="segmenter.safetensors", out="masks").images_reused == 18
+    earsweep.segment("ears", segmenter="segmenter.safetensors", out="new")
+    np.testing.assert_array_equal(load("masks/002/1.png"), load("new/002/1.png"))
