@@ -77,7 +77,7 @@ def test_public_score_sets(name, eer, auc):
     [
         "score,genuine\n0.9,1\n0.4,1\n0.5,0\n0.1,0\n",
         "\ufeffRun 3\n\nGenuine;Score\r\nTRUE;0,9\r\nTRUE;0,4\r\n;\r\nFALSE;0,5\r\nFALSE;0,1\r\n",
-        "probe_subject_id,bio_ref_subject_id,score\n1,1,0.9\n01,01,0.4\n1,01,0.5\n1,2,0.1\n",
+        "probe_subject_id,bio_ref_subject_id,score\nA B,A\xa0B,0.9\n01,01,0.4\n1,01,0.5\n1,2,0.1\n",
         "# bob.measure\n1 0.9\n1 0.4\n-1 0.5\n-1 0.1\n",
     ],
 )

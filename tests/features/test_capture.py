@@ -211,6 +211,7 @@ def test_activations_arrive_on_a_fake_gpu_wherever_the_pixels_lie(home, precisio
         return module
 
     monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)  # fake tensors cannot be pinned
     traced, gpu, seen = Traced(TinyNet(), 24), torch.device("cuda:0"), []
     with FakeTensorMode():
         monkeypatch.setattr(nn.Module, "_apply", convert)

@@ -3,13 +3,14 @@
 import logging
 import re
 from dataclasses import dataclass
+from functools import cache
 from math import isfinite
 from pathlib import Path
 
 import numpy as np
 
 from earsweep.core.errors import EarsweepError
-from earsweep.data.table import HEADER_WITHIN, find_columns, read_table, read_text
+from earsweep.data.table import HEADER_WITHIN, clean_label, find_columns, read_table, read_text
 
 log = logging.getLogger(__name__)
 
@@ -105,11 +106,12 @@ def read_score_table(path: Path) -> Scores:
                 "Add the header, or give two lists as --genuine and --impostor."
             )
         rows = [(number, {"genuine": label, "score": score}) for number, (label, score) in lines]
+    subject = cache(clean_label)
     values, labels, people, numbers = [], [], [], dict[str, int]()
     for line, row in rows if columns is None else read_table(path, ("score", *columns)):
         values.append(_score(row["score"], path, line))
         if columns and len(columns) == 2:
-            people.append([numbers.setdefault(row[name], len(numbers)) for name in columns])
+            people.append([numbers.setdefault(subject(row[name]), len(numbers)) for name in columns])
             labels.append(people[-1][0] == people[-1][1])
         else:
             labels.append(_label(row["genuine"], path, line))

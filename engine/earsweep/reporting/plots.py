@@ -141,7 +141,8 @@ def det_curves(curves: Curves, axes: Axes) -> None:
         lowest = np.minimum(lowest, [rate[rate > 0].min() for rate in rates])
     for axis, low in zip((axes.xaxis, axes.yaxis), np.maximum(lowest, [1e-5, 1e-4]), strict=True):
         ticks = _DET_TICKS[100 * low <= _DET_TICKS]
-        axis.set_ticks(ndtri(ticks / 100), [f"{tick:g}" for tick in ticks])
+        crowded = 0.01 if len(ticks) == len(_DET_TICKS) else None  # its label would touch the next
+        axis.set_ticks(ndtri(ticks / 100), ["" if tick == crowded else f"{tick:g}" for tick in ticks])
     low, high = ndtri(np.maximum(lowest, [1e-5, 1e-4])), ndtri(0.995)
     axes.axline((0, 0), slope=1, c="#b8b8b8", lw=0.8)
     axes.set(xlabel="FMR (%)", ylabel="FNMR (%)", xlim=(low[0], high), ylim=(low[1], high), title="DET")

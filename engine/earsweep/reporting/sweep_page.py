@@ -72,9 +72,7 @@ def _verdict(test: Mapping[str, Any] | None) -> list[str]:
 
 def _depth_section(rows: Sequence[Row]) -> Section:
     sound = [row for row in rows if not row.flat]
-    learnables, eer = (
-        np.array([getattr(row, name) for row in sound if row.exact]) for name in ("learnables", "eer")
-    )
+    learnables, eer = (np.array([getattr(row, name) for row in sound]) for name in ("learnables", "eer"))
     sizes = [
         partial(plots.learnables_against_depth, {rows[0].model: rows}),
         partial(plots.eer_against_learnables, learnables, eer),
@@ -83,6 +81,8 @@ def _depth_section(rows: Sequence[Row]) -> Section:
         Plot("eer-against-depth", [partial(plots.eer_against_depth, rows)]),
         Plot("learnables", sizes),
     ]
+    if not all(row.exact for row in sound):
+        parts.append("The front of EER against learnables includes the estimates.")
     if len(sound) < len(rows):
         parts.append("Flat rows are left out of the plots: their scores differ by no more than rounding.")
     return Section("Depth and size", parts)
