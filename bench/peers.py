@@ -15,6 +15,7 @@ import torch
 from earsweep.core.device import hardware
 from earsweep.core.timing import best_seconds
 from earsweep.data.protocols import AllPairs
+from earsweep.evaluation.crossing import exact_eer
 from earsweep.evaluation.figures import count_scores
 from earsweep.evaluation.roc import roc
 from earsweep.features.capture import TracedNetwork
@@ -63,13 +64,14 @@ def extraction() -> Work:
 
 
 def all_pairs() -> Work:
-    """4,096 templates of 8,192 values. earsweep also tallies its scores; FAISS only computes them."""
+    """4,096 templates of 8,192 values. earsweep also tallies its scores; FAISS keeps two per row."""
     templates = np.random.default_rng(0).standard_normal((4096, 8192), np.float32) / 90
     work: Work = {"earsweep": lambda: score_templates(templates, AllPairs(np.arange(4096) // 20), CPU)}
+    work["numpy"] = lambda: templates @ templates.T
     if find_spec("faiss"):
         import faiss
 
-        work["faiss"] = lambda: faiss.pairwise_distances(templates, templates, faiss.METRIC_INNER_PRODUCT)
+        work["faiss"] = lambda: faiss.knn(templates, templates, 2, faiss.METRIC_INNER_PRODUCT)
     return work
 
 
@@ -77,7 +79,10 @@ def eer(count: int) -> Work:
     """EarVN1.0's share of genuine scores, in float64 for all."""
     random = np.random.default_rng(0)
     genuine, impostor = random.normal(1.5, 1, count // 160), random.normal(0, 1, count - count // 160)
-    work: Work = {"earsweep": lambda: roc(count_scores(genuine, [impostor])).eer}
+    work: Work = {
+        "earsweep": lambda: exact_eer(genuine, impostor),
+        "earsweep, with the AUC and the ROC": lambda: roc(count_scores(genuine, [impostor])).eer,
+    }
     if find_spec("bob"):
         from bob import measure
 
@@ -93,15 +98,16 @@ def eer(count: int) -> Work:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scores", type=int, default=50_000_000)
-    count = parser.parse_args().scores
+    parser.add_argument("--without", nargs="*", default=[], help="peers to leave out; pyeer takes minutes")
+    args = parser.parse_args()
     print(json.dumps({"hardware": hardware(CPU)}))
     for stage, make, repeats in (
         ("extraction", extraction, 5),
         ("all pairs", all_pairs, 3),
-        ("eer", lambda: eer(count), 1),
+        ("eer", lambda: eer(args.scores), 1),
     ):
         seconds, answers = {}, []
-        for name, work in make().items():
+        for name, work in (entry for entry in make().items() if entry[0] not in args.without):
             with torch.no_grad():
                 seconds[name] = best_seconds(
                     lambda work=work, answers=answers: answers.append(work()), CPU, repeats

@@ -7,6 +7,7 @@ from sklearn.metrics import roc_curve
 import earsweep
 from bench.intervals import simulated_set
 from earsweep import EarsweepError
+from earsweep.evaluation import crossing
 from earsweep.evaluation.figures import all_figures
 from earsweep.evaluation.intervals import Bootstrap, paired_test
 from tests.support import REFERENCE, plain_figures
@@ -139,3 +140,15 @@ def test_the_paired_test_tells_a_better_row_and_seldom_an_equal_one():
         better.append(paired_test(eer[1] - eer[0], moves[1] - moves[0])["p"] < 0.05)
         equal.append(paired_test(eer[2] - eer[1], moves[2] - moves[1])["p"] < 0.05)
     assert all(better) and sum(equal) <= 3
+
+
+@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("sample", [3, 2**17])  # three scores mislead, and all scores do not
+def test_the_eer_alone_is_exact(seed, sample, monkeypatch):
+    monkeypatch.setattr(crossing, "SAMPLE", sample)
+    genuine, scores = drawn(seed)
+    assert crossing.exact_eer(scores[genuine], scores[~genuine]) == pytest.approx(
+        plain_figures(genuine, scores)[0], abs=1e-12
+    )
+    with pytest.raises(FloatingPointError):
+        crossing.exact_eer(scores[genuine], np.r_[scores[~genuine], np.nan])

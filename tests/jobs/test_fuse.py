@@ -95,7 +95,8 @@ def sampled(ears, tmp_path, monkeypatch):
     full = sweeps(data, tmp_path / "full", a=RESNET, b={"model": "hog"})
     monkeypatch.setattr(trials.trial_list, "__defaults__", (700,))
     monkeypatch.chdir(tmp_path)
-    made = sweeps("ears", tmp_path, a=RESNET, b={"model": "hog"})
+    earsweep.extract("ears", model="hog", size=32, device="cpu", out="hog.zarr")
+    made = sweeps("ears", tmp_path, resnet18=RESNET) + sweeps("hog.zarr", tmp_path, hog={})
     monkeypatch.chdir(tmp_path / "full")
     return made, full
 

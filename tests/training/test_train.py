@@ -19,7 +19,7 @@ from earsweep.features.models import load_network
 from earsweep.reporting.training_page import mean_and_margin
 from earsweep.training.cosface import CosFace, sample_classes
 from earsweep.training.loop import Schedule, Trainer
-from tests.support import ROOT, call, environment, oval, python, read_csv, save
+from tests.support import ROOT, call, environment, need_weights, oval, python, read_csv, save
 
 QUICK = {"arch": "test_resnet", "random_weights": True, "size": 32, "batch": 16, "device": "cpu"}
 
@@ -84,6 +84,16 @@ def test_training_learns_and_its_checkpoint_is_a_model(ears, tmp_path, device):
         earsweep.extract(ears, model=last, layers="embedding", out=tmp_path / "x.zarr").bytes == 60 * 512 * 4
     )
     assert earsweep.fit(ears, model=last, out=tmp_path / "e").held_out["auc"] > 0.6
+
+
+def test_a_transformers_model_is_fine_tuned_from_its_own_weights(own_ears, tmp_path):
+    need_weights("facebook/dinov2-small")
+    name, job = "hf:facebook/dinov2-small", {"size": 28, "epochs": 1, "device": "cpu"}
+    (trained,) = earsweep.train(own_ears, arch=name, out=tmp_path, **job).trainings
+    tuned, original = load_network(str(trained.model), None, False), load_network(name, 28, False)
+    gap = (tuned.module.backbone.layernorm.weight - original.module.layernorm.weight).abs().max()
+    assert 0 < gap < 0.01 and tuned.mean == original.mean
+    assert earsweep.layers(trained.model)[-1].name == "embedding"
 
 
 def test_no_batch_is_a_single_image(ears, tmp_path):

@@ -6,10 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from earsweep.data.protocols import Protocol, numbered_pairs
-from earsweep.evaluation.figures import Figures, all_figures, count_scores
+from earsweep.evaluation.crossing import exact_eer
+from earsweep.evaluation.figures import Figures, all_figures
 from earsweep.evaluation.fusion import Columns
 from earsweep.evaluation.nested import Choice
-from earsweep.evaluation.roc import Roc, roc
+from earsweep.evaluation.roc import Roc
 
 _PAIRS_AT_ONCE = 2**25
 
@@ -55,4 +56,4 @@ class WholeScores:
             self._fused(choice.combination, choice.weights, pairs),
             np.searchsorted(pairs, self._genuine),
         )
-        return replace(choice, eer=roc(count_scores(scores[:genuine], [scores[genuine:]])).eer)
+        return replace(choice, eer=exact_eer(scores[:genuine], scores[genuine:]))

@@ -60,6 +60,13 @@ def reduce_counts(counts: Counts) -> Tensor:
     return torch.stack([fact.double() for fact in facts])
 
 
+def eer_between(fmr: np.ndarray, fnmr: np.ndarray) -> float:
+    """From the two corners of the first genuine score at which the FNMR has reached the FMR."""
+    before, after = fmr - fnmr
+    share = before / (before - after) if before > 0 else 0.0  # otherwise it crossed on the level stretch
+    return float(fnmr[0] + share * (fnmr[1] - fnmr[0]))
+
+
 def roc(counts: Counts) -> Roc:
     """Raises `FloatingPointError` if any score was NaN."""
     if counts.has_nan.item():
@@ -68,14 +75,10 @@ def roc(counts: Counts) -> Roc:
     fnmr = np.stack(tallies[:2], 1) / len(counts.genuine)  # [K, 2 corners]
     fmr = (counts.impostors - np.stack(tallies[2:], 1)) / counts.impostors
 
-    before, after = fmr[0] - fnmr[0]
-    share = before / (before - after) if before > 0 else 0.0  # otherwise it crossed on the level stretch
-    eer = fnmr[0, 0] + share * (fnmr[0, 1] - fnmr[0, 0])
-
     distinct, kept = np.unique(scores.astype(np.float32), return_index=True)
     thresholds = np.stack([distinct, np.nextafter(distinct, np.float32(np.inf))], 1)
     return Roc(
-        eer=float(eer),
+        eer=eer_between(fmr[0], fnmr[0]),
         auc=float(wins[0] / len(counts.genuine) / counts.impostors),
         fmr=np.r_[1.0, fmr[kept].ravel(), 0.0],
         fnmr=np.r_[0.0, fnmr[kept].ravel(), 1.0],

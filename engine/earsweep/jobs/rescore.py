@@ -15,6 +15,7 @@ from earsweep.core.memory import format_bytes
 from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch
 from earsweep.data.protocols import NAMED, Protocol
+from earsweep.data.reading import is_store
 from earsweep.data.trials import trial_list
 from earsweep.jobs.job import Job
 from earsweep.jobs.passes import Passes
@@ -29,20 +30,15 @@ def run_settings(run: RunFolder, changes: Mapping[str, Any]) -> SweepSettings:
     """The settings that made a run. A change of None changes nothing."""
     known = {entry.name for entry in fields(SweepSettings)}
     given = {name: value for name, value in run.record()["settings"].items() if name in known}
-    for name in ("data", "masks", "landmarks", "protocol", "segmenter", "model"):
-        if given.get(name) and given[name] not in NAMED and (name == "data" or run.given_path(name).exists()):
+    for name in ("data", "masks", "landmarks"):
+        given[name] = given[name] and run.given_path(name)
+    for name in ("protocol", "segmenter", "model"):  # a name or a file; a run is often named after its model
+        if given[name] and given[name] not in NAMED and run.given_path(name).is_file():
             given[name] = run.given_path(name)
-    given |= {
-        "out": run.path,
-        "overwrite": False,
-        "memory": None,
-        "by": None,
-        "workers": None,
-        "scheduler": None,
-    }
+    given |= {"out": run.path, **dict.fromkeys(("overwrite", "memory", "by", "workers", "scheduler"))}
     if given["norms"][0] not in NORMS:  # the model brings its own
         given["norms"] = None
-    if is_template_file(given["data"]):
+    if is_template_file(given["data"]) or is_store(given["data"]):  # they bring their own
         given |= dict.fromkeys(("model", "align", "orient"))
     return SweepSettings.parse(given | {name: value for name, value in changes.items() if value is not None})
 
