@@ -66,7 +66,7 @@ def _across(source: np.ndarray, out: np.ndarray) -> None:  # [L, S] both
             out[index, column] = source[index, column] * roots[column] * roots[column]
 
 
-def _each(kernel: Callable[..., None], source: Tensor, out: Tensor, shape: Sequence[int]) -> None:
+def _each(kernel: Callable[..., object], source: Tensor, out: Tensor, shape: Sequence[int]) -> None:
     values, target = source.numpy(), out.numpy()
     parts = np.array_split(np.arange(len(out)), torch.get_num_threads())
     in_threads(lambda rows: [kernel(values[row], target[row].reshape(shape)) for row in rows], parts)
