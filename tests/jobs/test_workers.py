@@ -3,6 +3,7 @@
 import os
 import signal
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import psutil
@@ -45,8 +46,10 @@ class Listening(earsweep.Progress):
 
 def test_two_local_workers_give_the_same_figures_though_one_is_killed(ears, job, tmp_path):
     one, progress = earsweep.sweep(ears, **job | {"out": tmp_path / "one"}), Listening()
+    environment = dict(os.environ)
     two = earsweep.sweep(ears, workers=2, progress=progress, **job | {"model": Fatal(tmp_path / "killed")})
     assert (tmp_path / "killed").exists() and progress.hosts == {"127.0.0.1"}
+    assert dict(os.environ) == environment
     np.testing.assert_allclose(figures(two), figures(one), atol=1e-4)
 
 
@@ -56,9 +59,12 @@ def scheduler():
         "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},
         "worker_dashboard_address": "127.0.0.1:0",
     }
-    with distributed.LocalCluster(
-        n_workers=2, threads_per_worker=2, host="127.0.0.1", dashboard_address=None, **ports
-    ) as made:
+    with (
+        patch.dict(os.environ),
+        distributed.LocalCluster(
+            n_workers=2, threads_per_worker=2, host="127.0.0.1", dashboard_address=None, **ports
+        ) as made,
+    ):
         yield made.scheduler_address
 
 

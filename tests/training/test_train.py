@@ -126,7 +126,8 @@ def test_a_checkpoint_carries_its_preprocessing(own_ears, tmp_path):
 def test_a_killed_training_resumes_to_the_same_weights(ears, tmp_path):
     settings = QUICK | {"epochs": 12, "augment": "shift,colour,erase"}
     command = [sys.executable, "-m", "earsweep", "train", ears, *flags(settings), "--out", tmp_path / "a"]
-    with subprocess.Popen(command, env=environment()) as child:
+    threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(torch.get_num_threads()))
+    with subprocess.Popen(command, env=environment(**threads)) as child:
         while not (tmp_path / "a/last.pt").exists() and child.poll() is None:
             time.sleep(0.005)
         child.send_signal(signal.SIGKILL)

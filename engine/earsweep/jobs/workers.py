@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
+from unittest.mock import patch
 
 import torch
 from threadpoolctl import threadpool_limits
@@ -114,6 +115,8 @@ def cluster(settings: ClusterSettings, needed: bool = True) -> Iterator[Workers 
         raise missing_extra("Dask", "dask") from error
 
     with ExitStack() as stack:
+        # Dask sets OMP_NUM_THREADS=1 here for its workers. The caller's later children must not inherit it.
+        stack.enter_context(patch.dict(os.environ))
         address = settings.scheduler or stack.enter_context(
             LocalCluster(
                 n_workers=settings.workers,
