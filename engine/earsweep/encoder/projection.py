@@ -15,7 +15,7 @@ from sklearn.covariance import shrunk_covariance
 from torch import Tensor
 
 from earsweep.core.progress import Advance
-from earsweep.evaluation.thresholds import HeldOut, pair_scores, quick_auc
+from earsweep.evaluation.thresholds import HeldOut, held_out_figures, pair_scores
 
 SHRINKAGES, POWERS, LENGTHS = (0.05, 0.15, 0.4, 0.8), (0.25, 0.5, 1.0), (64, 128, 256)
 MOST_HELD = 2048  # images of each fold that are kept to measure on
@@ -120,7 +120,7 @@ def choose(statistics: Statistics, most: int, advance: Advance) -> tuple[Choice,
     if not folds:
         return Choice(values=min(most, Choice.values)), []
     choices = [Choice(*each) for each in product(SHRINKAGES, POWERS, lengths)]
-    best = max(choices, key=lambda choice: sum(quick_auc(*pair) for pair in scores(choice)))
+    best = max(choices, key=lambda choice: held_out_figures(scores(choice))["auc"])
     return best, scores(best)
 
 

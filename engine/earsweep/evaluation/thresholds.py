@@ -26,11 +26,6 @@ def pair_scores(
     return scores[upper & same], scores[upper & ~same]
 
 
-def quick_auc(genuine: np.ndarray, impostor: np.ndarray) -> float:
-    counts = count_scores(genuine, [impostor])
-    return float((counts.below + counts.up_to).sum() / 2 / len(genuine) / len(impostor))
-
-
 def held_out_figures(folds: HeldOut) -> dict[str, Any]:
     """EER and AUC are means over the folds."""
     curves = [roc(count_scores(genuine, [impostor])) for genuine, impostor in folds]

@@ -32,14 +32,15 @@ def scores(settings: ScoresSettings, progress: Progress) -> Path:
     if out.suffix.lower() not in (".csv", ".zarr"):
         raise EarsweepError(f"--out {out}: expected a name that ends in .csv or .zarr.")
     require_absent(out, settings.overwrite)
-    rows = [row for row, _ in run.all_rows()]
+    saved = run.all_rows()
+    rows = [row for row, _ in saved]
     number, trials = find_row(rows, settings.row, run.path), run.trials()
     out.parent.mkdir(parents=True, exist_ok=True)
 
     protocol: Protocol
     if len(trials.pairs) == rows[number].genuine + rows[number].impostor and rows[number].exact:
         protocol = ListedPairs(np.unique(trials.columns["subject"], return_inverse=True)[1], trials.pairs)
-        values = run.all_rows()[number][1].trial_scores
+        values = saved[number][1].trial_scores
     else:
         with using(settings.device) as device:
             job = reopen(run, {name: getattr(settings, name) for name in ("data", "model", "memory")}, device)
