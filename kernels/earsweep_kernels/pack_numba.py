@@ -66,9 +66,27 @@ def _across(source: np.ndarray, out: np.ndarray) -> None:  # [L, S] both
             out[index, column] = source[index, column] * roots[column] * roots[column]
 
 
+@njit(nogil=True, cache=True)
+def _centred(templates: np.ndarray, mean: np.ndarray) -> None:  # [B, width] and [width]
+    for row in range(len(templates)):
+        values = templates[row]
+        for index in range(len(values)):
+            values[index] -= mean[index]
+        root = _root_scale(_squares(values))
+        for index in range(len(values)):
+            values[index] = values[index] * root * root
+
+
+def centre_numba(templates: Tensor, mean: Tensor) -> None:
+    """Subtract `mean` from each row and scale the row to unit length, while it is in the cache."""
+    parts = np.array_split(templates.numpy(), torch.get_num_threads())
+    in_threads(lambda rows: _centred(rows, mean.numpy()), parts)
+
+
 def _each(kernel: Callable[..., object], source: Tensor, out: Tensor, shape: Sequence[int]) -> None:
+    """On half of the cores: a pack comes between two of torch's ops, whose threads spin meanwhile."""
     values, target = source.numpy(), out.numpy()
-    parts = np.array_split(np.arange(len(out)), torch.get_num_threads())
+    parts = np.array_split(np.arange(len(out)), max(1, torch.get_num_threads() // 2))
     in_threads(lambda rows: [kernel(values[row], target[row].reshape(shape)) for row in rows], parts)
 
 

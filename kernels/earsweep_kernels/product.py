@@ -1,11 +1,17 @@
 """Inner products of two blocks of templates, as fp32 scores."""
 
+from functools import cache
+
 import numpy as np
 import torch
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
+
+from earsweep_kernels.threads import in_threads
 
 # Tensor cores round long sums with a bias, so no single product sums more values than this.
 INNER_BLOCK = 32768
+LEAST_HALVED = 2**29  # multiplications; fewer are not worth starting threads
 
 
 def check_product(a: Tensor, b: Tensor, out: Tensor) -> None:
@@ -33,12 +39,29 @@ def product_torch(
             out.addmm_(left.float(), right.float().T)
 
 
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
 def product_blas(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> None:
-    """As `product_torch`, for fp32 on a CPU. NumPy calls BLAS's symmetric routine when `a` is `b`."""
+    """As `product_torch`, for fp32 on a CPU. NumPy calls BLAS's symmetric routine when `a` is `b`.
+
+    BLAS's threads wait for each other. Two that each take half of the columns do not, and are faster.
+    More would each need a tile of their own.
+    """
     check_product(a, b, out)
-    scores = out.numpy()
-    with np.errstate(invalid="ignore"):  # a NaN is the caller's to report
-        if add:
-            scores += a.numpy() @ b.numpy().T
-        else:
-            np.matmul(a.numpy(), b.numpy().T, out=scores)
+    scores, left, right = out.numpy(), a.numpy(), b.numpy()
+
+    def multiply(columns: slice) -> np.ndarray:
+        with np.errstate(invalid="ignore"):  # a NaN is the caller's to report
+            return np.matmul(left[:, columns], right[:, columns].T, None if add or columns.start else scores)
+
+    if torch.get_num_threads() == 2 and a.numel() * len(b) >= LEAST_HALVED:
+        with _blas().limit(limits=1):
+            terms = in_threads(multiply, [slice(a.shape[1] // 2), slice(a.shape[1] // 2, None)])
+    else:
+        terms = [multiply(slice(None))]
+    with np.errstate(invalid="ignore"):
+        for term in terms[not add :]:
+            scores += term

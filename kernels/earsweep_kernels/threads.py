@@ -11,6 +11,9 @@ Result = TypeVar("Result")
 
 
 def in_threads(work: Callable[[Part], Result], parts: Iterable[Part]) -> list[Result]:
+    parts = list(parts)
+    if len(parts) == 1:
+        return [work(parts[0])]
     pool = ThreadPoolExecutor(torch.get_num_threads())
     try:
         return list(pool.map(work, parts))

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 # Always this layer, whatever is swept, so that all runs on a set agree.
 MODEL, LAYER, SIZE = "resnet18.a1_in1k", "layer3.1.act2", 112
 SAMPLE = 2048  # images that the axis is found on
-BATCH = 32
+BATCH = {"cpu": 16, "cuda": 128}  # each image comes with its mirror image
 
 _MIRRORED = {"l": False, "left": False, "r": True, "right": True, "": False}
 
@@ -73,7 +73,7 @@ class Orienter(nn.Module):
         self, work: Callable[[Tensor], Tensor], pixels: Tensor, rows: np.ndarray, advance: Advance
     ) -> Tensor:
         done = []
-        for part in torch.tensor(rows).split(BATCH):
+        for part in torch.tensor(rows).split(BATCH[self.axis.device.type]):
             done.append(work(pixels[part].to(self.axis.device)))
             advance(len(part))
         return torch.cat(done)

@@ -61,8 +61,14 @@ def prepare(
     samples: Samples, recipe: Recipe, size: int, reader: Reader, mirrored: Collection[str] | None = None
 ) -> Pixels:
     """`mirrored` repeats an earlier run's orientation, so that a resumed run sees the same pixels."""
-    if mirrored is None:
-        samples, mirrored = _orientation(samples, recipe, reader)
+    if mirrored is None and recipe.orient == "auto":
+        upright = _oriented(samples, recipe, reader)
+        if recipe.align == "resize" and size == orient.SIZE:
+            return upright
+        samples, mirrored = upright.samples, upright.mirrored
+        del upright
+    elif mirrored is None:
+        mirrored = _labelled_right(samples) if recipe.orient == "labels" else ()
     flipped = set(mirrored)
     boxes: dict[str, Box] = {}
     if recipe.align == "eye":
@@ -87,19 +93,20 @@ def prepare(
     return pixels
 
 
-def _orientation(samples: Samples, recipe: Recipe, reader: Reader) -> tuple[Samples, set[str]]:
-    if recipe.orient == "none":
-        return samples, set()
-    if recipe.orient == "labels":
-        if blank := [
-            path for path, side in zip(samples.paths, samples.column("side"), strict=True) if not side
-        ]:
-            log.warning("%d images have no side and are not mirrored; the first is %s.", len(blank), blank[0])
-        return samples, orient.right_sides(samples)
-    samples, plain, _ = reader.decode(samples, orient.SIZE)
+def _labelled_right(samples: Samples) -> set[str]:
+    if blank := [path for path, side in zip(samples.paths, samples.column("side"), strict=True) if not side]:
+        log.warning("%d images have no side and are not mirrored; the first is %s.", len(blank), blank[0])
+    return orient.right_sides(samples)
+
+
+def _oriented(samples: Samples, recipe: Recipe, reader: Reader) -> Pixels:
+    """The plain resize that `--orient auto` decides on, with the images that it chose mirrored."""
+    samples, plain, decoder = reader.decode(samples, orient.SIZE)
     assert recipe.orienter
-    flags = recipe.orienter().sides(plain, reader.progress)
-    return samples, {path for path, flag in zip(samples.paths, flags, strict=True) if flag}
+    rows = np.flatnonzero(recipe.orienter().sides(plain, reader.progress))
+    for part in torch.as_tensor(rows, device=plain.device).split(BATCH):
+        plain[part] = plain[part].flip(2)
+    return Pixels(samples, plain, decoder, [samples.paths[row] for row in rows.tolist()])
 
 
 def _predicted(

@@ -14,6 +14,7 @@ from typer.core import TyperCommand
 from earsweep import api
 from earsweep.cli.terminal import Terminal
 from earsweep.core.errors import EarsweepError
+from earsweep.core.memory import keep_freed_memory
 from earsweep.core.version import VERSION
 from earsweep.jobs.settings import COMMANDS
 from earsweep.jobs.settings.base import option
@@ -128,4 +129,5 @@ _register(
 
 def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    keep_freed_memory()
     app(prog_name="earsweep")

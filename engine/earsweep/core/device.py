@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import mmap
 import platform
 import re
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
 import torch
 
 from earsweep.core.errors import EarsweepError
@@ -81,6 +83,18 @@ def to_device(values: torch.Tensor, device: torch.device) -> torch.Tensor:
     if device.type == "cuda" and not values.is_cuda:
         return values.contiguous().pin_memory().to(device, non_blocking=True)
     return values.to(device)
+
+
+def allocate(size: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A large flat buffer. On a host, fresh pages cost more than filling them does.
+
+    NumPy asks for huge pages, which torch does not, and all threads touch them at once here.
+    """
+    if device.type != "cpu":
+        return torch.empty(size, dtype=dtype, device=device)
+    pages = torch.from_numpy(np.empty(-(-size * dtype.itemsize // mmap.PAGESIZE) * mmap.PAGESIZE, np.uint8))
+    pages[:: mmap.PAGESIZE].fill_(1)
+    return pages.view(dtype)[:size]
 
 
 def synchronize(device: torch.device) -> None:

@@ -1,5 +1,7 @@
 """Byte counts as people write them, and how much memory the host has left."""
 
+import ctypes
+import platform
 import re
 import sys
 from pathlib import Path
@@ -40,6 +42,17 @@ def free_host_memory() -> int:
             if limit.exists() and (text := limit.read_text().strip()).isdigit():
                 free = min(free, int(text) - psutil.Process().memory_info().rss)
     return free
+
+
+def keep_freed_memory() -> None:
+    """For a process that is earsweep's own: let each batch reuse the pages of the batch before it.
+
+    By default glibc hands them back, and faulting them in again is a sixth of a CPU's forward pass.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**28)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
 
 
 def peak_host_memory() -> int:

@@ -25,8 +25,34 @@ class Feeder:
         self.start: Layer | None = None
 
     def feed(
-        self, layers: Sequence[Layer], samples: np.ndarray, sink: Sink, advance: Advance = ignore
+        self,
+        layers: Sequence[Layer],
+        samples: np.ndarray,
+        sink: Sink,
+        advance: Advance = ignore,
+        keep: Layer | None = None,
     ) -> None:
+        """One pass. If it runs everyone, it can `keep` a block's output for later passes to start from."""
+        if keep is None or keep == self.start or len(samples) < len(self._population):
+            return self._run(layers, samples, sink, advance)
+        views: list[Tensor] = []
+
+        def also_keep(layer: Layer, first: int, values: Tensor) -> None:
+            if layer == keep:
+                views[:] = [self._store.view(values.dtype)[:, : layer.values].unflatten(1, layer.shape)]
+                views[0][first : first + len(values)] = values
+            if layer in layers:
+                sink(layer, first, values)
+
+        self._run(list(dict.fromkeys([*layers, keep])), samples, also_keep, advance)
+        self.start, self._kept = keep, views[0]
+
+    def move_to(self, block: Layer | None) -> None:
+        """Keep everyone's output of that block, unless the pass before did."""
+        if block is not None and block != self.start:
+            self.feed([], self._population, lambda *_: None, keep=block)
+
+    def _run(self, layers: Sequence[Layer], samples: np.ndarray, sink: Sink, advance: Advance) -> None:
         with self._watch.stage("capture"):
             for first in range(0, len(samples), self._batch):
                 batch = samples[first : first + self._batch]
@@ -39,16 +65,3 @@ class Feeder:
                     )
                     self._source.resume(self.start, self._kept[rows], layers, first, sink)
                 advance(len(batch))
-
-    def move_to(self, block: Layer | None) -> None:
-        """Keep everyone's output of that block, for the passes that follow."""
-        if block is None or block == self.start:
-            return
-        views: list[Tensor] = []
-
-        def keep(layer: Layer, first: int, values: Tensor) -> None:
-            views[:] = [self._store.view(values.dtype)[:, : layer.values].unflatten(1, layer.shape)]
-            views[0][first : first + len(values)] = values
-
-        self.feed([block], self._population, keep)
-        self.start, self._kept = block, views[0]

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from earsweep.core.device import allocate
 from earsweep.core.errors import EarsweepError
 from earsweep.core.lane import beside
 from earsweep.core.progress import Advance, ignore
@@ -99,7 +100,8 @@ class Passes:
                 yield [*step.items], self._summed_tiles(step, means)
                 continue
             everyone = np.arange(len(self._protocol.order))
-            held = self.capture({item: range(item.comparator.width) for item in step.items}, everyone, means)
+            columns = {item: range(item.comparator.width) for item in step.items}
+            held = self.capture(columns, everyone, means, step.keep)
             for items in _alike(held):
                 for twin in items[1:]:
                     spared = self._rates.product_seconds(self._pairs, held.pop(twin).values.shape[1])
@@ -109,20 +111,24 @@ class Passes:
                 yield items, self.streamed_tiles(held.pop(items[0]))
 
     def _feed(
-        self, items: Iterable[Item], samples: np.ndarray, keep: Callable[[Item, int, Tensor, int], None]
+        self,
+        items: Iterable[Item],
+        samples: np.ndarray,
+        take: Callable[[Item, int, Tensor, int], None],
+        keep: Layer | None = None,
     ) -> None:
-        """One pass. `keep` gets an item, a batch's offset, its activations and their channel axis."""
+        """One pass. `take` gets an item, a batch's offset, its activations and their channel axis."""
         items_at = defaultdict(list)
         for item in items:
             items_at[item.layer.tensor].append(item)
 
         def sink(layer: Layer, start: int, activations: Tensor) -> None:
             for item in items_at[layer.tensor]:
-                keep(item, start, activations, layer.channel_axis)
+                take(item, start, activations, layer.channel_axis)
 
         layers = [sharing[0].layer for sharing in items_at.values()]
         per_image = self._rates.capture_seconds(layers, self._feeder.start)
-        self._feeder.feed(layers, samples, sink, lambda images: self._advance(per_image * images))
+        self._feeder.feed(layers, samples, sink, lambda images: self._advance(per_image * images), keep)
 
     def _whole(self, item: Item, activations: Tensor, channel_axis: int) -> Tensor:
         out = activations.new_empty(len(activations), item.comparator.width, dtype=torch.float32)
@@ -152,22 +158,24 @@ class Passes:
             for batch in batches:
                 total += batch.sum(0, dtype=torch.float32)
             mean = (total / len(templates)).float()
-            for batch in batches:
+            for batch in [templates] if self._backend.centre else batches:  # the others need a copy
                 centre(batch, mean, self._backend)
 
     def _memory(self, size: int) -> Tensor:
         """Whole templates reuse one buffer, since fresh pages cost more than filling them does."""
         backend, whole = self._backend, [step.held for step in self._plan.steps if step.columns is None]
         if not self._whole_step:
-            return torch.empty(size, dtype=backend.dtype, device=backend.device)
+            return allocate(size, backend.dtype, backend.device)
         if self._buffer is None:
-            self._buffer = torch.empty(
-                max(whole) // backend.dtype.itemsize, dtype=backend.dtype, device=backend.device
-            )
+            self._buffer = allocate(max(whole) // backend.dtype.itemsize, backend.dtype, backend.device)
         return self._buffer[:size]
 
     def capture(
-        self, columns: dict[Item, range], places: np.ndarray, means: Mapping[Item, Tensor]
+        self,
+        columns: dict[Item, range],
+        places: np.ndarray,
+        means: Mapping[Item, Tensor],
+        keep: Layer | None = None,
     ) -> dict[Item, Templates]:
         """One pass over the images at `places`, which keeps the given columns of each item's templates."""
         backend, values, packers = self._backend, {}, dict[Item, Backend]()
@@ -180,7 +188,7 @@ class Passes:
         rows = np.argsort(self._protocol.order[places])
         scattered = None if (np.diff(rows) == 1).all() else torch.as_tensor(rows, device=backend.device)
 
-        def keep(item: Item, start: int, activations: Tensor, channel_axis: int) -> None:
+        def take(item: Item, start: int, activations: Tensor, channel_axis: int) -> None:
             span, stop = columns[item], start + len(activations)
             target = values[item][:, : len(span)]
             out = target[start:stop] if scattered is None else torch.empty_like(target[start:stop])
@@ -196,7 +204,7 @@ class Passes:
             if scattered is not None:
                 target.index_copy_(0, scattered[start:stop], out)
 
-        self._feed(columns, self._protocol.order[places][rows], keep)
+        self._feed(columns, self._protocol.order[places][rows], take, keep)
         return {item: Templates(values[item], places) for item in columns}
 
     def _compute(self, tile: Tile, templates: Templates, out: Tensor, add: bool) -> None:
@@ -220,7 +228,8 @@ class Passes:
             places = places_of([span for tile in tiles for span in tile.spans])
             sums = [torch.empty(size, device=self._backend.device) for size in area]
             for columns in step.column_blocks(item):
-                templates = self.capture({item: columns}, places, means)[item]
+                keep = step.keep if columns.stop == item.comparator.width else None
+                templates = self.capture({item: columns}, places, means, keep)[item]
                 for index, tile in enumerate(tiles):
                     self._compute(tile, templates, sums[index], add=columns.start > 0)
                 del templates  # before the next pass allocates its own

@@ -25,9 +25,9 @@ PER_TRIAL = 24
 PER_LISTED_PAIR = 16
 LIVE_TENSORS = 6  # a block's input, its branches and the pack's temporaries, each as large as the largest
 MOST_STRIPS = 128  # about; with more, the tiles are so many that listing them outlasts computing them
-LEAST_PASSES = 4  # from which keeping a block's output can pay
+LEAST_PASSES = 2  # from which keeping a block's output can pay
 MOST_BATCH = {"cpu": 32, "cuda": 256}
-TILE = {"cpu": (2048, 1), "cuda": (1024, 16)}  # the most rows, and how many times as many columns
+TILE = {"cpu": (4096, 1), "cuda": (1024, 16)}  # the most rows, and how many times as many columns
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,7 @@ class Step:
     held: int  # bytes of templates and summed scores
     mean_images: int = 0  # of one more pass, if the items are centred and no pass holds them whole
     start: Layer | None = None  # the kept block output that its passes start from, instead of the pixels
+    keep: Layer | None = None  # the next step's start, if this step's last pass can keep it on its way
 
     def column_blocks(self, item: Item) -> list[range]:
         width, step = item.comparator.width, self.columns or item.comparator.width
@@ -128,20 +129,25 @@ def plan_sweep(
 
 
 def _operations(plan: Plan, images: int) -> int:
-    """Of the network. Carrying the kept output forward costs one pass in all."""
-    skipped = [step.start.operations if step.start else 0 for step in plan.steps]
-    deepest = (max(layer.operations for layer in step.layers) for step in plan.steps)
-    return images * max(skipped) + sum(
-        s.runs * (end - begin) for s, end, begin in zip(plan.steps, deepest, skipped, strict=True)
-    )
+    """Of the network. A start that the step before did not keep takes a pass of its own."""
+    total = reached = 0
+    for step in plan.steps:
+        begin, end = step.start.operations if step.start else 0, max(one.operations for one in step.layers)
+        total += images * (begin - reached) + step.runs * (end - begin)
+        reached = step.keep.operations if step.keep else begin
+        total += images * max(0, reached - end)
+    return total
 
 
 def _with_starts(steps: list[Step], starts: Collection[Layer]) -> list[Step]:
     """In the order of their shallowest layers, since the kept output can only move deeper."""
-    ordered = []
+    ordered: list[Step] = []
     for step in sorted(steps, key=lambda step: step.items[0].layer.tensor):
         before = (block for block in starts if block.tensor < step.items[0].layer.tensor)
-        ordered.append(replace(step, start=max(before, key=lambda block: block.tensor, default=None)))
+        start = max(before, key=lambda block: block.tensor, default=None)
+        if ordered and len(ordered[-1].groups) == 1:
+            ordered[-1] = replace(ordered[-1], keep=start)
+        ordered.append(replace(step, start=start))
     return ordered
 
 

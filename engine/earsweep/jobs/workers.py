@@ -16,6 +16,7 @@ from threadpoolctl import threadpool_limits
 
 from earsweep.core.device import using
 from earsweep.core.errors import EarsweepError, explained_os_errors, first_line, missing_extra
+from earsweep.core.memory import keep_freed_memory
 from earsweep.jobs.settings.shared import ClusterSettings
 
 log = logging.getLogger(__name__)
@@ -52,6 +53,7 @@ def _do(order: _Order, work: Callable[[Any, Any], Any], part: Any) -> Any:
             if order.threads:
                 torch.set_num_threads(order.threads)
                 threadpool_limits(order.threads)
+                keep_freed_memory()
             _ready[order.name] = order.setup(order.settings, device)
         return work(_ready[order.name], part)
 

@@ -27,6 +27,7 @@ class Backend:
     sort: Callable[[Tensor], None] = sort_torch
     pack_across: Callable[[Tensor, Tensor], None] | None = None  # where turning slices round is slow
     pairwise: Callable[[Tensor, Tensor, np.ndarray], Tensor] | None = None  # where each pair is costly
+    centre: Callable[[Tensor, Tensor], None] | None = None  # subtracts and packs in one go
 
     @property
     def bytes_per_sorted_score(self) -> int:
@@ -101,6 +102,7 @@ def choose_backend(device: torch.device) -> Backend:
             torch.float32,
             pack=kernel_op("pack_numba.pack_numba"),
             pack_across=kernel_op("pack_numba.pack_across"),
+            centre=kernel_op("pack_numba.centre_numba"),
             product=product_blas,
             sort=sort_numpy,
         )

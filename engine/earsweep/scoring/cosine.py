@@ -90,5 +90,7 @@ def centre(
     backend: Backend,
 ) -> None:
     """Subtract the set's mean template and scale to unit length, in place."""
+    if backend.centre:
+        return backend.centre(templates, mean)
     centred = templates.sub_(mean) if templates.dtype == mean.dtype else templates - mean
     backend.pack(centred[:, None], templates)
