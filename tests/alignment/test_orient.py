@@ -3,11 +3,14 @@ import os
 
 import numpy as np
 import pytest
+import torch
 from PIL import ImageDraw, ImageOps
 
 import earsweep
 from earsweep.alignment import orient
+from earsweep.core.progress import Progress
 from earsweep.data.synthetic import draw_ear
+from earsweep.features.models import load_network
 from tests.support import figures, need_weights
 
 
@@ -61,3 +64,27 @@ def test_real_ears_give_the_reference_figures(tmp_path, variable, centre, expect
     job = {"model": orient.MODEL, "size": 112, "layers": orient.LAYER, "norms": "channel", "out": tmp_path}
     result = earsweep.sweep(os.environ[variable], orient="auto", centre=centre, **job)
     np.testing.assert_allclose(figures(result)[0], expected, atol=0.01)
+
+
+def test_the_quick_copy_decides_as_the_stored_network_does_and_leaves_it_alone():
+    torch.manual_seed(0)
+    orienter, pixels = (
+        orient.Orienter(load_network(orient.MODEL, orient.SIZE, True)),
+        torch.rand(24, 112, 112, 3),
+    )
+    for name, tensor in orienter.tapped.module.state_dict().items():
+        if tensor.ndim == 1:
+            tensor.uniform_(0.5, 1.5) if name.endswith(("weight", "var")) else tensor.normal_(std=0.1)
+    before, pixels = orienter.tapped.model.network.fingerprint(), (pixels * 255).byte()
+    learnt = orienter.sides(pixels, Progress())
+    assert 0 < learnt.sum() <= 12 and orienter.tapped.model.network.fingerprint() == before
+    assert learnt.tolist() == orienter(pixels).tolist() == orienter.sides(pixels, Progress()).tolist()
+
+
+def test_the_pixels_that_orient_are_reused_unchanged(tmp_path, job):
+    job |= {"data": sided_ears(tmp_path / "data", [1, 7]), "orient": "auto", "random_weights": True}
+    first = earsweep.sweep(**job | {"size": orient.SIZE})
+    assert json.loads((job["out"] / "run.json").read_text())["mirrored"]
+    for row in (job["out"] / "rows").iterdir():  # a resumed run decodes with the flags instead
+        row.unlink()
+    assert earsweep.sweep(**job | {"size": orient.SIZE}).rows == first.rows

@@ -1,5 +1,7 @@
 """Screening, kept blocks, equal layers and overlap change a sweep's time, and never its exact figures."""
 
+from dataclasses import asdict
+
 import numpy as np
 import pytest
 import timm
@@ -12,6 +14,7 @@ from earsweep.data.synthetic import write_ears
 from earsweep.features.capture import NetworkSource, TracedNetwork
 from earsweep.features.models import load_network
 from earsweep.jobs import passes, screen
+from earsweep.scoring import reducers, tiles
 from earsweep.store.run import RunFolder
 from earsweep_kernels import pack_numba
 from earsweep_kernels.pack import pack_torch
@@ -117,3 +120,22 @@ def test_the_cpu_pack_matches_its_twin(monkeypatch):
         torch.testing.assert_close(
             ours.unflatten(1, arranged.shape[:0:-1]).mT.flatten(1), twin, equal_nan=True
         )
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_the_cpu_centring_matches_its_twin(rows):
+    templates, mean = torch.randn(rows, 70), torch.randn(70)
+    templates[0] = mean
+    twin = torch.empty_like(templates)
+    pack_torch((templates - mean)[:, None], twin)
+    pack_numba.centre_numba(templates, mean)
+    torch.testing.assert_close(templates, twin)
+
+
+def test_sorting_in_parts_and_masking_in_strips_give_the_same_rows(ears, job, tmp_path, monkeypatch):
+    plain = earsweep.sweep(ears, **job | {"out": tmp_path / "plain"})
+    monkeypatch.setattr(reducers, "sorted_parts", lambda *_: 7)
+    monkeypatch.setattr(tiles, "MASKED_ROWS", 16)
+    for ours, theirs in zip(earsweep.sweep(ears, **job).rows, plain.rows, strict=True):
+        for field, value in asdict(theirs).items():
+            assert getattr(ours, field) == (pytest.approx(value, 1e-5) if isinstance(value, float) else value)

@@ -47,6 +47,11 @@ class TestAgainstFloat64:
     def test_blas(self, shape, add):
         check(product_blas, shape, add, torch.float32)
 
+    def test_blas_in_two_halves(self, shape, add, monkeypatch):
+        monkeypatch.setattr("earsweep_kernels.product.LEAST_HALVED", 2 * shape[0] * shape[1])
+        monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+        check(product_blas, shape, add, torch.float32)
+
     def test_torch(self, shape, add, device):
         check(product_torch, shape, add, torch.float16, device)
 

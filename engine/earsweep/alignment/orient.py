@@ -1,10 +1,13 @@
 """Which images to mirror, so that all ears face one way."""
 
+import copy
 import logging
 from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 import torch
+from scipy.linalg import eigh
 from torch import Tensor, nn
 
 from earsweep.core.errors import EarsweepError
@@ -33,6 +36,15 @@ def right_sides(samples: Samples) -> set[str]:
         if side not in _MIRRORED:
             raise EarsweepError(f"{samples.source}: the side of {path} is `{side}`. Write L or R.")
     return {path for path, side in sides.items() if _MIRRORED[side]}
+
+
+def _fold_norms(resnet: nn.Module) -> None:
+    """Let each convolution do the work of the batch norm that follows it."""
+    for parent in list(resnet.modules()):
+        for (first, conv), (second, norm) in pairwise(list(parent.named_children())):
+            if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
+                setattr(parent, first, nn.utils.fuse_conv_bn_eval(conv, norm))
+                setattr(parent, second, nn.Identity())
 
 
 class Orienter(nn.Module):
@@ -81,17 +93,22 @@ class Orienter(nn.Module):
     @torch.no_grad()
     def sides(self, pixels: Tensor, progress: Progress) -> np.ndarray:
         """[N] bool: which to mirror. With no axis yet, it finds one: see `_learn`."""
-        everyone = np.arange(len(pixels))
+        quick = copy.deepcopy(self)  # an encoder stores and exports the network as it was published
+        _fold_norms(quick.tapped.module)
         with progress.task("Orienting", len(pixels)) as advance:
             if self.axis.any():
-                return self._each(self, pixels, everyone, advance).cpu().numpy()
-            return self._learn(pixels, advance)
+                return quick._each(quick, pixels, np.arange(len(pixels)), advance).cpu().numpy()
+            mirrored = quick._learn(pixels, advance)
+        self.axis = quick.axis
+        return mirrored
 
     def _learn(self, pixels: Tensor, advance: Advance) -> np.ndarray:
         """The axis is the first singular vector of a sample's differences. The larger side stays."""
         sample, leaning = np.array(spread(len(pixels), SAMPLE)), np.zeros(len(pixels))
         held = self._each(self._differences, pixels, sample, advance)
-        axis = held.T @ torch.linalg.eigh((held @ held.T).double()).eigenvectors[:, -1].float()
+        products = (held @ held.T).double().cpu().numpy()
+        _, largest = eigh(products, subset_by_index=[len(held) - 1] * 2)
+        axis = held.T @ torch.from_numpy(largest[:, 0]).to(held)
         leaning[sample] = (held @ axis).cpu().numpy()
         if len(rest := np.setdiff1d(np.arange(len(pixels)), sample)):
             leaning[rest] = (

@@ -1,6 +1,6 @@
 """Work beside the main thread, one task at a time. On a GPU it has its own stream."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -15,7 +15,9 @@ Result = TypeVar("Result")
 OVERLAPS = {"cpu": False, "cuda": True}
 
 
-def beside(work: Callable[[Task], Result], tasks: Iterable[Task], device: torch.device) -> Iterator[Result]:
+def beside(
+    work: Callable[[Task], Result], tasks: Iterable[Task], device: torch.device
+) -> Generator[Result, None, None]:
     """`map`, but a task is worked on while the next is made, and while the caller uses the result before it.
 
     Each thread waits for its own stream before it hands anything over, so the two streams need no events.

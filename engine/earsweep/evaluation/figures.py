@@ -1,6 +1,7 @@
 """Counts -> the figures beyond EER and AUC. All are exact."""
 
 from collections.abc import Iterable
+from itertools import chain
 
 import numpy as np
 import torch
@@ -9,7 +10,8 @@ from scipy.special import xlogy
 from torch import Tensor
 
 from earsweep.evaluation.roc import Roc, roc
-from earsweep.scoring.reducers import Counts, moments
+from earsweep.scoring.reducers import Counts, moments, sorted_parts
+from earsweep_kernels.threads import in_threads
 
 Figures = dict[str, float | None]
 
@@ -23,7 +25,10 @@ def count_scores(genuine: np.ndarray, impostor_batches: Iterable[np.ndarray]) ->
     below, up_to = np.zeros((2, len(ordered)), np.int64)
     scores = torch.from_numpy(ordered)
     has_nan, sums = scores[-1].isnan(), torch.zeros(2, dtype=torch.float64)
-    for batch in (np.sort(batch) for batch in impostor_batches if len(batch)):
+    parts = (
+        np.array_split(one, sorted_parts(len(one), len(ordered))) for one in impostor_batches if len(one)
+    )
+    for batch in chain.from_iterable(in_threads(np.sort, together) for together in parts):
         below += np.searchsorted(batch, ordered, "left")
         up_to += np.searchsorted(batch, ordered, "right")
         has_nan |= bool(np.isnan(batch[-1]))

@@ -1,7 +1,8 @@
 """Choose a decoder, and decode a whole set once."""
 
 import logging
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from earsweep.core.device import free_memory
 from earsweep.core.errors import EarsweepError, first_line, missing_extra
+from earsweep.core.lane import beside
 from earsweep.core.memory import format_bytes
 from earsweep.core.progress import Progress
 from earsweep.data.samples import Samples, spread
@@ -25,6 +27,13 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 MOST_DISAGREEMENT = 1.0  # grey levels, on average over an image
+
+
+Wait = Callable[[int], None]  # returns once that many rows are decoded
+
+
+class _RowsMoved(Exception):
+    """A file is unusable, so the rows after it are not their samples'."""
 
 
 class Surveyed(NamedTuple):
@@ -107,6 +116,8 @@ class Reader:
     device: torch.device
     strict: bool
     progress: Progress
+    # Work on the pixels while `decode` still fills them. It is cut short at the first unusable file.
+    meanwhile: Callable[[Tensor, Wait], None] | None = None
 
     def decode(
         self,
@@ -121,14 +132,37 @@ class Reader:
             count, size, size, 3, dtype=torch.uint8, device=pixel_home(count, size, self.device)
         )
         unusable: dict[int, str] = {}
-        filled = 0
-        for rows in self._batches(samples, range(count), BATCH, unusable, "Decoding"):
+        filled = ready = 0
+
+        def store(rows: Sequence[int]) -> tuple[dict[int, str], int]:
+            nonlocal filled
             mirror = [samples.paths[row] in mirrored for row in rows]
             crops = [boxes[samples.paths[row]] for row in rows] if boxes else []
-            batch = decoder.decode([samples.files[row] for row in rows], mirror, crops)
-            _, usable = _sorted_out(rows, batch, unusable)
+            batch, lost = (
+                decoder.decode([samples.files[row] for row in rows], mirror, crops),
+                dict[int, str](),
+            )
+            _, usable = _sorted_out(rows, batch, lost)
             pixels[filled : filled + len(usable)] = usable
             filled += len(usable)
+            return lost, filled
+
+        def wait(rows: int) -> None:
+            nonlocal ready
+            while ready < rows:
+                lost, ready = next(stored)
+                if lost:
+                    unusable.update(lost)
+                    raise _RowsMoved
+
+        batches = self._batches(samples, range(count), BATCH, unusable, "Decoding")
+        stored = beside(store, batches, self.device) if self.meanwhile else (store(rows) for rows in batches)
+        with closing(batches), closing(stored):
+            if self.meanwhile:
+                with suppress(_RowsMoved):
+                    self.meanwhile(pixels, wait)
+            for lost, _ in stored:
+                unusable.update(lost)
         return require_usable(samples, unusable, self.strict), pixels[:filled], decoder.name
 
     def stream(
@@ -162,7 +196,7 @@ class Reader:
 
     def _batches(
         self, samples: Samples, rows: Sequence[int], batch: int, unusable: dict[int, str], description: str
-    ) -> Iterator[Sequence[int]]:
+    ) -> Generator[Sequence[int], None, None]:
         """With `strict`, stops once the caller has put anything in `unusable`."""
         with self.progress.task(description, len(rows)) as advance:
             for start in range(0, len(rows), batch):

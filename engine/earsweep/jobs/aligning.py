@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -22,7 +22,7 @@ from earsweep.core.timing import best_seconds
 from earsweep.data.samples import Samples, Skipped, spread
 from earsweep.data.sidecars import find_sidecars
 from earsweep.features.network import Preparation
-from earsweep.imaging.pixels import NothingUsable, Reader
+from earsweep.imaging.pixels import NothingUsable, Reader, Wait
 from earsweep.jobs.segment import write_masks
 from earsweep.jobs.settings.base import option
 from earsweep.jobs.settings.shared import AlignSettings, ImageSettings
@@ -192,8 +192,17 @@ class Aligner:
         self._with_masks(progress or Progress())
         return replace(settings, masks=self._home, map=self.identity["map"])
 
-    def pixels(self, size: int, progress: Progress, mirrored: Collection[str] | None = None) -> Pixels:
-        pixels = prepare(self._samples, self._with_masks(progress), size, self._reader(progress), mirrored)
+    def pixels(
+        self,
+        size: int,
+        progress: Progress,
+        mirrored: Collection[str] | None = None,
+        meanwhile: Callable[[torch.Tensor, Wait], None] | None = None,
+    ) -> Pixels:
+        """`meanwhile` is for the `Reader`, and runs only where the decoded pixels are the final ones."""
+        final = self._recipe.align == "resize" and self._recipe.orient != "auto"
+        reader = replace(self._reader(progress), meanwhile=meanwhile if final else None)
+        pixels = prepare(self._samples, self._with_masks(progress), size, reader, mirrored)
         if self._recipe.orient == "auto":
             log.info("%d of %d images are mirrored.", len(pixels.mirrored), len(pixels.samples))
         warn_of(pixels.samples.skipped, pixels.fallbacks)

@@ -11,6 +11,7 @@ from earsweep.core.progress import Advance, ignore
 from earsweep.core.timing import Stopwatch
 from earsweep.features.capture import NetworkSource
 from earsweep.features.layer import Layer, LayerSource, Sink
+from earsweep.imaging.pixels import Wait
 from earsweep.jobs.plan import Plan
 
 
@@ -23,6 +24,7 @@ class Feeder:
         self._store = torch.empty(len(population), -(-plan.kept // 4) * 4, dtype=torch.uint8, device=device)
         self._kept = self._store
         self.start: Layer | None = None
+        self.wait: Wait = ignore
 
     def feed(
         self,
@@ -57,6 +59,7 @@ class Feeder:
             for first in range(0, len(samples), self._batch):
                 batch = samples[first : first + self._batch]
                 if self.start is None:
+                    self.wait(int(batch.max()) + 1)
                     self._source.feed(layers, batch, first, sink)
                 else:
                     assert isinstance(self._source, NetworkSource)

@@ -1,6 +1,7 @@
 """What `sweep` and `extract` start from: images with a network, or a feature store."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,7 +18,7 @@ from earsweep.features.handcrafted import Handcrafted
 from earsweep.features.layer import Layer, LayerSource, Model, select_layers
 from earsweep.features.models import DEFAULT_SIZE, load_network
 from earsweep.features.network import Network
-from earsweep.imaging.pixels import pixel_bytes, pixel_home
+from earsweep.imaging.pixels import Wait, pixel_bytes, pixel_home
 from earsweep.jobs.aligning import MAP_FLAGS, OWN_MASKS, Aligner
 from earsweep.jobs.settings.shared import NetworkSettings
 from earsweep.jobs.settings.sweeping import ExtractSettings, SweepSettings
@@ -128,9 +129,20 @@ class ImageInput(Input):
         source = self._model.source(pixels.values, self._device, self.identity["precision"])
         return Opened(pixels.samples, source, pixels.decoder, pixels.mirrored, pixels.fallbacks)
 
-    def open(self, progress: Progress, earlier: Record) -> Opened:
-        """`earlier` is the record of the work that is resumed, whose orientation still holds."""
-        return self._opened(self.aligner.pixels(self._model.size, progress, earlier.get("mirrored")))
+    def open(
+        self, progress: Progress, earlier: Record, meanwhile: Callable[[Opened, Wait], None] | None = None
+    ) -> Opened:
+        """`earlier` is the record of the work that is resumed, whose orientation still holds.
+
+        `meanwhile` may be given all samples and a source of them, while they are still being decoded.
+        """
+
+        def early(values: torch.Tensor, wait: Wait) -> None:
+            assert meanwhile
+            meanwhile(self._opened(Pixels(self.samples, values, "", [])), wait)
+
+        mirrored = earlier.get("mirrored")
+        return self._opened(self.aligner.pixels(self._model.size, progress, mirrored, meanwhile and early))
 
     def sample(self, count: int) -> tuple[Opened, dict[str, float]]:
         """A spread of about `count` images, and from their time the seconds to prepare all."""

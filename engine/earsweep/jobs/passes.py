@@ -20,6 +20,7 @@ from earsweep.data.trials import Trials
 from earsweep.evaluation.figures import Figures, more_figures
 from earsweep.evaluation.roc import Roc, roc
 from earsweep.features.layer import Layer, LayerSource
+from earsweep.imaging.pixels import Wait
 from earsweep.jobs.cost import Rates
 from earsweep.jobs.feeder import Feeder
 from earsweep.jobs.plan import Item, Plan, Step
@@ -31,6 +32,8 @@ from earsweep.scoring.reducers import Reducer, Tally, TrialScores
 from earsweep.scoring.tiles import ListTile, Templates, Tile, block_tiles
 
 ROUNDING = 1e-6  # templates that differ by no more, relatively, count as equal
+
+_Group = tuple[list[Item], Iterator[tuple[Tile, Tensor]]]
 
 
 @dataclass(frozen=True)
@@ -68,15 +71,25 @@ class Passes:
         self._buffer: Tensor | None = None
         self._whole_step = False
         self._pairs = protocol.count(True) + protocol.count(False)
-        self._backend, self._watch, self._rates, self._advance = backend, watch, rates, advance
+        self._backend, self._watch, self._rates, self.advance = backend, watch, rates, advance
         self._tiles: Sequence[Tile] = (
             block_tiles(protocol, plan.blocks, trials, backend)
             if isinstance(protocol, AllPairs)
             else [ListTile(protocol, trials, backend)]
         )
 
+    def begin(self, wait: Wait) -> Iterator[Scored]:
+        """As iterating, but all before the first product is done now, on pixels that are still arriving."""
+        self._feeder.wait, groups = wait, self._items()
+        first = next(groups)
+        self._feeder.wait = ignore
+        return self._scored(chain([first], groups))
+
     def __iter__(self) -> Iterator[Scored]:
-        tallied = (self._tally(items, tiles) for items, tiles in self._items())
+        return self._scored(self._items())
+
+    def _scored(self, groups: Iterator[_Group]) -> Iterator[Scored]:
+        tallied = (self._tally(items, tiles) for items, tiles in groups)
         finished = (
             beside(self._finish, tallied, self._backend.device)
             if self._plan.overlap
@@ -89,7 +102,7 @@ class Passes:
         for items, tiles in self._items():
             self._reduce(items, tiles, [reducers[item] for item in items])
 
-    def _items(self) -> Iterator[tuple[list[Item], Iterator[tuple[Tile, Tensor]]]]:
+    def _items(self) -> Iterator[_Group]:
         """Groups of items that have the same scores, each with its tiles."""
         for step in self._plan.steps:
             self._whole_step = step.columns is None
@@ -105,7 +118,7 @@ class Passes:
             for items in _alike(held):
                 for twin in items[1:]:
                     spared = self._rates.product_seconds(self._pairs, held.pop(twin).values.shape[1])
-                    self._advance(spared + self._rates.tally * self._pairs)
+                    self.advance(spared + self._rates.tally * self._pairs)
                 if items[0].comparator.centred and not means:
                     self._centre(held[items[0]].values)
                 yield items, self.streamed_tiles(held.pop(items[0]))
@@ -128,7 +141,7 @@ class Passes:
 
         layers = [sharing[0].layer for sharing in items_at.values()]
         per_image = self._rates.capture_seconds(layers, self._feeder.start)
-        self._feeder.feed(layers, samples, sink, lambda images: self._advance(per_image * images), keep)
+        self._feeder.feed(layers, samples, sink, lambda images: self.advance(per_image * images), keep)
 
     def _whole(self, item: Item, activations: Tensor, channel_axis: int) -> Tensor:
         out = activations.new_empty(len(activations), item.comparator.width, dtype=torch.float32)
@@ -210,7 +223,7 @@ class Passes:
     def _compute(self, tile: Tile, templates: Templates, out: Tensor, add: bool) -> None:
         with self._watch.stage("product"):
             tile.compute(templates, out, add)
-        self._advance(self._rates.product_seconds(tile.pairs, templates.values.shape[1]))
+        self.advance(self._rates.product_seconds(tile.pairs, templates.values.shape[1]))
 
     def streamed_tiles(self, templates: Templates) -> Iterator[tuple[Tile, Tensor]]:
         """Whole templates: each tile is final at once, and all share one buffer."""
@@ -244,7 +257,7 @@ class Passes:
                 scores = items[0].comparator.finish(sums)
                 for reducer in reducers:
                     reducer.add(tile, scores)
-            self._advance(self._rates.tally * tile.pairs)
+            self.advance(self._rates.tally * tile.pairs)
 
     def _tally(self, items: list[Item], tiles: Iterator[tuple[Tile, Tensor]]) -> _Tallied:
         tally = Tally(self._protocol.count(genuine=True), self._plan.sort_batch, self._backend)

@@ -6,7 +6,8 @@ the score tiles with the batch that is sorted, and templates in all that is left
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import product
 
 from earsweep.core.errors import EarsweepError
 from earsweep.core.lane import OVERLAPS
@@ -26,6 +27,9 @@ PER_LISTED_PAIR = 16
 LIVE_TENSORS = 6  # a block's input, its branches and the pack's temporaries, each as large as the largest
 MOST_STRIPS = 128  # about; with more, the tiles are so many that listing them outlasts computing them
 LEAST_PASSES = 2  # from which keeping a block's output can pay
+# Shares of the room to try: a pass that holds less may end at a block, and leave less to repeat.
+FILLS = (1, 0.9, 0.8, 0.7, 0.6, 0.5)
+FRESH_BYTE = {"cpu": 80, "cuda": 0}  # what it costs to touch, in operations of the network
 MOST_BATCH = {"cpu": 32, "cuda": 256}
 TILE = {"cpu": (4096, 1), "cuda": (1024, 16)}  # the most rows, and how many times as many columns
 
@@ -113,12 +117,13 @@ def plan_sweep(
     if (plan := _fit(items, protocol, largest, budget, backend)) is not None:
         if plan.passes < LEAST_PASSES or len(protocol.order) < len(protocol.population):
             return plan
-        starts = blocks()
-        choices = (
-            {layer: size for layer, size in starts.items() if size <= most} for most in set(starts.values())
+        starts, fit = blocks(), partial(_fit, items, protocol, largest, budget, backend)
+        others = (
+            fit({layer: size for layer, size in starts.items() if size <= most}, fill)
+            for most, fill in product(sorted(set(starts.values())), FILLS)
         )
-        others = (_fit(items, protocol, largest, budget, backend, allowed) for allowed in choices)
-        return min([plan, *filter(None, others)], key=lambda each: _operations(each, len(protocol.order)))
+        price, images = FRESH_BYTE[backend.device.type], len(protocol.order)
+        return min([plan, *filter(None, others)], key=lambda one: _operations(one, images) + price * one.peak)
     enough = max(budget, 10**6)
     while _fit(items, protocol, largest, enough, backend) is None:
         enough = int(enough * 1.5)
@@ -158,6 +163,7 @@ def _fit(
     budget: int,
     backend: Backend,
     starts: Mapping[Layer, int] | None = None,
+    fill: float = 1,
 ) -> Plan | None:
     genuine, impostor = protocol.count(True), protocol.count(False)
     trials = min(genuine, MOST_PER_CLASS) + min(impostor, MOST_PER_CLASS)
@@ -185,9 +191,8 @@ def _fit(
     beside = scores + overlap * second_tally + kept * len(protocol.order)
     if beside > left and starts:
         return None
-    steps = _Room(left - beside, len(protocol.order), blocks, width, backend.dtype.itemsize).steps(
-        items, bool(starts)
-    )
+    room = _Room(int((left - beside) * fill), len(protocol.order), blocks, width, backend.dtype.itemsize)
+    steps = room.steps(items, bool(starts))
     if steps is None:
         return None
     if any(item.comparator.centred for item in items):

@@ -1,7 +1,7 @@
 """Score some rows of a sweep: in this process, or on a cluster."""
 
 import logging
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -13,10 +13,11 @@ from earsweep.core.progress import Advance, Progress, ignore
 from earsweep.core.timing import Stopwatch
 from earsweep.data.protocols import Protocol
 from earsweep.data.trials import trial_list
+from earsweep.imaging.pixels import Wait
 from earsweep.jobs.inputs import ImageInput, Opened
 from earsweep.jobs.job import Job
-from earsweep.jobs.passes import Passes
-from earsweep.jobs.plan import Plan
+from earsweep.jobs.passes import Passes, Scored
+from earsweep.jobs.plan import Item, Plan
 from earsweep.jobs.settings.sweeping import SweepSettings
 from earsweep.jobs.workers import Workers
 from earsweep.store.run import Row, RowScores
@@ -34,6 +35,7 @@ class Scorer:
         self.job, self.opened, self.watch = job, opened, watch
         self.protocol = protocol or job.protocol(opened.samples)
         self.trials, self.pairs = trial_list(self.protocol), job.affordable(self.protocol)
+        self._begun: tuple[Passes, Iterator[Scored], float] | None = None  # with the work that it has done
 
     def plan(self, numbers: Collection[int], pairs: Protocol | None = None) -> Plan:
         return self.job.plan(self.job.items(numbers), pairs or self.pairs)
@@ -47,26 +49,35 @@ class Scorer:
             .values()
         )
 
+    def _passes(self, items: Iterable[Item], sample: Protocol | None, advance: Advance) -> Passes:
+        job, pairs, trials = self.job, sample or self.pairs, trial_list(sample) if sample else self.trials
+        plan, source = job.plan(items, pairs), self.opened.source
+        return Passes(plan, pairs, trials, source, job.backend, self.watch, job.rates(pairs), advance)
+
+    def begin(self, wait: Wait) -> None:
+        """Run the first pass of all rows now. `score` takes it over, if it is asked for all rows."""
+        done: list[float] = []
+        passes = self._passes(self.job.items(range(len(self.job.rows))), None, done.append)
+        self._begun = passes, passes.begin(wait), sum(done)
+
+    def _taken_over(self, numbers: Collection[int], advance: Advance) -> Iterator[Scored] | None:
+        begun, self._begun = self._begun, None
+        if begun is None or len(numbers) < len(self.job.rows):
+            return None
+        passes, scored, done = begun
+        passes.advance = advance
+        advance(done)
+        return scored
+
     def score(
         self, numbers: Collection[int], keep: Keep, advance: Advance, sample: Protocol | None = None
     ) -> None:
         """On the run's pairs, or on a `sample` of them."""
         job, left, pairs = self.job, set(numbers), sample or self.pairs
-        trials = trial_list(sample) if sample else self.trials
 
         def attempt(budget: int) -> None:
             job.budget, items = budget, job.items(left)
-            rates = job.rates(pairs)
-            for scored in Passes(
-                job.plan(items, pairs),
-                pairs,
-                trials,
-                self.opened.source,
-                job.backend,
-                self.watch,
-                rates,
-                advance,
-            ):
+            for scored in self._taken_over(left, advance) or self._passes(items, sample, advance):
                 with self.watch.stage("write"):
                     for number in items[scored.item]:
                         keep(number, *job.row(number, scored, pairs, exact=pairs is self.protocol))

@@ -12,11 +12,12 @@ from earsweep.core.timing import Stopwatch
 from earsweep.core.version import versions
 from earsweep.data.protocols import AllPairs, Protocol
 from earsweep.data.trials import trial_list
+from earsweep.jobs import head_start
 from earsweep.jobs.cost import measure_rates, seconds_to_start, total_memory
 from earsweep.jobs.inputs import Opened
 from earsweep.jobs.job import Job
 from earsweep.jobs.results import Estimate, SweepResult
-from earsweep.jobs.rows import Scorer, announce, score_on
+from earsweep.jobs.rows import announce, score_on
 from earsweep.jobs.screen import race
 from earsweep.jobs.settings.sweeping import SweepSettings
 from earsweep.jobs.workers import cluster
@@ -57,11 +58,8 @@ def _run(
     settings, everything = job.settings, range(len(job.rows))
     # Too small a budget shows now, before --overwrite clears anything.
     job.plan(job.items(everything), job.affordable(protocol))
-    with watch.stage("decode"):
-        opened = job.inputs.open(progress, earlier)
-    samples = opened.samples
-    scorer = Scorer(job, opened, watch, protocol if len(samples) == len(job.inputs.samples) else None)
-    protocol, trials = scorer.protocol, scorer.trials
+    scorer = head_start.decode(job, protocol, earlier, watch, progress)
+    opened, samples, protocol, trials = scorer.opened, scorer.opened.samples, scorer.protocol, scorer.trials
     if scorer.pairs is not protocol:
         log.warning("SIFT is slow, so it scores only the trial list of %s pairs.", f"{len(trials.pairs):,}")
     identity = job.identity | {

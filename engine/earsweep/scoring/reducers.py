@@ -9,6 +9,9 @@ from torch import Tensor
 
 from earsweep.scoring.backend import Backend
 from earsweep.scoring.tiles import Tile
+from earsweep_kernels.threads import in_threads
+
+LEAST_PART = 2**20  # scores
 
 
 class Reducer(Protocol):
@@ -35,6 +38,11 @@ def moments(scores: Tensor, genuine: Tensor) -> Tensor:
         centred = part - genuine.narrow(0, len(genuine) // 2, 1)
         sums += torch.stack([centred.sum(), centred.square_().sum()])
     return sums
+
+
+def sorted_parts(scores: int, genuine: int) -> int:
+    """A CPU's sort has one thread, so parts are sorted at once. Each costs a search per genuine score."""
+    return max(1, min(4 * torch.get_num_threads(), scores // max(LEAST_PART, 16 * genuine)))
 
 
 class Tally:
@@ -73,11 +81,16 @@ class Tally:
         if self._found < len(self._genuine):
             raise RuntimeError("impostors were to be counted before all genuine scores were known")
         batch = self._batch[: self._filled]
-        self._sort(batch)
-        self._has_nan |= batch[-1].isnan()
-        self._below += torch.searchsorted(batch, self._genuine, side="left")
-        self._up_to += torch.searchsorted(batch, self._genuine, side="right")
-        self._moments += moments(batch[len(batch) - (self._impostors - self._counted) :], self._genuine)
+        parts = batch.tensor_split(1 if batch.is_cuda else sorted_parts(len(batch), len(self._genuine)))
+        in_threads(self._sort, parts)
+        for part in parts:
+            self._has_nan |= part[-1].isnan()
+            self._below += torch.searchsorted(part, self._genuine, side="left")
+            self._up_to += torch.searchsorted(part, self._genuine, side="right")
+            blanks = len(batch) - (self._impostors - self._counted)
+            if len(parts) > 1:  # asking would make a GPU wait
+                blanks = int(torch.searchsorted(part, -torch.inf, side="right"))
+            self._moments += moments(part[blanks:], self._genuine)
         self._filled, self._counted = 0, self._impostors
 
     def counts(self) -> Counts:

@@ -19,6 +19,7 @@ from earsweep_kernels.product import product_blas, product_torch
 PATCH_ROWS, PATCH_COLUMNS, PATCH_VALUES = 32, 256, 8192
 # Or by squares of the matrix, where that is faster: gathering a value costs as much as this many products.
 SQUARE, GATHER_COST = 1024, 60
+MASKED_ROWS = 256  # on a CPU, a mask is slow, so it covers only the squares along the diagonal
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,11 @@ class BlockTile:
         matrix = scores.view(len(rows), -1)
         matrix[:, len(columns) :].fill_(value)
         if rows == columns:
-            matrix.masked_fill_(torch.ones_like(matrix, dtype=torch.bool).tril_(), value)
+            strip = len(rows) if matrix.is_cuda else MASKED_ROWS
+            for start in range(0, len(rows), strip):
+                matrix[start : start + strip, :start].fill_(value)
+                corner = matrix[start : start + strip, start : start + strip]
+                corner.masked_fill_(torch.ones_like(corner, dtype=torch.bool).tril_(), value)
 
     def unpack(self, scores: np.ndarray, out: np.ndarray) -> None:
         rows, columns = self._block.rows, self._block.columns
