@@ -1,5 +1,7 @@
 """The `earsweep` command. Each subcommand's flags are made from its settings class."""
 
+import atexit
+import gc
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import MISSING, Field, fields
@@ -130,4 +132,7 @@ _register(
 def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     keep_freed_memory()
+    # Python's collector would walk the libraries' million objects again and again as they load, and at exit.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
     app(prog_name="earsweep")
