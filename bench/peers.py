@@ -12,10 +12,10 @@ import numpy as np
 import timm
 import torch
 
+import earsweep
 from earsweep.core.device import hardware
 from earsweep.core.timing import best_seconds
 from earsweep.data.protocols import AllPairs
-from earsweep.evaluation.crossing import exact_eer
 from earsweep.evaluation.figures import count_scores
 from earsweep.evaluation.roc import roc
 from earsweep.features.capture import TracedNetwork
@@ -80,7 +80,7 @@ def eer(count: int) -> Work:
     random = np.random.default_rng(0)
     genuine, impostor = random.normal(1.5, 1, count // 160), random.normal(0, 1, count - count // 160)
     work: Work = {
-        "earsweep": lambda: exact_eer(genuine, impostor),
+        "earsweep": lambda: earsweep.eer(genuine, impostor),
         "earsweep, with the AUC and the ROC": lambda: roc(count_scores(genuine, [impostor])).eer,
     }
     if find_spec("bob"):

@@ -14,6 +14,7 @@ from earsweep.jobs.settings import COMMANDS
 from earsweep.jobs.settings.base import Settings
 
 if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
     from torch import nn
 
     from earsweep.jobs import results
@@ -62,6 +63,13 @@ def study(data: Location, *, progress: Progress | None = None, **settings: Any) 
 def evaluate(scores: Location | None = None, **settings: Any) -> results.Evaluation:
     """The figures of a score file, or of the two lists `genuine` and `impostor`."""
     return perform("evaluate", {"scores": scores, **settings})
+
+
+def eer(genuine: ArrayLike, impostor: ArrayLike) -> float:
+    """The exact EER of similarity scores, as `evaluate` gives it, but alone and therefore much sooner."""
+    from earsweep.evaluation.crossing import checked_eer
+
+    return checked_eer(genuine, impostor)
 
 
 def scores(run: Location, *, progress: Progress | None = None, **settings: Any) -> Path:

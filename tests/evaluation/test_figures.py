@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from scipy.spatial import ConvexHull
 from sklearn.isotonic import IsotonicRegression
 from sklearn.metrics import roc_curve
@@ -10,6 +11,7 @@ from earsweep import EarsweepError
 from earsweep.evaluation import crossing
 from earsweep.evaluation.figures import all_figures
 from earsweep.evaluation.intervals import Bootstrap, paired_test
+from earsweep.scoring import reducers
 from tests.support import REFERENCE, plain_figures
 
 
@@ -152,3 +154,35 @@ def test_the_eer_alone_is_exact(seed, sample, monkeypatch):
     )
     with pytest.raises(FloatingPointError):
         crossing.exact_eer(scores[genuine], np.r_[scores[~genuine], np.nan])
+
+
+@pytest.mark.parametrize("kind", [list, np.float16, np.int32, torch.tensor, np.atleast_2d])
+def test_the_eer_takes_scores_as_users_hold_them(kind):
+    genuine, scores = drawn(4)  # whole numbers, which every kind holds exactly
+    found = earsweep.eer(kind(scores[genuine]), kind(scores[~genuine]))
+    assert type(found) is float and found == pytest.approx(plain_figures(genuine, scores)[0], abs=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("impostor", "message"),
+    [
+        ([], "impostor: needs at least one score"),
+        (["0.5"], "impostor: .* numbers only"),
+        ([[1, 2], [3]], "impostor: not an array"),
+        (torch.ones(2, requires_grad=True), "impostor: not an array"),
+        (np.ma.masked_equal([1, -1], -1), "compressed"),
+        ([0.1, np.nan], "NaN"),
+    ],
+)
+def test_the_eer_refuses_what_is_no_score(impostor, message):
+    with pytest.raises(EarsweepError, match=message):
+        earsweep.eer([0.5], impostor)
+
+
+def test_impostors_that_are_sorted_in_parts_give_the_same_figures(monkeypatch):
+    random = np.random.default_rng(0)
+    genuine, impostor = random.normal(1, 1, 40).round(1), random.normal(0, 1, 5000).round(1)
+    whole = all_figures(genuine, [impostor])[1]
+    monkeypatch.setattr(reducers, "LEAST_PART", 1)
+    assert reducers.sorted_parts(len(impostor), len(genuine)) > 1
+    assert all_figures(genuine, [impostor])[1] == pytest.approx(whole, abs=1e-12)

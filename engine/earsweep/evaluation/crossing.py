@@ -5,7 +5,9 @@ the few inside it are sorted.
 """
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from earsweep.core.errors import EarsweepError
 from earsweep.evaluation.roc import eer_between
 from earsweep_kernels.threads import in_threads
 
@@ -52,3 +54,23 @@ def exact_eer(genuine: np.ndarray, impostor: np.ndarray) -> float:
         [np.searchsorted(inside, score, "left"), np.searchsorted(inside, score, "right")]
     )
     return eer_between((impostors - rejected) / impostors, fnmr)
+
+
+def _flat_scores(name: str, given: ArrayLike) -> np.ndarray:
+    try:
+        scores = np.asarray(given)
+    except (ValueError, TypeError, RuntimeError) as error:  # ragged lists, and tensors that NumPy cannot read
+        raise EarsweepError(f"{name}: not an array of scores ({error}).") from error
+    if scores.dtype.kind not in "fiu" or not scores.size:
+        raise EarsweepError(f"{name}: needs at least one score, and numbers only.")
+    if np.ma.is_masked(given):
+        raise EarsweepError(f"{name}: masked scores would count. Pass {name}.compressed().")
+    return scores.ravel()
+
+
+def checked_eer(genuine: ArrayLike, impostor: ArrayLike) -> float:
+    """Of a user's scores, in any shape."""
+    try:
+        return exact_eer(_flat_scores("genuine", genuine), _flat_scores("impostor", impostor))
+    except FloatingPointError as error:
+        raise EarsweepError("A score is NaN. Leave out the comparisons that failed.") from error
