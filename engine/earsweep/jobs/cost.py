@@ -1,5 +1,6 @@
 """What a plan costs in time: rough rates to weigh the progress bar, measured ones for `--dry-run`."""
 
+import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +17,6 @@ from earsweep.scoring.backend import Backend
 from earsweep.scoring.cosine import Cosine
 from earsweep.scoring.grid import aligned
 
-MOST_IMPORT_SECONDS = 6
 LISTED_PAIR_COST = 8  # a listed pair's product, in all-pairs products: small tiles, partly filled
 
 
@@ -105,8 +105,10 @@ def measure_rates(
 
 
 def seconds_to_start(watch: Stopwatch) -> float:
-    """What this command took to get here. Its imports count, but not a Python program's earlier work."""
-    return min(time.time() - psutil.Process().create_time(), watch.seconds()["total"] + MOST_IMPORT_SECONDS)
+    """What this job took to get here. A command imports anew each time; a Python program has done so."""
+    if "earsweep.cli.app" in sys.modules:
+        return time.time() - psutil.Process().create_time()
+    return watch.seconds()["total"]
 
 
 def total_memory(planned: int, device: torch.device) -> int:

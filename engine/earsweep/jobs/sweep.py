@@ -11,9 +11,9 @@ from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch
 from earsweep.core.version import versions
 from earsweep.data.protocols import AllPairs, Protocol
-from earsweep.data.trials import trial_list
 from earsweep.jobs import head_start
-from earsweep.jobs.cost import measure_rates, seconds_to_start, total_memory
+from earsweep.jobs.cost import seconds_to_start
+from earsweep.jobs.estimate import estimate
 from earsweep.jobs.inputs import Opened
 from earsweep.jobs.job import Job
 from earsweep.jobs.results import Estimate, SweepResult
@@ -27,9 +27,6 @@ from earsweep.store.folder import Record
 from earsweep.store.run import Row, RowScores, RunFolder, TrialTable
 
 log = logging.getLogger(__name__)
-
-ROC_BYTES = 42_000
-REPORT_SECONDS = 3.0
 
 
 def sweep(settings: SweepSettings, progress: Progress) -> SweepResult | Estimate:
@@ -48,7 +45,7 @@ def sweep(settings: SweepSettings, progress: Progress) -> SweepResult | Estimate
             earlier = run.earlier(job.identity, settings.overwrite) if run else {}
         if settings.dry_run or run is None:
             finished = run.finished_rows(len(job.rows)) if run and earlier else {}
-            return _estimate(job, job.affordable(protocol), finished, seconds_to_start(watch))
+            return estimate(job, job.affordable(protocol), finished, seconds_to_start(watch))
         return _run(job, protocol, run, earlier, watch, progress)
 
 
@@ -129,33 +126,3 @@ def _description(job: Job, opened: Opened, protocol: Protocol) -> Record:
         "mirrored": opened.mirrored,
         "rows": len(job.rows),
     }
-
-
-def _estimate(job: Job, protocol: Protocol, finished: dict[int, Row], start: float) -> Estimate:
-    if job.settings.screen or job.settings.workers or job.settings.scheduler:
-        log.info(
-            "The estimate is for all rows on all pairs, in one process. Screening and workers take less time."
-        )
-    items = job.items(range(len(job.rows)) - finished.keys())
-    plan = job.plan(items, protocol)
-    opened, preparing = job.inputs.sample(256)
-    batch = min(plan.batch, len(opened.samples))
-    rates = measure_rates(job.rates(protocol), opened.source, job.inputs.layers, batch, protocol, job.backend)
-    pairs = protocol.count(True) + protocol.count(False)
-    seconds = {"start": start, **preparing, **rates.seconds(plan, pairs), "report": REPORT_SECONDS}
-    rows = len(job.rows) - len(finished)
-    return Estimate(
-        images=len(job.inputs.samples),
-        layers=len(job.inputs.layers),
-        rows=rows,
-        pairs=pairs,
-        passes=plan.passes,
-        split_rows=sum(step.columns is not None for step in plan.steps),
-        batch=plan.batch,
-        memory_budget=plan.budget,
-        memory_peak=plan.peak,
-        memory_pixels=job.inputs.pixel_bytes,
-        memory_total=total_memory(plan.peak + job.inputs.pixel_bytes, job.backend.device),
-        disk=rows * (4 * len(trial_list(protocol).pairs) + ROC_BYTES),
-        seconds=seconds | {"total": sum(seconds.values())},
-    )

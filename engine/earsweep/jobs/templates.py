@@ -38,13 +38,17 @@ class _Source:
         sink(self.layer, start, torch.from_numpy(self._templates[samples]).to(self._device))
 
 
-def score_templates(templates: np.ndarray, protocol: Protocol, device: torch.device) -> Scored:
+def score_templates(
+    templates: np.ndarray, protocol: Protocol, device: torch.device, watch: Stopwatch | None = None
+) -> Scored:
     """The figures of the inner products of [N, D] fp32 templates."""
     source, backend = _Source(templates, device), choose_backend(device)
     item = Item(source.layer, AsIs(NORM, source.layer.values))
     plan = plan_sweep([item], protocol, source.layer.values, default_budget(device), backend)
     rates = Rates.rough(backend, protocol, True)
-    (scored,) = Passes(plan, protocol, trial_list(protocol), source, backend, Stopwatch(device), rates)
+    (scored,) = Passes(
+        plan, protocol, trial_list(protocol), source, backend, watch or Stopwatch(device), rates
+    )
     return scored
 
 
