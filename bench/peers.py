@@ -5,8 +5,10 @@ Install the peers in an environment of their own: docs/performance.md says how.
 
 import argparse
 import json
+import time
 from collections.abc import Callable
 from importlib.util import find_spec
+from itertools import product
 
 import numpy as np
 import timm
@@ -14,7 +16,7 @@ import torch
 
 import earsweep
 from earsweep.core.device import hardware
-from earsweep.core.timing import best_seconds
+from earsweep.core.memory import keep_freed_memory
 from earsweep.data.protocols import AllPairs
 from earsweep.evaluation.figures import count_scores
 from earsweep.evaluation.roc import roc
@@ -95,30 +97,40 @@ def eer(count: int) -> Work:
     return work
 
 
+def in_turns(work: Work, repeats: int) -> dict[str, dict[str, object]]:
+    """Each one's median time and ratio. Taking turns lets a slow spell of the machine hit all alike."""
+    seconds: dict[str, list[float]] = {name: [] for name in work}
+    answers = {}
+    for _, name in product(range(repeats), work):
+        start = time.perf_counter()
+        with torch.no_grad():
+            answer = work[name]()
+        seconds[name].append(time.perf_counter() - start)
+        answers[name] = {"eer": answer} if isinstance(answer, float) else {}
+    return {
+        name: {"seconds": np.median(took), "ratio": np.median(np.divide(took, seconds["earsweep"]))}
+        | answers[name]
+        for name, took in seconds.items()
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scores", type=int, default=50_000_000)
     parser.add_argument("--without", nargs="*", default=[], help="peers to leave out; pyeer takes minutes")
+    parser.add_argument("--plain-malloc", action="store_true", help="as in a Python program, not the command")
     args = parser.parse_args()
+    if not args.plain_malloc:
+        keep_freed_memory()  # for the peers too
     print(json.dumps({"hardware": hardware(CPU)}))
     for stage, make, repeats in (
-        ("extraction", extraction, 5),
-        ("all pairs", all_pairs, 3),
+        ("extraction", extraction, 9),
+        ("all pairs", all_pairs, 5),
         ("eer", lambda: eer(args.scores), 1),
     ):
-        seconds, answers = {}, []
-        for name, work in (entry for entry in make().items() if entry[0] not in args.without):
-            with torch.no_grad():
-                seconds[name] = best_seconds(
-                    lambda work=work, answers=answers: answers.append(work()), CPU, repeats
-                )
-            line = {
-                "stage": stage,
-                "by": name,
-                "seconds": seconds[name],
-                "ratio": seconds[name] / seconds["earsweep"],
-            }
-            print(json.dumps(line | ({"eer": float(answers[-1])} if stage == "eer" else {})), flush=True)
+        work = {name: one for name, one in make().items() if name not in args.without}
+        for name, found in in_turns(work, repeats).items():
+            print(json.dumps({"stage": stage, "by": name, **found}), flush=True)
 
 
 if __name__ == "__main__":
