@@ -2,12 +2,28 @@ import pytest
 import torch
 
 from earsweep.data.synthetic import write_ears
+from tests.simulated_gpu import GPU, simulated_gpu
 from tests.support import TinyNet
 
+REAL_GPU = torch.cuda.is_available() and not GPU.active
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+
+@pytest.fixture
+def gpu():
+    """The simulated GPU, for a test that reads its counts or plants a fault."""
+    if REAL_GPU:
+        pytest.skip("the simulated GPU cannot share a process with a real one: set CUDA_VISIBLE_DEVICES=")
+    with simulated_gpu() as simulated:
+        yield simulated
+
+
+@pytest.fixture(autouse=True)
+def _a_gpu(request):
+    """A test that is marked `gpu` runs on a real one if there is one, and otherwise on the simulated one."""
+    if request.node.get_closest_marker("real_gpu") and not REAL_GPU:
+        pytest.skip("needs a real GPU")
+    if request.node.get_closest_marker("gpu") and not REAL_GPU:
+        request.getfixturevalue("gpu")
 
 
 @pytest.fixture(autouse=True)

@@ -8,6 +8,11 @@ TINY = 1e-30  # in each denominator, so that 0 / 0 is 0; no sum of two votes is 
 _TERMS_AT_ONCE = 2**22
 
 
+def chi_square_terms(p: Tensor, q: Tensor) -> Tensor:
+    """What each bin adds to the score."""
+    return (p - q).square_().div_((p + q).add_(TINY)).neg_()
+
+
 def chi_square_torch(
     a: Tensor,  # [M, K] fp32, not negative
     b: Tensor,  # [N, K]
@@ -20,4 +25,4 @@ def chi_square_torch(
         out.zero_()
     step = max(1, _TERMS_AT_ONCE // max(1, out.numel()))
     for p, q in zip(a[:, None].split(step, 2), b[None].split(step, 2), strict=True):
-        out -= (p - q).square_().div_((p + q).add_(TINY)).sum(2)
+        out += chi_square_terms(p, q).sum(2)

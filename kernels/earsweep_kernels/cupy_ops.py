@@ -10,8 +10,12 @@ from cupy_backends.cuda.api import runtime
 from cupy_backends.cuda.libs import cublas
 from torch import Tensor
 
-from earsweep_kernels.product import INNER_BLOCK, check_product
+from earsweep_kernels.product import check_product, inner_blocks
 
+if np.lib.NumpyVersion(cupy.__version__) < "14.1.0":  # its sort can run out of memory and say nothing
+    raise ImportError(f"CuPy {cupy.__version__} is too old: install 14.1 or later")
+
+_KINDS = {torch.float16: runtime.CUDA_R_16F, torch.float32: runtime.CUDA_R_32F}
 _ZERO = np.zeros(1, np.float32)  # cuBLAS reads alpha and beta through host pointers
 _ONE = np.ones(1, np.float32)
 
@@ -29,28 +33,28 @@ def gemm_calls(a: Tensor, b: Tensor, out: Tensor, add: bool) -> Iterator[tuple[i
     cuBLAS is column-major and so sees each tensor transposed: it is asked for out.T = b @ a.T.
     """
     check_product(a, b, out)
-    if a.dtype != torch.float16 or any(t.shape[1] > 1 and t.stride(1) != 1 for t in (a, b, out)):
-        raise ValueError("expected fp16 templates and dense rows")
+    if a.dtype not in _KINDS or any(t.shape[1] > 1 and t.stride(1) != 1 for t in (a, b, out)):
+        raise ValueError("expected fp16 or fp32 templates and dense rows")
 
-    def matrix(tensor: Tensor, kind: int) -> tuple[int, int, int]:
-        return tensor.data_ptr(), kind, max(tensor.stride(0), tensor.shape[1])
+    def matrix(tensor: Tensor) -> tuple[int, int, int]:
+        return tensor.data_ptr(), _KINDS[tensor.dtype], max(tensor.stride(0), tensor.shape[1])
 
-    for left, right in zip(a.split(INNER_BLOCK, 1), b.split(INNER_BLOCK, 1), strict=True):
+    for left, right in inner_blocks(a, b):
         yield (
             *(cublas.CUBLAS_OP_T, cublas.CUBLAS_OP_N),
             *(len(b), len(a), left.shape[1]),
             _ONE.ctypes.data,
-            *matrix(right, runtime.CUDA_R_16F),
-            *matrix(left, runtime.CUDA_R_16F),
+            *matrix(right),
+            *matrix(left),
             (_ONE if add else _ZERO).ctypes.data,
-            *matrix(out, runtime.CUDA_R_32F),
+            *matrix(out),
             *(cublas.CUBLAS_COMPUTE_32F, cublas.CUBLAS_GEMM_DEFAULT),
         )
         add = True
 
 
 def product_cupy(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> None:
-    """As `product_torch`, for fp16 on a GPU. `cupy.matmul` would round the scores to fp16."""
+    """As `product_torch`, on a GPU, and never in TF32. `cupy.matmul` would round fp16's scores to fp16."""
     with _on_stream_of(out):
         handle = cupy.cuda.device.get_cublas_handle()
         for arguments in gemm_calls(a, b, out, add):
@@ -58,6 +62,12 @@ def product_cupy(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> None:
 
 
 def sort_cupy(scores: Tensor) -> None:
-    """As `sort_torch`, with no index array."""
+    """As `sort_torch`, with no index array. A NaN whose sign bit is set goes first."""
     with _on_stream_of(scores):
         cupy.from_dlpack(scores).sort()
+
+
+def free_pool() -> None:
+    """The current device's pool keeps a sort's second buffer, which torch cannot use."""
+    with cupy.cuda.Device(torch.cuda.current_device()):
+        cupy.get_default_memory_pool().free_all_blocks()

@@ -3,27 +3,33 @@
 from torch import Tensor
 
 
-def check_pack(slices: Tensor, out: Tensor) -> None:
-    """Raise unless `out` can take `slices`."""
+def check_pack(slices: Tensor, out: Tensor, lengths: Tensor | None = None) -> None:
+    """Raise unless `out` and `lengths` can take `slices`."""
     if slices.ndim != 3 or out.shape != (slices.shape[0], slices.shape[1] * slices.shape[2]):
         raise ValueError(f"expected [B, S, L] and [B, S * L], got {slices.shape} and {out.shape}")
     if out.shape[1] > 1 and out.stride(1) != 1:
         raise ValueError(f"expected dense rows in `out`, got the strides {out.stride()}")
+    if lengths is not None and not (lengths.shape == slices.shape[:2] and lengths.is_contiguous()):
+        raise ValueError(f"expected dense lengths of [B, S], got {lengths.shape}")
 
 
-def unit_slices(slices: Tensor) -> Tensor:
+def unit_slices(slices: Tensor, lengths: Tensor | None = None) -> Tensor:
     """[B, S, L] in fp32, each slice of unit length. Zero slices stay zero; NaN and inf give NaN."""
     # Dividing by the peak first keeps the squares inside fp32's range, so no epsilon is needed.
     peak = slices.abs().amax(2, keepdim=True).float()
     scaled = slices / peak.masked_fill_(peak == 0, 1)
+    scaled_lengths = scaled.square().sum(2, keepdim=True).sqrt_()
+    if lengths is not None:
+        lengths.copy_((scaled_lengths * peak)[..., 0])
     # A live slice now holds a 1 or a -1, so the clamp touches dead slices only.
-    return scaled.div_(scaled.square().sum(2, keepdim=True).sqrt_().clamp_(min=1))
+    return scaled.div_(scaled_lengths.clamp_(min=1))
 
 
 def pack_torch(
     slices: Tensor,  # [B, S, L], any strides
     out: Tensor,  # [B, S * L]
+    lengths: Tensor | None = None,  # [B, S] fp32
 ) -> None:
-    """out[b, s * L + l] = slices[b, s, l] / |slices[b, s]|."""
-    check_pack(slices, out)
-    out.unflatten(1, slices.shape[1:]).copy_(unit_slices(slices))
+    """out[b, s * L + l] = slices[b, s, l] / |slices[b, s]|, and lengths[b, s] = |slices[b, s]|."""
+    check_pack(slices, out, lengths)
+    out.unflatten(1, slices.shape[1:]).copy_(unit_slices(slices, lengths))

@@ -29,15 +29,16 @@ def _squares(values: np.ndarray) -> float:
 
 
 @njit(nogil=True, cache=True)
-def _dense(source: np.ndarray, out: np.ndarray) -> None:  # [S, L] both
+def _dense(source: np.ndarray, out: np.ndarray, lengths: np.ndarray) -> None:  # [S, L] both, and [S]
     for row in range(len(source)):
-        root = _root_scale(_squares(source[row]))
+        squares = _squares(source[row])
+        root, lengths[row] = _root_scale(squares), np.sqrt(squares)
         for index in range(source.shape[1]):
             out[row, index] = source[row, index] * root * root
 
 
 @njit(nogil=True, cache=True)
-def _interleaved(source: np.ndarray, out: np.ndarray) -> None:  # [L, S] -> [S, L]
+def _interleaved(source: np.ndarray, out: np.ndarray, lengths: np.ndarray) -> None:  # [L, S] -> [S, L]
     length, count = source.shape
     for first in range(0, count, _BLOCK):
         stop = min(first + _BLOCK, count)
@@ -47,20 +48,21 @@ def _interleaved(source: np.ndarray, out: np.ndarray) -> None:  # [L, S] -> [S, 
                     out[row, index] = source[index, row]
         for row in range(first, stop):
             values = out[row]
-            root = _root_scale(_squares(values))
+            squares = _squares(values)
+            root, lengths[row] = _root_scale(squares), np.sqrt(squares)
             for index in range(length):
                 values[index] = values[index] * root * root
 
 
 @njit(nogil=True, cache=True)
-def _across(source: np.ndarray, out: np.ndarray) -> None:  # [L, S] both
+def _across(source: np.ndarray, out: np.ndarray, lengths: np.ndarray) -> None:  # [L, S] both
     length, count = source.shape
     squares, roots = np.zeros(count), np.empty(count, np.float32)
     for index in range(length):
         for column in range(count):
             squares[column] += np.float64(source[index, column]) * np.float64(source[index, column])
     for column in range(count):
-        roots[column] = _root_scale(squares[column])
+        roots[column], lengths[column] = _root_scale(squares[column]), np.sqrt(squares[column])
     for index in range(length):
         for column in range(count):
             out[index, column] = source[index, column] * roots[column] * roots[column]
@@ -83,24 +85,29 @@ def centre_numba(templates: Tensor, mean: Tensor) -> None:
     in_threads(lambda rows: _centred(rows, mean.numpy()), parts)
 
 
-def _each(kernel: Callable[..., object], source: Tensor, out: Tensor, shape: Sequence[int]) -> None:
+def _each(
+    kernel: Callable[..., object], source: Tensor, out: Tensor, shape: Sequence[int], lengths: Tensor
+) -> None:
     """On half of the cores: a pack comes between two of torch's ops, whose threads spin meanwhile."""
-    values, target = source.numpy(), out.numpy()
+    values, target, found = source.numpy(), out.numpy(), lengths.numpy()
     parts = np.array_split(np.arange(len(out)), max(1, torch.get_num_threads() // 2))
-    in_threads(lambda rows: [kernel(values[row], target[row].reshape(shape)) for row in rows], parts)
+    in_threads(lambda rows: [kernel(values[r], target[r].reshape(shape), found[r]) for r in rows], parts)
 
 
-def pack_across(slices: Tensor, out: Tensor) -> None:
+def pack_across(slices: Tensor, out: Tensor, lengths: Tensor | None = None) -> None:
     """As `pack_torch`, but out[b, l * S + s]. Interleaved slices then need not be turned round."""
-    check_pack(slices, out)
+    check_pack(slices, out, lengths)
     source = slices.mT.float().contiguous()
-    _each(_across, source, out, source.shape[1:])
+    _each(
+        _across, source, out, source.shape[1:], torch.empty(slices.shape[:2]) if lengths is None else lengths
+    )
 
 
-def pack_numba(slices: Tensor, out: Tensor) -> None:
-    check_pack(slices, out)
+def pack_numba(slices: Tensor, out: Tensor, lengths: Tensor | None = None) -> None:
+    check_pack(slices, out, lengths)
     dense = slices[0].is_contiguous()
     suited = (dense or slices[0].T.is_contiguous()) and slices.dtype == out.dtype == torch.float32
     if not suited or slices.numel() < LEAST_VALUES:
-        return pack_torch(slices, out)
-    _each(_dense if dense else _interleaved, slices if dense else slices.mT, out, slices.shape[1:])
+        return pack_torch(slices, out, lengths)
+    lengths = torch.empty(slices.shape[:2]) if lengths is None else lengths
+    _each(_dense if dense else _interleaved, slices if dense else slices.mT, out, slices.shape[1:], lengths)

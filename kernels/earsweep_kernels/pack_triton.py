@@ -10,7 +10,7 @@ from earsweep_kernels.pack import check_pack
 
 MOST_HELD = 16384  # values that one program keeps in registers
 LEAST_HELD = 2048
-SECTOR = 8  # fp32 values in one 32-byte memory transaction
+SECTOR = 32  # bytes in one memory transaction
 
 
 @triton.jit
@@ -29,6 +29,7 @@ def _squares(values: tl.tensor) -> tl.tensor:
 def _pack_kernel(
     source: tl.tensor,
     out: tl.tensor,
+    lengths: tl.tensor,
     count: int,
     length: int,
     image_stride: int,
@@ -38,6 +39,7 @@ def _pack_kernel(
     SLICES: tl.constexpr,
     VALUES: tl.constexpr,
     ONE_READ: tl.constexpr,
+    LENGTHS: tl.constexpr,
 ) -> None:
     groups = tl.cdiv(count, SLICES)
     image = (tl.program_id(0) // groups).to(tl.int64)
@@ -49,7 +51,8 @@ def _pack_kernel(
     if ONE_READ:
         inside = (slices < count) & (values < length)
         block = tl.load(source + values * value_stride, inside, other=0.0).to(tl.float32)
-        root = _root_scale(_squares(block))
+        total = _squares(block)
+        root = _root_scale(total)
         tl.store(out + values, (block * root * root).to(out.dtype.element_ty), inside)
     else:
         # `while`, because Triton 3.6's interpreter fails on a run-time `range` bound.
@@ -66,6 +69,8 @@ def _pack_kernel(
             block = tl.load(source + (start + values) * value_stride, inside, other=0.0).to(tl.float32)
             tl.store(out + start + values, (block * root * root).to(out.dtype.element_ty), inside)
             start += VALUES
+    if LENGTHS:
+        tl.store(lengths + image * count + slices, tl.sqrt(total).to(tl.float32)[:, None], slices < count)
 
 
 @dataclass(frozen=True)
@@ -81,9 +86,9 @@ class Blocking:
         return max(4, self.slices * self.values // 1024)
 
 
-def blocking(length: int, interleaved: bool) -> Blocking:
+def blocking(length: int, interleaved: bool, itemsize: int = 4) -> Blocking:
     """Hold whole slices where they fit. Interleaved slices go in groups, so that reads use whole sectors."""
-    least = SECTOR if interleaved else 1
+    least = SECTOR // itemsize if interleaved else 1
     values = triton.next_power_of_2(length)
     if least * values > MOST_HELD:
         return Blocking(least, 2 * LEAST_HELD // least, one_read=False)
@@ -93,14 +98,16 @@ def blocking(length: int, interleaved: bool) -> Blocking:
 def pack_triton(
     slices: Tensor,  # [B, S, L], any strides
     out: Tensor,  # [B, S * L]
+    lengths: Tensor | None = None,  # [B, S] fp32
 ) -> None:
     """As `pack_torch`, in one launch. Only a slice too long for the registers is read twice."""
-    check_pack(slices, out)
+    check_pack(slices, out, lengths)
     images, count, length = slices.shape
-    block = blocking(length, interleaved=length > 1 and slices.stride(2) != 1)
+    block = blocking(length, length > 1 and slices.stride(2) != 1, slices.itemsize)
     _pack_kernel[(images * triton.cdiv(count, block.slices),)](
         slices,
         out,
+        out if lengths is None else lengths,
         count,
         length,
         *slices.stride(),
@@ -108,5 +115,6 @@ def pack_triton(
         SLICES=block.slices,
         VALUES=block.values,
         ONE_READ=block.one_read,
+        LENGTHS=lengths is not None,
         num_warps=block.warps,
     )

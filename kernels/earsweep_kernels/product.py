@@ -1,17 +1,21 @@
 """Inner products of two blocks of templates, as fp32 scores."""
 
-from functools import cache
+from collections.abc import Iterator
 
 import numpy as np
 import torch
-from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
-from earsweep_kernels.threads import in_threads
-
-# Tensor cores round long sums with a bias, so no single product sums more values than this.
+# Tensor cores round long sums with a bias, so no single product of fp16 sums more values than this.
 INNER_BLOCK = 32768
-LEAST_HALVED = 2**29  # multiplications; fewer are not worth starting threads
+# In fp32, a GPU thread adds a score's terms one by one. Short sums keep a score near 1 as exact as a CPU's.
+FP32_INNER_BLOCK = 1024
+
+
+def inner_blocks(a: Tensor, b: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """The blocks of columns whose products add up to `a @ b.T`."""
+    size = INNER_BLOCK if a.dtype == torch.float16 else FP32_INNER_BLOCK
+    return zip(a.split(size, 1), b.split(size, 1), strict=True)
 
 
 def check_product(a: Tensor, b: Tensor, out: Tensor) -> None:
@@ -32,36 +36,19 @@ def product_torch(
     check_product(a, b, out)
     if not add:
         out.zero_()
-    for left, right in zip(a.split(INNER_BLOCK, 1), b.split(INNER_BLOCK, 1), strict=True):
+    for left, right in inner_blocks(a, b):
         if a.is_cuda and a.dtype == torch.float16:
             out += torch.mm(left, right.T, out_dtype=torch.float32)
         else:
             out.addmm_(left.float(), right.float().T)
 
 
-@cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
-
-
 def product_blas(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> None:
-    """As `product_torch`, for fp32 on a CPU. NumPy calls BLAS's symmetric routine when `a` is `b`.
-
-    BLAS's threads wait for each other. Two that each take half of the columns do not, and are faster.
-    More would each need a tile of their own.
-    """
+    """As `product_torch`, for fp32 on a CPU. NumPy calls BLAS's symmetric routine when `a` is `b`."""
     check_product(a, b, out)
     scores, left, right = out.numpy(), a.numpy(), b.numpy()
-
-    def multiply(columns: slice) -> np.ndarray:
-        with np.errstate(invalid="ignore"):  # a NaN is the caller's to report
-            return np.matmul(left[:, columns], right[:, columns].T, None if add or columns.start else scores)
-
-    if torch.get_num_threads() == 2 and a.numel() * len(b) >= LEAST_HALVED:
-        with _blas().limit(limits=1):
-            terms = in_threads(multiply, [slice(a.shape[1] // 2), slice(a.shape[1] // 2, None)])
-    else:
-        terms = [multiply(slice(None))]
-    with np.errstate(invalid="ignore"):
-        for term in terms[not add :]:
-            scores += term
+    with np.errstate(invalid="ignore"):  # a NaN is the caller's to report
+        if add:
+            scores += left @ right.T
+        else:
+            np.matmul(left, right.T, scores)

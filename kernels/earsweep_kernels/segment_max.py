@@ -10,7 +10,9 @@ def segment_max_torch(
     edges: np.ndarray,  # [K + 1] rising, from 0 to the length of that axis
     axis: int,
 ) -> Tensor:  # [K, length of the other axis]
-    lengths = torch.as_tensor(np.diff(edges), device=scores.device)
+    lengths = torch.from_numpy(np.diff(edges))
+    if scores.is_cuda:  # from pinned memory, the copy does not wait for the tile
+        lengths = lengths.pin_memory().to(scores.device, non_blocking=True)
     return torch.segment_reduce(scores.T if axis else scores, "max", lengths=lengths, unsafe=True)
 
 

@@ -1,4 +1,3 @@
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -7,7 +6,6 @@ import torch
 import torchvision
 import yaml
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 import earsweep
 from earsweep import EarsweepError
@@ -201,23 +199,25 @@ def test_a_model_that_cannot_run_is_refused(model, size, cause):
         earsweep.layers(model, size=size)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("home", ["cpu", "cuda:0"])
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_activations_arrive_on_a_fake_gpu_wherever_the_pixels_lie(home, precision, monkeypatch):
-    def convert(module, change):  # torch's own cannot swap fake parameters
-        for part in module.modules():
-            for name, parameter in list(part.named_parameters(recurse=False)):
-                setattr(part, name, nn.Parameter(change(parameter)))
-        return module
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16"])
+def test_activations_arrive_channels_last_on_a_gpu_wherever_the_pixels_lie(home, precision):
+    traced, gpu, seen = Traced(TinyNet(), 24), torch.device("cuda:0"), {}
+    source = NetworkSource(traced.network, traced.trace, traced.pixels.to(home), gpu, precision)
+    layers = [traced.layers[name] for name in traced.listed]
+    source.feed(layers, np.arange(2), 0, lambda layer, _, x: seen.update({layer.name: x.clone()}))
+    assert [(x.device, x.dtype) for x in seen.values()] == [(gpu, DTYPES[precision])] * 8
+    assert seen["add"].is_contiguous(memory_format=torch.channels_last)
+    found = {name: values.float().cpu() for name, values in seen.items()}
+    assert_close(found, TinyNet().plain_layers(traced.images), atol=1e-4 if precision == "fp32" else 1e-2)
 
-    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)  # fake tensors cannot be pinned
-    traced, gpu, seen = Traced(TinyNet(), 24), torch.device("cuda:0"), []
-    with FakeTensorMode():
-        monkeypatch.setattr(nn.Module, "_apply", convert)
-        network = replace(traced.network, module=TinyNet().eval())
-        pixels = torch.zeros(3, 24, 24, 3, dtype=torch.uint8, device=home)
-        source = NetworkSource(network, traced.trace, pixels, gpu, precision)
-        layers = [traced.layers[name] for name in traced.listed]
-        source.feed(layers, np.arange(3), 0, lambda layer, _, x: seen.append((x.device, x.dtype)))
-    assert seen == [(gpu, DTYPES[precision])] * 8
+
+def test_batch_norms_and_activations_are_known_to_follow_from_their_inputs():
+    hooked = nn.BatchNorm2d(4)
+    hooked.register_forward_hook(lambda module, inputs, output: output + 1)
+    parts = [nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), nn.ReLU(inplace=True), hooked, nn.GELU(), nn.Softmax(1)]
+    traced = Traced(nn.Sequential(*parts), 8)
+    names = {traced.layers[name].tensor: name for name in traced.listed}
+    found = {names[tensor]: names[each.parent] for tensor, each in traced.trace.derivations.items()}
+    assert found == {"1": "0", "2": "1", "4": "3"}

@@ -20,10 +20,8 @@ SIZE = 64
 CPU = torch.device("cpu")
 
 
-@pytest.fixture(
-    scope="module", params=["pillow", "dali:cpu", pytest.param("dali:cuda:0", marks=pytest.mark.gpu)]
-)
-def decoder(request):
+@pytest.fixture(params=["pillow", "dali:cpu", pytest.param("dali:cuda:0", marks=pytest.mark.gpu)])
+def decoder(request, _a_gpu):
     name, _, device = request.param.partition(":")
     if name == "dali":
         pytest.importorskip("nvidia.dali")
@@ -141,7 +139,7 @@ def test_the_graph_ends_on_the_device_that_it_was_made_for(on_gpu):
     from earsweep.imaging.dali import graph
 
     with dali.Pipeline(batch_size=1, num_threads=1, device_id=None):
-        assert graph(SIZE, on_gpu).device == ("gpu" if on_gpu else "cpu")
+        assert graph(on_gpu).device == ("gpu" if on_gpu else "cpu")
 
 
 def test_a_dali_that_decodes_nothing_is_refused(monkeypatch):

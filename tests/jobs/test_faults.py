@@ -17,7 +17,7 @@ import torch
 import zarr
 
 import earsweep
-from earsweep.features import capture, tapped
+from earsweep.features import capture
 from tests.support import SMALL_FIT, TinyNet, call, environment, figures, need_weights, python
 
 SETTINGS = {"size": 48, "device": "cpu", "memory": "1MB"}
@@ -133,14 +133,13 @@ def test_running_out_of_gpu_memory_shrinks_the_batch_and_goes_on(ears, job, tmp_
         file = earsweep.embed(ears, encoder=encoder, device="cpu", out=tmp_path / f"{name}.npz").out
         return figures(rows), zarr.open_array(store / "layers/add")[:], np.load(file)["templates"]
 
-    def cramped(network, taps, layers, images, keep):
+    def cramped(self, layers, images, keep):
         if len(images) > 4:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        real(network, taps, layers, images, keep)
+        real(self, layers, images, keep)
 
-    roomy, real = everything("roomy"), capture.capture
-    for module in (capture, tapped):
-        monkeypatch.setattr(module, "capture", cramped)
+    roomy, real = everything("roomy"), capture.Capture.forward
+    monkeypatch.setattr(capture.Capture, "forward", cramped)
     for ours, theirs in zip(everything("cramped"), roomy, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-3)
     assert "half the budget" in caplog.text and "half the batch" in caplog.text

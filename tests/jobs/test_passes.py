@@ -3,22 +3,21 @@
 import numpy as np
 import pytest
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 from earsweep import EarsweepError
 from earsweep.core.timing import Stopwatch
 from earsweep.data.protocols import AllPairs, ListedPairs, first_second, numbered_pairs
 from earsweep.data.trials import trial_list
-from earsweep.evaluation.roc import reduce_counts
 from earsweep.features.layer import Layer
 from earsweep.jobs import passes, plan
 from earsweep.jobs.cost import Rates
-from earsweep.jobs.plan import Item, plan_sweep
-from earsweep.scoring.backend import Backend, choose_backend
+from earsweep.jobs.plan import plan_sweep
+from earsweep.jobs.steps import Item
+from earsweep.scoring.backend import choose_backend
 from earsweep.scoring.cosine import Cosine
 from earsweep.scoring.norms import NORMS
-from earsweep.scoring.ranks import Ranks, rank_entries
-from earsweep.scoring.reducers import AllScores, Tally, TrialScores
+from earsweep.scoring.ranks import rank_entries
+from earsweep.scoring.reducers import AllScores
 from tests.support import plain_figures, plain_scores
 
 CPU = choose_backend(torch.device("cpu"))
@@ -82,6 +81,7 @@ def check(run, values, protocol, tolerance=2e-6, centred=False):
 @pytest.fixture
 def small_tiles(monkeypatch):
     monkeypatch.setattr(plan, "TILE", {"cpu": (16, 2), "cuda": (16, 2)})
+    monkeypatch.setattr(plan, "STRIP_HEIGHTS", range(16, 49, 8))
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -91,19 +91,18 @@ def test_tiles_of_any_set_give_the_exact_figures(small_tiles, device, protocol, 
         seed, [9, 16, 65, 130][seed % 4], subjects=[2, 40][seed // 4] if seed % 4 > 1 else 3
     )
     run = prepare(values, protocol(labels), 10**8, choose_backend(device))[2]
-    check(run, values, protocol(labels), 2e-6 if device.type == "cpu" else 1e-3)
+    check(run, values, protocol(labels))
 
 
 @pytest.mark.parametrize("seed", [0, 1])
 @pytest.mark.parametrize(("budget", "by_images"), [(3_300_000, False), (2_150_000, True)])
 def test_a_split_layer_gives_the_exact_figures(small_tiles, device, seed, budget, by_images):
     labels, values = people(seed, 400, 200, (11, 9, 11))
-    budget = budget if device.type == "cpu" else min(budget, 2_500_000)  # a GPU's templates are half the size
     budget += 4 * rank_entries(AllPairs(labels))
     made, _, run = prepare(values, AllPairs(labels), budget, choose_backend(device))
     assert made.peak <= budget and any(step.rounds > 1 or len(step.groups) > 1 for step in made.steps)
     assert device.type == "cuda" or any(len(step.groups) > 1 for step in made.steps) == by_images
-    check(run, values, AllPairs(labels), 2e-6 if device.type == "cpu" else 1e-3)
+    check(run, values, AllPairs(labels))
 
 
 @pytest.mark.parametrize("gather_cost", [-1, 10**6])
@@ -119,11 +118,14 @@ def test_a_pair_list_is_split_too_and_runs_only_its_own_images(monkeypatch, gath
     assert any(step.rounds > 1 for step in made.steps) and set(source.fed) == set(pairs.ravel())
 
 
-def test_channels_last_and_half_precision_give_the_same_scores():
-    labels, values = people(0, 30, 4)
-    half = Backend(torch.device("cpu"), torch.float16)
-    run = prepare(np.moveaxis(values, 1, 3), AllPairs(labels), 10**8, half, channel_axis=2)[2]
-    check(run, values, AllPairs(labels), 1e-3)
+@pytest.mark.gpu
+@pytest.mark.parametrize("budget", [10**8, 3_000_000])
+def test_wide_channels_last_templates_in_half_precision_give_the_same_scores(budget):
+    labels, values = people(0, 60, 4, (11, 40, 41))
+    half = choose_backend(torch.device("cuda:0"))
+    made, _, run = prepare(np.moveaxis(values, 1, 3), AllPairs(labels), budget, half, channel_axis=2)
+    assert any(step.rounds > 1 for step in made.steps) == (budget < 10**8)
+    check(run, values, AllPairs(labels), 5e-5)
 
 
 def test_equal_scores_of_a_vector_stay_tied_across_tiles(small_tiles):
@@ -141,28 +143,6 @@ def test_a_nan_score_is_an_error(fault, row, device):
         list(prepare(values, AllPairs(np.array([0, 0, 1, 1, 2])), 10**8, choose_backend(device))[2])
 
 
-@pytest.mark.parametrize("protocol", [AllPairs, first_second])
-def test_nothing_strays_from_a_fake_gpu(small_tiles, monkeypatch, protocol):
-    """Fake tensors hold no numbers, but they refuse an operation that mixes devices."""
-    monkeypatch.setattr("earsweep.core.timing.synchronize", lambda device: None)
-    labels, values = people(0, 200, 10)
-    gpu, pairs = Backend(torch.device("cuda:0"), torch.float16), protocol(labels)
-    with FakeTensorMode():
-        made, _, run = prepare(values, pairs, 10**8, gpu)
-        held = run.capture(
-            {item: range(item.comparator.width) for item in made.steps[0].items}, np.arange(200), {}
-        )
-        for item, templates in held.items():
-            tally = Tally(pairs.count(True), made.sort_batch, gpu)
-            kept = TrialScores(len(trial_list(pairs).pairs), gpu.device)
-            for tile, sums in run.streamed_tiles(templates):
-                tally.add(tile, item.comparator.finish(sums))
-                kept.add(tile, sums)
-                if protocol is AllPairs:
-                    Ranks(pairs, gpu.device).add(tile, sums)
-            assert reduce_counts(tally.counts()).device == kept.scores.device == gpu.device
-
-
 @pytest.mark.parametrize(
     ("protocol", "budget"), [(AllPairs, 10**8), (AllPairs, 2_150_000), (first_second, 10**8), ("few", 10**8)]
 )
@@ -174,7 +154,7 @@ def test_centring_uses_everyones_mean_under_any_plan(small_tiles, device, protoc
         values, pairs, budget + 4 * rank_entries(pairs), choose_backend(device), centred=True
     )
     assert any(step.mean_images for step in made.steps) == (protocol == "few" or budget < 10**8)
-    check(run, values, pairs, 1e-5 if device.type == "cpu" else 3e-3, centred=True)
+    check(run, values, pairs, 1e-5, centred=True)
 
 
 @pytest.mark.parametrize("protocol", [AllPairs, first_second])

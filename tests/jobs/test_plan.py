@@ -7,7 +7,8 @@ import torch
 from earsweep import EarsweepError
 from earsweep.data.protocols import AllPairs
 from earsweep.features.layer import Layer
-from earsweep.jobs.plan import Item, plan_sweep
+from earsweep.jobs.plan import plan_sweep
+from earsweep.jobs.steps import Item
 from earsweep.scoring.backend import Backend, choose_backend
 from earsweep.scoring.cosine import Cosine
 
@@ -28,11 +29,11 @@ def test_every_item_is_planned_once_within_the_budget_however_large(backend, bud
     assert plan.peak <= budget
     planned = [item for step in plan.steps for item in step.items]
     assert len(planned) == len(wanted) and set(planned) == set(wanted)
-    pairs = sum(
-        len(b.rows) * (len(b.rows) - 1) // 2 if b.rows == b.columns else len(b.rows) * len(b.columns)
-        for b in plan.blocks
-    )
-    assert pairs == 403_606_666
+    covered = np.zeros(28412, int)  # pairs by row
+    for block in plan.blocks:
+        rows = np.array(block.rows)
+        covered[rows] += block.columns.stop - np.maximum(block.columns.start, rows + 1)
+    assert (covered == np.arange(28412)[::-1]).all() and sum(b.pairs for b in plan.blocks) == 403_606_666
     for step in plan.steps:
         assert sorted(index for group in step.groups for index in group) == list(range(len(plan.blocks)))
 

@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 import earsweep
-from earsweep.core import lane
 from earsweep.data.synthetic import write_ears
 from earsweep.features.capture import NetworkSource, TracedNetwork
 from earsweep.features.models import load_network
@@ -93,17 +92,18 @@ def test_no_pass_starts_from_a_block_that_a_connection_skips():
 
 def test_equal_templates_are_scored_once(ears, job, monkeypatch):
     model = nn.Sequential(nn.Conv2d(3, 6, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1))
-    scored = count_calls(monkeypatch, passes, "roc")
+    scored = count_calls(monkeypatch, passes, "measure")
     rows = earsweep.sweep(ears, **job | {"model": model}, norms="whole,spatial-mean").rows
     assert (len(rows), len(scored)) == (6, 4) and rows[3].eer == rows[4].eer == rows[5].eer != rows[2].eer
 
 
-def test_overlapped_tallies_give_the_same_rows(ears, job, tmp_path, monkeypatch, device):
-    monkeypatch.setitem(lane.OVERLAPS, device.type, False)
-    plain = earsweep.sweep(ears, **job | {"out": tmp_path / "plain", "device": device})
-    monkeypatch.setitem(lane.OVERLAPS, device.type, True)
-    used = count_calls(monkeypatch, passes, "beside")
-    assert earsweep.sweep(ears, **job | {"device": device}).rows == plain.rows and used
+@pytest.mark.gpu
+def test_overlapped_tallies_give_the_same_rows(ears, job, tmp_path, monkeypatch):
+    overlapped = earsweep.sweep(ears, **job | {"device": "cuda"})
+    used = []
+    monkeypatch.setattr(passes, "beside", lambda work, tasks, _: used.append(1) or map(work, tasks))
+    assert earsweep.sweep(ears, **job | {"out": tmp_path / "plain", "device": "cuda"}).rows == overlapped.rows
+    assert used
 
 
 def test_the_cpu_pack_matches_its_twin(monkeypatch):
@@ -113,8 +113,10 @@ def test_the_cpu_pack_matches_its_twin(monkeypatch):
     slices[:, 2] *= 1e-40
     for arranged in (slices, slices.mT.contiguous().mT, slices[:, 1:, :5]):
         ours, twin = torch.empty(2, 3, arranged[0].numel() + 3)[..., 3:]
-        pack_numba.pack_numba(arranged, ours)
-        pack_torch(arranged, twin)
+        lengths = torch.empty(2, *arranged.shape[:2])
+        pack_numba.pack_numba(arranged, ours, lengths[0])
+        pack_torch(arranged, twin, lengths[1])
+        torch.testing.assert_close(*lengths.nan_to_num(torch.inf, torch.inf), rtol=1e-5, atol=1e-44)
         torch.testing.assert_close(ours, twin, equal_nan=True)
         pack_numba.pack_across(arranged, ours)
         torch.testing.assert_close(

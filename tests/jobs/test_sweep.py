@@ -35,7 +35,7 @@ def test_every_row_matches_the_plain_definition(ears, job, tmp_path, device, rou
     for number, row in enumerate(rows):
         kept = np.load(job["out"] / "rows" / f"{number:05d}.npz")["trial_scores"]
         expected = plain_scores(layers[row["layer"]], row["norm"])[tuple(trials["pairs"].T)]
-        np.testing.assert_allclose(kept, expected, atol=1e-5 if device.type == "cpu" else 1e-3)
+        np.testing.assert_allclose(kept, expected, atol=1e-5)
         assert (float(row["eer"]), float(row["auc"])) == pytest.approx(plain_figures(trials["genuine"], kept))
         assert (row["genuine"], row["impostor"]) == ("120", "1650")
     assert (json.loads((job["out"] / "run.json").read_text())["passes"] > 1) == (memory == "300kB")
@@ -64,8 +64,8 @@ def test_a_shuffled_manifest_and_a_list_of_all_pairs_give_the_folders_figures(ea
 
 def test_two_names_of_one_tensor_give_two_rows_from_one_scoring(ears, job, monkeypatch):
 
-    calls, roc = [], passes.roc
-    monkeypatch.setattr(passes, "roc", lambda counts: calls.append(1) or roc(counts))
+    calls, measure = [], passes.measure
+    monkeypatch.setattr(passes, "measure", lambda *given: calls.append(1) or measure(*given))
     first, second = earsweep.sweep(ears, layers="head,head.3", norms="whole", **job).rows
     assert (first.layer, second.layer, first.eer, len(calls)) == ("head.3", "head", second.eer, 1)
 

@@ -26,8 +26,11 @@ def check_against_twin(device):
                 ours, twin = torch.full((2, len(slices) + 2, count * length + 6), 7.0, device=device).to(
                     dtype
                 )
-                pack_triton(slices, ours[1:-1, 3:-3])
-                pack_torch(slices, twin[1:-1, 3:-3])
+                lengths = torch.full((2, len(slices) + 2, count), 7.0, device=device)
+                wanted = lengths[:, 1:-1] if dtype == torch.float16 else (None, None)
+                pack_triton(slices, ours[1:-1, 3:-3], wanted[0])
+                pack_torch(slices, twin[1:-1, 3:-3], wanted[1])
+                torch.testing.assert_close(*lengths.nan_to_num(torch.inf, torch.inf), rtol=1e-5, atol=0)
                 torch.testing.assert_close(ours, twin, rtol=tolerance, atol=1e-7, equal_nan=True)
                 checked += 1
     return checked

@@ -5,7 +5,6 @@ import pytest
 import torch
 from PIL import Image
 from skimage.feature import local_binary_pattern
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 from earsweep.core.checked import kernel_op
 from earsweep.features import handcrafted
@@ -119,19 +118,13 @@ def test_segment_max_matches_its_twin(device, axis):
     )
 
 
-def test_nothing_strays_from_a_fake_gpu(monkeypatch):
-    monkeypatch.setattr(handcrafted, "choose_cells", lambda name, _: kernel_op(f"cells.{name}_torch"))
-    monkeypatch.setattr(
-        "earsweep_kernels.cells.uniform_bins", uniform_bins.__wrapped__
-    )  # keep fakes out of its cache
-    with FakeTensorMode():
-        pixels, out = (
-            torch.zeros(2, 16, 16, 3, dtype=torch.uint8, device="cuda:0"),
-            torch.empty(2, 2, device="cuda:0"),
-        )
-        for histograms in (handcrafted.lbp(pixels).flatten(1), handcrafted.hog(pixels, 2, 1).flatten(1)):
-            chi_square_torch(histograms, histograms, out)
-            assert histograms.is_cuda
+@pytest.mark.gpu
+def test_the_twins_run_on_a_gpu():
+    gpu = torch.device("cuda:0")
+    pixels, axis = torch.tensor(noise(16)), cell_axis(16)
+    for twin in (kernel_op("cells.lbp_torch"), kernel_op("cells.hog_torch")):
+        torch.testing.assert_close(twin(pixels.to(gpu), axis.to(gpu)).cpu(), twin(pixels, axis))
+    check_chi_square(chi_square_torch, gpu)
 
 
 def test_kernels_match_their_twins_in_the_interpreter():

@@ -11,8 +11,9 @@ from tests.support import python
 @pytest.mark.parametrize("scale", [1, 1e-25, 1e-42, 1e30])
 def test_twin_gives_unit_slices_at_any_magnitude(scale):
     slices = (torch.randn(3, 4, 5, generator=torch.Generator().manual_seed(0)).double() * scale).float()
-    out = torch.empty(3, 20)
-    pack_torch(slices, out)
+    out, lengths = torch.empty(3, 20), torch.empty(3, 4)
+    pack_torch(slices, out, lengths)
+    np.testing.assert_allclose(lengths, slices.double().norm(dim=2), rtol=1e-6, atol=2e-45)
     exact = slices.double() / slices.double().norm(dim=2, keepdim=True)
     np.testing.assert_allclose(out, exact.flatten(1), atol=1e-6)
 
@@ -36,11 +37,13 @@ def test_kernel_matches_twin_in_the_interpreter():
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu
 def test_kernel_matches_twin_on_the_gpu():
     assert pack_cases.check_against_twin("cuda") == 42
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu
 def test_kernel_reaches_past_two_to_the_31_values():
     from earsweep_kernels.pack_triton import pack_triton
 
@@ -58,13 +61,16 @@ def test_every_blocking_compiles_without_spills(capability, interleaved, aligned
     pytest.importorskip("triton")
     from earsweep_kernels.pack_triton import _pack_kernel, blocking
 
-    for number, block in enumerate(dict.fromkeys(blocking(2**power, interleaved) for power in range(17))):
+    for power in range(17):
+        half = power % 2
+        block = blocking(2**power, interleaved, 2 if half else 4)
         constants = {"SLICES": block.slices, "VALUES": block.values, "ONE_READ": block.one_read}
+        constants["LENGTHS"] = True
         constants["slice_stride" if interleaved else "value_stride"] = 1  # as a launch specialises it
         if block.values == 1 or (block.slices == 1 and not block.one_read):  # a vector; the `whole` norm
             constants["length" if block.values == 1 else "count"] = 1
         signature = dict.fromkeys(_pack_kernel.arg_names, "i32") | dict.fromkeys(constants, "constexpr")
-        signature |= {"source": "*fp16" if number % 2 else "*fp32", "out": "*fp16"}
+        signature |= {"source": "*fp16" if half else "*fp32", "out": "*fp16", "lengths": "*fp32"}
         assert_compiles_cleanly(
             _pack_kernel, signature, constants, block.warps, capability, aligned, tmp_path
         )

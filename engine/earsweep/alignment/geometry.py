@@ -1,5 +1,7 @@
 """A map of the ear -> its hull and its fan. A map is a bool array, and points are (x, y) of pixel centres."""
 
+from collections.abc import Sequence
+
 import cv2
 import numpy as np
 from PIL import Image
@@ -57,14 +59,27 @@ def ellipse(width: int = CANVAS, height: int = CANVAS) -> np.ndarray:
 
 def fan(region: np.ndarray) -> np.ndarray:
     """[17, 2] fp32: the centre P0, then the anchors P1 to P16, clockwise on screen."""
-    vertices = hull(region).astype(np.float64)
-    top = np.lexsort(vertices.T)[0]  # least y, then least x
-    ring = vertices[(top + np.arange(len(vertices) + 1)) % len(vertices)]
-    along = np.r_[0, np.hypot(*np.diff(ring, axis=0).T).cumsum()]
-    wanted = np.arange(ANCHORS) * SAMPLES // ANCHORS / SAMPLES * along[-1]
-    anchors = np.stack([np.interp(wanted, along, axis) for axis in ring.T], 1)
+    return fans([hull(region)])[0]
+
+
+def fans(hulls: Sequence[np.ndarray]) -> np.ndarray:
+    """[B, 17, 2]: `fan` for a batch of hulls. One by one, NumPy's many small calls would hold the GIL."""
+    counts = np.array([len(vertices) for vertices in hulls])[:, None]
+    vertices, first = np.concatenate(hulls).astype(np.float64), np.cumsum(counts)[:, None] - counts
+    batch, steps = np.arange(len(hulls))[:, None], np.arange(counts.max() + 1)
+    top = np.lexsort(vertices[first + steps % counts].transpose(2, 0, 1))[:, :1]  # least y, then least x
+    ring = vertices[first + (top + np.minimum(steps, counts)) % counts]  # closed; then its end repeats
+    edges = np.diff(ring, axis=1)
+    lengths = np.hypot(edges[..., 0], edges[..., 1])
+    along = np.c_[np.zeros(len(hulls)), lengths.cumsum(1)]
+    wanted = np.arange(ANCHORS) * SAMPLES // ANCHORS / SAMPLES * along[:, -1:]
+    edge = batch, (along[:, None, 1:-1] <= wanted[..., None]).sum(2)
+    slopes = edges[edge] / lengths[edge].clip(min=1)[..., None]  # vertices are whole pixels
+    anchors = slopes * (wanted - along[edge])[..., None] + ring[edge]
 
     # Rounded, so that in a symmetric hull a tie goes to the earlier pair and not to the last bit.
-    distances = np.linalg.norm(anchors[:, None] - anchors, axis=2).round(9)
-    first = min(divmod(int(distances.argmax()), ANCHORS), key=lambda end: tuple(anchors[end, ::-1].round(9)))
-    return np.vstack([anchors.mean(0), np.roll(anchors, -first, 0)]).astype(np.float32)
+    distances = np.linalg.norm(anchors[:, :, None] - anchors[:, None], axis=3).round(9)
+    ends = np.stack(np.divmod(distances.reshape(len(hulls), -1).argmax(1), ANCHORS), 1)
+    upper = ends[batch, np.lexsort(anchors[batch, ends].round(9).transpose(2, 0, 1))[:, :1]]
+    turned = anchors[batch, (upper + np.arange(ANCHORS)) % ANCHORS]
+    return np.concatenate([anchors.mean(1, keepdims=True), turned], 1).astype(np.float32)

@@ -10,13 +10,14 @@ import torch
 from scipy.linalg import eigh
 from torch import Tensor, nn
 
+from earsweep.core.device import to_device
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Advance, Progress
 from earsweep.data.samples import Samples, spread
 from earsweep.features.capture import TracedNetwork
 from earsweep.features.models import WeightsUnavailable, load_network
 from earsweep.features.network import Network
-from earsweep.features.tapped import Tapped
+from earsweep.features.tapped import Tapped, hooked
 from earsweep.scoring.cosine import Cosine
 
 log = logging.getLogger(__name__)
@@ -85,9 +86,10 @@ class Orienter(nn.Module):
         self, work: Callable[[Tensor], Tensor], pixels: Tensor, rows: np.ndarray, advance: Advance
     ) -> Tensor:
         done = []
-        for part in torch.tensor(rows).split(BATCH[self.axis.device.type]):
-            done.append(work(pixels[part].to(self.axis.device)))
-            advance(len(part))
+        with hooked(self):
+            for part in to_device(rows, pixels.device).split(BATCH[self.axis.device.type]):
+                done.append(work(to_device(pixels[part], self.axis.device)))
+                advance(len(part))
         return torch.cat(done)
 
     @torch.no_grad()

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from earsweep.alignment import orient
 from earsweep.alignment.eye import eye_box
-from earsweep.alignment.geometry import fan
+from earsweep.alignment.geometry import fans, hull
 from earsweep.alignment.landmarks import predict_landmarks
 from earsweep.alignment.maps import Maps
 from earsweep.alignment.orient import Orienter
 from earsweep.alignment.user_model import UserModel
 from earsweep.alignment.warp import choose_warp
+from earsweep.core.device import to_device
 from earsweep.data.samples import Samples, spread
 from earsweep.imaging.decoder import BATCH, Box, each_usable
 from earsweep.imaging.pixels import Reader, pixel_home, require_usable
@@ -104,7 +105,7 @@ def _oriented(samples: Samples, recipe: Recipe, reader: Reader) -> Pixels:
     samples, plain, decoder = reader.decode(samples, orient.SIZE)
     assert recipe.orienter
     rows = np.flatnonzero(recipe.orienter().sides(plain, reader.progress))
-    for part in torch.as_tensor(rows, device=plain.device).split(BATCH):
+    for part in to_device(rows, plain.device).split(BATCH):
         plain[part] = plain[part].flip(2)
     return Pixels(samples, plain, decoder, [samples.paths[row] for row in rows.tolist()])
 
@@ -127,42 +128,44 @@ def _apply_maps(plain: Pixels, maps: Maps, as_fan: bool, size: int, reader: Read
     out = plain.values  # rows move up only, so the result can overwrite its source
     if side != size:
         out = out.new_empty(len(samples), size, size, 3, device=pixel_home(len(samples), size, device))
-    fans = np.zeros((len(samples), ANCHORS + 1, 2), np.float32)
+    points = np.zeros((len(samples), ANCHORS + 1, 2), np.float32)
     shown = set(spread(len(samples), EXAMPLES))
     unusable: dict[int, str] = {}
-    fallbacks, examples, filled = [], [], 0
+    fallbacks: list[tuple[str, str]] = []
+    outlines, stages, filled = [], [], 0
 
-    def shape(row: int) -> tuple[np.ndarray, list[str]]:
+    def shape(row: int) -> tuple[np.ndarray, np.ndarray, list[str]]:
         region, notes = maps.make(samples.paths[row], samples.files[row], side)
         region = region[:, ::-1] if samples.paths[row] in flipped else region
-        if as_fan:
-            fans[row] = fan(region)
-        return region, notes
+        return region, hull(region), notes
 
     with reader.progress.task("Aligning", len(samples)) as advance:
         for start in range(0, len(samples), BATCH):
             batch = range(start, min(start + BATCH, len(samples)))
             if found := each_usable(shape, batch, unusable):
-                rows, regions = list(found), np.stack([region for region, _ in found.values()])
-                images = plain.values[rows].to(device)
+                rows, (regions, hulls, notes) = np.array(list(found)), zip(*found.values(), strict=True)
+                images = to_device(plain.values[to_device(rows, plain.values.device)], device)
                 if as_fan:
-                    results = choose_warp(device)(images, torch.as_tensor(fans[rows], device=device))
+                    points[rows] = fans(hulls)
+                    results = choose_warp(device)(images, to_device(points[rows], device))
                 else:
-                    results = images * torch.as_tensor(regions, device=device)[..., None]
+                    results = images * to_device(np.stack(regions), device)[..., None]
                 out[filled : filled + len(rows)] = _resized(results, size)
                 filled += len(rows)
                 fallbacks += [
-                    (samples.paths[row], "; ".join(notes)) for row, (_, notes) in found.items() if notes
+                    (samples.paths[row], "; ".join(own)) for row, own in zip(rows, notes, strict=True) if own
                 ]
                 for index in (index for index, row in enumerate(rows) if row in shown):
-                    image, result = (np.array(stage[index].cpu().numpy()) for stage in (images, results))
-                    examples.append(
-                        Example(image, regions[index], fans[rows[index]] if as_fan else None, result)
-                    )
+                    outlines.append((regions[index], points[rows[index]] if as_fan else None))
+                    stages.append(torch.stack([images[index], results[index]]))
             advance(len(batch))
 
+    pictures = torch.stack(stages).cpu().numpy() if stages else ()
+    examples = [
+        Example(image, *outline, result) for (image, result), outline in zip(pictures, outlines, strict=True)
+    ]
     usable = require_usable(samples, unusable, reader.strict)
-    kept = np.delete(fans, list(unusable), 0) if as_fan else None
+    kept = np.delete(points, list(unusable), 0) if as_fan else None
     mirrored = [path for path in usable.paths if path in flipped]
     return Pixels(usable, out[:filled], plain.decoder, mirrored, fallbacks, kept, examples)
 

@@ -13,6 +13,7 @@ from earsweep.alignment.geometry import filled_hull, hull, largest_part
 from earsweep.core.errors import EarsweepError, missing_extra
 from earsweep.features.models import IMAGENET_MEAN, IMAGENET_STD, Network, quiet, unavailable
 from earsweep_kernels.fan import CANVAS
+from earsweep_kernels.threads import in_threads
 
 # SAM was trained at 1,024 px, but an ear fills its crop: 256 px is far less work and nearly as good.
 DEFAULT_SIZE = 256
@@ -53,7 +54,7 @@ class Sam:
     def __call__(self, pixels: Tensor) -> np.ndarray:
         masks, confidence = (part.chunk(2) for part in self._candidates(torch.cat([pixels, pixels.flip(2)])))
         both = torch.cat([masks[0], masks[1].flip(3)], 1).numpy(), torch.cat(confidence, 1).numpy()
-        return np.stack([vote(*one) for one in zip(*both, strict=True)])
+        return np.stack(in_threads(lambda one: vote(*one), zip(*both, strict=True)))
 
     @torch.no_grad()
     def _candidates(self, pixels: Tensor) -> tuple[Tensor, Tensor]:

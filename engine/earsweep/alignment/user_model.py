@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from earsweep.core.device import is_out_of_memory
 from earsweep.core.errors import EarsweepError, first_line, missing_extra
 from earsweep.features.walk import tensors_in
 
@@ -25,6 +26,8 @@ class UserModel:
         except ModuleNotFoundError as error:
             raise missing_extra("onnxruntime", "onnx") from error
         except Exception as error:  # both runtimes raise many kinds
+            if is_out_of_memory(error):
+                raise
             raise EarsweepError(
                 f"{file}: does not load ({first_line(error)}). Give a TorchScript file, or an ONNX file "
                 "named *.onnx."
@@ -58,6 +61,8 @@ class UserModel:
             if len(output) != len(images):
                 raise ValueError(f"{len(output)} outputs for {len(images)} images")
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             cause = str(error).strip().rpartition("\n")[2]  # TorchScript puts the cause last
             raise EarsweepError(
                 f"{self.name}: fails on {list(images.shape)} RGB images ({cause}). Check --input-size."

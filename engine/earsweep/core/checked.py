@@ -5,6 +5,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
+from earsweep.core.device import is_out_of_memory
 from earsweep.core.errors import first_line
 
 log = logging.getLogger(__name__)
@@ -22,6 +23,8 @@ def passes(op: str, twin: str, error: Callable[[], float], limit: float) -> bool
         if not (found := error()) <= limit:
             raise ArithmeticError(f"it is off by {found:.2g}")
     except Exception as fault:  # not installed, no C compiler, a driver that is too old
+        if is_out_of_memory(fault):
+            raise
         log.warning("Using %s in place of %s: %s.", twin, op.rpartition(".")[2], first_line(fault))
         return False
     return True

@@ -5,20 +5,29 @@ import logging
 import mmap
 import platform
 import re
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 import torch
 
-from earsweep.core.errors import EarsweepError
+from earsweep.core.errors import EarsweepError, first_line
 from earsweep.core.memory import free_host_memory, peak_host_memory
+from earsweep.core.precision import fp32_precision
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+# As CUDA and Triton's launcher say it, then cuBLAS, cuDNN and nvJPEG, then DALI, Thrust and torch on a CPU.
+_OUT_OF_MEMORY = re.compile(
+    r"out.of.memory|MemoryAllocation|_ALLOC(ATION|ATOR)?_FAIL"
+    r"|CUDA allocation failed|can't allocate|bad_alloc",
+    re.IGNORECASE,
+)
 
 
 def choose_device(name: str) -> torch.device:
@@ -41,31 +50,38 @@ def choose_device(name: str) -> torch.device:
 def using(name: str) -> Iterator[torch.device]:
     """Choose the device and make it current, with fp32 that is really fp32 (cuDNN defaults to TF32)."""
     device = choose_device(name)
-    if device.type == "cpu":
-        yield device
-        return
-    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
     try:
-        with torch.cuda.device(device):
+        with fp32_precision("ieee"), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             yield device
     except Exception as error:
         if not is_out_of_memory(error):
             raise
         raise EarsweepError(
-            f"{device} ran out of memory. Finished work is kept: free the GPU, "
-            f"or run again with a smaller model, --size or --batch."
+            f"The job ran out of memory on {device} ({first_line(error)}). Finished work is kept: free some, "
+            f"or run again with a smaller model, --size, --memory or --batch."
         ) from error
-    finally:
-        torch.backends.cudnn.allow_tf32 = before
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch's and CuPy's errors have this name. cuBLAS and cuDNN only say so."""
-    return type(error).__name__ == "OutOfMemoryError" or "_ALLOC_FAILED" in str(error)
+    """Whether a library failed to allocate. Most raise a plain `RuntimeError` that only says so."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):  # CuPy's is a `MemoryError`
+        return True
+    return not isinstance(error, EarsweepError) and bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+def release_cached_memory() -> None:
+    """Free what torch, CuPy and DALI hold unused on the GPU. Each has a pool that the others cannot use."""
+    if not torch.cuda.is_available():
+        return
+    torch.cuda.empty_cache()
+    if cupy_ops := sys.modules.get("earsweep_kernels.cupy_ops"):
+        cupy_ops.free_pool()
+    if dali := sys.modules.get("earsweep.imaging.dali"):
+        dali.free_pool()
 
 
 def shrinking(work: Callable[[int], T], size: int, least: int, what: str) -> T:
-    """`work(size)`, and again with half the size each time that the GPU runs out of memory."""
+    """`work(size)`, and again with half the size each time that memory runs out."""
     while True:
         try:
             return work(size)
@@ -73,28 +89,36 @@ def shrinking(work: Callable[[int], T], size: int, least: int, what: str) -> T:
             if not is_out_of_memory(error) or size // 2 < least:
                 raise
         size //= 2  # out here, the traceback no longer holds the tensors
-        log.warning("The GPU ran out of memory: going on with half the %s.", what)
+        log.warning("Out of memory: going on with half the %s.", what)
         gc.collect()
-        torch.cuda.empty_cache()
+        release_cached_memory()
 
 
-def to_device(values: torch.Tensor, device: torch.device) -> torch.Tensor:
+def to_device(values: torch.Tensor | np.ndarray, device: torch.device) -> torch.Tensor:
     """From pinned memory, a copy to a GPU does not wait for the work before it."""
+    values = torch.as_tensor(values)
     if device.type == "cuda" and not values.is_cuda:
         return values.contiguous().pin_memory().to(device, non_blocking=True)
     return values.to(device)
 
 
-def allocate(size: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """A large flat buffer. On a host, fresh pages cost more than filling them does.
+def to_host(*tensors: torch.Tensor) -> list[np.ndarray]:
+    """Tensors of one device as arrays, for one wait in all."""
+    copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+    synchronize(tensors[0].device)
+    return [copy.numpy() for copy in copies]
+
+
+def allocate(size: int, device: torch.device) -> torch.Tensor:
+    """A large buffer of bytes. On a host, fresh pages cost more than filling them does.
 
     NumPy asks for huge pages, which torch does not, and all threads touch them at once here.
     """
     if device.type != "cpu":
-        return torch.empty(size, dtype=dtype, device=device)
-    pages = torch.from_numpy(np.empty(-(-size * dtype.itemsize // mmap.PAGESIZE) * mmap.PAGESIZE, np.uint8))
+        return torch.empty(size, dtype=torch.uint8, device=device)
+    pages = torch.from_numpy(np.empty(size, np.uint8))
     pages[:: mmap.PAGESIZE].fill_(1)
-    return pages.view(dtype)[:size]
+    return pages
 
 
 def synchronize(device: torch.device) -> None:
@@ -106,7 +130,7 @@ def synchronize(device: torch.device) -> None:
 def free_memory(device: torch.device) -> int:
     if device.type == "cpu":
         return free_host_memory()
-    torch.cuda.empty_cache()
+    release_cached_memory()
     return torch.cuda.mem_get_info(device)[0]
 
 

@@ -1,7 +1,8 @@
-"""Wall-clock time per stage."""
+"""Time per stage."""
 
+import threading
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -11,28 +12,48 @@ from earsweep.core.device import synchronize
 
 
 class Stopwatch:
-    """Adds up the seconds of each named stage, waiting for the device at the end of each."""
+    """Adds up the seconds of each named stage. On a GPU, events time the stream, so nothing has to wait."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._start = time.perf_counter()
         self._stages: dict[str, float] = defaultdict(float)
+        self._queued: deque[tuple[str, torch.cuda.Event, torch.cuda.Event]] = deque()
+        self._lock = threading.Lock()
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
-        start = time.perf_counter()
+        if self._device.type != "cuda":
+            start = time.perf_counter()
+            yield
+            self._stages[name] += time.perf_counter() - start
+            return
+        stream = torch.cuda.current_stream(self._device)
+        first = stream.record_event(torch.cuda.Event(enable_timing=True))
         yield
-        synchronize(self._device)
-        self._stages[name] += time.perf_counter() - start
+        self._queued.append((name, first, stream.record_event(torch.cuda.Event(enable_timing=True))))
+        self._add_finished()
+
+    def _add_finished(self) -> None:
+        with self._lock:
+            while self._queued and self._queued[0][2].query():
+                name, first, last = self._queued.popleft()
+                self._stages[name] += first.elapsed_time(last) / 1000
 
     def seconds(self) -> dict[str, float]:
+        if self._queued:
+            torch.cuda.synchronize(self._device)
+            self._add_finished()
         return {**self._stages, "total": time.perf_counter() - self._start}
 
 
 def best_seconds(work: Callable[[], object], device: torch.device, repeats: int = 2) -> float:
     """The fastest of a few calls. The first call pays for warming up, so it rarely counts."""
-    watch = Stopwatch(device)
-    for repeat in range(repeats):
-        with watch.stage(str(repeat)):
-            work()
-    return min(watch.seconds().values())
+    times = []
+    synchronize(device)
+    for _ in range(repeats):
+        start = time.perf_counter()
+        work()
+        synchronize(device)
+        times.append(time.perf_counter() - start)
+    return min(times)

@@ -7,7 +7,8 @@ VERSION = "0.1.0"
 
 LIBRARIES = (
     *("torch", "timm", "transformers", "numpy", "pillow", "zarr", "kornia", "opencv-python-headless"),
-    *("numba", "scikit-learn", "triton", "cupy-cuda13x", "nvidia-dali-cuda130"),
+    *("numba", "scikit-learn", "triton", "cupy-cuda13x", "cupy-cuda12x"),
+    *("nvidia-dali-cuda130", "nvidia-dali-cuda120"),
 )
 
 

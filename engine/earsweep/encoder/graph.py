@@ -11,7 +11,7 @@ from earsweep.alignment.orient import Orienter
 from earsweep.core.device import shrinking, to_device
 from earsweep.encoder.heads import Head
 from earsweep.features.capture import TracedNetwork
-from earsweep.features.tapped import Tapped
+from earsweep.features.tapped import Tapped, hooked
 
 Reduce = Callable[[Head, Tensor], Tensor]
 
@@ -75,8 +75,10 @@ class Graph(nn.Module):
         return self.project(self.features(*pixels))
 
 
-def in_batches(work: Callable[..., Tensor], pixels: Sequence[Tensor], device: torch.device) -> Tensor:
-    """`work` on each batch of the images, joined on the device."""
+def in_batches(
+    graph: Graph, work: Callable[..., Tensor], pixels: Sequence[Tensor], device: torch.device
+) -> Tensor:
+    """`work`, which runs `graph`, on each batch of the images, joined on the device."""
 
     @torch.no_grad()
     def run(batch: int) -> Tensor:
@@ -87,5 +89,5 @@ def in_batches(work: Callable[..., Tensor], pixels: Sequence[Tensor], device: to
             done.append(work(*filled)[: len(parts[0])])
         return torch.cat(done)
 
-    # A CPU is fastest while a batch fits its cache.
-    return shrinking(run, 128 if device.type == "cuda" else 8, 2, "batch")
+    with hooked(graph):  # a CPU is fastest while a batch fits its cache
+        return shrinking(run, 128 if device.type == "cuda" else 8, 2, "batch")

@@ -9,7 +9,8 @@ from scipy.optimize import isotonic_regression
 from scipy.special import xlogy
 from torch import Tensor
 
-from earsweep.evaluation.roc import Roc, roc
+from earsweep.core.device import to_device, to_host
+from earsweep.evaluation.roc import Roc, reduce_counts, roc_of
 from earsweep.scoring.reducers import Counts, moments, sorted_parts
 from earsweep_kernels.threads import in_threads
 
@@ -44,48 +45,58 @@ def _lower_hull(points: np.ndarray) -> np.ndarray:
     return points[isotonic_regression(steps[:, 1] / steps.sum(1), weights=steps.sum(1)).blocks]
 
 
-def hull(counts: Counts) -> np.ndarray:
-    """[K, 2] the corners of the ROC's convex hull, as shares of impostor and genuine scores rejected."""
+def _hull(counts: Counts, coarse: np.ndarray) -> np.ndarray:
+    """[K, 2] the corners of the ROC's convex hull, as shares of impostor and genuine scores rejected.
+
+    `coarse` is [2, K]: the impostor and genuine scores below every few genuine scores.
+    """
     total, below = len(counts.genuine), counts.below
-    rank, end = torch.arange(total, device=below.device), (counts.impostors, total)
-
-    def hull_of(chosen: Tensor | slice) -> np.ndarray:
-        points = torch.stack([below[chosen], rank[chosen]], 1).cpu().numpy()
-        return _lower_hull(np.vstack([(0, 0), points, end]))
-
-    corners = hull_of(slice(None, None, -(-total // _COARSE)))
+    end = (counts.impostors, total)
+    corners = _lower_hull(np.vstack([(0, 0), coarse.T, end]))
     if total > _COARSE:  # a corner lies on or to the right of the coarse hull, at its own height
-        x, y = torch.as_tensor(corners.T.copy(), dtype=torch.float64, device=below.device)
-        edge = torch.searchsorted(y, rank.double(), side="right") - 1
-        corners = hull_of(below + 1 >= x[edge] + (rank - y[edge]) * (x.diff() / y.diff().clamp(min=1))[edge])
+        x, y = to_device(corners.T.astype(float), below.device).contiguous()
+        rank = torch.arange(total, dtype=torch.float64, device=below.device)
+        edge = torch.searchsorted(y, rank, side="right") - 1
+        outside = below + 1 >= x[edge] + (rank - y[edge]) * (x.diff() / y.diff().clamp(min=1))[edge]
+        (marked,) = to_host(torch.where(outside, below, -1))  # choosing on the device would take another wait
+        ranks = np.flatnonzero(marked >= 0)
+        corners = _lower_hull(np.vstack([(0, 0), np.c_[marked[ranks], ranks], end]))
     return corners / end
 
 
-def more_figures(counts: Counts) -> Figures:
-    corners, total, impostors = hull(counts), len(counts.genuine), counts.impostors
+def measure(counts: Counts, *along: Tensor) -> tuple[Roc, Figures, list[np.ndarray]]:
+    """The ROC and the figures beyond EER and AUC, for two waits at most. `along` comes to the host with them.
+
+    Raises `FloatingPointError` if any score was NaN.
+    """
+    total, impostors, below = len(counts.genuine), counts.impostors, counts.below
+    step = -(-total // _COARSE)
+    rejected = np.array([impostors - impostors // 10**power for power in FMR_POWERS])
+    has_nan, reduced, coarse, (means, squares), missed, *arrived = to_host(
+        counts.has_nan,
+        reduce_counts(counts),
+        torch.stack([below[::step], torch.arange(0, total, step, device=below.device)]),
+        torch.stack([moments(counts.genuine, counts.genuine) / total, counts.moments / impostors], 1),
+        torch.searchsorted(below, to_device(rejected, below.device)),
+        *along,
+    )
+    curve, corners = roc_of(counts, has_nan, reduced), _hull(counts, coarse)
+
     fmr, fnmr = 1 - corners[:, 0], corners[:, 1]
-    steps = np.diff(corners, axis=0)
+    steps, spread = np.diff(corners, axis=0), (squares - means**2).mean()
     figures: Figures = {
         "eer_rocch": float(np.interp(0, fnmr - fmr, fnmr)),
         "min_cllr": abs(float(xlogy(steps, steps / steps.sum(1, keepdims=True)).sum() / 2 / np.log(2))),
+        "d_prime": float((means[0] - means[1]) / np.sqrt(spread)) if 0 < spread < np.inf else None,
     }
-
-    shares = [moments(counts.genuine, counts.genuine) / total, counts.moments / impostors]
-    means, squares = torch.stack(shares, 1).cpu().numpy()
-    spread = (squares - means**2).mean()
-    figures["d_prime"] = float((means[0] - means[1]) / np.sqrt(spread)) if 0 < spread < np.inf else None
-
-    rejected = torch.tensor([impostors - impostors // 10**power for power in FMR_POWERS])
-    missed = torch.searchsorted(counts.below, rejected.to(counts.below.device)).tolist()
-    for power, count in zip(FMR_POWERS, missed, strict=True):
+    for power, count in zip(FMR_POWERS, missed.tolist(), strict=True):
         figures[f"fnmr_at_1e_{power}"] = count / total if impostors >= 10 * 10**power else None
-    return figures
+    return curve, figures, arrived
 
 
 def all_figures(genuine: np.ndarray, impostor_batches: Iterable[np.ndarray]) -> tuple[Roc, Figures]:
-    counts = count_scores(genuine, impostor_batches)
-    curve = roc(counts)
-    return curve, {"eer": curve.eer, "auc": curve.auc, **more_figures(counts)}
+    curve, figures, _ = measure(count_scores(genuine, impostor_batches))
+    return curve, {"eer": curve.eer, "auc": curve.auc, **figures}
 
 
 def cllr(genuine: np.ndarray, impostor: np.ndarray) -> float:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from earsweep.core.device import to_device, to_host
 from earsweep.scoring.reducers import Counts
 
 MOST_POINTS = 2000
@@ -41,12 +42,10 @@ def reduce_counts(counts: Counts) -> Tensor:
     else:  # evenly in FNMR, in log FNMR and in log FMR, so that ROC and DET plots are both smooth
         ranks = np.r_[np.linspace(0, total - 1, _PER_GRID), np.geomspace(1, total, _PER_GRID) - 1]
         rejected = impostors - np.geomspace(1, impostors, _PER_GRID)
-        by_fmr = torch.searchsorted(counts.below, torch.as_tensor(rejected.astype(np.int64), device=device))
-        spread = torch.cat(
-            [torch.as_tensor(ranks.astype(np.int64), device=device), by_fmr.clamp(max=total - 1)]
-        )
+        by_fmr = torch.searchsorted(counts.below, to_device(rejected.astype(np.int64), device))
+        spread = torch.cat([to_device(ranks.astype(np.int64), device), by_fmr.clamp(max=total - 1)])
 
-    chosen = torch.cat([crossing[None], spread])
+    chosen = torch.cat([crossing[None], spread]).clamp_(max=total - 1)  # with a NaN, there may be no crossing
     scores = genuine.index_select(0, chosen)
     wins = (counts.below + counts.up_to).sum(dtype=torch.float64) / 2  # a tie counts half
     facts = (
@@ -69,9 +68,14 @@ def eer_between(fmr: np.ndarray, fnmr: np.ndarray) -> float:
 
 def roc(counts: Counts) -> Roc:
     """Raises `FloatingPointError` if any score was NaN."""
-    if counts.has_nan.item():
+    return roc_of(counts, *to_host(counts.has_nan, reduce_counts(counts)))
+
+
+def roc_of(counts: Counts, has_nan: np.ndarray, reduced: np.ndarray) -> Roc:
+    """As `roc`, once the result of `reduce_counts` is on the host."""
+    if has_nan:
         raise FloatingPointError("a score is NaN")
-    scores, *tallies, wins = reduce_counts(counts).cpu().numpy()
+    scores, *tallies, wins = reduced
     fnmr = np.stack(tallies[:2], 1) / len(counts.genuine)  # [K, 2 corners]
     fmr = (counts.impostors - np.stack(tallies[2:], 1)) / counts.impostors
 

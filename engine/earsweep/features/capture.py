@@ -1,6 +1,7 @@
 """The two sources of activations: a network on decoded pixels, and a feature store."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -10,14 +11,15 @@ from torch import Tensor, nn
 
 from earsweep.core.device import to_device
 from earsweep.core.errors import EarsweepError
-from earsweep.features.layer import Layer, Sink, select_layers
+from earsweep.core.precision import fp32_precision
+from earsweep.features.layer import Layer, LayerSource, Sink, select_layers
 from earsweep.features.network import Network
 from earsweep.features.shortcut import Shortcut, find_shortcuts
 from earsweep.features.trace import Tap, Trace, arrange_weights, trace
 from earsweep.features.walk import Site, StopWalk, Walk
 from earsweep.store.features import FeatureStore
 
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16}
 
 
 class TracedNetwork:
@@ -69,82 +71,80 @@ class NetworkSource:
         precision: str,
         shortcuts: Callable[[], Mapping[Layer, Shortcut]] = dict,
     ) -> None:
+        self.capture = Capture(network, trace.taps)
+        self.derivations = trace.derivations
         self._shortcuts = shortcuts
-        self._network, self._taps, self._pixels = network, trace.taps, pixels
+        self._network, self._pixels = network, pixels
         self._device, self._dtype = device, DTYPES[precision]
-        # A CPU convolves channels-last faster. On a GPU, contiguous channels let the pack kernel read once.
-        channels_last = trace.channels_last and device.type == "cpu"
-        self._layout = torch.channels_last if channels_last else torch.contiguous_format
+        self._fp32_precision = "tf32" if precision == "tf32" and device.type == "cuda" else "ieee"
+        # Tensor cores and a CPU's convolutions both want channels-last.
+        self._layout = torch.channels_last if trace.channels_last else torch.contiguous_format
         arrange_weights(network.module.to(device, self._dtype), self._layout)
 
     @torch.no_grad()
     def feed(self, layers: Sequence[Layer], samples: np.ndarray, start: int, sink: Sink) -> None:
-        # A lone image runs twice, because a model's `squeeze()` would drop a batch axis of 1.
-        rows = np.resize(samples, max(2, len(samples)))
-        pixels = to_device(self._pixels[to_device(torch.from_numpy(rows), self._pixels.device)], self._device)
-        images = self._network.normalise(pixels).to(self._dtype).contiguous(memory_format=self._layout)
-        capture(
-            self._network,
-            self._taps,
-            layers,
-            images,
-            lambda layer, found: sink(layer, start, found[: len(samples)]),
-        )
+        pixels = self._pixels[to_device(_at_least_two(samples), self._pixels.device)]
+        images = self._network.normalise(to_device(pixels, self._device)).to(self._dtype)
+        self._forward(images.contiguous(memory_format=self._layout), layers, len(samples), start, sink)
 
     @torch.no_grad()
-    def resume(self, block: Layer, kept: Tensor, layers: Sequence[Layer], start: int, sink: Sink) -> None:
-        """As `feed`, but from the block's output for those samples, which is [B, *shape]."""
-        values = torch.cat([kept, kept][: 1 + (len(kept) == 1)]).to(
-            self._dtype
-        )  # a copy, since it may be overwritten
-        values = values.contiguous(
-            memory_format=self._layout
-            if values.ndim == 4 and not block.channel_axis
-            else torch.contiguous_format
-        )
+    def resume(
+        self, block: Layer, kept: Tensor, rows: np.ndarray, layers: Sequence[Layer], start: int, sink: Sink
+    ) -> None:
+        """As `feed`, but from these rows of `kept`, which is the block's output as [N, *shape]."""
+        values = kept[to_device(_at_least_two(rows), kept.device)]  # a copy, so the rows may be overwritten
+        is_map = values.ndim == 4 and not block.channel_axis
+        values = values.contiguous(memory_format=self._layout if is_map else torch.contiguous_format)
         with self._shortcuts()[block].taken(values, self._network.size) as images:
-            capture(
-                self._network,
-                self._taps,
-                layers,
-                images,
-                lambda layer, found: sink(layer, start, found[: len(kept)]),
+            self._forward(images, layers, len(rows), start, sink)
+
+    def _forward(self, images: Tensor, layers: Sequence[Layer], count: int, start: int, sink: Sink) -> None:
+        with fp32_precision(self._fp32_precision):
+            self.capture.forward(layers, images, lambda layer, found: sink(layer, start, found[:count]))
+
+
+def _at_least_two(rows: np.ndarray) -> np.ndarray:
+    """A lone image runs twice, because a model's `squeeze()` would drop a batch axis of 1."""
+    return np.resize(rows, max(2, len(rows)))
+
+
+def one_pass(source: LayerSource) -> AbstractContextManager[None]:
+    """Around the batches of a pass, so that a network's hooks are registered once."""
+    return source.capture.hooked() if isinstance(source, NetworkSource) else nullcontext()
+
+
+class Capture(Walk):
+    """Hands chosen layers of a network to a callback, as the forward pass reaches them."""
+
+    def __init__(self, network: Network, taps: Mapping[str, Tap]) -> None:
+        super().__init__(network.module)
+        self._network, self._taps = network, taps
+        self._pending: dict[Site, Layer] = {}
+        self._deliver: Callable[[Site, Tensor], None] | None = None
+
+    def forward(self, layers: Sequence[Layer], images: Tensor, keep: Callable[[Layer, Tensor], None]) -> None:
+        """Run one batch, up to the deepest of the layers."""
+        pending = {self._taps[layer.name].site: layer for layer in layers}
+
+        def deliver(site: Site, output: Tensor) -> None:
+            layer = pending[site]
+            activations = self._taps[layer.name].per_image(output)
+            if activations.shape == (images.shape[0], *layer.shape):
+                keep(pending.pop(site), activations)
+
+        self._pending, self._deliver = pending, deliver
+        try:
+            self.run(images, self._network.arguments)
+        finally:
+            self._pending, self._deliver = {}, None  # or the batch would stay in memory
+        if pending:
+            raise EarsweepError(
+                f"{self._network.name}: layer `{next(iter(pending.values())).name}` changes its shape or "
+                "does not run, depending on the images. Leave it out with --layers."
             )
 
-
-def capture(
-    network: Network,
-    taps: Mapping[str, Tap],
-    layers: Sequence[Layer],
-    images: Tensor,
-    keep: Callable[[Layer, Tensor], None],
-) -> None:
-    """One forward pass, up to the deepest of the layers."""
-    pending = {taps[layer.name].site: layer for layer in layers}
-
-    def deliver(site: Site, output: Tensor) -> None:
-        layer = pending[site]
-        activations = taps[layer.name].per_image(output)
-        if activations.shape == (images.shape[0], *layer.shape):
-            keep(pending.pop(site), activations)
-
-    _Capture(network.module, pending, deliver).run(images, network.arguments)
-    if pending:
-        raise EarsweepError(
-            f"{network.name}: layer `{next(iter(pending.values())).name}` changes its shape or "
-            "does not run, depending on the images. Leave it out with --layers."
-        )
-
-
-class _Capture(Walk):
-    def __init__(
-        self, root: nn.Module, pending: Mapping[Site, Layer], deliver: Callable[[Site, Tensor], None]
-    ) -> None:
-        super().__init__(root)
-        self._pending, self._deliver = pending, deliver
-
     def visit(self, site: Site, module: nn.Module, inputs: list[Tensor], output: Tensor) -> None:
-        if site in self._pending:
+        if self._deliver and site in self._pending:
             self._deliver(site, output)
             # The exporter cannot follow an exception, and drops what is not used by itself.
             if not self._pending and not torch.compiler.is_exporting():
@@ -165,4 +165,4 @@ class StoreSource:
         for layer in layers:
             stored = self._arrays[layer.name]
             values = self._store.read(stored.name, self._rows[samples])
-            sink(stored, start, torch.from_numpy(values).to(self._device))
+            sink(stored, start, to_device(values, self._device))

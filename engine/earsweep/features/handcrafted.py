@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from earsweep.core.checked import kernel_op, passes
+from earsweep.core.device import to_device
 from earsweep.core.errors import EarsweepError
 from earsweep.features.layer import Layer, Sink
 from earsweep_kernels.cells import HOG_BINS, LBP_BINS
@@ -66,12 +67,14 @@ def _unit(histograms: Tensor) -> Tensor:
 
 
 def lbp(pixels: Tensor) -> Tensor:  # [B, S, S, 3] uint8 -> [B, CELLS, CELLS, 59]
-    return _unit(choose_cells("lbp", pixels.device)(pixels, cell_axis(pixels.shape[1]).to(pixels.device)))
+    return _unit(
+        choose_cells("lbp", pixels.device)(pixels, to_device(cell_axis(pixels.shape[1]), pixels.device))
+    )
 
 
 def hog(pixels: Tensor, block: int, overlap: int) -> Tensor:  # -> [B, blocks, blocks, block * block * 9]
     cells = choose_cells("hog", pixels.device)(
-        pixels, block_axis(pixels.shape[1], block, overlap).to(pixels.device)
+        pixels, to_device(block_axis(pixels.shape[1], block, overlap), pixels.device)
     )
     blocks = cells.unflatten(2, (-1, block)).unflatten(1, (-1, block)).transpose(2, 3).flatten(3)
     return _unit(_unit(blocks).clamp_(max=HOG_CLIP))
@@ -135,7 +138,7 @@ class Handcrafted:
 
     def source(self, pixels: Tensor, device: torch.device, precision: str) -> "_Source":
         describe: Any = {"lbp": lbp, "hog": hog, "sift": sift}[self.name]
-        return _Source(lambda batch: describe(batch.to(device), *self._options.values()), pixels)
+        return _Source(lambda batch: describe(to_device(batch, device), *self._options.values()), pixels)
 
 
 @dataclass(frozen=True)
@@ -144,6 +147,4 @@ class _Source:
     pixels: Tensor
 
     def feed(self, layers: Sequence[Layer], samples: np.ndarray, start: int, sink: Sink) -> None:
-        sink(
-            layers[0], start, self.describe(self.pixels[torch.as_tensor(samples, device=self.pixels.device)])
-        )
+        sink(layers[0], start, self.describe(self.pixels[to_device(samples, self.pixels.device)]))

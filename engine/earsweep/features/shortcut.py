@@ -4,7 +4,7 @@ Every module that has finished by then is replaced by one that returns NaN, and 
 what was kept. If anything later still depended on them, NaN would show, so that is checked first.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -83,33 +83,42 @@ def find_shortcuts(
         alone = all(last[module] <= last[block] and "forward" not in vars(module) for module in skipped)
         if alone and shape == _Shape(1, named[path].shape):
             found.append(Shortcut(named[path], block, skipped))
-    return [shortcut for shortcut in found if _holds(shortcut, root, images, arguments)]
+    whole = _Outputs(root, {shortcut.block for shortcut in found})
+    whole.record(images, arguments)
+    return [shortcut for shortcut in found if _holds(shortcut, whole, images.shape[3], arguments)]
 
 
-@torch.no_grad()
-def _holds(shortcut: Shortcut, root: nn.Module, images: Tensor, arguments: Mapping[str, Any]) -> bool:
+class _Outputs:
+    """A checksum of each module's output in one forward pass, and the outputs of some blocks."""
+
+    def __init__(self, root: nn.Module, blocks: Container[nn.Module]) -> None:
+        self.root, self._blocks = root, blocks
+        self.outputs: dict[nn.Module, Tensor] = {}
+        self._sums: list[Tensor] = []
+        self._ends: dict[nn.Module, int] = {}
+
+    def record(self, images: Tensor, arguments: Mapping[str, Any]) -> None:
+        with ExitStack() as hooks:
+            for module in self.root.modules():
+                hooks.enter_context(module.register_forward_hook(self._note))
+            self.root(images, **arguments)
+
+    def _note(self, module: nn.Module, _: Any, result: Any) -> None:
+        if isinstance(result, Tensor):
+            self._sums.append(result.abs().sum(dtype=torch.float64))
+        if module in self._blocks:
+            self.outputs[module], self._ends[module] = result.clone(), len(self._sums)
+
+    def sums_after(self, block: nn.Module) -> Tensor:
+        return torch.stack(self._sums[self._ends[block] :])
+
+
+def _holds(shortcut: Shortcut, whole: _Outputs, size: int, arguments: Mapping[str, Any]) -> bool:
     """Whether every later module gives the same with the shortcut as without it."""
-
-    def sums(kept: Tensor | None) -> tuple[list[Tensor], Tensor]:
-        totals, outputs = list[Tensor](), list[Tensor]()
-
-        def note(module: nn.Module, _: Any, result: Any) -> None:
-            if module is shortcut.block:
-                outputs.append(result.clone())
-            elif outputs and isinstance(result, Tensor):
-                totals.append(result.abs().sum(dtype=torch.float64))
-
-        with ExitStack() as stack:
-            for module in root.modules():
-                stack.enter_context(module.register_forward_hook(note))
-            root(
-                images if kept is None else stack.enter_context(shortcut.taken(kept, images.shape[3])),
-                **arguments,
-            )
-        return totals, outputs[0]
-
-    whole, kept = sums(None)
+    block, short = shortcut.block, _Outputs(whole.root, {shortcut.block})
     try:
-        return torch.allclose(torch.stack(sums(kept)[0]), torch.stack(whole), rtol=1e-5)
+        with shortcut.taken(whole.outputs[block], size) as images:
+            short.record(images, arguments)
+        return torch.allclose(short.sums_after(block), whole.sums_after(block), rtol=1e-5)
     except Exception:  # the model does something with a skipped output that NaN in its shape cannot serve
         return False

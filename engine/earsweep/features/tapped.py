@@ -1,11 +1,12 @@
 """Some layers of a network as a module of their own, in plain ops that ONNX can hold."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
 
-from earsweep.features.capture import TracedNetwork, capture
+from earsweep.features.capture import Capture, TracedNetwork
 from earsweep.features.layer import Layer
 from earsweep.features.trace import arrange_weights
 
@@ -14,6 +15,7 @@ class Tapped(nn.Module):
     def __init__(self, model: TracedNetwork, layers: Sequence[Layer]) -> None:
         super().__init__()
         self.model, self.layers, self.module = model, list(layers), model.network.module
+        self.capture = Capture(model.network, model.trace.taps)
         self._layout = torch.channels_last if model.trace.channels_last else torch.contiguous_format
         arrange_weights(self.module, self._layout)
 
@@ -25,5 +27,15 @@ class Tapped(nn.Module):
             found.update({k: reduce(k, activations) for k, each in enumerate(self.layers) if each == layer})
 
         images = self.model.network.normalise(pixels).contiguous(memory_format=self._layout)
-        capture(self.model.network, self.model.trace.taps, self.layers, images, keep)
+        self.capture.forward(self.layers, images, keep)
         return [found[index] for index in range(len(self.layers))]
+
+
+@contextmanager
+def hooked(root: nn.Module) -> Iterator[None]:
+    """Keep the hooks of every `Tapped` in `root` registered, for many batches."""
+    with ExitStack() as hooks:
+        for module in root.modules():
+            if isinstance(module, Tapped):
+                hooks.enter_context(module.capture.hooked())
+        yield

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from earsweep.core.errors import EarsweepError, first_line
+from earsweep.features.elementwise import Derivation, may_be_elementwise
 from earsweep.features.flow import Flows
 from earsweep.features.layer import Layer
 from earsweep.features.network import Network
@@ -41,6 +42,7 @@ class Trace:
     taps: Mapping[str, Tap]
     largest: int  # values per image in the largest tensor of the pass
     channels_last: bool  # whether the model runs in that memory format
+    derivations: Mapping[int, Derivation]  # by `Layer.tensor`
 
 
 def trace(network: Network) -> Trace:
@@ -72,7 +74,9 @@ def _trace(network: Network, pixels: Tensor, layout: torch.memory_format) -> Tra
             "%s: %d outputs, from `%s` on, differ between two copies of one image and are not layers.",
             *(network.name, len(tracer.unsteady), tracer.unsteady[0]),
         )
-    return Trace(tracer.layers, tracer.taps, tracer.largest, layout == torch.channels_last)
+    return Trace(
+        tracer.layers, tracer.taps, tracer.largest, layout == torch.channels_last, tracer.derivations
+    )
 
 
 def arrange_weights(module: nn.Module, layout: torch.memory_format) -> None:
@@ -99,12 +103,24 @@ class _Tracer(Walk):
         self.unsteady: list[str] = []
         self.largest = images[0].numel()
         self.layers: list[Layer] = []
+        self.derivations: dict[int, Derivation] = {}
+        self._inputs: dict[nn.Module, tuple[int, Tensor]] = {}  # of a running elementwise module
         self._flows = Flows(images)
         self._unused = {id(parameter): parameter.numel() for parameter in root.parameters()}
         self._learnables = self._operations = 0
         self._names: Counter[str] = Counter()
         self._tensors: dict[tuple[int, int], int] = {}  # by numbers and channels
         self._depths: dict[int, int] = {}  # of the listed tensors
+
+    def before(self, module: nn.Module, inputs: Any) -> None:
+        if may_be_elementwise(module) and inputs and (flow := self._flows.of(inputs[0])):
+            self._inputs[module] = flow.numbers, inputs[0].clone()  # the module may overwrite it
+
+    def _note_derivation(self, module: nn.Module, layer: Layer, output: Tensor) -> None:
+        numbers, before = self._inputs.pop(module)
+        parent = self._tensors.get((numbers, layer.channels), layer.tensor)
+        if parent != layer.tensor and (derivation := Derivation(parent, module)).gives(output, before):
+            self.derivations[layer.tensor] = derivation
 
     def observe(self, operation: str, inputs: list[Tensor], result: Any) -> None:
         outputs = inputs[:1] if operation == "__setitem__" else list(tensors_in(result))
@@ -145,6 +161,8 @@ class _Tracer(Walk):
         self.layers.append(
             Layer(name, kind, shape, axis, self._learnables, tensor, depth, listed, self._operations)
         )
+        if not site.is_sum and module in self._inputs:
+            self._note_derivation(module, self.layers[-1], output)
 
 
 def _is_identity(module: nn.Module) -> bool:

@@ -5,7 +5,7 @@ Nothing is kept for later, which is why in-place operations cannot spoil a layer
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -46,6 +46,7 @@ class Walk(TorchFunctionMode):
         self._running: list[tuple[str, nn.Module]] = []
         self._seen: Counter[tuple[str, bool]] = Counter()
         self._visiting = False
+        self._hooked = False
 
     def visit(self, site: Site, module: nn.Module, inputs: list[Tensor], output: Tensor) -> None:
         raise NotImplementedError
@@ -53,16 +54,38 @@ class Walk(TorchFunctionMode):
     def observe(self, operation: str, inputs: list[Tensor], result: Any) -> None:
         """Called after every torch operation of the model."""
 
-    def run(self, images: Tensor, arguments: Mapping[str, Any]) -> None:
-        with ExitStack() as hooks:
-            for path, module in self._root.named_modules():
-                hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, path)))
-                hooks.enter_context(module.register_forward_hook(self._leave))
-            with suppress(StopWalk), self:
-                self._root(images, **arguments)
+    def before(self, module: nn.Module, inputs: Any) -> None:
+        """Called as each module starts."""
 
-    def _enter(self, path: str, module: nn.Module, _: Any) -> None:
+    @contextmanager
+    def hooked(self) -> Iterator[None]:
+        """Keep the hooks registered, so that the calls of `run` in this block need not register them."""
+        with ExitStack() as hooks:
+            if not self._hooked:
+                for path, module in self._root.named_modules():
+                    hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, path)))
+                    hooks.enter_context(module.register_forward_hook(self._leave))
+                self._hooked = True
+                hooks.callback(setattr, self, "_hooked", False)
+            yield
+
+    def run(self, images: Tensor, arguments: Mapping[str, Any]) -> None:
+        self._running.clear()
+        self._seen.clear()
+        with self.hooked(), suppress(StopWalk), self:
+            self._root(images, **arguments)
+
+    def _enter(self, path: str, module: nn.Module, inputs: Any) -> None:
         self._running.append((path, module))
+        self._outside_model(self.before, module, inputs)
+
+    def _outside_model(self, call: Callable[..., None], *arguments: Any) -> None:
+        """What a subclass computes is no part of the model."""
+        self._visiting = True
+        try:
+            call(*arguments)
+        finally:
+            self._visiting = False
 
     def _leave(self, module: nn.Module, inputs: Any, result: Any) -> None:
         if (output := next(tensors_in(result), None)) is not None:
@@ -72,11 +95,7 @@ class Walk(TorchFunctionMode):
     def _reach(self, is_sum: bool, inputs: list[Tensor], output: Tensor) -> None:
         path, module = self._running[-1]
         self._seen[path, is_sum] += 1
-        self._visiting = True  # what `visit` computes is no part of the model
-        try:
-            self.visit(Site(path, is_sum, self._seen[path, is_sum]), module, inputs, output)
-        finally:
-            self._visiting = False
+        self._outside_model(self.visit, Site(path, is_sum, self._seen[path, is_sum]), module, inputs, output)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from nvidia.dali import Pipeline, fn, types
+from nvidia.dali import Pipeline, backend, fn, types
 from PIL import Image
 from torch import Tensor
 
-from earsweep.core.errors import first_line
+from earsweep.core.device import is_out_of_memory, release_cached_memory, synchronize, to_device
 from earsweep.core.limits import beyond
 from earsweep.imaging.decoder import BATCH, WHOLE, Box, Decoded, PillowDecoder
 from earsweep.imaging.image import read_image, size_when_upright, upright_size
@@ -29,6 +29,7 @@ class _Order(NamedTuple):
     start: np.ndarray
     end: np.ndarray
     halfway: np.ndarray  # the size between the two resizes
+    size: np.ndarray
     mirror: np.ndarray
 
 
@@ -45,12 +46,12 @@ def _order(data: bytes, size: int, mirror: bool, box: Box) -> _Order | None:
     # Pillow resizes one axis, rounds to 8 bits, then the other; rows first if they shrink twice as much.
     # The rounding is enough to move an EER by 0.003, so it is repeated here.
     halfway = (size, width) if height - size > max(0, 2 * (width - size)) else (height, size)
-    numbers = (box[1::-1], box[:1:-1], halfway if box == WHOLE else (size, size))
-    start, end, between = np.array(numbers, np.float32)
-    return _Order(np.frombuffer(data, np.uint8), start, end, between, np.array(mirror, np.int32))
+    numbers = (box[1::-1], box[:1:-1], halfway if box == WHOLE else (size, size), (size, size))
+    start, end, between, final = np.array(numbers, np.float32)
+    return _Order(np.frombuffer(data, np.uint8), start, end, between, final, np.array(mirror, np.int32))
 
 
-def graph(size: int, on_gpu: bool) -> Any:
+def graph(on_gpu: bool) -> Any:
     """The pipeline's output node. What follows a `mixed` decoder runs on the GPU."""
 
     def resize(images: Any, **options: Any) -> Any:
@@ -59,7 +60,9 @@ def graph(size: int, on_gpu: bool) -> Any:
         )
         return fn.cast(exact + 1e-3, dtype=types.UINT8)  # a half rounds up, as in Pillow
 
-    start, end, halfway = (fn.external_source(name=n, dtype=types.FLOAT, ndim=1) for n in _Order._fields[1:4])
+    start, end, halfway, size = (
+        fn.external_source(name=n, dtype=types.FLOAT, ndim=1) for n in _Order._fields[1:5]
+    )
     images = fn.decoders.image(
         fn.external_source(name="encoded", dtype=types.UINT8, ndim=1),
         device="mixed" if on_gpu else "cpu",
@@ -67,26 +70,25 @@ def graph(size: int, on_gpu: bool) -> Any:
         jpeg_fancy_upsampling=True,  # as libjpeg does; the GPU's default differs
     )
     images = resize(images, size=halfway, roi_start=start, roi_end=end, roi_relative=True)
-    images = resize(images, size=[size, size])
+    images = resize(images, size=size)
     return fn.flip(images, horizontal=fn.external_source(name="mirror", dtype=types.INT32, ndim=0))
 
 
-class DaliDecoder:
-    """Files that DALI cannot take go to Pillow, so both decoders skip the same files."""
+def free_pool() -> None:
+    backend.ReleaseUnusedMemory()  # type: ignore[attr-defined]
 
-    name = "dali"
 
-    def __init__(self, size: int, device: torch.device) -> None:
-        self.size = size
-        self.handed_over = 0  # files that went to Pillow
-        self._device, self._fault = device, ""
-        self._pillow = PillowDecoder(size)
-        self._pipeline = self._build()
+class DaliPipeline:
+    """Building one is slow. So the size is one of its inputs, and it serves a whole job."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._pipeline: Pipeline | None = None
         # A DALI that decodes nothing must fail here, and not hand every file to Pillow in silence.
         Image.new("RGB", (32, 32)).save(probe := io.BytesIO(), "JPEG")
-        order = _order(probe.getvalue(), size, False, WHOLE)
-        if order is None or self._run([order]) is None:
-            raise RuntimeError(self._fault)
+        order = _order(probe.getvalue(), 16, False, WHOLE)
+        assert order
+        self.run([order])
 
     def _build(self) -> Pipeline:
         on_gpu = self._device.type == "cuda"
@@ -97,21 +99,48 @@ class DaliDecoder:
             prefetch_queue_depth=1,
         )
         with pipeline:
-            pipeline.set_outputs(graph(self.size, on_gpu))
+            pipeline.set_outputs(graph(on_gpu))
         pipeline.build()
         return pipeline
 
+    def run(self, orders: Sequence[_Order]) -> Tensor:
+        """DALI fails for the whole batch, often without naming the file."""
+        pipeline, self._pipeline = self._pipeline or self._build(), None  # a failed one cannot run again
+        for name, values in zip(_Order._fields, zip(*orders, strict=True), strict=True):
+            pipeline.feed_input(name, list(values) if name == "encoded" else np.stack(values))
+        (images,) = pipeline.run()
+        self._pipeline = pipeline
+        pixels = torch.stack([torch.from_dlpack(images[row]) for row in range(len(orders))])
+        synchronize(self._device)  # DALI may reuse the images' memory as soon as they are dropped
+        return pixels
+
+
+class DaliDecoder:
+    """Files that DALI cannot take go to Pillow, so both decoders skip the same files."""
+
+    name = "dali"
+
+    def __init__(self, size: int, device: torch.device, pipeline: DaliPipeline | None = None) -> None:
+        self.size = size
+        self.handed_over = 0  # files that went to Pillow
+        self._device = device
+        self._pillow = PillowDecoder(size)
+        self._pipeline = pipeline or DaliPipeline(device)
+
+    def resized(self, size: int) -> "DaliDecoder":
+        return DaliDecoder(size, self._device, self._pipeline)
+
     def _run(self, orders: Sequence[_Order]) -> Tensor | None:
-        """None if DALI fails, which it does for the whole batch, often without naming the file."""
+        """None if a file is bad, or if fewer files may fit into memory. One that does not fit is an error."""
         try:
-            for name, values in zip(_Order._fields, zip(*orders, strict=True), strict=True):
-                self._pipeline.feed_input(name, list(values) if name == "encoded" else np.stack(values))
-            (images,) = self._pipeline.run()
-        except (RuntimeError, ValueError) as error:
-            self._fault = first_line(error)
-            self._pipeline = self._build()  # a failed pipeline cannot run again
-            return None
-        return torch.stack([torch.from_dlpack(images[row]) for row in range(len(orders))])
+            return self._pipeline.run(orders)
+        except (RuntimeError, ValueError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                return None
+            if len(orders) == 1:
+                raise
+        release_cached_memory()
+        return None
 
     def _fill(self, pixels: Tensor, rows: Sequence[int], order: Callable[[int], _Order | None]) -> list[int]:
         """Decode what can be decoded of these rows, and return the others."""
@@ -126,7 +155,7 @@ class DaliDecoder:
         while groups:  # halve a failed group until the bad files stand alone
             group = groups.pop()
             if (images := self._run([orders[row] for row in group])) is not None:
-                pixels[group] = images
+                pixels.index_copy_(0, to_device(np.array(group), self._device), images)
             elif len(group) == 1:
                 rest += group
             else:

@@ -35,6 +35,8 @@ class Decoder(Protocol):
     size: int
 
     def decode(self, files: Sequence[Path], mirror: Sequence[bool], boxes: Sequence[Box] = ()) -> Decoded: ...
+    def resized(self, size: int) -> "Decoder":
+        """The same decoder for another size, with nothing set up anew."""
 
 
 def each_usable(work: Callable[[int], T], rows: Sequence[int], unusable: dict[int, str]) -> dict[int, T]:
@@ -58,6 +60,9 @@ class PillowDecoder:
 
     def __init__(self, size: int) -> None:
         self.size = size
+
+    def resized(self, size: int) -> "PillowDecoder":
+        return PillowDecoder(size)
 
     def decode(self, files: Sequence[Path], mirror: Sequence[bool], boxes: Sequence[Box] = ()) -> Decoded:
         pixels = np.zeros((len(files), self.size, self.size, 3), np.uint8)

@@ -50,7 +50,7 @@ def opened_image(file: Path) -> Iterator[Image.Image]:
             if image.width * image.height > MOST_PIXELS:
                 raise Image.DecompressionBombError
             yield image
-    except UnusableImage:
+    except (UnusableImage, MemoryError):  # a lack of memory is no fault of the file
         raise
     except Image.DecompressionBombError as error:
         raise UnusableImage(f"larger than the limit of {MOST_PIXELS:,} pixels") from error

@@ -1,9 +1,8 @@
 """Choose a decoder, and decode a whole set once."""
 
 import logging
-from collections.abc import Callable, Container, Generator, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
-from dataclasses import dataclass
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -11,9 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from earsweep.core.device import free_memory
+from earsweep.core.device import free_memory, to_device
 from earsweep.core.errors import EarsweepError, first_line, missing_extra
-from earsweep.core.lane import beside
 from earsweep.core.memory import format_bytes
 from earsweep.core.progress import Progress
 from earsweep.data.samples import Samples, spread
@@ -27,13 +25,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 MOST_DISAGREEMENT = 1.0  # grey levels, on average over an image
-
-
-Wait = Callable[[int], None]  # returns once that many rows are decoded
-
-
-class _RowsMoved(Exception):
-    """A file is unusable, so the rows after it are not their samples'."""
 
 
 class Surveyed(NamedTuple):
@@ -110,14 +101,18 @@ def pixel_home(count: int, size: int, device: torch.device) -> torch.device:
 
 @dataclass(frozen=True)
 class Reader:
-    """How a job reads its images."""
+    """How a job reads its images. The decoder is chosen once, and copies made by `replace` share it."""
 
     decoder: str  # auto, dali or pillow
     device: torch.device
     strict: bool
     progress: Progress
-    # Work on the pixels while `decode` still fills them. It is cut short at the first unusable file.
-    meanwhile: Callable[[Tensor, Wait], None] | None = None
+    _chosen: list[Decoder] = field(default_factory=list)
+
+    def _decoder(self, samples: Samples, size: int) -> Decoder:
+        if not self._chosen:
+            self._chosen.append(choose_decoder(self.decoder, size, self.device, samples.files))
+        return self._chosen[0].resized(size)
 
     def decode(
         self,
@@ -127,42 +122,19 @@ class Reader:
         boxes: Mapping[str, Box] | None = None,
     ) -> tuple[Samples, Tensor, str]:
         """The usable samples, their pixels as [N, S, S, 3] uint8, and the decoder's name."""
-        decoder, count = choose_decoder(self.decoder, size, self.device, samples.files), len(samples)
+        decoder, count = self._decoder(samples, size), len(samples)
         pixels = torch.empty(
             count, size, size, 3, dtype=torch.uint8, device=pixel_home(count, size, self.device)
         )
         unusable: dict[int, str] = {}
-        filled = ready = 0
-
-        def store(rows: Sequence[int]) -> tuple[dict[int, str], int]:
-            nonlocal filled
+        filled = 0
+        for rows in self._batches(samples, range(count), BATCH, unusable, "Decoding"):
             mirror = [samples.paths[row] in mirrored for row in rows]
             crops = [boxes[samples.paths[row]] for row in rows] if boxes else []
-            batch, lost = (
-                decoder.decode([samples.files[row] for row in rows], mirror, crops),
-                dict[int, str](),
-            )
-            _, usable = _sorted_out(rows, batch, lost)
-            pixels[filled : filled + len(usable)] = usable
+            batch = decoder.decode([samples.files[row] for row in rows], mirror, crops)
+            _, usable = _sorted_out(rows, batch, unusable)
+            pixels[filled : filled + len(usable)] = to_device(usable, pixels.device)
             filled += len(usable)
-            return lost, filled
-
-        def wait(rows: int) -> None:
-            nonlocal ready
-            while ready < rows:
-                lost, ready = next(stored)
-                if lost:
-                    unusable.update(lost)
-                    raise _RowsMoved
-
-        batches = self._batches(samples, range(count), BATCH, unusable, "Decoding")
-        stored = beside(store, batches, self.device) if self.meanwhile else (store(rows) for rows in batches)
-        with closing(batches), closing(stored):
-            if self.meanwhile:
-                with suppress(_RowsMoved):
-                    self.meanwhile(pixels, wait)
-            for lost, _ in stored:
-                unusable.update(lost)
         return require_usable(samples, unusable, self.strict), pixels[:filled], decoder.name
 
     def stream(
@@ -175,7 +147,7 @@ class Reader:
         batch: int = 64,
     ) -> Iterator[tuple[list[int], Tensor]]:
         """The usable rows of each batch with their pixels, keeping nothing. The others go to `unusable`."""
-        decoder = choose_decoder(self.decoder, size, self.device, samples.files)
+        decoder = self._decoder(samples, size)
         for part in self._batches(
             samples, range(len(samples)) if rows is None else rows, batch, unusable, description
         ):
@@ -196,7 +168,7 @@ class Reader:
 
     def _batches(
         self, samples: Samples, rows: Sequence[int], batch: int, unusable: dict[int, str], description: str
-    ) -> Generator[Sequence[int], None, None]:
+    ) -> Iterator[Sequence[int]]:
         """With `strict`, stops once the caller has put anything in `unusable`."""
         with self.progress.task(description, len(rows)) as advance:
             for start in range(0, len(rows), batch):

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -22,7 +22,7 @@ from earsweep.core.timing import best_seconds
 from earsweep.data.samples import Samples, Skipped, spread
 from earsweep.data.sidecars import find_sidecars
 from earsweep.features.network import Preparation
-from earsweep.imaging.pixels import NothingUsable, Reader, Wait
+from earsweep.imaging.pixels import NothingUsable, Reader
 from earsweep.jobs.segment import write_masks
 from earsweep.jobs.settings.base import option
 from earsweep.jobs.settings.shared import AlignSettings, ImageSettings
@@ -82,6 +82,7 @@ class Aligner:
         if carried:
             settings = _with_defaults(settings, carried)
         self._settings, self._samples, self._device, self._home = settings, samples, device, home
+        self._silent_reader = Reader(settings.decoder, device, settings.strict, Progress())
         self._axis, self._orienter = carried.axis if carried else None, orienter
         align = settings.align or "resize"
         turn = settings.orient or ("labels" if align == "eye" and "side" in samples.columns else "none")
@@ -151,7 +152,7 @@ class Aligner:
         )
 
     def _reader(self, progress: Progress) -> Reader:
-        return Reader(self._settings.decoder, self._device, self._settings.strict, progress)
+        return replace(self._silent_reader, progress=progress)
 
     def orienter(self) -> Orienter:
         self._orienter = self._orienter or Orienter.pretrained(self._settings.random_weights, self._axis)
@@ -192,17 +193,8 @@ class Aligner:
         self._with_masks(progress or Progress())
         return replace(settings, masks=self._home, map=self.identity["map"])
 
-    def pixels(
-        self,
-        size: int,
-        progress: Progress,
-        mirrored: Collection[str] | None = None,
-        meanwhile: Callable[[torch.Tensor, Wait], None] | None = None,
-    ) -> Pixels:
-        """`meanwhile` is for the `Reader`, and runs only where the decoded pixels are the final ones."""
-        final = self._recipe.align == "resize" and self._recipe.orient != "auto"
-        reader = replace(self._reader(progress), meanwhile=meanwhile if final else None)
-        pixels = prepare(self._samples, self._with_masks(progress), size, reader, mirrored)
+    def pixels(self, size: int, progress: Progress, mirrored: Collection[str] | None = None) -> Pixels:
+        pixels = prepare(self._samples, self._with_masks(progress), size, self._reader(progress), mirrored)
         if self._recipe.orient == "auto":
             log.info("%d of %d images are mirrored.", len(pixels.mirrored), len(pixels.samples))
         warn_of(pixels.samples.skipped, pixels.fallbacks)

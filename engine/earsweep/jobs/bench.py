@@ -18,7 +18,7 @@ from earsweep.data.reading import read_samples
 from earsweep.data.samples import spread
 from earsweep.data.synthetic import write_ears
 from earsweep.data.trials import trial_list
-from earsweep.features.capture import NetworkSource
+from earsweep.features.capture import NetworkSource, one_pass
 from earsweep.features.layer import Layer, Sink, select_layers
 from earsweep.features.trace import trace
 from earsweep.imaging.pixels import Reader
@@ -26,9 +26,10 @@ from earsweep.jobs.cost import Rates, packing_sink
 from earsweep.jobs.extract import STORED, write_scratch
 from earsweep.jobs.inputs import chosen_network
 from earsweep.jobs.passes import Passes
-from earsweep.jobs.plan import LIVE_TENSORS, Item, batch_size, plan_sweep
+from earsweep.jobs.plan import LIVE_TENSORS, batch_size, plan_sweep
 from earsweep.jobs.results import Benchmark
 from earsweep.jobs.settings.sweeping import BenchSettings
+from earsweep.jobs.steps import Item
 from earsweep.scoring.backend import Backend, choose_backend
 from earsweep.scoring.cosine import Cosine
 
@@ -85,8 +86,9 @@ def _image_rates(
     batch = batch_size(LIVE_TENSORS * traced.largest * 4, budget / 8, device.type)
 
     def feed(chosen: Sequence[Layer], sink: Sink) -> None:
-        for start in range(0, count, batch):
-            source.feed(chosen, np.arange(start, min(start + batch, count)), start, sink)
+        with one_pass(source):
+            for start in range(0, count, batch):
+                source.feed(chosen, np.arange(start, min(start + batch, count)), start, sink)
 
     written = min(count, max(2, MOST_WRITTEN // (4 * sum(layer.values for layer in layers))))
     stages = {

@@ -49,6 +49,10 @@ class Rates:
         deepest = max(layer.operations for layer in layers) - (start.operations if start else 0)
         return self.network * deepest + self.value * sum(layer.values for layer in layers)
 
+    def derive_seconds(self, layer: Layer) -> float:
+        """Per image: its values are unpacked, changed and packed again."""
+        return 2 * self.value * layer.values
+
     def product_seconds(self, pairs: int, values: int) -> float:
         return self.product * 2 * pairs * values
 
@@ -56,8 +60,11 @@ class Rates:
         """By stage, for the whole plan."""
         items = [(step, item) for step in plan.steps for item in step.items]
         values = sum(aligned(len(columns)) for step, item in items for columns in step.column_blocks(item))
+        captured = sum(s.runs * self.capture_seconds(s.layers, s.start) for s in plan.steps)
+        derived = ((step, item) for step in plan.steps for chain in step.chains for item in chain[1:])
         return {
-            "capture": sum(s.runs * self.capture_seconds(s.layers, s.start) for s in plan.steps),
+            "capture": captured
+            + sum(step.images * self.derive_seconds(item.layer) for step, item in derived),
             "product": self.product_seconds(pairs, values),
             "tally": self.tally * pairs * len(items),
         }

@@ -97,7 +97,7 @@ class Embedding:
         graph, values = self.encoder.graph, torch.empty(0, self.encoder.record["values"])
         if pixels:
             with self.watch.stage("encode"):  # the projection is large, so it is read once for the whole part
-                values = graph.project(in_batches(graph.features, pixels, self._device)).cpu()
+                values = graph.project(in_batches(graph, graph.features, pixels, self._device)).cpu()
         about = {"skipped": samples.skipped, "fallbacks": fallbacks}
         return TemplateFile(
             _stored(values, self._settings.dtype, self.scale),

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from earsweep.core.memory import format_bytes
 from earsweep.core.progress import Advance, Progress, ignore
 from earsweep.core.timing import Stopwatch, best_seconds
 from earsweep.core.version import versions
+from earsweep.features.capture import one_pass
 from earsweep.features.layer import Layer, LayerSource
 from earsweep.jobs.cost import seconds_to_start, total_memory
 from earsweep.jobs.inputs import ImageInput, Opened
@@ -31,7 +32,7 @@ from earsweep.store.fingerprint import fingerprint
 
 log = logging.getLogger(__name__)
 
-STORED = {"fp32": "float32", "fp16": "float16"}
+STORED = {"fp32": "float32", "tf32": "float32", "fp16": "float16"}
 WRITERS = 4
 
 
@@ -98,7 +99,9 @@ def extract(settings: ExtractSettings, progress: Progress) -> ExtractResult | Es
                 cluster(settings, needed=reused < count) as workers,
             ):
                 if workers:
-                    _write_on(workers, inputs.aligner.settled(settings), opened, store, sound, advance)
+                    memory = settings.memory or workers.share(budget, inputs.pixel_bytes)
+                    own = replace(inputs.aligner.settled(settings), memory=memory)
+                    _write_on(workers, own, opened, store, sound, advance)
                 else:
                     shrinking(
                         lambda size: write_layers(opened.source, store, sound, size, advance),
@@ -194,7 +197,10 @@ def write_layers(
     count = len(next(iter(sound.values())))
     writes: dict[Layer, Future[None]] = {}
 
-    def write(layer: Layer, start: int, values: np.ndarray) -> None:
+    def write(layer: Layer, start: int, copy: Tensor, copied: torch.cuda.Event | None) -> None:
+        if copied:
+            copied.synchronize()
+        values = copy.numpy()
         if not np.isfinite(values).all():
             raise EarsweepError(
                 f"Layer `{layer.name}` holds NaN or infinite values. "
@@ -207,12 +213,13 @@ def write_layers(
         # One write per layer at a time: that bounds memory, and two batches may share a chunk.
         if layer in writes:
             writes[layer].result()
-        copy = torch.empty(activations.shape, dtype=activations.dtype, pin_memory=activations.is_cuda).copy_(
-            activations
-        )
-        writes[layer] = pool.submit(write, layer, start, copy.numpy())
+        on_gpu = activations.is_cuda  # then the writer waits for the copy, and the network goes on
+        copy = torch.empty(activations.shape, dtype=activations.dtype, pin_memory=on_gpu)
+        copy.copy_(activations, non_blocking=on_gpu)
+        copied = torch.cuda.current_stream(activations.device).record_event() if on_gpu else None
+        writes[layer] = pool.submit(write, layer, start, copy, copied)
 
-    with ThreadPoolExecutor(WRITERS) as pool:
+    with ThreadPoolExecutor(WRITERS) as pool, one_pass(source):
         for start in range(0, count, batch):
             rows = np.arange(start, min(start + batch, count))
             if layers := [layer for layer in sound if not sound[layer][rows].all()]:

@@ -6,25 +6,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from earsweep.core.device import to_device
 from earsweep.core.progress import Advance, ignore
 from earsweep.core.timing import Stopwatch
-from earsweep.features.capture import NetworkSource
+from earsweep.features.capture import NetworkSource, one_pass
 from earsweep.features.layer import Layer, LayerSource, Sink
-from earsweep.imaging.pixels import Wait
-from earsweep.jobs.plan import Plan
 
 
 class Feeder:
+    """The kept output lies at the front of `buffer`, where each deeper block's overwrites it in its turn."""
+
     def __init__(
-        self, source: LayerSource, plan: Plan, population: np.ndarray, device: torch.device, watch: Stopwatch
+        self, source: LayerSource, batch: int, population: np.ndarray, buffer: Tensor, watch: Stopwatch
     ) -> None:
-        self._source, self._batch, self._population, self._watch = source, plan.batch, population, watch
-        # One row of bytes per image, which each deeper block's output overwrites in its turn.
-        self._store = torch.empty(len(population), -(-plan.kept // 4) * 4, dtype=torch.uint8, device=device)
-        self._kept = self._store
+        self._source, self._batch, self._population, self._watch = source, batch, population, watch
+        self._buffer = self._kept = buffer
         self.start: Layer | None = None
-        self.wait: Wait = ignore
 
     def feed(
         self,
@@ -41,7 +37,7 @@ class Feeder:
 
         def also_keep(layer: Layer, first: int, values: Tensor) -> None:
             if layer == keep:
-                views[:] = [self._store.view(values.dtype)[:, : layer.values].unflatten(1, layer.shape)]
+                views[:] = views or [self._laid_out_like(values)]
                 views[0][first : first + len(values)] = values
             if layer in layers:
                 sink(layer, first, values)
@@ -49,22 +45,25 @@ class Feeder:
         self._run(list(dict.fromkeys([*layers, keep])), samples, also_keep, advance)
         self.start, self._kept = keep, views[0]
 
+    def _laid_out_like(self, batch: Tensor) -> Tensor:
+        """[N, *shape] in the buffer, with a batch's order of axes in memory, so that no copy transposes."""
+        image = torch.empty_like(batch[0], device="meta")
+        flat = self._buffer[: len(self._population) * image.nbytes].view(batch.dtype)
+        return flat.as_strided((len(self._population), *image.shape), (image.numel(), *image.stride()))
+
     def move_to(self, block: Layer | None) -> None:
-        """Keep everyone's output of that block, unless the pass before did."""
+        """Keep that block's output for all images, if it is not kept yet."""
         if block is not None and block != self.start:
             self.feed([], self._population, lambda *_: None, keep=block)
 
     def _run(self, layers: Sequence[Layer], samples: np.ndarray, sink: Sink, advance: Advance) -> None:
-        with self._watch.stage("capture"):
+        with self._watch.stage("capture"), one_pass(self._source):
             for first in range(0, len(samples), self._batch):
                 batch = samples[first : first + self._batch]
                 if self.start is None:
-                    self.wait(int(batch.max()) + 1)
                     self._source.feed(layers, batch, first, sink)
                 else:
                     assert isinstance(self._source, NetworkSource)
-                    rows = to_device(
-                        torch.from_numpy(np.searchsorted(self._population, batch)), self._store.device
-                    )
-                    self._source.resume(self.start, self._kept[rows], layers, first, sink)
+                    rows = np.searchsorted(self._population, batch)
+                    self._source.resume(self.start, self._kept, rows, layers, first, sink)
                 advance(len(batch))

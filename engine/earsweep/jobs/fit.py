@@ -59,7 +59,11 @@ class _Features:
                 self.skipped += part.samples.skipped
                 self.fallbacks += part.fallbacks
                 if part.pixels:
-                    if not (values := in_batches(gather, part.pixels, self._device).cpu()).isfinite().all():
+                    if (
+                        not (values := in_batches(graph, gather, part.pixels, self._device).cpu())
+                        .isfinite()
+                        .all()
+                    ):
                         raise EarsweepError(
                             "A chosen layer holds NaN or infinite values. Choose other --layers."
                         )

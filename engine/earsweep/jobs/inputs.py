@@ -1,7 +1,6 @@
 """What `sweep` and `extract` start from: images with a network, or a feature store."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,7 +17,7 @@ from earsweep.features.handcrafted import Handcrafted
 from earsweep.features.layer import Layer, LayerSource, Model, select_layers
 from earsweep.features.models import DEFAULT_SIZE, load_network
 from earsweep.features.network import Network
-from earsweep.imaging.pixels import Wait, pixel_bytes, pixel_home
+from earsweep.imaging.pixels import pixel_bytes, pixel_home
 from earsweep.jobs.aligning import MAP_FLAGS, OWN_MASKS, Aligner
 from earsweep.jobs.settings.shared import NetworkSettings
 from earsweep.jobs.settings.sweeping import ExtractSettings, SweepSettings
@@ -56,6 +55,14 @@ class Input:
     def budget(self) -> int:
         return self._settings.memory or default_budget(self._device)
 
+    def blocks(self) -> dict[Layer, int]:
+        """The outputs that a pass can start from, with their bytes per image."""
+        return {}
+
+    def parents(self) -> dict[int, int]:
+        """For each tensor that can be derived from another without a pass, that other one."""
+        return {}
+
     def open(self, progress: Progress, earlier: Record) -> Opened:
         return self._ready
 
@@ -81,7 +88,7 @@ def chosen_network(settings: NetworkSettings) -> Network:
 def chosen_model(settings: SweepSettings | ExtractSettings) -> Model:
     if str(settings.model).lower() not in HANDCRAFTED:
         return TracedNetwork(chosen_network(settings))
-    if settings.precision == "fp16" or settings.mean or settings.std:
+    if settings.precision not in (None, "fp32") or settings.mean or settings.std:
         raise EarsweepError(f"{settings.model} reads 8-bit pixels. Leave out --precision, --mean and --std.")
     size = settings.size or (CANVAS if settings.align == "fan" else DEFAULT_SIZE)
     options = settings.hog_block, settings.hog_overlap, settings.sift_keypoints
@@ -110,15 +117,20 @@ class ImageInput(Input):
             "images_fingerprint": self.samples.fingerprint,
             **self.aligner.identity,
         }
+        if settings.precision == "tf32" and device.type != "cuda":
+            log.warning("TF32 needs a GPU, so the network runs in fp32 here.")
         if self.identity["random_weights"]:
             log.warning(
                 "%s runs on random weights: the figures say nothing about the trained model.", model.name
             )
 
     def blocks(self) -> dict[Layer, int]:
-        """The outputs that a pass can start from, with their bytes per image."""
         found = self._model.shortcuts if isinstance(self._model, TracedNetwork) else {}
         return {layer: layer.values * DTYPES[self.identity["precision"]].itemsize for layer in found}
+
+    def parents(self) -> dict[int, int]:
+        found = self._model.trace.derivations if isinstance(self._model, TracedNetwork) else {}
+        return {tensor: derivation.parent for tensor, derivation in found.items()}
 
     def budget(self) -> int:
         """Ask before `open`, since the pixels are set aside here."""
@@ -129,20 +141,9 @@ class ImageInput(Input):
         source = self._model.source(pixels.values, self._device, self.identity["precision"])
         return Opened(pixels.samples, source, pixels.decoder, pixels.mirrored, pixels.fallbacks)
 
-    def open(
-        self, progress: Progress, earlier: Record, meanwhile: Callable[[Opened, Wait], None] | None = None
-    ) -> Opened:
-        """`earlier` is the record of the work that is resumed, whose orientation still holds.
-
-        `meanwhile` may be given all samples and a source of them, while they are still being decoded.
-        """
-
-        def early(values: torch.Tensor, wait: Wait) -> None:
-            assert meanwhile
-            meanwhile(self._opened(Pixels(self.samples, values, "", [])), wait)
-
-        mirrored = earlier.get("mirrored")
-        return self._opened(self.aligner.pixels(self._model.size, progress, mirrored, meanwhile and early))
+    def open(self, progress: Progress, earlier: Record) -> Opened:
+        """`earlier` is the record of the work that is resumed, whose orientation still holds."""
+        return self._opened(self.aligner.pixels(self._model.size, progress, earlier.get("mirrored")))
 
     def sample(self, count: int) -> tuple[Opened, dict[str, float]]:
         """A spread of about `count` images, and from their time the seconds to prepare all."""

@@ -17,8 +17,9 @@ from earsweep.features.layer import Layer
 from earsweep.jobs.cost import Rates
 from earsweep.jobs.inputs import ImageInput, StoreInput
 from earsweep.jobs.passes import Scored
-from earsweep.jobs.plan import Item, Plan, plan_sweep
+from earsweep.jobs.plan import Plan, plan_sweep
 from earsweep.jobs.settings.sweeping import SweepSettings
+from earsweep.jobs.steps import Item
 from earsweep.jobs.templates import NORM, TemplateInput
 from earsweep.scoring import sift
 from earsweep.scoring.backend import choose_backend
@@ -87,8 +88,10 @@ class Job:
         return items
 
     def plan(self, items: Iterable[Item], protocol: Protocol) -> Plan:
-        blocks = self.inputs.blocks if isinstance(self.inputs, ImageInput) else dict
-        return plan_sweep(list(items), protocol, self.inputs.largest, self.budget, self.backend, blocks)
+        inputs = self.inputs
+        return plan_sweep(
+            list(items), protocol, inputs.largest, self.budget, self.backend, inputs.blocks, inputs.parents()
+        )
 
     def rates(self, protocol: Protocol) -> Rates:
         return Rates.rough(self.backend, protocol, not isinstance(self.inputs, ImageInput))

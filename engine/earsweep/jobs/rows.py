@@ -13,12 +13,12 @@ from earsweep.core.progress import Advance, Progress, ignore
 from earsweep.core.timing import Stopwatch
 from earsweep.data.protocols import Protocol
 from earsweep.data.trials import trial_list
-from earsweep.imaging.pixels import Wait
 from earsweep.jobs.inputs import ImageInput, Opened
 from earsweep.jobs.job import Job
-from earsweep.jobs.passes import Passes, Scored
-from earsweep.jobs.plan import Item, Plan
+from earsweep.jobs.passes import Passes
+from earsweep.jobs.plan import Plan
 from earsweep.jobs.settings.sweeping import SweepSettings
+from earsweep.jobs.steps import Item
 from earsweep.jobs.workers import Workers
 from earsweep.store.run import Row, RowScores
 
@@ -35,7 +35,6 @@ class Scorer:
         self.job, self.opened, self.watch = job, opened, watch
         self.protocol = protocol or job.protocol(opened.samples)
         self.trials, self.pairs = trial_list(self.protocol), job.affordable(self.protocol)
-        self._begun: tuple[Passes, Iterator[Scored], float] | None = None  # with the work that it has done
 
     def plan(self, numbers: Collection[int], pairs: Protocol | None = None) -> Plan:
         return self.job.plan(self.job.items(numbers), pairs or self.pairs)
@@ -52,22 +51,9 @@ class Scorer:
     def _passes(self, items: Iterable[Item], sample: Protocol | None, advance: Advance) -> Passes:
         job, pairs, trials = self.job, sample or self.pairs, trial_list(sample) if sample else self.trials
         plan, source = job.plan(items, pairs), self.opened.source
-        return Passes(plan, pairs, trials, source, job.backend, self.watch, job.rates(pairs), advance)
-
-    def begin(self, wait: Wait) -> None:
-        """Run the first pass of all rows now. `score` takes it over, if it is asked for all rows."""
-        done: list[float] = []
-        passes = self._passes(self.job.items(range(len(self.job.rows))), None, done.append)
-        self._begun = passes, passes.begin(wait), sum(done)
-
-    def _taken_over(self, numbers: Collection[int], advance: Advance) -> Iterator[Scored] | None:
-        begun, self._begun = self._begun, None
-        if begun is None or len(numbers) < len(self.job.rows):
-            return None
-        passes, scored, done = begun
-        passes.advance = advance
-        advance(done)
-        return scored
+        passes = Passes(plan, pairs, trials, source, job.backend, self.watch, job.rates(pairs), advance)
+        job.backend = passes.backend  # an op that failed at these tiles stays replaced
+        return passes
 
     def score(
         self, numbers: Collection[int], keep: Keep, advance: Advance, sample: Protocol | None = None
@@ -77,7 +63,7 @@ class Scorer:
 
         def attempt(budget: int) -> None:
             job.budget, items = budget, job.items(left)
-            for scored in self._taken_over(left, advance) or self._passes(items, sample, advance):
+            for scored in self._passes(items, sample, advance):
                 with self.watch.stage("write"):
                     for number in items[scored.item]:
                         keep(number, *job.row(number, scored, pairs, exact=pairs is self.protocol))
@@ -107,11 +93,13 @@ def _score_share(scorer: Scorer, numbers: list[int]) -> Finished:
 def _shares(scorer: Scorer, numbers: Collection[int], count: int) -> Iterator[list[int]]:
     """A step of the plan each, with the largest halved until every worker has one."""
     items = scorer.job.items(numbers)
-    steps = [list(step.items) for step in scorer.plan(numbers).steps]
+    steps = [list(step.chains) for step in scorer.plan(numbers).steps]
     while len(steps) < count and (several := [step for step in steps if len(step) > 1]):
-        steps.remove(largest := max(several, key=lambda step: sum(item.comparator.width for item in step)))
+        steps.remove(
+            largest := max(several, key=lambda step: sum(len(c) * c[0].comparator.width for c in step))
+        )
         steps += [largest[::2], largest[1::2]]
-    return ([number for item in step for number in items[item]] for step in steps)
+    return ([number for chain in step for item in chain for number in items[item]] for step in steps)
 
 
 def score_on(
@@ -120,7 +108,7 @@ def score_on(
     job, settings = scorer.job, scorer.job.settings
     if isinstance(job.inputs, ImageInput):
         settings = job.inputs.aligner.settled(settings)
-    memory = settings.memory or workers.share(job.budget, job.backend.device)
+    memory = settings.memory or workers.share(job.budget, job.inputs.pixel_bytes)
     job.budget = memory or job.budget
     shares = {tuple(share): scorer.work(share) for share in _shares(scorer, numbers, workers.count)}
     setup = partial(_set_up, scorer.opened.made)

@@ -31,6 +31,7 @@ from earsweep.jobs.workers import Workers, cluster
 from earsweep.reporting.sheet import mask_sheet
 from earsweep.store.pictures import FALLBACK_KEY, SEGMENTER, PictureFolder
 from earsweep_kernels.fan import CANVAS
+from earsweep_kernels.threads import in_threads
 
 log = logging.getLogger(__name__)
 
@@ -109,13 +110,15 @@ def write_masks(
 def _masks(
     segmenter: Segmenter, reader: Reader, samples: Samples, rows: Sequence[int], unusable: dict[int, str]
 ) -> Iterator[Mask]:
+    def checked(found: tuple[int, np.ndarray]) -> Mask:
+        row, scores = found
+        return row, *checked_mask(scores, upright_size(samples.files[row]))
+
     for usable, pixels in reader.stream(
         samples, segmenter.size, unusable, "Segmenting", rows, segmenter.batch
     ):
-        for row, scores in zip(
-            usable, shrinking(partial(_in_parts, segmenter, pixels), len(pixels), 1, "batch"), strict=True
-        ):
-            yield row, *checked_mask(scores, upright_size(samples.files[row]))
+        scores = shrinking(partial(_in_parts, segmenter, pixels), len(pixels), 1, "batch")
+        yield from in_threads(checked, zip(usable, scores, strict=True))
 
 
 def _in_parts(segmenter: Segmenter, pixels: torch.Tensor, batch: int) -> list[np.ndarray]:

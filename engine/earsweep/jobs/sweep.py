@@ -11,13 +11,12 @@ from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch
 from earsweep.core.version import versions
 from earsweep.data.protocols import AllPairs, Protocol
-from earsweep.jobs import head_start
 from earsweep.jobs.cost import seconds_to_start
 from earsweep.jobs.estimate import estimate
 from earsweep.jobs.inputs import Opened
 from earsweep.jobs.job import Job
 from earsweep.jobs.results import Estimate, SweepResult
-from earsweep.jobs.rows import announce, score_on
+from earsweep.jobs.rows import Scorer, announce, score_on
 from earsweep.jobs.screen import race
 from earsweep.jobs.settings.sweeping import SweepSettings
 from earsweep.jobs.workers import cluster
@@ -55,8 +54,11 @@ def _run(
     settings, everything = job.settings, range(len(job.rows))
     # Too small a budget shows now, before --overwrite clears anything.
     job.plan(job.items(everything), job.affordable(protocol))
-    scorer = head_start.decode(job, protocol, earlier, watch, progress)
-    opened, samples, protocol, trials = scorer.opened, scorer.opened.samples, scorer.protocol, scorer.trials
+    with watch.stage("decode"):
+        opened = job.inputs.open(progress, earlier)
+    samples = opened.samples
+    scorer = Scorer(job, opened, watch, protocol if len(samples) == len(job.inputs.samples) else None)
+    protocol, trials = scorer.protocol, scorer.trials
     if scorer.pairs is not protocol:
         log.warning("SIFT is slow, so it scores only the trial list of %s pairs.", f"{len(trials.pairs):,}")
     identity = job.identity | {
@@ -100,10 +102,15 @@ def _run(
 
         rows = [finished[number] for number in everything]
         run.save_results(rows)
+        run.update(backends=_backends(job, opened))
         run.update(complete=True, timings=watch.seconds(), peak_memory=peak_memory(job.backend.device))
         with watch.stage("report"):
             write_sweep_report(run, finished, settings.by, not settings.no_pictures)
     return SweepResult(run.path, rows, reused, len(samples), list(samples.skipped), watch.seconds())
+
+
+def _backends(job: Job, opened: Opened) -> dict[str, str]:
+    return {"device": str(job.backend.device), "decoder": opened.decoder, **job.backend.names()}
 
 
 def _description(job: Job, opened: Opened, protocol: Protocol) -> Record:
@@ -111,12 +118,12 @@ def _description(job: Job, opened: Opened, protocol: Protocol) -> Record:
     resolved = {
         name: job.identity[name] for name in given.keys() & job.identity.keys() - {"protocol", "layers"}
     }
-    device, samples = job.backend.device, opened.samples
+    samples = opened.samples
     return {
         "settings": given | resolved | {"memory": job.budget},
         "versions": versions(),
-        "backends": {"device": str(device), "decoder": opened.decoder, **job.backend.names()},
-        "hardware": hardware(device),
+        "backends": _backends(job, opened),
+        "hardware": hardware(job.backend.device),
         "images": len(samples),
         "subjects": len(set(samples.columns["subject"])),
         "genuine": protocol.count(True),

@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 import torch
 
-from earsweep.core.device import default_budget
+from earsweep.core.device import default_budget, to_device
 from earsweep.core.errors import EarsweepError
 from earsweep.core.timing import Stopwatch
 from earsweep.data.layouts import label_images
@@ -18,8 +18,9 @@ from earsweep.features.layer import Layer, Sink
 from earsweep.jobs.cost import Rates
 from earsweep.jobs.inputs import Input, Opened
 from earsweep.jobs.passes import Passes, Scored
-from earsweep.jobs.plan import Item, plan_sweep
+from earsweep.jobs.plan import plan_sweep
 from earsweep.jobs.settings.sweeping import SweepSettings
+from earsweep.jobs.steps import Item
 from earsweep.scoring.backend import choose_backend
 from earsweep.scoring.comparator import AsIs
 from earsweep.store.fingerprint import fingerprint
@@ -35,7 +36,7 @@ class _Source:
         self.layer = Layer("templates", "Template", templates.shape[1:], 0, 0, 0, 1, True, 0)
 
     def feed(self, layers: Sequence[Layer], samples: np.ndarray, start: int, sink: Sink) -> None:
-        sink(self.layer, start, torch.from_numpy(self._templates[samples]).to(self._device))
+        sink(self.layer, start, to_device(self._templates[samples], self._device))
 
 
 def score_templates(

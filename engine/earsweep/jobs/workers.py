@@ -44,7 +44,7 @@ def _do(order: _Order, work: Callable[[Any, Any], Any], part: Any) -> Any:
     from distributed import get_worker
 
     name = order.settings.device
-    if order.threads and name in ("auto", "cuda") and torch.cuda.is_available():
+    if order.threads and _takes_any_gpu(name):
         name = f"cuda:{int(str(get_worker().name)) % torch.cuda.device_count()}"
     with _busy, explained_os_errors(), using(name) as device:
         if order.name not in _ready:
@@ -62,15 +62,24 @@ def _forget(name: str) -> None:
     _ready.pop(name, None)
 
 
+def _takes_any_gpu(device: str) -> bool:
+    """Local workers then take the GPUs in turn. With `cuda:N`, they all share that one."""
+    return device in ("auto", "cuda") and torch.cuda.is_available()
+
+
 class Workers:
-    def __init__(self, client: Any, count: int, local: bool) -> None:
+    def __init__(self, client: Any, count: int, local: bool, device: str) -> None:
         self._client, self.count = client, count
         self._threads = max(1, torch.get_num_threads() // count) if local else None
+        self._per_device = -(-count // torch.cuda.device_count()) if _takes_any_gpu(device) else count
 
-    def share(self, budget: int, device: torch.device) -> int | None:
-        """A worker's part of this machine's default budget. Elsewhere, each worker finds its own."""
-        devices = torch.cuda.device_count() if device.type == "cuda" else 1
-        return budget // -(-self.count // devices) if self._threads else None
+    def share(self, budget: int, pixels: int) -> int | None:
+        """A worker's part of this machine's default budget. Elsewhere, each worker finds its own.
+
+        The budget leaves room for this process's `pixels`, and each worker decodes as many bytes again.
+        """
+        each = budget // self._per_device
+        return max(each - pixels, each // 4) if self._threads else None
 
     def map(
         self,
@@ -138,4 +147,4 @@ def cluster(settings: ClusterSettings, needed: bool = True) -> Iterator[Workers 
             raise EarsweepError(f"--scheduler {address}: cannot be reached ({first_line(error)}).") from error
         if not (count := settings.workers or len(client.nthreads())):
             log.info("Waiting for the cluster's first worker.")
-        yield Workers(client, count or 1, local=not settings.scheduler)
+        yield Workers(client, count or 1, not settings.scheduler, settings.device)

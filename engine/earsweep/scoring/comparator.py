@@ -9,9 +9,11 @@ from torch import Tensor
 
 from earsweep.core.checked import kernel_op, passes
 from earsweep.scoring.backend import Backend, choose_backend
-from earsweep_kernels.chi_square import chi_square_torch
+from earsweep.scoring.cosine import Cosine
+from earsweep_kernels.chi_square import chi_square_terms, chi_square_torch
 
 MOST_ERROR = 1e-5  # of the chi-square kernel, relative to the score
+MAX_NARROW = 16384  # values of a template that stays in fp32 on a GPU
 
 
 class Comparator(Protocol):
@@ -51,6 +53,16 @@ class AsIs:
         return sums
 
 
+def template_dtype(comparator: Comparator, backend: Backend) -> torch.dtype:
+    """fp16 is for wide templates of unit slices, whose rounding errors average out.
+
+    A narrow template's scores may all lie within 0.001 of 1, where that rounding reorders them.
+    """
+    return (
+        backend.dtype if isinstance(comparator, Cosine) and comparator.width > MAX_NARROW else torch.float32
+    )
+
+
 def chi_square_error(device: torch.device) -> float:
     histograms = torch.randn(150, 300, generator=torch.Generator().manual_seed(0)).relu().to(device)
     ours, twin = torch.ones(2, 70, 80, device=device)
@@ -67,4 +79,4 @@ def chi_square_backend(device: torch.device) -> Backend:
         op = kernel_op("chi_square_triton.chi_square_triton")
     else:
         op = chi_square_torch
-    return replace(choose_backend(device), dtype=torch.float32, product=op)
+    return replace(choose_backend(device), dtype=torch.float32, product=op, terms=chi_square_terms)

@@ -69,15 +69,32 @@ class Cosine:
         columns: range,  # of the whole template
         out: Tensor,  # [B, len(columns)]
         backend: Backend,
+        lengths: Tensor | None = None,  # [B, count] for the slices' lengths, if the columns are all
     ) -> None:
         first, skip = divmod(columns.start, self.length)
         slices = self._slices(activations, channel_axis)[:, first : -(-columns.stop // self.length)]
         if slices[0].numel() == len(columns):
-            backend.pack(slices, out)
+            backend.pack(slices, out, lengths)
         else:  # the columns cut through a slice, whose length needs all of it
             whole = out.new_empty(len(out), slices[0].numel())
             backend.pack(slices, whole)
             out.copy_(whole[:, skip : skip + len(columns)])
+
+    @property
+    def averages(self) -> bool:
+        return self.norm in ("spatial-mean", "channel-mean")
+
+    @property
+    def is_reversible(self) -> bool:
+        """Whether a template and its slices' lengths give the activations back."""
+        return not (self.averages or self.centred)
+
+    def activations(self, templates: Tensor, lengths: Tensor, layer: Layer) -> tuple[Tensor, int]:
+        """Undo `write_templates`: fp32 activations, and the channel axis that it takes with them."""
+        slices = templates.unflatten(1, (self.count, self.length)) * lengths[..., None]
+        if self.norm == "whole":
+            return slices.view(-1, *layer.shape), layer.channel_axis
+        return slices, int(self.norm == "patch")
 
     def finish(self, sums: Tensor) -> Tensor:
         """Inner products over all columns -> scores, in place."""

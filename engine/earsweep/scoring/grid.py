@@ -8,6 +8,10 @@ from itertools import pairwise
 import numpy as np
 
 ALIGN = 8  # tensor cores want sides and strides that are multiples of this
+GEMM_TILE = (
+    128,
+    256,
+)  # the scores that one multiprocessor computes at a time, in cuBLAS's large fp16 kernels
 
 
 def aligned(count: int) -> int:
@@ -19,6 +23,16 @@ class Block:
     rows: range
     columns: range
     mixed: bool  # whether it may hold genuine pairs
+
+    @property
+    def on_diagonal(self) -> bool:
+        """Whether it starts with a square on the diagonal, of which only the upper part is pairs."""
+        return self.rows.start == self.columns.start
+
+    @property
+    def pairs(self) -> int:
+        height = len(self.rows)
+        return height * len(self.columns) - self.on_diagonal * height * (height + 1) // 2
 
     @property
     def area(self) -> int:
@@ -39,6 +53,28 @@ def cut_triangle(ends: np.ndarray, height: int, width: int) -> list[Block]:
         cuts = {top, rows.stop, pure, count, *range((top // width + 1) * width, count, width)}
         blocks += [Block(rows, range(left, right), left < pure) for left, right in pairwise(sorted(cuts))]
     return sorted(blocks, key=lambda block: not block.mixed)
+
+
+def waves(rows: int, columns: int, multiprocessors: int) -> int:
+    """The rounds of work that a product takes on a GPU, whichever way round cuBLAS lays its tiles."""
+    tiles = max(-(-rows // down) * -(-columns // across) for down, across in (GEMM_TILE, GEMM_TILE[::-1]))
+    return -(-tiles // multiprocessors)
+
+
+def cut_strips(count: int, heights: range, multiprocessors: int) -> list[Block]:
+    """Strips from the diagonal to the last column, with the heights that take the fewest waves in all.
+
+    A tall strip wastes half of its square on the diagonal, and any strip wastes the rest of its last wave.
+    """
+    best: dict[int, tuple[int, list[Block]]] = {count: (0, [])}  # from this row down: waves, and strips
+    for top in reversed(range(0, count, heights.step)):
+        options = []
+        for bottom in {min(top + height, count) for height in heights}:
+            later, strips = best[bottom]
+            strip = Block(range(top, bottom), range(top, count), mixed=True)
+            options.append((later + waves(bottom - top, count - top, multiprocessors), [strip, *strips]))
+        best[top] = min(options, key=lambda option: (option[0], len(option[1]), len(option[1][0].rows)))
+    return best[0][1]
 
 
 def group_blocks(blocks: Sequence[Block], side: int) -> list[list[int]]:

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from earsweep.core.device import to_device
 from earsweep.data.protocols import AllPairs, Protocol
 from earsweep.scoring.tiles import Tile
 from earsweep_kernels.segment_max import segment_max_numpy, segment_max_torch
@@ -35,8 +36,13 @@ class Ranks:
             best = self._best.narrow(0, int(subjects[0]), len(edges) - 1).narrow(1, probes.start, len(probes))
             best.clamp_(min=self._segment_max(matrix, edges, axis))
 
-    def cmc(self) -> np.ndarray:
-        """[ranks] the share of probes whose subject is among the first 1, 2, ... A tie counts against it."""
-        own = self._best.gather(0, torch.as_tensor(self._subjects[None], device=self._best.device))
-        ranks = (self._best >= own).sum(0).cpu().numpy()[np.bincount(self._subjects)[self._subjects] > 1]
+    def ranks(self) -> Tensor:
+        """The rank of each probe's own subject, for the probes that have a mate. A tie counts against it."""
+        device = self._best.device
+        own = self._best.gather(0, to_device(self._subjects[None], device))
+        mated = np.flatnonzero(np.bincount(self._subjects)[self._subjects] > 1)
+        return (self._best >= own).sum(0)[to_device(mated, device)]
+
+    def cmc(self, ranks: np.ndarray) -> np.ndarray:
+        """The share of probes whose subject is among the first 1, 2, ..."""
         return np.cumsum(np.bincount(ranks - 1, minlength=len(self._best))[:MOST_RANKS]) / len(ranks)

@@ -45,6 +45,11 @@ def sorted_parts(scores: int, genuine: int) -> int:
     return max(1, min(4 * torch.get_num_threads(), scores // max(LEAST_PART, 16 * genuine)))
 
 
+def _has_nan(ordered: Tensor) -> Tensor:
+    """A GPU's radix sort puts a NaN first or last, by its sign bit."""
+    return ordered[0].isnan() | ordered[-1].isnan()
+
+
 class Tally:
     """Sorts impostor scores in batches, and looks each genuine score up in each batch.
 
@@ -84,7 +89,7 @@ class Tally:
         parts = batch.tensor_split(1 if batch.is_cuda else sorted_parts(len(batch), len(self._genuine)))
         in_threads(self._sort, parts)
         for part in parts:
-            self._has_nan |= part[-1].isnan()
+            self._has_nan |= _has_nan(part)
             self._below += torch.searchsorted(part, self._genuine, side="left")
             self._up_to += torch.searchsorted(part, self._genuine, side="right")
             blanks = len(batch) - (self._impostors - self._counted)
@@ -97,7 +102,7 @@ class Tally:
         """Call once, after the last tile."""
         self._count()
         below, up_to = self._below.sub_(self._blanks), self._up_to.sub_(self._blanks)
-        has_nan = self._has_nan | self._genuine[-1].isnan()
+        has_nan = self._has_nan | _has_nan(self._genuine)
         return Counts(self._genuine, below, up_to, self._impostors, has_nan, self._moments)
 
 

@@ -32,7 +32,11 @@ class Matcher:
 
     def backend(self, device: torch.device) -> Backend:
         return replace(
-            choose_backend(device), dtype=torch.float32, product=self.sift_opencv, pairwise=self.pairwise
+            choose_backend(device),
+            dtype=torch.float32,
+            product=self.sift_opencv,
+            pairwise=self.pairwise,
+            terms=None,
         )
 
     def pairwise(self, a: Tensor, b: Tensor, pairs: np.ndarray) -> Tensor:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from earsweep.core.device import to_device
 from earsweep.data.protocols import AllPairs, ListedPairs
 from earsweep.data.trials import Trials
 from earsweep.scoring.backend import Backend
@@ -28,6 +29,7 @@ class Templates:
 
     values: Tensor  # [len(places), columns]
     places: np.ndarray  # ascending
+    lengths: Tensor | None = None  # [len(places), slices], if the next layer is derived from these
 
     def of(self, span: range) -> Tensor:
         start = int(np.searchsorted(self.places, span.start))
@@ -64,7 +66,7 @@ class BlockTile:
         rows, columns, ends = block.rows, block.columns, protocol.ends
         self.area = block.area
         self.spans: tuple[range, ...] = (rows, columns)
-        self.pairs = len(rows) * (len(rows) - 1) // 2 if rows == columns else len(rows) * len(columns)
+        self.pairs = block.pairs
 
         row = np.arange(rows.start, rows.stop if block.mixed else rows.start)
         first = np.maximum(row + 1, columns.start)
@@ -72,12 +74,12 @@ class BlockTile:
         column = np.repeat(first - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
         self.genuine = self._entries(np.repeat(row, counts), column)
         self.trial_entries = self._entries(trials[numbers, 0], trials[numbers, 1])
-        self.trial_numbers = torch.as_tensor(numbers, device=backend.device)
+        self.trial_numbers = to_device(numbers, backend.device)
 
     def _entries(self, row: np.ndarray, column: np.ndarray) -> Tensor:
         rows, columns = self._block.rows, self._block.columns
         entries = (row - rows.start) * aligned(len(columns)) + column - columns.start
-        return torch.as_tensor(entries, device=self._backend.device)
+        return to_device(entries, self._backend.device)
 
     def compute(self, templates: Templates, out: Tensor, add: bool) -> None:
         rows, columns = self._block.rows, self._block.columns
@@ -88,7 +90,7 @@ class BlockTile:
         rows, columns = self._block.rows, self._block.columns
         matrix = scores.view(len(rows), -1)
         matrix[:, len(columns) :].fill_(value)
-        if rows == columns:
+        if self._block.on_diagonal:
             strip = len(rows) if matrix.is_cuda else MASKED_ROWS
             for start in range(0, len(rows), strip):
                 matrix[start : start + strip, :start].fill_(value)
@@ -148,7 +150,7 @@ class ListTile:
             self._patches.append((rows, columns, self._tensor(picks), self._tensor(entries)))
 
     def _tensor(self, indices: np.ndarray) -> Tensor:
-        return torch.as_tensor(indices, device=self._backend.device)
+        return to_device(indices, self._backend.device)
 
     def compute(self, templates: Templates, out: Tensor, add: bool) -> None:
         if not add:

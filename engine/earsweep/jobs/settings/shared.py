@@ -121,7 +121,7 @@ class ImageSettings(AlignSettings, DataSettings):
 class RunningSettings(DecodeSettings):
     size: int | None = setting(as_size, "N", "Side of the model's input. Default: the model's own.", None)
     precision: str | None = setting(
-        choice("fp32", "fp16"), "fp32|fp16", "Of network and store. Default: fp32.", None
+        choice("fp32", "tf32", "fp16"), "fp32|tf32|fp16", "Of network and store. Default: fp32.", None
     )
     mean: tuple[float, ...] | None = setting(
         as_colour, "R,G,B", "Of pixels in 0..1. Default: the model's.", None

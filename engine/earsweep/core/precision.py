@@ -1,0 +1,25 @@
+"""How torch computes in fp32: exactly, or in TF32."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+
+@contextmanager
+def fp32_precision(wanted: str) -> Iterator[None]:
+    """Run convolutions and matrix products as `ieee` or `tf32`, and then leave torch's switches as they were.
+
+    Only `fp32_precision` is touched: it is what the kernels read, and reading `allow_tf32` can raise.
+    A switch that is not set reads as its parent. So parents go first, and a child that still differs
+    holds a value of its own, which can be put back exactly.
+    """
+    backends: Any = torch.backends
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    with ExitStack() as restore:
+        for switch in (backends, cudnn, cudnn.conv, backends.cuda.matmul, mkldnn.conv, mkldnn.matmul):
+            if (before := switch.fp32_precision) != wanted:
+                switch.fp32_precision = wanted
+                restore.callback(setattr, switch, "fp32_precision", before)
+        yield

@@ -1,0 +1,47 @@
+"""Layers that follow from the layer before them value by value: batch norms and activation functions."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+_ACTIVATIONS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Hardswish)
+
+# Takes fp32 activations in any arrangement, which it may overwrite, and their channel axis.
+Elementwise = Callable[[Tensor, int], Tensor]
+
+
+@dataclass(frozen=True)
+class Derivation:
+    """How to compute a layer from the tensor that its module takes in."""
+
+    parent: int  # a `Layer.tensor`
+    module: nn.Module
+
+    def function(self) -> Elementwise:
+        """With the module's weights as they are now, on their device."""
+        module = self.module
+        if not isinstance(module, nn.BatchNorm2d):
+            return lambda values, _: module.forward(values)
+        assert module.running_mean is not None and module.running_var is not None
+        scale = module.weight.float() * (module.running_var.float() + module.eps).rsqrt()
+        shift = module.bias.float() - module.running_mean.float() * scale
+
+        def batch_norm(values: Tensor, channel_axis: int) -> Tensor:
+            shape = (-1, *[1] * (values.ndim - channel_axis - 1))
+            return torch.addcmul(shift.view(shape), values, scale.view(shape), out=values)
+
+        return batch_norm
+
+    def gives(self, output: Tensor, before: Tensor) -> bool:
+        """Whether that is really what the module did. A subclass or a hook may do more."""
+        found = self.function()(before, 1)
+        return found.shape == output.shape and torch.allclose(found, output, rtol=1e-4, atol=1e-4)
+
+
+def may_be_elementwise(module: nn.Module) -> bool:
+    if isinstance(module, nn.BatchNorm2d):
+        return module.affine and module.track_running_stats
+    # timm and transformers have GELU classes of their own.
+    return isinstance(module, _ACTIVATIONS) or type(module).__name__ in ("GELU", "GELUActivation")

@@ -1,0 +1,59 @@
+"""Compute a few of a row's scores again in float64, to catch a kernel that is wrong and says nothing."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from earsweep.core.device import to_device
+from earsweep.data.protocols import Protocol
+from earsweep.data.trials import Trials
+from earsweep.scoring.backend import Backend
+from earsweep.scoring.comparator import Comparator
+from earsweep.scoring.tiles import Templates
+
+PAIRS = 8
+# Of a score, relative to the sum of its terms' magnitudes, and of a template, relative to its length.
+# That is several times what fp16 and the tensor cores' rounding can reach, so it raises no false alarm.
+MAX_ERROR = 2e-3
+
+
+def spot_pairs(protocol: Protocol, trials: Trials) -> tuple[np.ndarray, np.ndarray]:
+    """Some numbers in the trial list, from its first to its last, and their pairs as [K, 2] places."""
+    numbers = np.unique(np.linspace(0, len(trials.pairs) - 1, PAIRS).astype(int))
+    places = np.zeros(len(protocol.subjects), int)
+    places[protocol.order] = np.arange(len(protocol.order))
+    return numbers, places[trials.pairs[numbers]]
+
+
+class SpotCheck:
+    """Collects one row's evidence on the device, so that it costs no wait of its own."""
+
+    def __init__(self, pairs: tuple[np.ndarray, np.ndarray], backend: Backend) -> None:
+        self._numbers, self._places = pairs
+        self._backend = backend
+        self._sums: list[dict[int, Tensor]] = [{} for _ in self._numbers]  # of a pair, by first column
+        self._pack_error = torch.zeros(1, dtype=torch.float64, device=backend.device)
+
+    def add_template(self, found: Tensor, expected: Tensor) -> None:
+        """One template from the pack kernel, and the same from plain torch."""
+        error = (found - expected).norm() / expected.norm().clamp(min=1)
+        self._pack_error = self._pack_error.maximum(error)
+
+    def add_columns(self, templates: Templates, first: int) -> None:
+        """Take the columns from `first` on, of the pairs whose two templates are among these."""
+        if not (terms := self._backend.terms):
+            return
+        for sums, pair in zip(self._sums, self._places, strict=True):
+            rows = np.searchsorted(templates.places, pair).clip(max=len(templates.places) - 1)
+            if (templates.places[rows] == pair).all():
+                values = terms(*(templates.values[row].double() for row in rows.tolist()))
+                sums[first] = torch.stack([values.sum(), values.abs_().sum()])
+
+    def errors(self, comparator: Comparator, trial_scores: Tensor) -> Tensor:
+        """[2] the largest relative errors, of the pack and of the product."""
+        if not self._backend.terms:
+            return self._pack_error.expand(2)
+        totals = torch.stack([torch.stack([*sums.values()]).sum(0) for sums in self._sums])
+        exact, scale = comparator.finish(totals).T
+        found = trial_scores[to_device(self._numbers, trial_scores.device)]
+        return torch.cat([self._pack_error, ((found - exact).abs() / scale.clamp(min=1e-6)).max()[None]])
