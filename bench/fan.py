@@ -43,9 +43,11 @@ def opencv_canvas(image: np.ndarray, points: np.ndarray) -> np.ndarray:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    device, cpu = torch.device(parser.parse_args().device), torch.device("cpu")
+    parser.add_argument("--images", type=int, help="default: 8,192 on a GPU, else 512")
+    args = parser.parse_args()
+    device, cpu = torch.device(args.device), torch.device("cpu")
 
-    count = 8192 if device.type == "cuda" else 512
+    count = args.images or (8192 if device.type == "cuda" else 512)
     images = torch.randint(256, (count, 112, 112, 3), dtype=torch.uint8)
     fans = torch.tensor(fan(ellipse())) * 0.9 + 5 + torch.randn(count, 17, 2)
     few = list(zip(images[:512].numpy(), fans[:512].numpy(), strict=True))

@@ -23,14 +23,16 @@ from earsweep.scoring.comparator import chi_square_backend
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    device, cpu = torch.device(parser.parse_args().device), torch.device("cpu")
+    parser.add_argument("--images", type=int, help="to compare; default: 28,412 on a GPU, else 2,048")
+    args = parser.parse_args()
+    device, cpu = torch.device(args.device), torch.device("cpu")
     on_gpu, machine = device.type == "cuda", hardware(device)
 
-    ears = np.stack([draw_ear(subject, 1).resize((224, 224)) for subject in range(64)])
+    count = args.images or (28_412 if on_gpu else 2048)
+    ears = np.stack([draw_ear(subject, 1).resize((224, 224)) for subject in range(min(64, count))])
     greys = [np.asarray(Image.fromarray(ear).convert("L")) for ear in ears]
-    pixels = torch.tensor(ears, device=device).repeat(16 if on_gpu else 1, 1, 1, 1)
+    pixels = torch.tensor(ears, device=device).repeat(16 if on_gpu else 1, 1, 1, 1)[:count]
 
-    count = 28_412 if on_gpu else 2048
     templates = lbp(pixels).flatten(1).repeat(count // len(pixels) + 1, 1)[:count]
     product, out = chi_square_backend(device).product, torch.empty(1024, count, device=device)
 
@@ -45,9 +47,9 @@ def main() -> None:
         "lbp": len(pixels) / best_seconds(lambda: lbp(pixels), device, 5),
         "hog": len(pixels) / best_seconds(lambda: hog(pixels, 2, 1), device, 5),
         # scikit-image's LBP gives the codes alone, without the histograms.
-        "skimage_lbp": 64
+        "skimage_lbp": len(ears)
         / best_seconds(lambda: [feature.local_binary_pattern(g, 8, 1, "nri_uniform") for g in greys], cpu, 3),
-        "skimage_hog": 64
+        "skimage_hog": len(ears)
         / best_seconds(lambda: [feature.hog(e, 9, (28, 28), (2, 2), channel_axis=2) for e in ears], cpu, 3),
     }
     chi_square = {"images": count, "seconds": seconds, "pairs_per_second": count * (count - 1) / 2 / seconds}

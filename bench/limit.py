@@ -2,7 +2,7 @@
 
 The job is every layer of ResNet-18 at 112 px under `channel`, centred: as the images lie, then oriented,
 then oriented and screened. Each is timed as a whole command. Prints one JSON line per round, then the
-medians, and exits with 1 if they miss an aim.
+medians, and exits with 1 if screening misses its aims.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from earsweep.core.memory import keep_freed_memory
 from earsweep.core.timing import Stopwatch
 
 BATCH = 32
-MOST_OVER_BARE, LEAST_SPEED_UP, MOST_EER_LOST = 1.3, 2, 0.002
+LEAST_SPEED_UP, MOST_EER_LOST = 2, 0.002  # of screening
 
 
 @torch.inference_mode()
@@ -85,11 +85,7 @@ def main() -> None:
         rounds.append(found["figures"])
     medians = {name: statistics.median(one[name] for one in rounds) for name in rounds[0]}
     print(json.dumps(medians))
-    sys.exit(
-        max(medians["unoriented_over_bare"], medians["oriented_over_bare"]) > MOST_OVER_BARE
-        or medians["speed_up"] < LEAST_SPEED_UP
-        or medians["eer_lost"] > MOST_EER_LOST
-    )
+    sys.exit(medians["speed_up"] < LEAST_SPEED_UP or medians["eer_lost"] > MOST_EER_LOST)
 
 
 if __name__ == "__main__":

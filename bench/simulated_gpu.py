@@ -3,7 +3,7 @@
     python bench/simulated_gpu.py sweep ears --model resnet18.a1_in1k --size 112 --device cuda --out run
 
 The figures are those that the GPU path computes. The time means nothing. Workers simulate a GPU each, and
-their counts are left out.
+their counts are left out. A script in place of COMMAND, such as bench/gpu_check, runs on it with no counts.
 """
 
 import argparse
@@ -29,6 +29,9 @@ def main() -> None:
 
     memory = args.gpu_memory or min(MAX_MEMORY, free_host_memory() // 2)
     os.environ |= environment(memory, args.gpus)
+    if args.command and "/" in args.command[0]:
+        program = [sys.executable] * args.command[0].endswith(".py") + args.command
+        os.execve(program[0], program, os.environ | {"PYTHON": sys.executable})
     sys.argv[1:] = args.command
     with simulated_gpu(memory, args.gpus) as gpu:
         try:

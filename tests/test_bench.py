@@ -1,9 +1,52 @@
 import json
+import re
+import subprocess
+import sys
 
-from tests.support import ROOT, python
+import pytest
+
+from tests.support import ROOT, environment, python
 
 
 def test_the_plain_script_and_the_sweep_agree(ears):
     done = python(ROOT / "bench" / "compare.py", ears, "--random-weights", "--repeats", 1)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["largest_difference"] < 0.001
+
+
+def test_a_command_runs_on_the_simulated_gpu_and_prints_its_counts(own_ears, tmp_path):
+    job = ("sweep", own_ears, "--model", "hog", "--size", 32, "--device", "cuda", "--json")
+    done = python(ROOT / "bench" / "simulated_gpu.py", *job, "--out", tmp_path / "run")
+    assert done.returncode == 0 and json.loads(done.stdout)["images"] == 12, done.stderr
+    assert re.search(r"[1-9]\d*  host waits\n", done.stderr) and "Triton launches" in done.stderr
+
+
+def test_gpu_check_runs_whole_on_the_simulated_gpu(tmp_path):
+    for library in ("triton", "cupy"):
+        pytest.importorskip(library)
+    done = python(ROOT / "bench" / "simulated_gpu.py", ROOT / "bench" / "gpu_check", tmp_path, "--small")
+    states = re.findall(r"(?m)^(\w+) +(ok|SLOW|FAILED) ", done.stdout)
+    steps = ["doctor", "sweep", "goal", "scoring", "fan", "handcrafted", "plain", "tests"]
+    assert states == [(step, "ok") for step in steps] and done.returncode == 0, done.stdout + done.stderr
+    assert "pack triton, product cupy, sort cupy" in done.stdout and len(done.stdout.splitlines()) < 20
+    assert done.stdout.endswith((tmp_path / "summary.txt").read_text())
+
+
+def test_gpu_check_without_a_gpu_says_so_at_once(tmp_path):
+    variables = environment(PYTHON=sys.executable, CUDA_VISIBLE_DEVICES="")
+    done = subprocess.run(
+        [ROOT / "bench" / "gpu_check", tmp_path], env=variables, capture_output=True, text=True
+    )
+    assert done.returncode == 2 and "torch sees no GPU" in done.stdout and "sweep ..." not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("row", "beyond"), [("0.1009,0.504,False", 0), ("0.102,0.5,False", 1), ("0.1,0.51,True", 1)]
+)
+def test_agreement_holds_each_row_that_is_not_flat_to_the_limits(tmp_path, row, beyond):
+    for name, lines in (("a", ("0.1,0.5,False", "0.1,0.5,True")), ("b", (row, "0.4,0.1,True"))):
+        (tmp_path / name).mkdir()
+        text = "".join(f"{number},channel,0.9,{line}\n" for number, line in enumerate(lines))
+        (tmp_path / name / "results.csv").write_text("layer,norm,auc,eer,rank1,flat\n" + text)
+    done = python(ROOT / "bench" / "agreement.py", tmp_path / "a", tmp_path / "b")
+    assert done.returncode == beyond and json.loads(done.stdout)["beyond"] == ["0:channel"] * beyond

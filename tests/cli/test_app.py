@@ -160,7 +160,20 @@ def test_doctor_exits_with_1_on_a_faulty_back_end(monkeypatch):
 
 
 def test_bench_reports_every_stage(ears, device):
-    flags = ("--size", 32, "--layers", "conv1", "--images", 64, "--values", 100, "--device", device)
+    flags = (
+        "--size",
+        32,
+        "--layers",
+        "conv1",
+        "--images",
+        64,
+        "--values",
+        100,
+        "--dense",
+        64,
+        "--device",
+        device,
+    )
     found = json.loads(call("bench", ears, *flags, "--json").stdout)
     assert list(found["images_per_second"]) == ["decode", "network", "templates", "extract"]
     assert found["scoring_tflops"] * 1e12 == pytest.approx(found["pairs_per_second"] * 200)

@@ -78,6 +78,11 @@ def check(run, values, protocol, tolerance=2e-6, centred=False):
     assert sorted(norms) == sorted(NORMS)
 
 
+def roomier(budget, device):
+    """A GPU's sort needs space too, and would leave thousands of passes."""
+    return max(budget, 2_700_000) if device.type == "cuda" else budget
+
+
 @pytest.fixture
 def small_tiles(monkeypatch):
     monkeypatch.setattr(plan, "TILE", {"cpu": (16, 2), "cuda": (16, 2)})
@@ -98,10 +103,10 @@ def test_tiles_of_any_set_give_the_exact_figures(small_tiles, device, protocol, 
 @pytest.mark.parametrize(("budget", "by_images"), [(3_300_000, False), (2_150_000, True)])
 def test_a_split_layer_gives_the_exact_figures(small_tiles, device, seed, budget, by_images):
     labels, values = people(seed, 400, 200, (11, 9, 11))
-    budget += 4 * rank_entries(AllPairs(labels))
+    budget = roomier(budget, device) + 4 * rank_entries(AllPairs(labels))
     made, _, run = prepare(values, AllPairs(labels), budget, choose_backend(device))
     assert made.peak <= budget and any(step.rounds > 1 or len(step.groups) > 1 for step in made.steps)
-    assert device.type == "cuda" or any(len(step.groups) > 1 for step in made.steps) == by_images
+    assert any(len(step.groups) > 1 for step in made.steps) == by_images
     check(run, values, AllPairs(labels))
 
 
@@ -151,7 +156,7 @@ def test_centring_uses_everyones_mean_under_any_plan(small_tiles, device, protoc
     values += 1
     pairs = ListedPairs(labels, first_second(labels).pairs[:600:3]) if protocol == "few" else protocol(labels)
     made, _, run = prepare(
-        values, pairs, budget + 4 * rank_entries(pairs), choose_backend(device), centred=True
+        values, pairs, roomier(budget, device) + 4 * rank_entries(pairs), choose_backend(device), centred=True
     )
     assert any(step.mean_images for step in made.steps) == (protocol == "few" or budget < 10**8)
     check(run, values, pairs, 1e-5, centred=True)

@@ -3,18 +3,21 @@ import subprocess
 
 
 def assert_compiles_cleanly(kernel, signature, constants, warps, capability, aligned, folder):
-    """Build a cubin with no GPU. `aligned` adds the hints that a launch gives for multiples of 16."""
+    """Build a cubin with no GPU. `aligned` names the arguments that are multiples of 16; True means all."""
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    variable = [index for index, kind in enumerate(signature.values()) if kind != "constexpr"]
-    hints = {(index,): [["tt.divisibility", 16]] for index in variable if aligned}
+    hinted = [
+        name for name in (signature if aligned is True else aligned or ()) if signature[name] != "constexpr"
+    ]
+    hints = {(kernel.arg_names.index(name),): [["tt.divisibility", 16]] for name in hinted}
     compiled = triton.compile(
         ASTSource(kernel, signature, constants, hints),
         target=GPUTarget("cuda", capability, 32),
         options={"num_warps": warps},
     )
+    assert not re.search(r"(mul|cvt)\.[\w.]*ftz", compiled.asm["ptx"]), "subnormal activations would be lost"
     (cubin := folder / "kernel.cubin").write_bytes(compiled.asm["cubin"])
     usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
     found = {name: int(value) for name, value in re.findall(r"(REG|STACK|LOCAL):(\d+)", usage)}

@@ -33,10 +33,9 @@ def as_on_a_gpu(func, name, args, kwargs):
         return func(*args, **kwargs)
     dtypes = {tensor.dtype for tensor in tensors_in([args, kwargs])}
     narrow = torch.get_autocast_dtype("cuda") if autocast else torch.float16
-    if not name.endswith("_") or name.endswith("__"):
-        if dtypes == {narrow} or (autocast and torch.float64 not in dtypes):
-            result = kwargs.pop("out_dtype", narrow)
-            return _with(lambda t: t.to(narrow).float(), func, args, kwargs).to(result)
+    if name != "addmm_" and (dtypes == {narrow} or (autocast and torch.float64 not in dtypes)):
+        result = kwargs.pop("out_dtype", narrow)
+        return _with(lambda t: t.to(narrow).float(), func, args, kwargs).to(result)
     switch = torch.backends.cudnn.conv if name in CONVOLUTIONS else torch.backends.cuda.matmul
     if dtypes == {torch.float32} and switch.fp32_precision == "tf32":
         factors = slice(1, 3) if "add" in name else slice(None) if name == "einsum" else slice(2)

@@ -95,4 +95,5 @@ def stand_ins():
         get_device_capability=lambda device=None: (9, 0),
         get_device_properties=_properties,
     )
+    yield patch.object(torch.accelerator, "current_stream", GPU.stream)
     yield patch.object(torch.jit, "load", _load_script(torch.jit.load))

@@ -34,6 +34,9 @@ class Stream:
         with GPU.lock:
             self.clock |= event.clock
 
+    def is_capturing(self):
+        return False
+
     def wait_stream(self, other):
         self.wait_event(other.record_event())
 

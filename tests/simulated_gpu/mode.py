@@ -15,6 +15,7 @@ WAITING |= {"__format__", "equal", "allclose", "nonzero", "argwhere", "unique", 
 WAITING |= {"linalg_solve", "linalg_inv", "linalg_eigh", "linalg_cholesky", "__reduce_ex__"}
 # They read only the shape or the type of their other tensors.
 MAY_MIX = {"_has_compatible_shallow_copy_type", "__set__", "view_as", "expand_as", "result_type", "_parse_to"}
+METADATA = {"__len__", "dim", "size", "stride", "numel", "data_ptr", "is_contiguous", "is_floating_point"}
 FROM_HOST = {"tensor", "as_tensor", "asarray", "new_tensor"}
 UNINITIALISED = {"empty", "empty_like", "new_empty"}
 IN_PLACE = {f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "or", "and", "xor")} | {"__setitem__"}
@@ -54,8 +55,13 @@ def _transfer(source, target, non_blocking):
         _require_arrived(source)
     if not (read or written):
         return
+    if read and written and read.index != written.index:  # torch orders the two devices' streams round it
+        GPU.stream(written.index).wait_stream(GPU.launch("a copy", [read], []))
+        read, between = None, True
+    else:
+        between = read and written
     stream = GPU.launch("a copy", [read] if read else [], [written] if written else [])
-    if read and written:
+    if between:
         return
     way = "to the GPU" if written else "to the host"
     GPU.count(f"copies {way}")
@@ -200,7 +206,7 @@ def _run(func, name, args, kwargs):
 class SimulatedMode(TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
-        if not GPU.active:  # a thread that outlives the simulation
+        if name in METADATA or not GPU.active:  # a thread may outlive the simulation
             return func(*args, **kwargs)
         if name == "__get__":
             return _attribute(func, args[0])

@@ -22,6 +22,9 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+GPU_BUDGET_SHARE = 0.85  # the rest is for the libraries' own workspaces
+HOST_BUDGET_SHARE = 0.6  # other programs share a host
+
 # As CUDA and Triton's launcher say it, then cuBLAS, cuDNN and nvJPEG, then DALI, Thrust and torch on a CPU.
 _OUT_OF_MEMORY = re.compile(
     r"out.of.memory|MemoryAllocation|_ALLOC(ATION|ATOR)?_FAIL"
@@ -135,8 +138,14 @@ def free_memory(device: torch.device) -> int:
 
 
 def default_budget(device: torch.device, reserved: int = 0) -> int:
-    """A share of what is free once `reserved` bytes are set aside. Other programs share a host."""
-    return max(0, int((free_memory(device) - reserved) * (0.85 if device.type == "cuda" else 0.6)))
+    """A share of what is free once `reserved` bytes are set aside."""
+    return max(
+        0,
+        int(
+            (free_memory(device) - reserved)
+            * (GPU_BUDGET_SHARE if device.type == "cuda" else HOST_BUDGET_SHARE)
+        ),
+    )
 
 
 def peak_memory(device: torch.device) -> dict[str, int]:

@@ -17,7 +17,7 @@ from earsweep_kernels.threads import in_threads
 Figures = dict[str, float | None]
 
 FMR_POWERS = (2, 3, 4, 5)
-_COARSE = 4096  # points of a first hull, which rules most others out on the device
+COARSE_HULL = 4096  # points of a first hull, which rules most others out on the device
 
 
 def count_scores(genuine: np.ndarray, impostor_batches: Iterable[np.ndarray]) -> Counts:
@@ -53,7 +53,7 @@ def _hull(counts: Counts, coarse: np.ndarray) -> np.ndarray:
     total, below = len(counts.genuine), counts.below
     end = (counts.impostors, total)
     corners = _lower_hull(np.vstack([(0, 0), coarse.T, end]))
-    if total > _COARSE:  # a corner lies on or to the right of the coarse hull, at its own height
+    if total > COARSE_HULL:  # a corner lies on or to the right of the coarse hull, at its own height
         x, y = to_device(corners.T.astype(float), below.device).contiguous()
         rank = torch.arange(total, dtype=torch.float64, device=below.device)
         edge = torch.searchsorted(y, rank, side="right") - 1
@@ -70,7 +70,7 @@ def measure(counts: Counts, *along: Tensor) -> tuple[Roc, Figures, list[np.ndarr
     Raises `FloatingPointError` if any score was NaN.
     """
     total, impostors, below = len(counts.genuine), counts.impostors, counts.below
-    step = -(-total // _COARSE)
+    step = -(-total // COARSE_HULL)
     rejected = np.array([impostors - impostors // 10**power for power in FMR_POWERS])
     has_nan, reduced, coarse, (means, squares), missed, *arrived = to_host(
         counts.has_nan,

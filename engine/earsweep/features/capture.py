@@ -52,6 +52,15 @@ class TracedNetwork:
         found = find_shortcuts(self.network.module, self.layers, images, self.network.arguments)
         return {shortcut.layer: shortcut for shortcut in found}
 
+    def block_bytes(self, precision: str) -> dict[Layer, int]:
+        """The outputs that a pass can start from, with their bytes per image."""
+        return {layer: layer.values * DTYPES[precision].itemsize for layer in self.shortcuts}
+
+    @property
+    def parents(self) -> dict[int, int]:
+        """For each tensor that can be derived from another without a pass, that other one."""
+        return {tensor: derivation.parent for tensor, derivation in self.trace.derivations.items()}
+
     def layer(self, name: str) -> Layer:
         return select_layers(self.layers, [name], self.name)[0]
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 _ACTIVATIONS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Hardswish)
 
-# Takes fp32 activations in any arrangement, which it may overwrite, and their channel axis.
-Elementwise = Callable[[Tensor, int], Tensor]
+# Takes activations as two factors that broadcast, in any arrangement, and their channel axis.
+Elementwise = Callable[[Tensor, Tensor, int], Tensor]
 
 
 @dataclass(frozen=True)
@@ -19,24 +19,30 @@ class Derivation:
     parent: int  # a `Layer.tensor`
     module: nn.Module
 
-    def function(self) -> Elementwise:
-        """With the module's weights as they are now, on their device."""
+    def function(self, up_to_scale: bool = False) -> Elementwise:
+        """With the module's weights as they are now, on their device.
+
+        The second factor is fp32 and not negative. With `up_to_scale` the result may lack it, which saves
+        a ReLU most of its memory traffic.
+        """
         module = self.module
+        if up_to_scale and type(module) is nn.ReLU:
+            return lambda values, factors, _: values.relu()
         if not isinstance(module, nn.BatchNorm2d):
-            return lambda values, _: module.forward(values)
+            return lambda values, factors, _: module.forward(values * factors)
         assert module.running_mean is not None and module.running_var is not None
         scale = module.weight.float() * (module.running_var.float() + module.eps).rsqrt()
         shift = module.bias.float() - module.running_mean.float() * scale
 
-        def batch_norm(values: Tensor, channel_axis: int) -> Tensor:
+        def batch_norm(values: Tensor, factors: Tensor, channel_axis: int) -> Tensor:
             shape = (-1, *[1] * (values.ndim - channel_axis - 1))
-            return torch.addcmul(shift.view(shape), values, scale.view(shape), out=values)
+            return torch.addcmul(shift.view(shape), values, factors * scale.view(shape))
 
         return batch_norm
 
     def gives(self, output: Tensor, before: Tensor) -> bool:
         """Whether that is really what the module did. A subclass or a hook may do more."""
-        found = self.function()(before, 1)
+        found = self.function()(before, before.new_ones(()), 1)
         return found.shape == output.shape and torch.allclose(found, output, rtol=1e-4, atol=1e-4)
 
 

@@ -44,6 +44,7 @@ def bench(settings: BenchSettings, progress: Progress) -> Benchmark:
         backend, budget = choose_backend(device), settings.memory or default_budget(device)
         pictures, images, values, side = SCALE[device.type]
         images, values = settings.images or images, settings.values or values
+        side = settings.dense or side
         if images < 4:
             raise EarsweepError(f"--images {images}: two subjects need at least 4.")
         data = settings.data or write_ears(Path(scratch), pictures // 8, 8)

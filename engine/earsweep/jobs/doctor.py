@@ -11,6 +11,7 @@ import torch
 
 from earsweep.alignment import warp
 from earsweep.core.device import hardware, using
+from earsweep.core.driver import advice, find_driver, fitting_extra
 from earsweep.core.errors import first_line
 from earsweep.core.progress import Progress
 from earsweep.core.version import versions
@@ -20,7 +21,15 @@ from earsweep.imaging.pixels import MOST_DISAGREEMENT, dali_decoder, disagreemen
 from earsweep.jobs.results import Check, Diagnosis
 from earsweep.jobs.settings.sweeping import DoctorSettings
 from earsweep.scoring import comparator
-from earsweep.scoring.backend import CHECKS, Backend, choose_backend, product_error, with_gpu_op
+from earsweep.scoring.backend import (
+    CHECKS,
+    MAX_PRODUCT_ERROR,
+    Backend,
+    choose_backend,
+    product_error,
+    tile_error,
+    with_gpu_op,
+)
 from earsweep.store.features import FeatureStore
 
 LONG_SUM = 800_000  # values, about the largest layer of ResNet-50
@@ -37,8 +46,11 @@ def doctor(settings: DoctorSettings, progress: Progress) -> Diagnosis:
         def op_check(name: str, op: str, backend: Callable[[], Backend]) -> Check:
             return _measure(f"{name} {op}", lambda: errors[op](backend()), CHECKS[op][1], against[op])
 
+        driver = find_driver()
+        gpu_extra = fitting_extra(driver, torch.version.cuda)
         checks = [
-            Check("cuda", on_gpu, None, torch.cuda.get_device_name(device) if on_gpu else _why_no_gpu())
+            Check("cuda", on_gpu, None, torch.cuda.get_device_name(device) if on_gpu else _why_no_gpu()),
+            Check("driver", driver is not None, None, advice(driver, torch.version.cuda)),
         ]
         checks.append(op_check(twins.names()["product"], "product", lambda: twins))
         if not on_gpu:
@@ -53,18 +65,22 @@ def doctor(settings: DoctorSettings, progress: Progress) -> Diagnosis:
                 checks.append(_measure(f"triton {name}", partial(error, device), limit, "its twin"))
         for library, op in (("triton", "pack"), ("cupy", "product"), ("cupy", "sort")):
             if not find_spec(library):
-                checks.append(_absent(f"{library} {op}", "gpu"))
+                checks.append(_absent(f"{library} {op}", gpu_extra or "gpu"))
             elif on_gpu:
                 checks.append(op_check(library, op, partial(with_gpu_op, twins, op)))
             else:
                 checks.append(Check(f"{library} {op}", True, None, "needs a GPU to run"))
+
+        if on_gpu and find_spec("cupy"):
+            limit = MAX_PRODUCT_ERROR[torch.float32]
+            checks.append(_measure("cupy product in fp32", partial(_fp32_error, twins), limit, "float64"))
 
         if find_spec("nvidia") and find_spec("nvidia.dali"):
             checks.append(
                 _measure("dali", partial(_dali_error, device), MOST_DISAGREEMENT, "Pillow, in grey levels")
             )
         else:
-            checks.append(_absent("dali", "dali"))
+            checks.append(_absent("dali", "gpu-cu12" if gpu_extra == "gpu-cu12" else "dali"))
         checks.append(_measure("zarr", _store_error, 0, "what was written"))
         for library, use, extra in (
             ("transformers", "hf: models and SAM", "hf"),
@@ -76,14 +92,21 @@ def doctor(settings: DoctorSettings, progress: Progress) -> Diagnosis:
                 Check(library, True, None, f"for {use}") if find_spec(library) else _absent(library, extra)
             )
         return Diagnosis(
-            all(check.ok is not False for check in checks), str(device), hardware(device), versions(), checks
+            all(check.ok is not False for check in checks),
+            str(device),
+            hardware(device),
+            versions(),
+            checks,
+            driver=driver.version if driver else None,
+            cuda=driver.cuda if driver else None,
+            extra=gpu_extra,
         )
 
 
 def _why_no_gpu() -> str:
     if torch.cuda.is_available():
         return "not used, because of --device cpu"
-    return "no GPU or driver found" if torch.version.cuda else "this torch was built without CUDA"
+    return "torch sees no GPU" if torch.version.cuda else "this torch was built without CUDA"
 
 
 def _absent(name: str, extra: str) -> Check:
@@ -96,6 +119,10 @@ def _measure(name: str, error: Callable[[], float], limit: float, against: str) 
     except Exception as fault:  # reporting it is this command's job
         return Check(name, True, False, first_line(fault))
     return Check(name, True, found <= limit, f"{found:.2g} from {against} (limit {limit:g})")
+
+
+def _fp32_error(twins: Backend) -> float:
+    return tile_error(with_gpu_op(twins, "product"), [(130, 300)], torch.float32, comparator.MAX_NARROW)
 
 
 def _dali_error(device: torch.device) -> float:

@@ -174,21 +174,17 @@ class TemplateBuffer:
             self._checks[item].add_template(out[-1], expected)
 
     @torch.no_grad()
-    def derive(self, root: Layer, item: Item, templates: Templates) -> None:
-        """Turn the templates of the layer before `item` into its own, in place. `root` gives their shape."""
-        cosine, source = item.comparator, self._source
-        assert (
-            isinstance(cosine, Cosine) and isinstance(source, NetworkSource) and templates.lengths is not None
-        )
-        function, span = source.derivations[item.layer.tensor].function(), range(cosine.width)
-        batches = (
-            part.split(self._batch) for part in (templates.values[:, : cosine.width], templates.lengths)
-        )
+    def derive(self, chain: Chain, item: Item, templates: Templates) -> None:
+        """Turn the templates of the item before `item` in the chain into its own, in place."""
+        cosine, source, lengths = item.comparator, self._source, templates.lengths
+        assert isinstance(cosine, Cosine) and isinstance(source, NetworkSource) and lengths is not None
+        function = source.derivations[item.layer.tensor].function(up_to_scale=item == chain[-1])
+        span, values = range(cosine.width), templates.values[:, : cosine.width]
         with self._watch.stage("capture"):
-            for out, lengths in zip(*batches, strict=True):
-                activations, axis = cosine.activations(out, lengths, root)
-                activations = function(activations, axis + 1)
-                cosine.write_templates(activations, axis, span, out, self._backend, lengths)
+            for out, own in zip(values.split(self._batch), lengths.split(self._batch), strict=True):
+                units, scales, axis = cosine.factors(out, own, chain[0].layer)
+                activations = function(units, scales, axis + 1)
+                cosine.write_templates(activations, axis, span, out, self._backend, own)
             self._check_last(item, activations, axis, span, out)
         self._advance(self._rates.derive_seconds(item.layer) * len(templates.places))
 

@@ -12,7 +12,7 @@ from earsweep.core.device import default_budget
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.data.samples import Samples, Skipped
-from earsweep.features.capture import DTYPES, StoreSource, TracedNetwork
+from earsweep.features.capture import StoreSource, TracedNetwork
 from earsweep.features.handcrafted import Handcrafted
 from earsweep.features.layer import Layer, LayerSource, Model, select_layers
 from earsweep.features.models import DEFAULT_SIZE, load_network
@@ -125,12 +125,11 @@ class ImageInput(Input):
             )
 
     def blocks(self) -> dict[Layer, int]:
-        found = self._model.shortcuts if isinstance(self._model, TracedNetwork) else {}
-        return {layer: layer.values * DTYPES[self.identity["precision"]].itemsize for layer in found}
+        model = self._model
+        return model.block_bytes(self.identity["precision"]) if isinstance(model, TracedNetwork) else {}
 
     def parents(self) -> dict[int, int]:
-        found = self._model.trace.derivations if isinstance(self._model, TracedNetwork) else {}
-        return {tensor: derivation.parent for tensor, derivation in found.items()}
+        return self._model.parents if isinstance(self._model, TracedNetwork) else {}
 
     def budget(self) -> int:
         """Ask before `open`, since the pixels are set aside here."""

@@ -118,10 +118,10 @@ class Passes:
             if items[0].comparator.centred and not means:
                 self._held.centre(templates.values)
             yield items, self._streamed_tiles(items[0], templates)
-        for root, *derived in step.chains:
-            for item in derived:
-                self._held.derive(root.layer, item, held[root])
-                yield [item], self._streamed_tiles(item, held[root])
+        for each in step.chains:
+            for item in each[1:]:
+                self._held.derive(each, item, held[each[0]])
+                yield [item], self._streamed_tiles(item, held[each[0]])
 
     def _compute(self, tile: Tile, templates: Templates, out: Tensor, add: bool) -> None:
         with self._watch.stage("product"):

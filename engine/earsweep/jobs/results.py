@@ -102,6 +102,9 @@ class Diagnosis:
     hardware: dict[str, Any]
     versions: dict[str, str]
     checks: list[Check]
+    driver: str | None = None  # NVIDIA's
+    cuda: str | None = None  # the newest version that the driver runs
+    extra: str | None = None  # the one whose CuPy and DALI fit the driver and torch
 
 
 @dataclass(frozen=True)

@@ -166,7 +166,7 @@ class Room:
     def _from_blocks(
         self, chains: Sequence[tuple[Chain, Layer]], kept: Mapping[Layer | None, int]
     ) -> list[Step] | None:
-        """Neighbouring layers share a pass. It takes all that fit, or ends with a block if that is cheaper."""
+        """Neighbouring layers share a pass: all that fit, or those up to a block if that is cheaper."""
         totals = [0, *accumulate(self._bytes(chain) for chain, _ in chains)]
         boundaries = [0, *(k for k in range(1, len(chains)) if chains[k][1] != chains[k - 1][1])]
         best = {len(chains): (0, 0)}  # from this chain on: the least cost, and where its first pass stops

@@ -89,12 +89,16 @@ class Cosine:
         """Whether a template and its slices' lengths give the activations back."""
         return not (self.averages or self.centred)
 
-    def activations(self, templates: Tensor, lengths: Tensor, layer: Layer) -> tuple[Tensor, int]:
-        """Undo `write_templates`: fp32 activations, and the channel axis that it takes with them."""
-        slices = templates.unflatten(1, (self.count, self.length)) * lengths[..., None]
+    def factors(self, templates: Tensor, lengths: Tensor, layer: Layer) -> tuple[Tensor, Tensor, int]:
+        """Undo `write_templates`: two views whose product is the activations, and its channel axis."""
         if self.norm == "whole":
-            return slices.view(-1, *layer.shape), layer.channel_axis
-        return slices, int(self.norm == "patch")
+            spread = lengths.view(-1, *[1] * len(layer.shape))
+            return templates.unflatten(1, layer.shape), spread, layer.channel_axis
+        return (
+            templates.unflatten(1, (self.count, self.length)),
+            lengths[..., None],
+            int(self.norm == "patch"),
+        )
 
     def finish(self, sums: Tensor) -> Tensor:
         """Inner products over all columns -> scores, in place."""

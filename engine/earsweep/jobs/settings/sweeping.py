@@ -142,3 +142,6 @@ class BenchSettings(NetworkSettings):
         as_count, "N", "Templates to score. Default: 28412 on a GPU, else 4096.", None
     )
     values: int | None = setting(as_count, "N", "Per template. Default: 200704 on a GPU, else 8192.", None)
+    dense: int | None = setting(
+        as_count, "N", "Side of the plain product. Default: 8192 on a GPU, else 3072.", None
+    )

@@ -1,0 +1,47 @@
+"""The NVIDIA driver, and the extra of earsweep whose wheels run on it."""
+
+import ctypes
+from typing import NamedTuple
+
+EXTRAS = {12: "gpu-cu12", 13: "gpu"}  # by CUDA's major version
+
+
+class Driver(NamedTuple):
+    version: str
+    cuda: str  # the newest version that it runs
+
+
+def find_driver() -> Driver | None:
+    """Asks the driver's own library, which answers even where torch's CUDA is too new to start."""
+    try:
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        return None
+    if nvml.nvmlInit_v2():
+        return None
+    version, cuda = ctypes.create_string_buffer(80), ctypes.c_int()
+    nvml.nvmlSystemGetDriverVersion(version, len(version))
+    nvml.nvmlSystemGetCudaDriverVersion_v2(ctypes.byref(cuda))
+    nvml.nvmlShutdown()
+    return Driver(version.value.decode(), f"{cuda.value // 1000}.{cuda.value % 1000 // 10}")
+
+
+def _major(version: str) -> int:
+    return int(version.partition(".")[0])
+
+
+def fitting_extra(driver: Driver | None, torch_cuda: str | None) -> str | None:
+    """A driver runs older CUDA versions too, and CuPy should load the same libraries as torch does."""
+    versions = [_major(version) for version in (driver and driver.cuda, torch_cuda) if version]
+    return EXTRAS.get(min([*versions, max(EXTRAS)]))
+
+
+def advice(driver: Driver | None, torch_cuda: str | None) -> str:
+    """One line for `doctor`: the versions, and what to install."""
+    found = f"{driver.version}, up to CUDA {driver.cuda}" if driver else "no NVIDIA driver found"
+    found += f"; torch is for CUDA {torch_cuda}" if torch_cuda else "; torch is without CUDA"
+    if not (extra := fitting_extra(driver, torch_cuda)):
+        return f"{found}. earsweep needs CUDA {min(EXTRAS)} or later"
+    if driver and (not torch_cuda or _major(torch_cuda) > _major(driver.cuda)):
+        return f"{found}. Install a torch for CUDA {_major(driver.cuda)}, then the extra `{extra}`"
+    return f"{found}. The extra that fits is `{extra}`"

@@ -1,0 +1,53 @@
+import ctypes
+import json
+import shutil
+import subprocess
+import tomllib
+
+import pytest
+
+from earsweep.core.driver import EXTRAS, Driver, advice, find_driver, fitting_extra
+from tests.support import ROOT, call
+
+NVML = """
+#include <stdio.h>
+int nvmlInit_v2(void) { return 0; }
+int nvmlShutdown(void) { return 0; }
+int nvmlSystemGetDriverVersion(char *text, unsigned size) { snprintf(text, size, "535.104.05"); return 0; }
+int nvmlSystemGetCudaDriverVersion_v2(int *version) { *version = 12020; return 0; }
+"""
+
+
+@pytest.mark.parametrize(
+    ("driver", "torch_cuda", "extra", "said"),
+    [
+        ("13.0", "13.0", "gpu", "fits is `gpu`"),
+        ("13.2", "12.8", "gpu-cu12", "fits is `gpu-cu12`"),
+        ("12.4", "12.8", "gpu-cu12", "fits is `gpu-cu12`"),
+        ("12.4", "13.0", "gpu-cu12", "Install a torch for CUDA 12, then the extra `gpu-cu12`"),
+        ("13.0", None, "gpu", "Install a torch for CUDA 13"),
+        ("11.8", "12.8", None, "needs CUDA 12 or later"),
+        (None, "13.0", "gpu", "no NVIDIA driver"),
+    ],
+)
+def test_the_extra_fits_both_the_driver_and_torch(driver, torch_cuda, extra, said):
+    driver = driver and Driver("1.0", driver)
+    assert fitting_extra(driver, torch_cuda) == extra and said in advice(driver, torch_cuda)
+
+
+def test_each_extra_has_the_wheels_of_its_cuda():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    for major, name in EXTRAS.items():
+        assert f"cupy-cuda{major}x>=14.1,<15" in extras[name]
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler for the stand-in driver")
+def test_doctor_names_the_driver_that_its_library_reports(tmp_path, monkeypatch):
+    library, load = tmp_path / "nvml.so", ctypes.CDLL
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=NVML.encode(), check=True)
+    monkeypatch.setattr(
+        ctypes, "CDLL", lambda name, *a, **k: load(library if "nvidia-ml" in str(name) else name, *a, **k)
+    )
+    assert find_driver() == ("535.104.05", "12.2")
+    found = json.loads(call("doctor", "--device", "cpu", "--json").stdout)
+    assert (found["driver"], found["cuda"], found["extra"]) == ("535.104.05", "12.2", "gpu-cu12")

@@ -1,0 +1,224 @@
+"""Every command that takes `--device` gives on a GPU what it gives on a CPU."""
+
+import json
+from dataclasses import fields
+
+import numpy as np
+import pytest
+import zarr
+
+import earsweep
+from earsweep.core.precision import fp32_precision
+from earsweep.data import trials
+from earsweep.jobs import aligning
+from earsweep.jobs import demo as demo_job
+from earsweep.jobs.settings import COMMANDS
+from earsweep.store.run import RunFolder
+from tests.support import SMALL_FIT, TinyNet, figures, load, need_weights, oval, read_csv, save
+
+pytestmark = pytest.mark.gpu
+
+PILLOW = {"decoder": "pillow"}  # DALI's pixels differ a little, and have their own tests
+TINY = {"model": TinyNet(), "size": 24, **PILLOW}
+TRAINING = {"random_weights": True, "size": 32, "batch": 20, "epochs": 1, "learning_rate": 1e-6, **PILLOW}
+
+
+@pytest.fixture
+def agree(tmp_path):
+    """Calls `command(device=..., out=...)` for both devices, and compares the arrays that it gives."""
+
+    def compare(command, tolerance, suffix=""):
+        cpu, gpu = (command(device=name, out=tmp_path / f"{name}{suffix}") for name in ("cpu", "cuda"))
+        assert np.size(cpu) and np.isfinite(cpu).all()
+        np.testing.assert_allclose(gpu, cpu, rtol=0, atol=tolerance)
+
+    return compare
+
+
+@pytest.fixture
+def masks(ears, tmp_path):
+    for number, file in enumerate(sorted(ears.glob("*/*"))):
+        save(tmp_path / "masks" / file.relative_to(ears).with_suffix(".png"), oval(turn=number / 100))
+    return tmp_path / "masks"
+
+
+@pytest.fixture
+def sampled_run(ears, tmp_path, monkeypatch):
+    """Its trial list is a sample, so that all pairs have to be scored again."""
+    monkeypatch.setattr(trials.trial_list, "__defaults__", (200,))
+    job = {"model": "test_resnet", "random_weights": True, "size": 32, "layers": "conv1,act1", **PILLOW}
+    run = earsweep.sweep(ears, device="cpu", out=tmp_path / "run", **job).out
+    assert len(RunFolder(run).trials().pairs) < 1770
+    return run
+
+
+@pytest.fixture(scope="module")
+def encoder(ears, tmp_path_factory):
+    return earsweep.fit(ears, device="cpu", out=tmp_path_factory.mktemp("fit") / "e", **SMALL_FIT).out
+
+
+@pytest.fixture(scope="module")
+def narrow_templates(tmp_path_factory):
+    """All their scores lie within 0.001 of 1."""
+    random, subjects = np.random.default_rng(0), np.arange(120) // 4
+    values = 1 + 0.01 * (random.normal(size=(120, 64)) + 0.5 * random.normal(size=(30, 64))[subjects])
+    values = (values / np.linalg.norm(values, axis=1, keepdims=True)).astype(np.float32)
+    file = tmp_path_factory.mktemp("templates") / "narrow.npz"
+    np.savez(file, templates=values, paths=np.arange(120).astype(str), subjects=subjects.astype(str))
+    return file
+
+
+def sound_figures(result):
+    return [(row.eer, row.auc, row.rank1 or 0) for row in result.rows if not row.flat]
+
+
+def test_no_command_is_left_out():
+    takers = {name for name, kind in COMMANDS.items() if "device" in {entry.name for entry in fields(kind)}}
+    assert takers == {name.split("_")[1] for name in globals() if name.startswith("test_")} - {"no"}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"norms": "all", "centre": True, "layers": "act,add"},
+        {"protocol": "first-second", "size": 112, "layers": "act,add"},
+        {"orient": "auto", "random_weights": True, "layers": "act", "where": ["subject=001", "subject=002"]},
+        {"model": "lbp"},
+        {"model": "hog"},
+        {"model": "sift", "size": 64},
+    ],
+    ids=str,
+)
+def test_sweep(agree, ears, changes):
+    agree(lambda **on: sound_figures(earsweep.sweep(ears, **TINY | changes, **on)), 1e-3)
+
+
+@pytest.mark.parametrize("align", ["mask", "fan"])
+def test_sweep_aligned_after_dali(agree, ears, masks, align):
+    pytest.importorskip("nvidia.dali")
+    job = TINY | {"decoder": "dali", "align": align, "masks": masks, "layers": "act,add", "norms": "channel"}
+    agree(lambda **on: figures(earsweep.sweep(ears, **job, **on)), 0.01)
+
+
+def test_sweep_dry_run(agree, ears):
+    def estimate(device, out):
+        found = earsweep.sweep(ears, device=device, dry_run=True, **TINY)
+        return found.rows, found.pairs, found.passes, found.seconds["product"] > 0
+
+    agree(estimate, 0)
+
+
+def test_demo(agree, monkeypatch):
+    monkeypatch.setattr(demo_job, "SUBJECTS", 3)
+    monkeypatch.setattr("earsweep.imaging.pixels.MOST_DISAGREEMENT", -1)  # so `auto` takes Pillow
+    agree(lambda **on: [row.auc for row in earsweep.demo(random_weights=True, **on).rows[:8]], 1e-3)
+
+
+def test_extract(agree, ears):
+    agree(
+        lambda **on: zarr.open_array(earsweep.extract(ears, **TINY, **on).out / "layers/add")[:],
+        1e-5,
+        ".zarr",
+    )
+
+
+def test_fuse(agree, sampled_run):
+    def fuse(**on):
+        result = earsweep.fuse(sampled_run, **on)
+        assert result.exact
+        return result.eer_in_sample, result.eer_nested
+
+    agree(fuse, 1e-3)
+
+
+def test_scores(agree, sampled_run):
+    def scores(**on):
+        file = earsweep.scores(sampled_run, row="act1:spatial-mean", **on)
+        return [float(line["score"]) for line in read_csv(file)]
+
+    agree(scores, 2e-6, ".csv")
+
+
+def test_study(agree, own_ears):
+    def study(**on):
+        job = {"cnns": "test_resnet", "vits": "test_vit", "handcrafted": "none", "norms": "channel"}
+        folder = earsweep.study(own_ears, size=32, random_weights=True, **job, **PILLOW, **on).parent
+        return [json.loads(file.read_text())["eer_in_sample"] for file in folder.glob("fusions/*/run.json")]
+
+    agree(study, 1e-3)
+
+
+def test_evaluate(agree, narrow_templates):
+    def evaluate(device, out):
+        found = earsweep.evaluate(narrow_templates, device=device)
+        return found.eer, found.auc
+
+    agree(evaluate, 1e-3)
+
+
+def test_match_with_the_callers_tf32_on(agree, narrow_templates):
+    def match(device, out):
+        found = earsweep.match(narrow_templates, narrow_templates, threshold=0.5, device=device)
+        return [[candidate.score for candidate in each.candidates] for each in found]
+
+    with fp32_precision("tf32"):
+        agree(match, 2e-6)
+
+
+def test_fit(agree, ears):
+    agree(lambda **on: earsweep.fit(ears, **SMALL_FIT, **PILLOW, **on).held_out["auc"], 1e-3)
+
+
+def test_embed(agree, ears, encoder, monkeypatch):
+    monkeypatch.setitem(aligning.PART, "cuda", 16)
+    job = {"encoder": encoder, "dtype": "fp32", **PILLOW}
+    agree(lambda **on: np.load(earsweep.embed(ears, **job, **on).out)["templates"], 1e-3, ".npz")
+
+
+def test_train(agree, ears):
+    def train(**on):
+        result = earsweep.train(ears, arch="test_resnet", augment="shift,colour,erase", **TRAINING, **on)
+        return result.trainings[0].auc, json.loads((result.out / "run.json").read_text())["history"][0][
+            "loss"
+        ] / 100
+
+    agree(train, 0.03)
+
+
+def test_table(agree, ears, masks):
+    def table(**on):
+        job = {"archs": "test_resnet", "rows": "fan", "repeats": 1, "masks": masks, "test_masks": masks}
+        folder = earsweep.table(ears, tests=ears, **job, **TRAINING, **on).parent
+        return [float(cell["auc"]) for cell in read_csv(folder / "tables/trainings.csv")]
+
+    agree(table, 0.01)
+
+
+def test_segment(agree, ears):
+    pytest.importorskip("transformers")
+    need_weights("facebook/sam2.1-hiera-tiny")
+
+    def segment(**on):
+        folder = earsweep.segment(ears, where="path=001/1.jpg", input_size=128, **PILLOW, **on).out
+        mask = load(folder / "001/1.png") > 0
+        return [*mask.mean(0), *mask.mean(1)]
+
+    agree(segment, 0.03)
+
+
+def test_warp(agree, ears, masks):
+    agree(lambda **on: load(earsweep.warp(ears, masks=masks, **PILLOW, **on).out / "012/5.png"), 1)
+
+
+def test_doctor(agree):
+    agree(lambda device, out: earsweep.doctor(device=device).ok - 1, 0)
+
+
+def test_bench(agree, own_ears):
+    def bench(device, out):
+        found = earsweep.bench(
+            own_ears, size=32, layers="conv1", images=64, values=20_000, dense=64, device=device
+        )
+        return found.scoring_tflops * 1e12 / found.pairs_per_second
+
+    agree(bench, 1e-6)
