@@ -8,8 +8,9 @@ EXTRAS := $(if $(filter Linux,$(shell uname -s)),gpu$(shell echo ,))dask,hf,onnx
 demo: .venv/core-installed
 	$(BIN)/earsweep demo
 
+# The test processes share the cores, so their idle threads must sleep and not spin.
 test: .venv/extras-installed
-	$(BIN)/python -m pytest
+	OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/extras-installed
 	$(BIN)/ruff check .

@@ -26,6 +26,11 @@ def _squares(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _store_lengths(at: tl.tensor, squares: tl.tensor, inside: tl.tensor) -> None:
+    tl.store(at, tl.sqrt(squares).to(tl.float32)[:, None], inside)
+
+
+@triton.jit
 def _pack_kernel(
     source: tl.tensor,
     out: tl.tensor,
@@ -52,6 +57,8 @@ def _pack_kernel(
         inside = (slices < count) & (values < length)
         block = tl.load(source + values * value_stride, inside, other=0.0).to(tl.float32)
         total = _squares(block)
+        if LENGTHS:
+            _store_lengths(lengths + image * count + slices, total, slices < count)
         root = _root_scale(total)
         tl.store(out + values, (block * root * root).to(out.dtype.element_ty), inside)
     else:
@@ -62,6 +69,8 @@ def _pack_kernel(
             inside = (slices < count) & (start + values < length)
             total += _squares(tl.load(source + (start + values) * value_stride, inside, other=0.0))
             start += VALUES
+        if LENGTHS:
+            _store_lengths(lengths + image * count + slices, total, slices < count)
         root = _root_scale(total)
         start = 0
         while start < length:
@@ -69,8 +78,6 @@ def _pack_kernel(
             block = tl.load(source + (start + values) * value_stride, inside, other=0.0).to(tl.float32)
             tl.store(out + start + values, (block * root * root).to(out.dtype.element_ty), inside)
             start += VALUES
-    if LENGTHS:
-        tl.store(lengths + image * count + slices, tl.sqrt(total).to(tl.float32)[:, None], slices < count)
 
 
 @dataclass(frozen=True)

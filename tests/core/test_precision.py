@@ -12,7 +12,6 @@ from tests.support import python
 # torch cannot unset a switch, so each way of setting them gets a process of its own, by a fork.
 SCRIPT = """
 import json, os, sys, torch
-from earsweep.core.device import using
 from earsweep.core.precision import fp32_precision
 
 b = torch.backends
@@ -40,10 +39,11 @@ for setting in sys.argv[1:]:
         continue
     exec(setting)
     before, inside = state(), []
-    with using("cpu"):
-        with fp32_precision("tf32"):
-            inside.append([eval(name).fp32_precision for name in KERNELS])
-        inside.append([eval(name).fp32_precision for name in KERNELS])
+    for device, kernels in ((torch.device("cuda"), KERNELS[:2]), (torch.device("cpu"), KERNELS[2:])):
+        with fp32_precision("ieee", device):
+            with fp32_precision("tf32", device):
+                inside += [eval(name).fp32_precision for name in kernels]
+            inside += [eval(name).fp32_precision.replace("none", "ieee") for name in kernels]
     print(json.dumps([before, inside, state()]), flush=True)
     os._exit(0)
 """
@@ -64,7 +64,7 @@ def test_a_job_computes_as_it_was_asked_and_leaves_the_callers_switches():
     results = [json.loads(line) for line in done.stdout.splitlines()]
     assert len(results) == len(SETTINGS), done.stderr
     for setting, (before, inside, after) in zip(SETTINGS, results, strict=True):
-        assert inside == [["tf32"] * 4, ["ieee"] * 4] and after == before, setting
+        assert inside == ["tf32", "tf32", "ieee", "ieee"] * 2 and after == before, setting
 
 
 @pytest.mark.gpu

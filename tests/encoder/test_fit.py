@@ -95,7 +95,7 @@ def test_single_image_subjects_get_a_message(own_ears, tmp_path):
 
 
 @pytest.mark.parametrize("centre", [False, True])
-def test_an_encoder_from_a_sweep_gives_its_scores(ears, job, tmp_path, centre):
+def test_an_encoder_from_a_sweep_gives_its_scores(ears, job, tmp_path, centre, caplog):
     run = RunFolder(earsweep.sweep(ears, centre=centre, norms="channel,patch", **job).out)
     with pytest.raises(EarsweepError, match="TinyNet"):
         earsweep.fit(ears, from_=run.path, out=tmp_path / "e")
@@ -107,6 +107,9 @@ def test_an_encoder_from_a_sweep_gives_its_scores(ears, job, tmp_path, centre):
     np.testing.assert_allclose(
         (found @ found.T)[a, b], np.mean([kept.trial_scores for _, kept in best], 0), atol=1e-5
     )
+    assert "can spoil" not in caplog.text
+    earsweep.embed(ears, encoder=made, model=TinyNet(), out=tmp_path / "half.npz")
+    assert ("fp16 can spoil them" in caplog.text) != centre
 
 
 def test_an_encoder_from_a_fusion_gives_its_log_likelihood_ratios(ears, tmp_path):

@@ -5,6 +5,7 @@ from dataclasses import fields
 
 import numpy as np
 import pytest
+import torch
 import zarr
 
 import earsweep
@@ -161,7 +162,7 @@ def test_match_with_the_callers_tf32_on(agree, narrow_templates):
         found = earsweep.match(narrow_templates, narrow_templates, threshold=0.5, device=device)
         return [[candidate.score for candidate in each.candidates] for each in found]
 
-    with fp32_precision("tf32"):
+    with fp32_precision("tf32", torch.device("cuda")):
         agree(match, 2e-6)
 
 

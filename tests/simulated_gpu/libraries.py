@@ -16,7 +16,7 @@ import torch
 from earsweep.features.walk import tensors_in
 from tests.simulated_gpu.machine import GPU, Fault, allocation_of
 
-MAX_INTERPRETED = 16  # programs of a launch; the interpreter takes milliseconds for each
+MAX_PROGRAMS, MAX_VALUES = 16, 2**14  # of a launch for the interpreter, which takes milliseconds per step
 TWINS = {
     "pack_triton.pack_triton": "pack.pack_torch",
     "fan_triton.fan_triton": "fan.fan_kornia",
@@ -50,7 +50,9 @@ def _launch(kernel, *args, grid, warmup, **kwargs):
     GPU.launch(kernel.__name__, tags[:1], tags[1:])
     described = tuple(_specialised(argument) for argument in args)
     key = kernel.__name__, described, *kwargs.items()
-    _thread.skipped |= prod(grid) > MAX_INTERPRETED or key in GPU.triton_launches
+    _thread.skipped |= (
+        prod(grid) > MAX_PROGRAMS or tensors[0].numel() > MAX_VALUES or key in GPU.triton_launches
+    )
     GPU.triton_launches[key] = kernel, described, kwargs
     if not _thread.skipped:
         GPU.count("Triton launches interpreted")

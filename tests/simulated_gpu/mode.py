@@ -183,8 +183,6 @@ def _run(func, name, args, kwargs):
         return None
     if tags and "device" not in kwargs and name not in MAY_MIX:
         _check_devices(name, args, tensors, written)
-    if name in UNINITIALISED:  # before the host is asked for the memory
-        GPU.require(func(*args, **kwargs | {"device": "meta"}).nbytes, index)
 
     result = as_on_a_gpu(func, name, args, kwargs)
     fresh = [] if name in MAY_MIX else [t for t in tensors_in(result) if not allocation_of(t)]

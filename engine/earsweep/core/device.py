@@ -54,7 +54,10 @@ def using(name: str) -> Iterator[torch.device]:
     """Choose the device and make it current, with fp32 that is really fp32 (cuDNN defaults to TF32)."""
     device = choose_device(name)
     try:
-        with fp32_precision("ieee"), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        with (
+            fp32_precision("ieee", device),
+            torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
+        ):
             yield device
     except Exception as error:
         if not is_out_of_memory(error):

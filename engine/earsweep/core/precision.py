@@ -8,7 +8,7 @@ import torch
 
 
 @contextmanager
-def fp32_precision(wanted: str) -> Iterator[None]:
+def fp32_precision(wanted: str, device: torch.device) -> Iterator[None]:
     """Run convolutions and matrix products as `ieee` or `tf32`, and then leave torch's switches as they were.
 
     Only `fp32_precision` is touched: it is what the kernels read, and reading `allow_tf32` can raise.
@@ -16,9 +16,12 @@ def fp32_precision(wanted: str) -> Iterator[None]:
     holds a value of its own, which can be put back exactly.
     """
     backends: Any = torch.backends
-    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    parents, kernels = [backends], [backends.mkldnn.conv, backends.mkldnn.matmul]
+    if device.type == "cuda":
+        parents, kernels = [backends, backends.cudnn], [backends.cudnn.conv, backends.cuda.matmul]
+    needless = all(switch.fp32_precision.replace("none", "ieee") == wanted for switch in kernels)
     with ExitStack() as restore:
-        for switch in (backends, cudnn, cudnn.conv, backends.cuda.matmul, mkldnn.conv, mkldnn.matmul):
+        for switch in () if needless else (*parents, *kernels):
             if (before := switch.fp32_precision) != wanted:
                 switch.fp32_precision = wanted
                 restore.callback(setattr, switch, "fp32_precision", before)

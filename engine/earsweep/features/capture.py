@@ -108,7 +108,7 @@ class NetworkSource:
             self._forward(images, layers, len(rows), start, sink)
 
     def _forward(self, images: Tensor, layers: Sequence[Layer], count: int, start: int, sink: Sink) -> None:
-        with fp32_precision(self._fp32_precision):
+        with fp32_precision(self._fp32_precision, self._device):
             self.capture.forward(layers, images, lambda layer, found: sink(layer, start, found[:count]))
 
 

@@ -25,6 +25,7 @@ from earsweep.jobs.aligning import OWN_MASKS, PART, Aligner, Part, warn_of
 from earsweep.jobs.results import EmbedResult
 from earsweep.jobs.settings.encoding import EmbedSettings
 from earsweep.jobs.workers import cluster
+from earsweep.scoring.comparator import MAX_NARROW
 from earsweep.store.atomic import replacing, require_absent
 from earsweep.store.fingerprint import fingerprint
 from earsweep.store.folder import OutputFolder
@@ -62,6 +63,15 @@ def _stored(templates: torch.Tensor, dtype: str, scale: float) -> np.ndarray:
         raise EarsweepError("The encoder gives NaN or infinite values. Check its model.")
     values = (templates * scale).round().clamp(-127, 127) if dtype == "int8" else templates
     return values.numpy().astype(DTYPES[dtype])
+
+
+def _warn_of_rounding(encoder: Encoder, dtype: str) -> None:
+    """An encoder from `fit --from` gives a sweep's own templates, whose scores may all lie near 1."""
+    heads = encoder.graph.heads if encoder.graph.projection is None else []
+    if dtype != "fp32" and any(head.width <= MAX_NARROW and not head.described["centred"] for head in heads):
+        log.warning(
+            "These templates are narrow and not centred, so %s can spoil them. Use --dtype fp32.", dtype
+        )
 
 
 class Embedding:
@@ -143,6 +153,7 @@ def embed(settings: EmbedSettings, progress: Progress) -> EmbedResult:
                 if (earlier := read_templates(out)).about.get("made") == made:
                     return _result(out, earlier, len(earlier.paths), watch)
         require_absent(out, settings.overwrite)
+        _warn_of_rounding(job.encoder, settings.dtype)
 
         with job.unfinished.claim(job.identity, settings.overwrite):
             step = PART[device.type]

@@ -47,7 +47,7 @@ class Feeder:
 
     def _laid_out_like(self, batch: Tensor) -> Tensor:
         """[N, *shape] in the buffer, with a batch's order of axes in memory, so that no copy transposes."""
-        image = torch.empty_like(batch[0], device="meta")
+        image = torch.empty_like(batch[0])
         flat = self._buffer[: len(self._population) * image.nbytes].view(batch.dtype)
         return flat.as_strided((len(self._population), *image.shape), (image.numel(), *image.stride()))
 

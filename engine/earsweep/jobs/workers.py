@@ -14,7 +14,7 @@ from unittest.mock import patch
 import torch
 from threadpoolctl import threadpool_limits
 
-from earsweep.core.device import using
+from earsweep.core.device import release_cached_memory, using
 from earsweep.core.errors import EarsweepError, explained_os_errors, first_line, missing_extra
 from earsweep.core.memory import keep_freed_memory
 from earsweep.jobs.settings.shared import ClusterSettings
@@ -125,6 +125,7 @@ def cluster(settings: ClusterSettings, needed: bool = True) -> Iterator[Workers 
     except ModuleNotFoundError as error:
         raise missing_extra("Dask", "dask") from error
 
+    release_cached_memory()  # such as screening's, which a worker on this GPU could not use
     with ExitStack() as stack:
         # Dask sets OMP_NUM_THREADS=1 here for its workers. The caller's later children must not inherit it.
         stack.enter_context(patch.dict(os.environ))

@@ -91,9 +91,11 @@ class Trainer:
     def _step(self, batch: Tensor, sampled: Tensor) -> Tensor:
         group, device = self._group, self._device
         own = batch.tensor_split(group.size)[group.rank]
-        images = self._network.normalise(self._augment(to_device(self._pixels[own], device)))
+        images = self._network.normalise(
+            self._augment(to_device(self._pixels[to_device(own, self._pixels.device)], device))
+        )
         with torch.autocast(device.type, torch.float16, enabled=self._half):
-            loss = self._model(images, self._labels[own].to(device), sampled.to(device)) * (
+            loss = self._model(images, to_device(self._labels[own], device), to_device(sampled, device)) * (
                 len(own) / len(batch)
             )
         self._optimiser.zero_grad()
