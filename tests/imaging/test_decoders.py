@@ -166,11 +166,14 @@ def test_auto_takes_dali_only_if_it_agrees_with_pillow(monkeypatch, ears, caplog
     assert ("Decoding with Pillow" in caplog.text) == (chosen == "pillow")
 
 
-def test_without_dali_auto_falls_back_and_an_explicit_choice_fails(monkeypatch, caplog):
+@pytest.mark.parametrize(("cuda", "extra"), [("13.0", "dali"), ("12.8", "gpu-cu12")])
+def test_without_dali_auto_falls_back_and_an_explicit_choice_fails(monkeypatch, caplog, cuda, extra):
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr("earsweep.core.driver.find_driver", lambda: None)
     monkeypatch.setitem(sys.modules, "earsweep.imaging.dali", None)
     assert pixels.choose_decoder("auto", SIZE, torch.device("cuda:0"), []).name == "pillow"
     assert "DALI is not installed" in caplog.text
-    with pytest.raises(EarsweepError, match=r"pip install '\.\[dali\]'"):
+    with pytest.raises(EarsweepError, match=rf"pip install '\.\[{extra}\]'"):
         pixels.choose_decoder("dali", SIZE, CPU, [])
 
 

@@ -60,10 +60,12 @@ def test_a_sample_has_several_images_of_many_subjects():
 
 
 @pytest.mark.parametrize("model", ["test_resnet", "test_vit", "test_convnext"])
-def test_passes_that_start_from_a_kept_block_give_the_same_figures(ears, tmp_path, monkeypatch, model):
+def test_passes_that_start_from_a_kept_block_give_the_same_figures(
+    ears, tmp_path, monkeypatch, device, model
+):
     torch.manual_seed(0)
     module = timm.create_model(model, **{"img_size": 32} if "vit" in model else {})
-    job = {"model": module, "size": 32, "norms": "whole", "centre": True, "device": "cpu"}
+    job = {"model": module, "size": 32, "norms": "whole", "centre": True, "device": device}
     resumed = count_calls(monkeypatch, NetworkSource, "resume")
     whole = earsweep.sweep(ears, out=tmp_path / "whole", **job)
     assert not resumed

@@ -36,6 +36,11 @@ def fitting_extra(driver: Driver | None, torch_cuda: str | None) -> str | None:
     return EXTRAS.get(min([*versions, max(EXTRAS)]))
 
 
+def dali_extra(torch_cuda: str | None) -> str:
+    """The extra `dali` has the wheel for CUDA 13, which a CUDA 12 driver cannot run."""
+    return EXTRAS[12] if fitting_extra(find_driver(), torch_cuda) == EXTRAS[12] else "dali"
+
+
 def advice(driver: Driver | None, torch_cuda: str | None) -> str:
     """One line for `doctor`: the versions, and what to install."""
     found = f"{driver.version}, up to CUDA {driver.cuda}" if driver else "no NVIDIA driver found"

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from earsweep.core.device import free_memory, to_device
+from earsweep.core.driver import dali_extra
 from earsweep.core.errors import EarsweepError, first_line, missing_extra
 from earsweep.core.memory import format_bytes
 from earsweep.core.progress import Progress
@@ -49,7 +50,7 @@ def dali_decoder(size: int, device: torch.device) -> "DaliDecoder":
 
         return DaliDecoder(size, device)
     except ModuleNotFoundError as error:
-        raise missing_extra("DALI", "dali") from error
+        raise missing_extra("DALI", dali_extra(torch.version.cuda)) from error
     except (ImportError, RuntimeError) as error:
         raise EarsweepError(f"DALI does not start ({first_line(error)}). Use --decoder pillow.") from error
 

@@ -11,7 +11,7 @@ import torch
 
 from earsweep.alignment import warp
 from earsweep.core.device import hardware, using
-from earsweep.core.driver import advice, find_driver, fitting_extra
+from earsweep.core.driver import advice, dali_extra, find_driver, fitting_extra
 from earsweep.core.errors import first_line
 from earsweep.core.progress import Progress
 from earsweep.core.version import versions
@@ -80,7 +80,7 @@ def doctor(settings: DoctorSettings, progress: Progress) -> Diagnosis:
                 _measure("dali", partial(_dali_error, device), MOST_DISAGREEMENT, "Pillow, in grey levels")
             )
         else:
-            checks.append(_absent("dali", "gpu-cu12" if gpu_extra == "gpu-cu12" else "dali"))
+            checks.append(_absent("dali", dali_extra(torch.version.cuda)))
         checks.append(_measure("zarr", _store_error, 0, "what was written"))
         for library, use, extra in (
             ("transformers", "hf: models and SAM", "hf"),
