@@ -5,11 +5,13 @@ from itertools import combinations
 import numpy as np
 import pytest
 import torch
+from joblib.externals.loky import get_reusable_executor
 from PIL import Image
 from scipy.spatial import ConvexHull
 
 import earsweep
 from earsweep import EarsweepError
+from earsweep.alignment import geometry, outlines
 from earsweep.alignment.geometry import ellipse, fan
 from earsweep.alignment.landmarks import read_landmarks
 from earsweep.imaging.image import UnusableImage
@@ -267,3 +269,30 @@ def test_two_images_that_would_share_a_canvas_are_refused(own_ears, tmp_path):
     save(own_ears / "001" / "1.png", coordinates())
     with pytest.raises(EarsweepError, match=r"would share 001/1\.png"):
         earsweep.warp(own_ears, align="resize", out=tmp_path / "out")
+
+
+def test_processes_give_the_canvases_and_the_faults_that_one_process_gives(own_ears, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for number, file in enumerate(sorted(own_ears.glob("*/*"))):
+        mask = oval(*Image.open(file).size, turn=number / 10) & (number != 3)
+        save(tmp_path / "masks" / file.relative_to(own_ears).with_suffix(".png"), mask)
+    (tmp_path / "masks/002/2.png").write_text("?")
+    monkeypatch.setattr(outlines, "BATCH", 5)
+    alone = earsweep.warp("ears", masks="masks", out="alone")
+
+    monkeypatch.setattr(outlines, "MIN_IMAGES_FOR_PROCESSES", 12)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(outlines.Maps, "make", None)  # in this process
+    spread = earsweep.warp("ears", masks="masks", out="spread")
+    get_reusable_executor().shutdown()
+    assert (spread.skipped, spread.fallbacks) == (alone.skipped, alone.fallbacks)
+    assert len(alone.skipped) == len(alone.fallbacks) == 1
+    np.testing.assert_array_equal(*(np.load(each.out / "fans.npz")["fan"] for each in (spread, alone)))
+    np.testing.assert_array_equal(load(spread.out / "004/3.png"), load(alone.out / "004/3.png"))
+
+
+def test_fans_of_a_batch_are_those_of_each_hull_alone():
+    regions = [oval(turn=turn, radii=(0.05 + turn / 9, 0.4)) for turn in (0, 0.7, 1.6, 2.9)]
+    regions.append(np.ones((9, 9), bool))  # a hull of four vertices
+    together = geometry.fans([geometry.hull(region) for region in regions])
+    np.testing.assert_array_equal(together, [geometry.fan(region) for region in regions])

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from earsweep.alignment import orient
 from earsweep.alignment.eye import eye_box
-from earsweep.alignment.geometry import fans, hull
 from earsweep.alignment.landmarks import predict_landmarks
 from earsweep.alignment.maps import Maps
 from earsweep.alignment.orient import Orienter
+from earsweep.alignment.outlines import outlines
 from earsweep.alignment.user_model import UserModel
 from earsweep.alignment.warp import choose_warp
 from earsweep.core.device import to_device
@@ -132,37 +132,31 @@ def _apply_maps(plain: Pixels, maps: Maps, as_fan: bool, size: int, reader: Read
     shown = set(spread(len(samples), EXAMPLES))
     unusable: dict[int, str] = {}
     fallbacks: list[tuple[str, str]] = []
-    outlines, stages, filled = [], [], 0
-
-    def shape(row: int) -> tuple[np.ndarray, np.ndarray, list[str]]:
-        region, notes = maps.make(samples.paths[row], samples.files[row], side)
-        region = region[:, ::-1] if samples.paths[row] in flipped else region
-        return region, hull(region), notes
+    shapes, stages, filled = [], [], 0
 
     with reader.progress.task("Aligning", len(samples)) as advance:
-        for start in range(0, len(samples), BATCH):
-            batch = range(start, min(start + BATCH, len(samples)))
-            if found := each_usable(shape, batch, unusable):
-                rows, (regions, hulls, notes) = np.array(list(found)), zip(*found.values(), strict=True)
+        for batch in outlines(samples, maps, flipped, side, as_fan):
+            unusable |= batch.unusable
+            if len(rows := batch.rows):
                 images = to_device(plain.values[to_device(rows, plain.values.device)], device)
-                if as_fan:
-                    points[rows] = fans(hulls)
-                    results = choose_warp(device)(images, to_device(points[rows], device))
+                if batch.fans is not None:
+                    points[rows] = batch.fans
+                    results = choose_warp(device)(images, to_device(batch.fans, device))
                 else:
-                    results = images * to_device(np.stack(regions), device)[..., None]
+                    results = images * to_device(np.stack(batch.regions), device)[..., None]
                 out[filled : filled + len(rows)] = _resized(results, size)
                 filled += len(rows)
-                fallbacks += [
-                    (samples.paths[row], "; ".join(own)) for row, own in zip(rows, notes, strict=True) if own
-                ]
-                for index in (index for index, row in enumerate(rows) if row in shown):
-                    outlines.append((regions[index], points[rows[index]] if as_fan else None))
-                    stages.append(torch.stack([images[index], results[index]]))
-            advance(len(batch))
+                for index, (row, notes) in enumerate(zip(rows.tolist(), batch.notes, strict=True)):
+                    if notes:
+                        fallbacks.append((samples.paths[row], "; ".join(notes)))
+                    if row in shown:
+                        shapes.append((batch.regions[index], points[row] if as_fan else None))
+                        stages.append(torch.stack([images[index], results[index]]))
+            advance(len(rows) + len(batch.unusable))
 
     pictures = torch.stack(stages).cpu().numpy() if stages else ()
     examples = [
-        Example(image, *outline, result) for (image, result), outline in zip(pictures, outlines, strict=True)
+        Example(image, *shape, result) for (image, result), shape in zip(pictures, shapes, strict=True)
     ]
     usable = require_usable(samples, unusable, reader.strict)
     kept = np.delete(points, list(unusable), 0) if as_fan else None

@@ -1,0 +1,80 @@
+"""Masks and landmarks -> each image's map and fan, a batch at a time.
+
+An ear's mask is so small that opening it is mostly Python, which threads cannot share. So a large job gives
+its batches to processes.
+"""
+
+import multiprocessing
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from joblib import Parallel, delayed
+
+from earsweep.alignment.geometry import fans, hull
+from earsweep.alignment.maps import Maps
+from earsweep.data.samples import Samples
+from earsweep.imaging.decoder import BATCH, each_usable
+
+MIN_IMAGES_FOR_PROCESSES = 8192  # of a job; fewer are done before the processes have imported torch
+MAX_PROCESSES = 8
+
+
+@dataclass(frozen=True)
+class Outlines:
+    """Of one batch. All but `unusable` hold its usable rows."""
+
+    rows: np.ndarray
+    regions: list[np.ndarray]  # [S, S] bool, mirrored where the image is
+    fans: np.ndarray | None  # [B, 17, 2]
+    notes: list[list[str]]  # on fallbacks
+    unusable: dict[int, str]
+
+
+def _outline(maps: Maps, images: Mapping[int, tuple[str, Path, bool]], side: int, as_fan: bool) -> Outlines:
+    """`images` has each row's path, its file, and whether it is mirrored."""
+    if multiprocessing.parent_process():  # OpenCV's own threads would compete with the other processes
+        cv2.setNumThreads(1)
+
+    def make(row: int) -> tuple[np.ndarray, list[str]]:
+        path, file, mirrored = images[row]
+        region, notes = maps.make(path, file, side)
+        return region[:, ::-1] if mirrored else region, notes
+
+    unusable: dict[int, str] = {}
+    found = each_usable(make, list(images), unusable)
+    regions = [region for region, _ in found.values()]
+    points = fans([hull(region) for region in regions]) if as_fan and found else None
+    return Outlines(np.array(list(found)), regions, points, [notes for _, notes in found.values()], unusable)
+
+
+def outlines(
+    samples: Samples, maps: Maps, mirrored: Container[str], side: int, as_fan: bool
+) -> Iterator[Outlines]:
+    """In the samples' order. Later batches are worked on while the caller uses one."""
+
+    def task(rows: range) -> Any:
+        # Files are named in full, since a process may have started in another working directory.
+        images = {
+            row: (samples.paths[row], samples.files[row].absolute(), samples.paths[row] in mirrored)
+            for row in rows
+        }
+
+        def own(sources: Mapping[str, Any]) -> dict[str, Any]:
+            found = {path: sources[path] for path, _, _ in images.values() if path in sources}
+            return {path: each.absolute() if isinstance(each, Path) else each for path, each in found.items()}
+
+        own_maps = replace(maps, masks=own(maps.masks), landmarks=own(maps.landmarks))
+        return delayed(_outline)(own_maps, images, side, as_fan)
+
+    job = max(len(maps.masks), len(maps.landmarks))  # its images, of which the samples may be one part
+    alone = (
+        job < MIN_IMAGES_FOR_PROCESSES or multiprocessing.current_process().daemon
+    )  # as Dask's workers are
+    pool = Parallel(1 if alone else min(torch.get_num_threads(), MAX_PROCESSES), return_as="generator")
+    everyone = range(len(samples))
+    return pool(task(everyone[start : start + BATCH]) for start in everyone[::BATCH])
