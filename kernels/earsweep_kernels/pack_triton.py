@@ -26,8 +26,9 @@ def _squares(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _store_lengths(at: tl.tensor, squares: tl.tensor, inside: tl.tensor) -> None:
-    tl.store(at, tl.sqrt(squares).to(tl.float32)[:, None], inside)
+def _store_lengths(at: tl.tensor, squares: tl.tensor, root: tl.tensor, inside: tl.tensor) -> None:
+    inverse = 1.0 / root  # another fp64 root would spill registers
+    tl.store(at, tl.where(squares[:, None] == 0, 0.0, inverse * inverse), inside)
 
 
 @triton.jit
@@ -57,9 +58,9 @@ def _pack_kernel(
         inside = (slices < count) & (values < length)
         block = tl.load(source + values * value_stride, inside, other=0.0).to(tl.float32)
         total = _squares(block)
-        if LENGTHS:
-            _store_lengths(lengths + image * count + slices, total, slices < count)
         root = _root_scale(total)
+        if LENGTHS:
+            _store_lengths(lengths + image * count + slices, total, root, slices < count)
         tl.store(out + values, (block * root * root).to(out.dtype.element_ty), inside)
     else:
         # `while`, because Triton 3.6's interpreter fails on a run-time `range` bound.
@@ -69,9 +70,9 @@ def _pack_kernel(
             inside = (slices < count) & (start + values < length)
             total += _squares(tl.load(source + (start + values) * value_stride, inside, other=0.0))
             start += VALUES
-        if LENGTHS:
-            _store_lengths(lengths + image * count + slices, total, slices < count)
         root = _root_scale(total)
+        if LENGTHS:
+            _store_lengths(lengths + image * count + slices, total, root, slices < count)
         start = 0
         while start < length:
             inside = (slices < count) & (start + values < length)

@@ -3,7 +3,7 @@
 import ctypes
 import threading
 from contextlib import contextmanager
-from functools import wraps
+from functools import cache, wraps
 from importlib import import_module
 from importlib.util import find_spec
 from math import prod
@@ -79,6 +79,7 @@ def _call_inside_kernel(function, *args, **kwargs):
         scope.restore()
 
 
+@cache  # earsweep remembers the ops that it has chosen
 def _or_twin(op, twin):
     @wraps(op)
     def run(*args, **kwargs):
