@@ -72,9 +72,8 @@ def outlines(
         return delayed(_outline)(own_maps, images, side, as_fan)
 
     job = max(len(maps.masks), len(maps.landmarks))  # its images, of which the samples may be one part
-    alone = (
-        job < MIN_IMAGES_FOR_PROCESSES or multiprocessing.current_process().daemon
-    )  # as Dask's workers are
+    may_start = not multiprocessing.current_process().daemon  # Dask's workers are daemons
+    alone = job < MIN_IMAGES_FOR_PROCESSES or not may_start
     pool = Parallel(1 if alone else min(torch.get_num_threads(), MAX_PROCESSES), return_as="generator")
     everyone = range(len(samples))
     return pool(task(everyone[start : start + BATCH]) for start in everyone[::BATCH])

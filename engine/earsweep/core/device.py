@@ -142,13 +142,8 @@ def free_memory(device: torch.device) -> int:
 
 def default_budget(device: torch.device, reserved: int = 0) -> int:
     """A share of what is free once `reserved` bytes are set aside."""
-    return max(
-        0,
-        int(
-            (free_memory(device) - reserved)
-            * (GPU_BUDGET_SHARE if device.type == "cuda" else HOST_BUDGET_SHARE)
-        ),
-    )
+    share = GPU_BUDGET_SHARE if device.type == "cuda" else HOST_BUDGET_SHARE
+    return max(0, int((free_memory(device) - reserved) * share))
 
 
 def peak_memory(device: torch.device) -> dict[str, int]:

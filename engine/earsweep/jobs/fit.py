@@ -59,11 +59,8 @@ class _Features:
                 self.skipped += part.samples.skipped
                 self.fallbacks += part.fallbacks
                 if part.pixels:
-                    if (
-                        not (values := in_batches(graph, gather, part.pixels, self._device).cpu())
-                        .isfinite()
-                        .all()
-                    ):
+                    values = in_batches(graph, gather, part.pixels, self._device).cpu()
+                    if not values.isfinite().all():
                         raise EarsweepError(
                             "A chosen layer holds NaN or infinite values. Choose other --layers."
                         )

@@ -100,11 +100,12 @@ def plan_sweep(
     """
     singles: list[Chain] = [(item,) for item in items]
 
-    def plain_plan(budget: int) -> Plan | None:
+    def plain_plan(budget: int) -> tuple[Plan, Room] | None:
         frame = _frame(protocol, largest, budget, backend, len(items))
-        return _filled(*frame, protocol, singles, {}) if frame else None
+        plan = frame and _filled(*frame, protocol, singles, {})
+        return (plan, frame[1]) if frame and plan else None
 
-    if (plan := plain_plan(budget)) is None:
+    if (fitted := plain_plan(budget)) is None:
         enough = max(budget, 10**6)
         while plain_plan(enough) is None:
             enough = int(enough * 1.5)
@@ -112,16 +113,16 @@ def plan_sweep(
             f"A memory budget of {format_bytes(budget)} cannot hold the tallies of "
             f"{protocol.count(True):,} genuine pairs. Use --memory {-(-enough // 10**6)}MB or more."
         )
+    plan, room = fitted
     if plan.passes < 2:
         return plan
-    frame, images = _frame(protocol, largest, budget, backend, len(items)), len(protocol.order)
-    assert frame
+    images = len(protocol.order)
     sizes = blocks() if images == len(protocol.population) else {}
     choices = product(
         (singles, derived_chains(items, parents or {})),
         (_shrinking_blocks(sizes, most) for most in sorted({0, *sizes.values()})),
     )
-    plans = (_filled(*frame, protocol, chains, starts) for chains, starts in choices)
+    plans = (_filled(plan, room, protocol, chains, starts) for chains, starts in choices)
     return min(filter(None, plans), key=lambda one: _cost(one, images))
 
 
@@ -142,8 +143,9 @@ def _cost(plan: Plan, images: int) -> int:
 
 
 def _filled(
-    empty: Plan, room: Room, protocol: Protocol, chains: Sequence[Chain], starts: Mapping[Layer, int]
+    plan: Plan, room: Room, protocol: Protocol, chains: Sequence[Chain], starts: Mapping[Layer, int]
 ) -> Plan | None:
+    """The plan with these chains as its steps, or None if they do not fit."""
     if (steps := room.steps(chains, starts)) is None:
         return None
     if any(chain[0].comparator.centred for chain in chains):
@@ -152,7 +154,7 @@ def _filled(
             s if s.images == everyone and s.columns is None else replace(s, mean_images=everyone)
             for s in steps
         ]
-    return replace(empty, steps=steps)
+    return replace(plan, steps=steps)
 
 
 def _frame(

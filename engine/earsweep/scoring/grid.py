@@ -8,10 +8,8 @@ from itertools import pairwise
 import numpy as np
 
 ALIGN = 8  # tensor cores want sides and strides that are multiples of this
-GEMM_TILE = (
-    128,
-    256,
-)  # the scores that one multiprocessor computes at a time, in cuBLAS's large fp16 kernels
+# The scores that one multiprocessor computes at a time, in cuBLAS's large fp16 kernels.
+GEMM_TILE = (128, 256)
 
 
 def aligned(count: int) -> int:
