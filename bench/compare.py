@@ -21,7 +21,7 @@ LAYERS = [
     for block in ("layer3.0", "layer3.1", "layer4.0", "layer4.1")
     for part in ("conv1", "bn1", "act1", "conv2", "bn2", "add", "act2")
 ]
-MOST_DIFFERENCE = 0.002
+MAX_DIFFERENCE = 0.002
 
 
 def timed(*arguments: object) -> tuple[float, Any]:
@@ -64,7 +64,7 @@ def main() -> None:
             summary | {key: record[key] for key in ("images", "backends", "hardware", "versions")}, indent=1
         )
     )
-    sys.exit(difference > MOST_DIFFERENCE)
+    sys.exit(difference > MAX_DIFFERENCE)
 
 
 if __name__ == "__main__":

@@ -13,17 +13,17 @@ import torch
 
 from earsweep.core.device import GPU_BUDGET_SHARE
 from earsweep.data.protocols import AllPairs
-from earsweep.evaluation.figures import COARSE_HULL
+from earsweep.evaluation.metrics import COARSE_HULL
 from earsweep.features.capture import DTYPES, TracedNetwork
 from earsweep.features.layer import Layer
 from earsweep.imaging.decoder import BATCH
 from earsweep.imaging.pixels import pixel_bytes
-from earsweep.jobs.plan import Pass, Plan, plan_sweep
-from earsweep.jobs.steps import Item
 from earsweep.scoring.backend import Backend
 from earsweep.scoring.comparator import template_dtype
 from earsweep.scoring.cosine import Cosine
 from earsweep.scoring.grid import GEMM_TILE, waves
+from earsweep.sweeping.plan import Pass, Plan, plan_passes
+from earsweep.sweeping.steps import Item
 from earsweep_kernels.product import FP32_INNER_BLOCK, INNER_BLOCK
 
 FREE_MEMORY = 84 * 10**9  # of an "80 GB" card, which has 85.5e9 bytes
@@ -75,7 +75,7 @@ def modelled(
     protocol, images, itemsize = AllPairs(subjects), len(subjects), DTYPES[precision].itemsize
     backend = replace(Backend(torch.device("cuda:0"), torch.float16), sort=sort_cupy)
     layers = [layer for layer in model.layers if layer.listed]
-    plan = plan_sweep(
+    plan = plan_passes(
         [Item(layer, Cosine.of(layer, "channel")) for layer in layers],
         protocol,
         model.largest,

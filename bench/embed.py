@@ -19,9 +19,9 @@ import earsweep
 from earsweep.core.progress import Progress
 from earsweep.core.timing import best_seconds
 from earsweep.data.reading import read_samples
-from earsweep.data.samples import spread
+from earsweep.data.samples import evenly_spaced
 from earsweep.encoder.folder import EncoderFolder
-from earsweep.features.tapped import Tapped
+from earsweep.features.truncated import TruncatedModel
 from earsweep.imaging.pixels import Reader
 
 CPU = torch.device("cpu")
@@ -32,7 +32,7 @@ class Reached(Exception):
     pass
 
 
-def bare_seconds(tapped: Tapped) -> float:
+def bare_seconds(truncated: TruncatedModel) -> float:
     """Per image."""
 
     def stop(*_: object) -> None:
@@ -41,11 +41,11 @@ def bare_seconds(tapped: Tapped) -> float:
     def run(batch: int) -> None:
         for part in images.split(batch):
             with suppress(Reached):
-                tapped.module(part)
+                truncated.module(part)
 
-    size, deepest = tapped.model.size, max(tapped.layers, key=lambda layer: layer.tensor)
+    size, deepest = truncated.model.size, max(truncated.layers, key=lambda layer: layer.tensor)
     images = torch.randn(SAMPLE, 3, size, size).contiguous(memory_format=torch.channels_last)
-    site = tapped.module.get_submodule(tapped.model.trace.taps[deepest.name].site.path)
+    site = truncated.module.get_submodule(truncated.model.trace.locations[deepest.name].site.path)
     with site.register_forward_hook(stop), torch.inference_mode():
         return min(best_seconds(lambda batch=batch: run(batch), CPU) for batch in (8, 32)) / SAMPLE
 
@@ -56,8 +56,10 @@ def main() -> None:
     parser.add_argument("encoder", type=Path)
     args = parser.parse_args()
     graph = EncoderFolder(args.encoder).load().graph
-    bare = sum(bare_seconds(branch.tapped) for branch in graph.branches)
-    bare += 2 * bare_seconds(graph.orienter.tapped) if graph.orienter else 0  # the image and its mirror image
+    bare = sum(bare_seconds(branch.truncated) for branch in graph.branches)
+    bare += (
+        2 * bare_seconds(graph.orienter.truncated) if graph.orienter else 0
+    )  # the image and its mirror image
 
     with tempfile.TemporaryDirectory() as scratch:
         job = {"encoder": args.encoder, "device": "cpu"}
@@ -76,7 +78,7 @@ def main() -> None:
         same = float((paths[index.search(templates, 5)[1]] == ours).all(1).mean())
 
         session = onnxruntime.InferenceSession(earsweep.export(args.encoder, out=Path(scratch, "e.onnx")).out)
-        rows = spread(len(paths), 512)
+        rows = evenly_spaced(len(paths), 512)
         pixels = Reader("pillow", CPU, True, Progress()).decode(
             read_samples(args.data).take(rows), graph.sizes[0]
         )[1]

@@ -11,7 +11,7 @@ import timm
 import torch
 from torchvision.models.feature_extraction import create_feature_extractor, get_graph_node_names
 
-from earsweep.core.device import hardware, using
+from earsweep.core.device import hardware, use_device
 from earsweep.core.memory import keep_freed_memory
 from earsweep.core.timing import best_seconds
 
@@ -46,7 +46,7 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     args = parser.parse_args()
     keep_freed_memory()
-    with using(args.device) as device:
+    with use_device(args.device) as device:
         print(json.dumps({"hardware": hardware(device)}))
         dtype = torch.float16 if device.type == "cuda" else torch.float32
         images = torch.randn(args.batch, 3, args.size, args.size, dtype=dtype, device=device)

@@ -5,8 +5,8 @@ import sys
 
 import numpy as np
 
-from earsweep.evaluation.figures import all_figures
 from earsweep.evaluation.intervals import Bootstrap, with_intervals
+from earsweep.evaluation.metrics import all_metrics
 
 SETS = 200
 
@@ -28,12 +28,12 @@ def simulated_set(random: np.random.Generator, people: int, images: int) -> tupl
 def main() -> None:
     random = np.random.default_rng(0)
     a, b = templates(random, 2_000_000, 2).transpose(1, 0, 2)
-    truth, coverage = all_figures((a * b).sum(1), [(a[1:] * b[:-1]).sum(1)])[1], {}
+    truth, coverage = all_metrics((a * b).sum(1), [(a[1:] * b[:-1]).sum(1)])[1], {}
     for people, images in ((30, 8), (80, 4)):
         covered = {"eer": 0, "auc": 0}
         for _ in range(SETS):
             owners, genuine, scores = simulated_set(random, people, images)
-            curve = all_figures(scores[genuine], [scores[~genuine]])[0]
+            curve = all_metrics(scores[genuine], [scores[~genuine]])[0]
             ends = with_intervals(curve.eer, curve.auc, Bootstrap(owners, genuine)(scores))
             for name in covered:
                 covered[name] += ends[f"{name}_low"] <= truth[name] <= ends[f"{name}_high"]

@@ -23,7 +23,7 @@ from earsweep.core.memory import keep_freed_memory
 from earsweep.core.timing import Stopwatch
 
 BATCH = 32
-LEAST_SPEED_UP, MOST_EER_LOST = 2, 0.002  # of screening
+MIN_SPEED_UP, MAX_EER_LOST = 2, 0.002  # of screening
 
 
 @torch.inference_mode()
@@ -85,7 +85,7 @@ def main() -> None:
         rounds.append(found["figures"])
     medians = {name: statistics.median(one[name] for one in rounds) for name in rounds[0]}
     print(json.dumps(medians))
-    sys.exit(medians["speed_up"] < LEAST_SPEED_UP or medians["eer_lost"] > MOST_EER_LOST)
+    sys.exit(medians["speed_up"] < MIN_SPEED_UP or medians["eer_lost"] > MAX_EER_LOST)
 
 
 if __name__ == "__main__":

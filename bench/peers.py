@@ -18,11 +18,11 @@ import earsweep
 from earsweep.core.device import hardware
 from earsweep.core.memory import keep_freed_memory
 from earsweep.data.protocols import AllPairs
-from earsweep.evaluation.figures import count_scores
+from earsweep.evaluation.metrics import count_scores
 from earsweep.evaluation.roc import roc
 from earsweep.features.capture import TracedNetwork
 from earsweep.features.models import load_network
-from earsweep.jobs.templates import score_templates
+from earsweep.pipeline.templates import score_templates
 
 CPU = torch.device("cpu")
 Work = dict[str, Callable[[], object]]

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from earsweep.core.errors import EarsweepError, explained_os_errors
 from earsweep.core.progress import Progress
-from earsweep.jobs.settings import COMMANDS
-from earsweep.jobs.settings.base import Settings
+from earsweep.settings import COMMANDS
+from earsweep.settings.base import Settings
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -67,7 +67,7 @@ def evaluate(scores: Location | None = None, **settings: Any) -> results.Evaluat
 
 def eer(genuine: ArrayLike, impostor: ArrayLike) -> float:
     """The exact EER of similarity scores, as `evaluate` gives it, but alone and therefore much sooner."""
-    from earsweep.evaluation.crossing import checked_eer
+    from earsweep.evaluation.eer import checked_eer
 
     return checked_eer(genuine, impostor)
 
@@ -153,7 +153,7 @@ def bench(
 
 def run(config: Location, /, *, progress: Progress | None = None, **overrides: Any) -> Any:
     """Run the command that a YAML file describes. Keywords replace the file's values."""
-    from earsweep.jobs.config import read_config
+    from earsweep.jobs.run import read_config
 
     with explained_os_errors():
         command, given = read_config(Path(config))

@@ -10,7 +10,7 @@ from torch import Tensor
 from earsweep_kernels.pack import check_pack, pack_torch
 from earsweep_kernels.threads import in_threads
 
-LEAST_VALUES = 2**18  # below this, starting threads takes longer than the twin does
+MIN_VALUES = 2**18  # below this, starting threads takes longer than the twin does
 _BLOCK = 16  # slices that are turned round together: one cache line of each row
 
 
@@ -107,7 +107,7 @@ def pack_numba(slices: Tensor, out: Tensor, lengths: Tensor | None = None) -> No
     check_pack(slices, out, lengths)
     dense = slices[0].is_contiguous()
     suited = (dense or slices[0].T.is_contiguous()) and slices.dtype == out.dtype == torch.float32
-    if not suited or slices.numel() < LEAST_VALUES:
+    if not suited or slices.numel() < MIN_VALUES:
         return pack_torch(slices, out, lengths)
     lengths = torch.empty(slices.shape[:2]) if lengths is None else lengths
     _each(_dense if dense else _interleaved, slices if dense else slices.mT, out, slices.shape[1:], lengths)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from earsweep_kernels.pack import check_pack
 
-MOST_HELD = 16384  # values that one program keeps in registers
-LEAST_HELD = 2048
+MAX_HELD = 16384  # values that one program keeps in registers
+MIN_HELD = 2048
 SECTOR = 32  # bytes in one memory transaction
 
 
@@ -98,9 +98,9 @@ def blocking(length: int, interleaved: bool, itemsize: int = 4) -> Blocking:
     """Hold whole slices where they fit. Interleaved slices go in groups, so that reads use whole sectors."""
     least = SECTOR // itemsize if interleaved else 1
     values = triton.next_power_of_2(length)
-    if least * values > MOST_HELD:
-        return Blocking(least, 2 * LEAST_HELD // least, one_read=False)
-    return Blocking(min(256, max(least, LEAST_HELD // values)), values, one_read=True)
+    if least * values > MAX_HELD:
+        return Blocking(least, 2 * MIN_HELD // least, one_read=False)
+    return Blocking(min(256, max(least, MIN_HELD // values)), values, one_read=True)
 
 
 def pack_triton(

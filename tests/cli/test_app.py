@@ -4,8 +4,8 @@ from unittest.mock import ANY
 import pytest
 
 import earsweep
-from earsweep.jobs.config import read_config
-from earsweep.jobs.settings import COMMANDS
+from earsweep.jobs.run import read_config
+from earsweep.settings import COMMANDS
 from tests.support import ROOT, call, python, read_csv
 
 QUICK = ("--model", "resnet18", "--random-weights", "--size", "32", "--device", "cpu")

@@ -148,7 +148,7 @@ def test_files_beyond_the_limits_are_skipped_unread(own_ears, job, decoder):
         pytest.importorskip("nvidia.dali")
     (own_ears / "001/giant.png").write_bytes(giant_png())
     with (own_ears / "001/long.jpg").open("wb") as file:
-        file.truncate(limits.MOST_IMAGE_BYTES + 1)
+        file.truncate(limits.MAX_IMAGE_BYTES + 1)
     os.mkfifo(own_ears / "001/pipe.jpg")
     reasons = [reason for _, reason in earsweep.sweep(own_ears, **job | {"decoder": decoder}).skipped]
     assert reasons == [
@@ -160,9 +160,9 @@ def test_files_beyond_the_limits_are_skipped_unread(own_ears, job, decoder):
 
 def test_counts_and_text_beyond_the_limits_are_refused(own_ears, tmp_path, monkeypatch):
     with (tmp_path / "long.csv").open("wb") as file:
-        file.truncate(limits.MOST_TABLE_BYTES + 1)
+        file.truncate(limits.MAX_TABLE_BYTES + 1)
     (tmp_path / "deep.yaml").write_text("a: &a [x, x]\nlayers: [*a, *a]\n")
-    monkeypatch.setattr(limits, "MOST_IMAGES", 11)
+    monkeypatch.setattr(limits, "MAX_IMAGES", 11)
     for arguments, cause in (
         (("inspect", own_ears), "limit of 11 images"),
         (("inspect", tmp_path / "long.csv"), "limit of 4.0 GB"),

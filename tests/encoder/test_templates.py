@@ -7,8 +7,9 @@ from PIL import Image, ImageOps
 
 import earsweep
 from earsweep import EarsweepError
-from earsweep.features.blueprints import build, inert_config
-from earsweep.jobs import aligning, embed, match
+from earsweep.features.blueprints import build, safe_config
+from earsweep.jobs import embed, match
+from earsweep.pipeline import preprocess
 from earsweep.store.templates import read_templates
 from tests.support import SMALL_FIT, call, read_csv
 
@@ -47,7 +48,7 @@ def test_a_template_depends_on_its_image_alone_and_skips_shift_nothing(
         shutil.copy(ears / source, flat / f"{name}.jpg")
     for name in "acd":
         (flat / f"{name}.jpg").write_text("?")
-    monkeypatch.setitem(aligning.PART, device.type, 2)  # c and d make a part with nothing usable
+    monkeypatch.setitem(preprocess.PART, device.type, 2)  # c and d make a part with nothing usable
     few, one = (
         np.load(make(f"{n}.npz", data, dtype="fp32", device=device))
         for n, data in enumerate((flat, flat / "f.jpg"))
@@ -61,7 +62,7 @@ def test_a_template_depends_on_its_image_alone_and_skips_shift_nothing(
 
 
 def test_embedding_resumes_and_never_replaces_other_work(make, encoder, ears, tmp_path, monkeypatch):
-    monkeypatch.setitem(aligning.PART, "cpu", 16)
+    monkeypatch.setitem(preprocess.PART, "cpu", 16)
     job, real = {"encoder": encoder, "out": tmp_path / "t.npz", "device": "cpu"}, embed.Embedding._decoded
 
     def stopped(self, rows, progress):
@@ -148,7 +149,7 @@ def test_a_changed_encoder_is_refused_and_names_no_code(make, encoder, tmp_path)
         make("t.npz", encoder=copy)
     with pytest.raises(LookupError):
         build({"library": "timm", "name": "local-dir:resnet18"})
-    assert inert_config({"a": 1, "auto_map": 2, "inner": {"_attn_implementation": 3}}) == {
+    assert safe_config({"a": 1, "auto_map": 2, "inner": {"_attn_implementation": 3}}) == {
         "a": 1,
         "inner": {},
     }

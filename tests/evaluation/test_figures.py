@@ -8,9 +8,9 @@ from sklearn.metrics import roc_curve
 import earsweep
 from bench.intervals import simulated_set
 from earsweep import EarsweepError
-from earsweep.evaluation import crossing
-from earsweep.evaluation.figures import all_figures
+from earsweep.evaluation import eer
 from earsweep.evaluation.intervals import Bootstrap, paired_test
+from earsweep.evaluation.metrics import all_metrics
 from earsweep.scoring import reducers
 from tests.support import REFERENCE, plain_figures
 
@@ -52,8 +52,8 @@ def test_figures_agree_with_scikit_learn(seed, tmp_path):
 
 def test_batches_of_impostors_add_up():
     genuine, scores = drawn(5)
-    whole = all_figures(scores[genuine], [scores[~genuine]])[1]
-    assert all_figures(scores[genuine], np.array_split(scores[~genuine], 7))[1] == pytest.approx(whole)
+    whole = all_metrics(scores[genuine], [scores[~genuine]])[1]
+    assert all_metrics(scores[genuine], np.array_split(scores[~genuine], 7))[1] == pytest.approx(whole)
 
 
 @pytest.mark.parametrize(
@@ -147,13 +147,13 @@ def test_the_paired_test_tells_a_better_row_and_seldom_an_equal_one():
 @pytest.mark.parametrize("seed", range(24))
 @pytest.mark.parametrize("sample", [3, 2**17])  # three scores mislead, and all scores do not
 def test_the_eer_alone_is_exact(seed, sample, monkeypatch):
-    monkeypatch.setattr(crossing, "SAMPLE", sample)
+    monkeypatch.setattr(eer, "SAMPLE", sample)
     genuine, scores = drawn(seed)
-    assert crossing.exact_eer(scores[genuine], scores[~genuine]) == pytest.approx(
+    assert eer.exact_eer(scores[genuine], scores[~genuine]) == pytest.approx(
         plain_figures(genuine, scores)[0], abs=1e-12
     )
     with pytest.raises(FloatingPointError):
-        crossing.exact_eer(scores[genuine], np.r_[scores[~genuine], np.nan])
+        eer.exact_eer(scores[genuine], np.r_[scores[~genuine], np.nan])
 
 
 @pytest.mark.parametrize("kind", [list, np.float16, np.int32, torch.tensor, np.atleast_2d])
@@ -182,7 +182,7 @@ def test_the_eer_refuses_what_is_no_score(impostor, message):
 def test_impostors_that_are_sorted_in_parts_give_the_same_figures(monkeypatch):
     random = np.random.default_rng(0)
     genuine, impostor = random.normal(1, 1, 40).round(1), random.normal(0, 1, 5000).round(1)
-    whole = all_figures(genuine, [impostor])[1]
-    monkeypatch.setattr(reducers, "LEAST_PART", 1)
+    whole = all_metrics(genuine, [impostor])[1]
+    monkeypatch.setattr(reducers, "MIN_PART", 1)
     assert reducers.sorted_parts(len(impostor), len(genuine)) > 1
-    assert all_figures(genuine, [impostor])[1] == pytest.approx(whole, abs=1e-12)
+    assert all_metrics(genuine, [impostor])[1] == pytest.approx(whole, abs=1e-12)

@@ -6,8 +6,8 @@ import torch
 from sklearn.linear_model import LogisticRegression
 
 from earsweep.evaluation import fusion
-from earsweep.evaluation.fusion import Columns, person_folds, search, sorted_eer
-from earsweep.evaluation.nested import Folds, Space
+from earsweep.evaluation.fusion import ScoreTable, person_folds, search, sorted_eer
+from earsweep.evaluation.nested import Folds, SearchSpace
 from tests.support import plain_figures
 
 GENUINE = np.arange(1500) < 300
@@ -38,7 +38,7 @@ def test_batched_eer_is_exact_with_ties(seed, device):
 def test_the_search_finds_scikit_learns_winner_and_weights(device, monkeypatch):
     monkeypatch.setattr(fusion, "FITTED", 15)
     scores, pairs = rows(0, 12), np.array(list(combinations(range(12), 2)))
-    columns = Columns.of(scores, GENUINE, device)
+    columns = ScoreTable.of(scores, GENUINE, device)
     ranking = search(columns, pairs)
     best = ranking.order[0]
     assert ranking.fitted[best] and not ranking.fitted.all()
@@ -55,7 +55,7 @@ def test_constant_separable_and_identical_columns_fuse(device):
     sound = rows(1, 1)[0]
     scores = np.stack([sound, sound, np.full(1500, 0.3), GENUINE * 1.0, GENUINE + sound]).astype(np.float32)
     pairs = np.array([[0, 1], [0, 2], [2, 2], [3, 3], [0, 3], [2, 4]])
-    ranking = search(Columns.of(scores, GENUINE, device), pairs)
+    ranking = search(ScoreTable.of(scores, GENUINE, device), pairs)
     alone = plain_figures(GENUINE, sound)[0]
     assert np.isfinite(ranking.weights).all() and ranking.eer == pytest.approx([alone, alone, 0.5, 0, 0, 0])
 
@@ -63,13 +63,13 @@ def test_constant_separable_and_identical_columns_fuse(device):
 def test_a_folds_own_scores_do_not_touch_its_choice():
     scores, within = rows(2, 6), np.arange(1500) % 5
     space, trial_folds = (
-        Space(np.array([[0, 1], [0, 2], [1, 2]]), [np.array([3, 4, 5])]),
+        SearchSpace(np.array([[0, 1], [0, 2], [1, 2]]), [np.array([3, 4, 5])]),
         np.c_[within, within],
     )
     trial_folds[-100:, 1] = (within[-100:] + 1) % 5  # these cross
 
     def choices(scores):
-        return Folds(Columns.of(scores, GENUINE, torch.device("cpu")), trial_folds, GENUINE).choose(space)
+        return Folds(ScoreTable.of(scores, GENUINE, torch.device("cpu")), trial_folds, GENUINE).choose(space)
 
     before, spoilt = choices(scores)[0], scores.copy()
     # Permutations, so that the standardisation stays.

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from earsweep.evaluation.roc import MOST_POINTS, roc
+from earsweep.evaluation.roc import MAX_POINTS, roc
 from earsweep.scoring.reducers import Counts
 from tests.support import REFERENCE, plain_figures
 
@@ -40,7 +40,7 @@ def test_figures_equal_scikit_learns_and_every_kept_point_is_true(seed):
     expected = plain_figures(np.arange(sizes.sum()) < sizes[0], np.r_[genuine, impostor])
     assert (found.eer, found.auc) == pytest.approx(expected, abs=1e-12)
 
-    assert len(found.fmr) <= MOST_POINTS
+    assert len(found.fmr) <= MAX_POINTS
     np.testing.assert_allclose(found.fmr, (impostor >= found.thresholds[:, None]).mean(1), atol=1e-12)
     np.testing.assert_allclose(found.fnmr, (genuine < found.thresholds[:, None]).mean(1), atol=1e-12)
 

@@ -11,9 +11,9 @@ import zarr
 import earsweep
 from earsweep.core.precision import fp32_precision
 from earsweep.data import trials
-from earsweep.jobs import aligning
 from earsweep.jobs import demo as demo_job
-from earsweep.jobs.settings import COMMANDS
+from earsweep.pipeline import preprocess
+from earsweep.settings import COMMANDS
 from earsweep.store.run import RunFolder
 from tests.support import SMALL_FIT, TinyNet, figures, load, need_weights, oval, read_csv, save
 
@@ -111,7 +111,7 @@ def test_sweep_dry_run(agree, ears):
 
 def test_demo(agree, monkeypatch):
     monkeypatch.setattr(demo_job, "SUBJECTS", 3)
-    monkeypatch.setattr("earsweep.imaging.pixels.MOST_DISAGREEMENT", -1)  # so `auto` takes Pillow
+    monkeypatch.setattr("earsweep.imaging.pixels.MAX_DISAGREEMENT", -1)  # so `auto` takes Pillow
     agree(lambda **on: [row.auc for row in earsweep.demo(random_weights=True, **on).rows[:8]], 1e-3)
 
 
@@ -171,7 +171,7 @@ def test_fit(agree, ears):
 
 
 def test_embed(agree, ears, encoder, monkeypatch):
-    monkeypatch.setitem(aligning.PART, "cuda", 16)
+    monkeypatch.setitem(preprocess.PART, "cuda", 16)
     job = {"encoder": encoder, "dtype": "fp32", **PILLOW}
     agree(lambda **on: np.load(earsweep.embed(ears, **job, **on).out)["templates"], 1e-3, ".npz")
 

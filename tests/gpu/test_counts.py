@@ -11,11 +11,12 @@ from torch import nn
 
 import earsweep
 from earsweep.data.synthetic import write_ears
-from earsweep.jobs import aligning, plan
+from earsweep.pipeline import preprocess
 from earsweep.scoring.backend import choose_backend
 from earsweep.scoring.grid import cut_strips, cut_triangle, waves
 from earsweep.scoring.tiles import BlockTile
 from earsweep.store.run import RunFolder
+from earsweep.sweeping import plan
 from tests.kernels.compiling import assert_compiles_cleanly
 from tests.simulated_gpu import simulated_gpu
 from tests.support import ROOT, SMALL_FIT, TinyNet, oval, save
@@ -48,7 +49,7 @@ def test_a_row_takes_two_host_waits_however_many_tiles_it_has(gpu, job, tmp_path
 def test_hooks_are_registered_once_for_all_batches_of_a_pass(ears, job, monkeypatch):
     calls, real = [], nn.Module.register_forward_hook
     monkeypatch.setattr(nn.Module, "register_forward_hook", lambda *given: calls.append(1) or real(*given))
-    monkeypatch.setitem(plan.MOST_BATCH, "cpu", 4)
+    monkeypatch.setitem(plan.MAX_BATCH, "cpu", 4)
     for command in (earsweep.sweep, earsweep.extract):
         calls.clear()
         command(ears, **job | {"out": job["out"] / command.__name__})
@@ -57,7 +58,7 @@ def test_hooks_are_registered_once_for_all_batches_of_a_pass(ears, job, monkeypa
 
 def test_a_job_builds_one_dali_pipeline_for_all_its_sizes_and_parts(gpu, own_ears, tmp_path, monkeypatch):
     pytest.importorskip("nvidia.dali")
-    monkeypatch.setitem(aligning.PART, "cuda", 4)
+    monkeypatch.setitem(preprocess.PART, "cuda", 4)
     earsweep.fit(own_ears, device="cuda", out=tmp_path / "e", **SMALL_FIT | {"orient": "auto"})
     assert gpu.counts["DALI pipelines"] == 1
     earsweep.embed(own_ears, encoder=tmp_path / "e", device="cuda", out=tmp_path / "t.npz")

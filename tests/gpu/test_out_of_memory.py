@@ -4,10 +4,10 @@ import torch
 from PIL import Image
 
 import earsweep
-from earsweep.core.device import is_out_of_memory, shrinking
+from earsweep.core.device import is_out_of_memory, retry_on_oom
 from earsweep.imaging.image import read_image
 from earsweep.imaging.pixels import dali_decoder
-from earsweep.jobs.workers import Workers
+from earsweep.pipeline.cluster import Workers
 from earsweep.store.run import RunFolder
 from tests.simulated_gpu import environment, simulated_gpu
 from tests.support import figures
@@ -44,7 +44,7 @@ def test_every_form_is_retried_with_half_the_size(error):
             raise error
         return size
 
-    assert shrinking(work, 8, 1, "batch") == 2
+    assert retry_on_oom(work, 8, 1, "batch") == 2
 
 
 def test_other_errors_are_not_taken_for_it():
@@ -56,7 +56,7 @@ def test_cupys_pool_is_freed_before_a_retry(gpu):
     cupy_ops = pytest.importorskip("earsweep_kernels.cupy_ops")
     with simulated_gpu(memory=10_000):
         cupy_ops.sort_cupy(torch.ones(1000, device="cuda"))
-        assert len(shrinking(lambda size: torch.ones(size, device="cuda"), 4000, 1, "batch")) == 2000
+        assert len(retry_on_oom(lambda size: torch.ones(size, device="cuda"), 4000, 1, "batch")) == 2000
 
 
 def test_a_sweep_whose_budget_is_too_large_shrinks_and_keeps_its_figures(gpu, ears, job, tmp_path, caplog):

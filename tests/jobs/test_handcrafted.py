@@ -52,7 +52,7 @@ def test_sift_keeps_matches_that_move_together():
 def test_sift_scores_only_the_trial_list_of_a_large_set(ears, tmp_path, monkeypatch, caplog):
     job = {"model": "sift", "size": 96, "device": "cpu", "memory": "2MB"}
     whole = earsweep.sweep(ears, **job, out=tmp_path / "whole")
-    monkeypatch.setattr("earsweep.scoring.sift.MOST_PAIRS", 1000)
+    monkeypatch.setattr("earsweep.scoring.sift.MAX_PAIRS", 1000)
     listed = earsweep.sweep(ears, **job, out=tmp_path / "listed")
     assert whole.rows[0].exact and whole.rows[0].rank1 is not None and not whole.rows[0].flat
     assert not listed.rows[0].exact and "only the trial list" in caplog.text

@@ -9,15 +9,15 @@ from earsweep.core.timing import Stopwatch
 from earsweep.data.protocols import AllPairs, ListedPairs, first_second, numbered_pairs
 from earsweep.data.trials import trial_list
 from earsweep.features.layer import Layer
-from earsweep.jobs import passes, plan
-from earsweep.jobs.cost import Rates
-from earsweep.jobs.plan import plan_sweep
-from earsweep.jobs.steps import Item
 from earsweep.scoring.backend import choose_backend
 from earsweep.scoring.cosine import Cosine
 from earsweep.scoring.norms import NORMS
 from earsweep.scoring.ranks import rank_entries
 from earsweep.scoring.reducers import AllScores
+from earsweep.sweeping import executor, plan
+from earsweep.sweeping.cost import Rates
+from earsweep.sweeping.plan import plan_passes
+from earsweep.sweeping.steps import Item
 from tests.support import plain_figures, plain_scores
 
 CPU = choose_backend(torch.device("cpu"))
@@ -35,9 +35,13 @@ class Fixed:
 def prepare(values, protocol, budget, backend=CPU, norms=NORMS, channel_axis=0, centred=False):
     layer = Layer("layer", "", values.shape[1:], channel_axis, 0, 0, 1, True, 0)
     items = [Item(layer, Cosine.of(layer, norm, centred)) for norm in norms]
-    made, source = plan_sweep(items, protocol, layer.values, budget, backend), Fixed(values, backend.device)
+    made, source = plan_passes(items, protocol, layer.values, budget, backend), Fixed(values, backend.device)
     rates, watch = Rates.rough(backend, protocol, False), Stopwatch(backend.device)
-    return made, source, passes.Passes(made, protocol, trial_list(protocol), source, backend, watch, rates)
+    return (
+        made,
+        source,
+        executor.Executor(made, protocol, trial_list(protocol), source, backend, watch, rates),
+    )
 
 
 def people(seed, count, subjects, shape=(11, 5, 7)):
@@ -69,7 +73,7 @@ def check(run, values, protocol, tolerance=2e-6, centred=False):
         assert (scored.roc.eer, scored.roc.auc) == pytest.approx(exact, abs=1e-12)
         a, b = (scored.trial_scores[mask].astype(float) for mask in (trials.genuine, ~trials.genuine))
         d_prime = (a.mean() - b.mean()) / np.sqrt((a.var() + b.var()) / 2)
-        assert scored.figures["d_prime"] == pytest.approx(d_prime, abs=1e-4)
+        assert scored.metrics["d_prime"] == pytest.approx(d_prime, abs=1e-4)
         if isinstance(protocol, AllPairs):
             expected = plain_cmc(protocol.subjects, trials.pairs, scored.trial_scores)
             np.testing.assert_allclose(scored.cmc, expected)

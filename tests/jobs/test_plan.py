@@ -7,10 +7,10 @@ import torch
 from earsweep import EarsweepError
 from earsweep.data.protocols import AllPairs
 from earsweep.features.layer import Layer
-from earsweep.jobs.plan import plan_sweep
-from earsweep.jobs.steps import Item
 from earsweep.scoring.backend import Backend, choose_backend
 from earsweep.scoring.cosine import Cosine
+from earsweep.sweeping.plan import plan_passes
+from earsweep.sweeping.steps import Item
 
 CPU, GPU = choose_backend(torch.device("cpu")), Backend(torch.device("cuda:0"), torch.float16)
 EARVN_SIZED = AllPairs(np.arange(28412) // 173)
@@ -25,7 +25,7 @@ def items(shapes, norms=("channel", "whole", "spatial-mean")):
 @pytest.mark.parametrize("budget", [6e8, 2e9, 64e9])
 def test_every_item_is_planned_once_within_the_budget_however_large(backend, budget):
     wanted = items([(3072, 577), (768, 577), (512, 16), (1000,)])
-    plan = plan_sweep(wanted, EARVN_SIZED, 3072 * 577, int(budget), backend)
+    plan = plan_passes(wanted, EARVN_SIZED, 3072 * 577, int(budget), backend)
     assert plan.peak <= budget
     planned = [item for step in plan.steps for item in step.items]
     assert len(planned) == len(wanted) and set(planned) == set(wanted)
@@ -39,12 +39,12 @@ def test_every_item_is_planned_once_within_the_budget_however_large(backend, bud
 
 
 def test_the_pass_that_is_not_full_is_the_shallow_one():
-    plan = plan_sweep(items([(512, 16)] * 3, ["channel"]), EARVN_SIZED, 200704, 2_900_000_000, CPU)
+    plan = plan_passes(items([(512, 16)] * 3, ["channel"]), EARVN_SIZED, 200704, 2_900_000_000, CPU)
     assert [[layer.depth for layer in step.layers] for step in plan.steps] == [[0], [1, 2]]
 
 
 def test_a_budget_below_the_tallies_names_one_that_works():
     with pytest.raises(EarsweepError, match="genuine pairs") as refusal:
-        plan_sweep(items([(512, 16)]), EARVN_SIZED, 200704, 10**7, CPU)
+        plan_passes(items([(512, 16)]), EARVN_SIZED, 200704, 10**7, CPU)
     enough = int(re.search(r"--memory (\d+)MB", str(refusal.value))[1]) * 10**6
-    assert plan_sweep(items([(512, 16)]), EARVN_SIZED, 200704, enough, CPU).peak <= enough
+    assert plan_passes(items([(512, 16)]), EARVN_SIZED, 200704, enough, CPU).peak <= enough

@@ -12,9 +12,9 @@ import earsweep
 from earsweep.data.synthetic import write_ears
 from earsweep.features.capture import NetworkSource, TracedNetwork
 from earsweep.features.models import load_network
-from earsweep.jobs import passes, screen
 from earsweep.scoring import reducers, tiles
 from earsweep.store.run import RunFolder
+from earsweep.sweeping import executor, screen
 from earsweep_kernels import pack_numba
 from earsweep_kernels.pack import pack_torch
 from tests.support import figures, read_csv
@@ -86,13 +86,13 @@ class Skipping(nn.Module):
 
 
 def test_no_pass_starts_from_a_block_that_a_connection_skips():
-    found = [layer.name for layer in TracedNetwork(load_network(Skipping(), 8, False)).shortcuts]
+    found = [layer.name for layer in TracedNetwork(load_network(Skipping(), 8, False)).cache_points]
     assert found == ["blocks.0", "blocks.2", "blocks.3"]
 
 
 def test_equal_templates_are_scored_once(ears, job, monkeypatch):
     model = nn.Sequential(nn.Conv2d(3, 6, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1))
-    scored = count_calls(monkeypatch, passes, "measure")
+    scored = count_calls(monkeypatch, executor, "measure")
     rows = earsweep.sweep(ears, **job | {"model": model}, norms="whole,spatial-mean").rows
     assert (len(rows), len(scored)) == (6, 4) and rows[3].eer == rows[4].eer == rows[5].eer != rows[2].eer
 
@@ -101,13 +101,13 @@ def test_equal_templates_are_scored_once(ears, job, monkeypatch):
 def test_overlapped_tallies_give_the_same_rows(ears, job, tmp_path, monkeypatch):
     overlapped = earsweep.sweep(ears, **job | {"device": "cuda"})
     used = []
-    monkeypatch.setattr(passes, "beside", lambda work, tasks, _: used.append(1) or map(work, tasks))
+    monkeypatch.setattr(executor, "prefetch_map", lambda work, tasks, _: used.append(1) or map(work, tasks))
     assert earsweep.sweep(ears, **job | {"out": tmp_path / "plain", "device": "cuda"}).rows == overlapped.rows
     assert used
 
 
 def test_the_cpu_pack_matches_its_twin(monkeypatch):
-    monkeypatch.setattr(pack_numba, "LEAST_VALUES", 0)
+    monkeypatch.setattr(pack_numba, "MIN_VALUES", 0)
     slices = torch.randn(3, 37, 70)
     slices[:, 0], slices[0, 1, 0], slices[1, 1, 0] = 0, torch.inf, torch.nan
     slices[:, 2] *= 1e-40

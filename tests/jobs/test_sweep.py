@@ -10,9 +10,9 @@ from PIL import Image
 
 import earsweep
 from earsweep import EarsweepError
-from earsweep.jobs import passes
 from earsweep.scoring.norms import NORMS
 from earsweep.store.run import RunFolder
+from earsweep.sweeping import executor
 from tests.support import REFERENCE, TinyNet, figures, plain_figures, plain_images, plain_scores, read_csv
 
 
@@ -64,8 +64,8 @@ def test_a_shuffled_manifest_and_a_list_of_all_pairs_give_the_folders_figures(ea
 
 def test_two_names_of_one_tensor_give_two_rows_from_one_scoring(ears, job, monkeypatch):
 
-    calls, measure = [], passes.measure
-    monkeypatch.setattr(passes, "measure", lambda *given: calls.append(1) or measure(*given))
+    calls, measure = [], executor.measure
+    monkeypatch.setattr(executor, "measure", lambda *given: calls.append(1) or measure(*given))
     first, second = earsweep.sweep(ears, layers="head,head.3", norms="whole", **job).rows
     assert (first.layer, second.layer, first.eer, len(calls)) == ("head.3", "head", second.eer, 1)
 

@@ -13,7 +13,7 @@ import zarr
 
 import earsweep
 from earsweep.data.synthetic import write_ears
-from earsweep.jobs import aligning
+from earsweep.pipeline import preprocess
 from tests.support import SMALL_FIT, TinyNet, call, figures, load
 
 distributed = pytest.importorskip("distributed")
@@ -78,7 +78,7 @@ def test_extract_and_embed_use_an_existing_cluster(scheduler, job, tmp_path, mon
     ]
     np.testing.assert_allclose(*(zarr.open_array(store / "layers/add")[:] for store in stores), atol=1e-5)
 
-    monkeypatch.setitem(aligning.PART, "cpu", 100)
+    monkeypatch.setitem(preprocess.PART, "cpu", 100)
     encoder = earsweep.fit("ears", out="e", where=["subject=001", "subject=003"], **SMALL_FIT).out
     one, two = (
         np.load(earsweep.embed("ears", encoder=encoder, scheduler=on, out=f"{n}.npz").out)

@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 from skimage.feature import local_binary_pattern
 
-from earsweep.core.checked import kernel_op
+from earsweep.core.ops import kernel_op
 from earsweep.features import handcrafted
 from earsweep.features.handcrafted import block_axis, cell_axis
 from earsweep.scoring.comparator import chi_square_backend

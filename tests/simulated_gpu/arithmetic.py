@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from earsweep.features.walk import tensors_in
+from earsweep.features.forward_tracer import tensors_in
 
 CONVOLUTIONS = {"conv1d", "conv2d", "conv3d", "conv_transpose2d"}
 PRODUCTS = {"linear", "mm", "bmm", "matmul", "__matmul__", "addmm", "addmm_", "baddbmm", "einsum"}

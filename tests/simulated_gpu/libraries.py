@@ -13,7 +13,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from earsweep.features.walk import tensors_in
+from earsweep.features.forward_tracer import tensors_in
 from tests.simulated_gpu.machine import GPU, Fault, allocation_of
 
 MAX_PROGRAMS, MAX_VALUES = 16, 2**14  # of a launch for the interpreter, which takes milliseconds per step
@@ -48,12 +48,12 @@ def _launch(kernel, *args, grid, warmup, **kwargs):
     GPU.count("Triton launches")
     tags = [allocation_of(tensor) for tensor in tensors]
     GPU.launch(kernel.__name__, tags[:1], tags[1:])
-    described = tuple(_specialised(argument) for argument in args)
-    key = kernel.__name__, described, *kwargs.items()
+    config = tuple(_specialised(argument) for argument in args)
+    key = kernel.__name__, config, *kwargs.items()
     _thread.skipped |= (
         prod(grid) > MAX_PROGRAMS or tensors[0].numel() > MAX_VALUES or key in GPU.triton_launches
     )
-    GPU.triton_launches[key] = kernel, described, kwargs
+    GPU.triton_launches[key] = kernel, config, kwargs
     if not _thread.skipped:
         GPU.count("Triton launches interpreted")
         with _interpreter, torch._C.DisableTorchFunction(), np.errstate(all="ignore"):
@@ -228,16 +228,16 @@ def _dali():
 
 
 def _image_runs():
-    from earsweep.features.walk import Walk
+    from earsweep.features.forward_tracer import ForwardTracer
 
-    run = Walk.run
+    run = ForwardTracer.run
 
     def counted(walk, images, arguments):
         if images.is_cuda:
             GPU.count("image runs", len(images))
         return run(walk, images, arguments)
 
-    yield patch.object(Walk, "run", counted)
+    yield patch.object(ForwardTracer, "run", counted)
 
 
 def stand_ins():

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from earsweep.features.walk import tensors_in
+from earsweep.features.forward_tracer import tensors_in
 from tests.simulated_gpu.arithmetic import as_on_a_gpu
 from tests.simulated_gpu.machine import GPU, Fault, allocation_of
 

@@ -114,7 +114,7 @@ def test_a_checkpoint_carries_its_preprocessing(own_ears, tmp_path):
         .model
     )
     assert {"feature.3.weight", "mask_token", "blocks.11.attn.qkv.weight"} <= set(weights(model))
-    assert load_network(str(model), None, False).preparation.axis.norm() == pytest.approx(1)
+    assert load_network(str(model), None, False).preprocessing.axis.norm() == pytest.approx(1)
     (row,) = earsweep.sweep(
         own_ears, model=model, layers="embedding", norms="whole", out=tmp_path / "r", **job
     ).rows

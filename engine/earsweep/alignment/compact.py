@@ -11,8 +11,9 @@ from torch.nn import functional
 
 from earsweep.core.errors import EarsweepError, first_line
 from earsweep.core.progress import Progress
-from earsweep.features.models import IMAGENET_MEAN, IMAGENET_STD, Network, load_network
-from earsweep.store.atomic import replacing
+from earsweep.features.models import IMAGENET_MEAN, IMAGENET_STD, load_network
+from earsweep.features.network import Network
+from earsweep.store.atomic import atomic_write
 
 FORMAT, VERSION = "earsweep segmenter", 1
 BACKBONE, SIZE, WIDTH = "resnet18.a1_in1k", 96, 32
@@ -65,7 +66,7 @@ class Compact:
         tensors = {
             name: value.cpu().contiguous() for name, value in self._network.module.state_dict().items()
         }
-        with replacing(path) as file:
+        with atomic_write(path) as file:
             file.write(save(tensors, {"format": FORMAT, "format_version": str(VERSION)}))
 
     @classmethod

@@ -9,7 +9,7 @@ from earsweep.imaging.image import UnusableImage, upright_size
 
 RADII = 7.6
 COLUMNS = ("x", "y", "radius", "corner_distance")
-MOST_OVERHANG = 4  # a crop of this many times the image's longer side is a mistake in the units
+MAX_OVERHANG = 4  # a crop of this many times the image's longer side is a mistake in the units
 
 
 def require_eye_columns(samples: Samples) -> None:
@@ -36,6 +36,6 @@ def eye_box(samples: Samples, row: int, ratio: float) -> Box:
     width, height = upright_size(samples.files[row])
     if not (0 <= x <= width and 0 <= y <= height):
         raise UnusableImage(f"the eye's centre lies outside the {width} x {height} image")
-    if not RADII / 2 <= half <= MOST_OVERHANG * max(width, height) / 2:
+    if not RADII / 2 <= half <= MAX_OVERHANG * max(width, height) / 2:
         raise UnusableImage("the eye's radius is under a pixel, or larger than the image")
     return (x - half) / width, (y - half) / height, (x + half) / width, (y + half) / height

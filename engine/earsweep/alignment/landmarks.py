@@ -10,7 +10,7 @@ from torch import Tensor
 
 from earsweep.alignment.user_model import UserModel
 from earsweep.core.errors import EarsweepError
-from earsweep.core.limits import MOST_NOTE_BYTES
+from earsweep.core.limits import MAX_TEXT_BYTES
 from earsweep.data.table import read_text
 from earsweep.imaging.image import UnusableImage
 
@@ -28,7 +28,7 @@ def _numbers(line: str) -> list[float]:
 def read_landmarks(file: Path) -> np.ndarray:
     """[K, 2] x and y. A file may also hold an `x y` header, a count, comments and `.pts` framing."""
     try:
-        text = read_text(file, MOST_NOTE_BYTES)
+        text = read_text(file, MAX_TEXT_BYTES)
     except (OSError, EarsweepError) as error:
         raise UnusableImage(
             f"landmarks {file.name}: "

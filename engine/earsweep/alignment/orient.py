@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from earsweep.core.device import to_device
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Advance, Progress
-from earsweep.data.samples import Samples, spread
+from earsweep.data.samples import Samples, evenly_spaced
 from earsweep.features.capture import TracedNetwork
 from earsweep.features.models import WeightsUnavailable, load_network
 from earsweep.features.network import Network
-from earsweep.features.tapped import Tapped, hooked
+from earsweep.features.truncated import TruncatedModel, hooked
 from earsweep.scoring.cosine import Cosine
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ class Orienter(nn.Module):
         super().__init__()
         model = TracedNetwork(network)
         self._layer = model.layer(LAYER)
-        self.tapped = Tapped(model, [self._layer])
+        self.truncated = TruncatedModel(model, [self._layer])
         self.register_buffer("axis", torch.zeros(self._layer.values) if axis is None else axis)
 
     @classmethod
@@ -72,7 +72,7 @@ class Orienter(nn.Module):
 
     def _differences(self, pixels: Tensor) -> Tensor:
         cosine, axis = Cosine.of(self._layer, "channel"), self._layer.channel_axis
-        (templates,) = self.tapped(
+        (templates,) = self.truncated(
             torch.cat([pixels, pixels.flip(2)]), lambda _, found: cosine.templates(found, axis)
         )
         own, mirrored = templates.unflatten(0, (2, -1))
@@ -96,7 +96,7 @@ class Orienter(nn.Module):
     def sides(self, pixels: Tensor, progress: Progress) -> np.ndarray:
         """[N] bool: which to mirror. With no axis yet, it finds one: see `_learn`."""
         quick = copy.deepcopy(self)  # an encoder stores and exports the network as it was published
-        _fold_norms(quick.tapped.module)
+        _fold_norms(quick.truncated.module)
         with progress.task("Orienting", len(pixels)) as advance:
             if self.axis.any():
                 return quick._each(quick, pixels, np.arange(len(pixels)), advance).cpu().numpy()
@@ -106,7 +106,7 @@ class Orienter(nn.Module):
 
     def _learn(self, pixels: Tensor, advance: Advance) -> np.ndarray:
         """The axis is the first singular vector of a sample's differences. The larger side stays."""
-        sample, leaning = np.array(spread(len(pixels), SAMPLE)), np.zeros(len(pixels))
+        sample, leaning = np.array(evenly_spaced(len(pixels), SAMPLE)), np.zeros(len(pixels))
         held = self._each(self._differences, pixels, sample, advance)
         products = (held @ held.T).double().cpu().numpy()
         _, largest = eigh(products, subset_by_index=[len(held) - 1] * 2)

@@ -18,7 +18,7 @@ from joblib import Parallel, delayed
 from earsweep.alignment.geometry import fans, hull
 from earsweep.alignment.maps import Maps
 from earsweep.data.samples import Samples
-from earsweep.imaging.decoder import BATCH, each_usable
+from earsweep.imaging.decoder import BATCH, map_usable
 
 MIN_IMAGES_FOR_PROCESSES = 8192  # of a job; fewer are done before the processes have imported torch
 MAX_PROCESSES = 8
@@ -46,7 +46,7 @@ def _outline(maps: Maps, images: Mapping[int, tuple[str, Path, bool]], side: int
         return region[:, ::-1] if mirrored else region, notes
 
     unusable: dict[int, str] = {}
-    found = each_usable(make, list(images), unusable)
+    found = map_usable(make, list(images), unusable)
     regions = [region for region, _ in found.values()]
     points = fans([hull(region) for region in regions]) if as_fan and found else None
     return Outlines(np.array(list(found)), regions, points, [notes for _, notes in found.values()], unusable)

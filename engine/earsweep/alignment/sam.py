@@ -11,7 +11,8 @@ from torch.nn import functional
 
 from earsweep.alignment.geometry import filled_hull, hull, largest_part
 from earsweep.core.errors import EarsweepError, missing_extra
-from earsweep.features.models import IMAGENET_MEAN, IMAGENET_STD, Network, quiet, unavailable
+from earsweep.features.models import IMAGENET_MEAN, IMAGENET_STD, quiet, unavailable
+from earsweep.features.network import Network
 from earsweep_kernels.fan import CANVAS
 from earsweep_kernels.threads import in_threads
 

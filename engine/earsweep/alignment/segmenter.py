@@ -17,7 +17,7 @@ from earsweep.store.fingerprint import file_fingerprint
 from earsweep_kernels.fan import CANVAS
 
 # A model's mask of an ear crop is not believed outside these shares of the frame.
-LEAST_AREA, MOST_AREA, LEAST_THICKNESS = 0.08, 0.97, 0.2
+MIN_AREA, MAX_AREA, MIN_THICKNESS = 0.08, 0.97, 0.2
 
 
 class Segmenter(Protocol):
@@ -63,11 +63,11 @@ def checked_mask(scores: np.ndarray, size: tuple[int, int]) -> tuple[np.ndarray,
     """One solid piece at the image's size or, with the reason, the inscribed ellipse."""
     scores = np.nan_to_num(scores, nan=-1, posinf=1, neginf=-1)
     region = _solid(stretch(scores, CANVAS, CANVAS) > 0)
-    if region.mean() > MOST_AREA:
+    if region.mean() > MAX_AREA:
         fault = "is the whole frame"
-    elif region.any() and thickness(region) < LEAST_THICKNESS:
+    elif region.any() and thickness(region) < MIN_THICKNESS:
         fault = "is a sliver"
-    elif region.mean() < LEAST_AREA or not (mask := _solid(stretch(scores, *size) > 0)).any():
+    elif region.mean() < MIN_AREA or not (mask := _solid(stretch(scores, *size) > 0)).any():
         fault = "is empty or tiny"
     else:
         return mask, ""

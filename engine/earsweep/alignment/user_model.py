@@ -9,7 +9,7 @@ from torch import Tensor
 
 from earsweep.core.device import is_out_of_memory
 from earsweep.core.errors import EarsweepError, first_line, missing_extra
-from earsweep.features.walk import tensors_in
+from earsweep.features.forward_tracer import tensors_in
 
 DEFAULT_SIZE = 256
 

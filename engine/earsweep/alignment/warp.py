@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from earsweep.alignment.geometry import ellipse, fan
-from earsweep.core.checked import kernel_op, passes
+from earsweep.core.ops import kernel_op, passes
 from earsweep_kernels.fan import CANVAS, fan_kornia
 
 Warp = Callable[[Tensor, Tensor], Tensor]
 
-MOST_ERROR = 1.0  # grey levels
+MAX_ERROR = 1.0  # grey levels
 
 
 def kernel_error(device: torch.device) -> float:
@@ -26,6 +26,6 @@ def kernel_error(device: torch.device) -> float:
 
 @cache
 def choose_warp(device: torch.device) -> Warp:
-    if device.type == "cuda" and passes("fan_triton", "kornia", partial(kernel_error, device), MOST_ERROR):
+    if device.type == "cuda" and passes("fan_triton", "kornia", partial(kernel_error, device), MAX_ERROR):
         return kernel_op("fan_triton.fan_triton")
     return fan_kornia

@@ -18,9 +18,9 @@ from earsweep.cli.terminal import Terminal
 from earsweep.core.errors import EarsweepError
 from earsweep.core.memory import keep_freed_memory
 from earsweep.core.version import VERSION
-from earsweep.jobs.settings import COMMANDS
-from earsweep.jobs.settings.base import option
-from earsweep.jobs.settings.parsers import REPEATABLE, as_paths, switch
+from earsweep.settings import COMMANDS
+from earsweep.settings.base import option
+from earsweep.settings.parse import REPEATABLE, as_paths, switch
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -105,7 +105,7 @@ def _perform(command: str, /, json: bool, **given: Any) -> None:
 
 
 def _run(config: str, json: bool, **given: Any) -> None:
-    from earsweep.jobs.config import asks_for_json
+    from earsweep.jobs.run import asks_for_json
 
     _execute(
         lambda terminal: api.run(config, progress=terminal, **given), json or asks_for_json(Path(config))

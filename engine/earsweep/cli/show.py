@@ -30,11 +30,11 @@ from earsweep.jobs.results import (
     SweepResult,
     TrainResult,
 )
-from earsweep.reporting.tables import heading, shown
+from earsweep.reporting.tables import format_cell, heading
 from earsweep.store.pictures import SHEET
 from earsweep.store.run import best_rows
 
-MOST_LISTED = 20
+MAX_LISTED = 20
 
 
 def _plain(value: Any) -> Any:
@@ -68,9 +68,9 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 def _some(title: str, lines: Sequence[str]) -> None:
     if lines:
-        print(f"\n{title}:", *lines[:MOST_LISTED], sep="\n  ")
-    if len(lines) > MOST_LISTED:
-        print(f"  and {len(lines) - MOST_LISTED:,} more; --json lists all")
+        print(f"\n{title}:", *lines[:MAX_LISTED], sep="\n  ")
+    if len(lines) > MAX_LISTED:
+        print(f"  and {len(lines) - MAX_LISTED:,} more; --json lists all")
 
 
 @singledispatch
@@ -114,22 +114,22 @@ def _(result: FusionResult) -> None:
                 row.layers,
                 row.learnables,
                 f"{row.eer_in_sample:.2%}" if row.exact else f"~{row.eer_in_sample:.2%}",
-                shown("eer", row.eer),
+                format_cell("eer", row.eer),
             )
             for row in result.top[:10]
         ),
     )
     if not all(row.exact for row in result.top[:10]):
         print("~ on the trial list, which is a sample of the pairs")
-    print(f"\nNested EER, on people that the choice never saw: {shown('eer', result.eer_nested)}")
+    print(f"\nNested EER, on people that the choice never saw: {format_cell('eer', result.eer_nested)}")
     print(f"In-sample EER of the best of {result.combinations:,}: {result.eer_in_sample:.2%}")
     print(f"Report: {result.out / 'report.html'}")
 
 
 @show.register
 def _(result: Evaluation) -> None:
-    figures = {name: value for name, value in vars(result).items() if value is not None}
-    _table(("", ""), ((heading(name), shown(name, value)) for name, value in figures.items()))
+    metrics = {name: value for name, value in vars(result).items() if value is not None}
+    _table(("", ""), ((heading(name), format_cell(name, value)) for name, value in metrics.items()))
 
 
 @show.register
@@ -139,8 +139,8 @@ def _(result: FitResult) -> None:
         f"from {result.images:,} images of {result.subjects:,} subjects, "
         f"in {duration(result.seconds['total'])}: {result.out}"
     )
-    if figures := result.held_out:
-        print(f"On {figures['on']}: EER {figures['eer']:.2%}, AUC {figures['auc']:.4f}")
+    if metrics := result.held_out:
+        print(f"On {metrics['on']}: EER {metrics['eer']:.2%}, AUC {metrics['auc']:.4f}")
     for fmr, threshold in result.thresholds.items():
         print(
             f"Threshold for an FMR of {fmr}: "
@@ -169,7 +169,7 @@ def _(result: TrainResult) -> None:
     _table(
         ("Model", ">Seed", ">Best epoch", ">EER, held out", ">AUC"),
         (
-            (each.model, each.seed, each.epoch, shown("eer", each.eer), shown("auc", each.auc))
+            (each.model, each.seed, each.epoch, format_cell("eer", each.eer), format_cell("auc", each.auc))
             for each in result.trainings
         ),
     )

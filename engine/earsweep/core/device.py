@@ -50,7 +50,7 @@ def choose_device(name: str) -> torch.device:
 
 
 @contextmanager
-def using(name: str) -> Iterator[torch.device]:
+def use_device(name: str) -> Iterator[torch.device]:
     """Choose the device and make it current, with fp32 that is really fp32 (cuDNN defaults to TF32)."""
     device = choose_device(name)
     try:
@@ -86,7 +86,7 @@ def release_cached_memory() -> None:
         dali.free_pool()
 
 
-def shrinking(work: Callable[[int], T], size: int, least: int, what: str) -> T:
+def retry_on_oom(work: Callable[[int], T], size: int, least: int, what: str) -> T:
     """`work(size)`, and again with half the size each time that memory runs out."""
     while True:
         try:

@@ -10,7 +10,7 @@ class EarsweepError(Exception):
     """Something the user can put right. The message names the file, the cause and the remedy."""
 
 
-def nearest(name: str, known: Iterable[str]) -> str:
+def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that names the closest known names; empty if there are none."""
     close = get_close_matches(name, list(known), n=3, cutoff=0)
     return f" Nearest: {', '.join(close)}." if close else ""

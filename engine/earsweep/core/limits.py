@@ -5,14 +5,14 @@ from stat import S_ISREG
 
 from earsweep.core.memory import format_bytes
 
-MOST_PIXELS = 150_000_000  # of one image
-MOST_IMAGE_BYTES = 10**9
-MOST_IMAGES = 5_000_000
-MOST_TABLE_BYTES = 4 * 10**9  # a manifest, a pair list or a score file
-MOST_NOTE_BYTES = 10**7  # a config, or one image's landmarks or annotations
+MAX_PIXELS = 150_000_000  # of one image
+MAX_IMAGE_BYTES = 10**9
+MAX_IMAGES = 5_000_000
+MAX_TABLE_BYTES = 4 * 10**9  # a manifest, a pair list or a score file
+MAX_TEXT_BYTES = 10**7  # a config, or one image's landmarks or annotations
 
 
-def beyond(path: Path, most: int) -> str | None:
+def size_error(path: Path, most: int) -> str | None:
     """Why the file must not be read, if so. A pipe or a device could be read for ever."""
     facts = path.stat()
     if not S_ISREG(facts.st_mode):

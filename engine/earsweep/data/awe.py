@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from earsweep.core.errors import EarsweepError, first_line
-from earsweep.core.limits import MOST_NOTE_BYTES
+from earsweep.core.limits import MAX_TEXT_BYTES
 from earsweep.data.table import read_text
 
 ANNOTATIONS = "annotations.json"
@@ -16,7 +16,7 @@ _OF_SUBJECT = ("gender", "ethnicity")
 def _annotations(file: Path) -> dict[str, dict[str, str]]:
     """By the image's name. Empty for a file of that name that is not AWE's."""
     try:
-        content = json.loads(read_text(file, MOST_NOTE_BYTES))
+        content = json.loads(read_text(file, MAX_TEXT_BYTES))
         data = content.get("data", []) if isinstance(content, dict) else []
         shared = {name: str(content[name]) for name in _OF_SUBJECT if data and name in content}
         entries = data.values() if isinstance(data, dict) else data

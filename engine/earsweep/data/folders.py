@@ -44,11 +44,11 @@ def _images(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Part
 
 
 def read_folder(root: Path, labelled: bool = True, pattern: str | None = None) -> Samples:
-    images = list(islice(_images(root), limits.MOST_IMAGES + 1))
+    images = list(islice(_images(root), limits.MAX_IMAGES + 1))
     if not images:
         raise EarsweepError(f"{root}: holds no images ({', '.join(sorted(SUFFIXES))}). {USE_MANIFEST}")
-    if len(images) > limits.MOST_IMAGES:
+    if len(images) > limits.MAX_IMAGES:
         raise EarsweepError(
-            f"{root}: holds more than the limit of {limits.MOST_IMAGES:,} images. Give a part of it."
+            f"{root}: holds more than the limit of {limits.MAX_IMAGES:,} images. Give a part of it."
         )
     return label_images(root, images, labelled, pattern)

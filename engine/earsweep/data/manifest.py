@@ -26,9 +26,9 @@ def read_manifest(manifest: Path, labelled: bool = True) -> Samples:
                 f"{manifest}, line {line}: {path} is on line {seen[path]} too, "
                 "and would be compared with itself. Remove one of the lines."
             )
-        if len(seen) > limits.MOST_IMAGES:
+        if len(seen) > limits.MAX_IMAGES:
             raise EarsweepError(
-                f"{manifest}: lists more than the limit of {limits.MOST_IMAGES:,} images. Split it."
+                f"{manifest}: lists more than the limit of {limits.MAX_IMAGES:,} images. Split it."
             )
         for name, cell in row.items():
             columns[name].append(cell if name in PATH_COLUMNS else clean_label(cell))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from earsweep.core.errors import EarsweepError, nearest
+from earsweep.core.errors import EarsweepError, suggest
 from earsweep.data.samples import Samples
 from earsweep.data.table import clean_path, read_table
 from earsweep.store.fingerprint import fingerprint
@@ -62,8 +62,8 @@ class AllPairs:
         """[K, 2] the samples of the pairs with these numbers within their class."""
         first, counts = self._partners(genuine)
         stops = np.cumsum(counts)
-        place = np.searchsorted(stops, numbers, side="right")
-        return self.order[np.stack([place, first[place] + numbers - (stops - counts)[place]], 1)]
+        position = np.searchsorted(stops, numbers, side="right")
+        return self.order[np.stack([position, first[position] + numbers - (stops - counts)[position]], 1)]
 
     def fingerprint(self) -> str:
         return fingerprint(["all-pairs", self.subjects])
@@ -159,7 +159,7 @@ def _read_pair_list(file: Path, samples: Samples) -> ListedPairs:
             if path not in rows and path not in left_out:
                 raise EarsweepError(
                     f"{file}, line {line}: {path} is not a sample of {samples.source}. "
-                    f"Write paths as DATA has them.{nearest(path, rows)}"
+                    f"Write paths as DATA has them.{suggest(path, rows)}"
                 )
         if a == b:
             raise EarsweepError(f"{file}, line {line}: pairs {a} with itself. Remove the line.")

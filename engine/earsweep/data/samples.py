@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from earsweep.core.errors import EarsweepError, nearest
-from earsweep.core.limits import MOST_IMAGE_BYTES
+from earsweep.core.errors import EarsweepError, suggest
+from earsweep.core.limits import MAX_IMAGE_BYTES
 from earsweep.store.fingerprint import file_fingerprint, fingerprint
 
 
@@ -53,7 +53,7 @@ class Samples:
     @cached_property
     def fingerprint(self) -> str:
         """Changes with any path, subject or byte of an image, but not when the set is moved."""
-        digests = [file_fingerprint(file, MOST_IMAGE_BYTES) for file in self.files]
+        digests = [file_fingerprint(file, MAX_IMAGE_BYTES) for file in self.files]
         return fingerprint([list(self.paths), list(self.columns["subject"]), digests])
 
     def take(self, rows: Sequence[int]) -> "Samples":
@@ -81,7 +81,7 @@ class Samples:
             values, wanted = self.column(name), {value for column, value in where if column == name}
             if absent := sorted(wanted - set(values)):
                 raise EarsweepError(
-                    f"{self.source}: no sample has {name}={absent[0]}.{nearest(absent[0], set(values))}"
+                    f"{self.source}: no sample has {name}={absent[0]}.{suggest(absent[0], set(values))}"
                 )
             rows = [row for row in rows if values[row] in wanted]
         if min_sessions:
@@ -101,7 +101,7 @@ class Samples:
         return replace(kept, filtered=self.filtered | (frozenset(self.paths) - frozenset(kept.paths)))
 
 
-def spread(total: int, count: int) -> list[int]:
+def evenly_spaced(total: int, count: int) -> list[int]:
     """Up to `count` of `total` rows, evenly spaced."""
     return np.unique(np.linspace(0, total - 1, count).round().astype(int)).tolist()
 

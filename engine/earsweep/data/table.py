@@ -9,14 +9,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from earsweep.core.errors import EarsweepError
-from earsweep.core.limits import MOST_TABLE_BYTES, beyond
+from earsweep.core.limits import MAX_TABLE_BYTES, size_error
 
 SEPARATORS = ",;\t|"
 HEADER_WITHIN = 50  # lines; a title and notes may stand above the header
 
 
-def read_text(path: Path, most: int = MOST_TABLE_BYTES) -> str:
-    if reason := beyond(path, most):
+def read_text(path: Path, most: int = MAX_TABLE_BYTES) -> str:
+    if reason := size_error(path, most):
         raise EarsweepError(f"{path}: is {reason}. Check that it is the right file.")
     try:
         return path.read_text(encoding="utf-8-sig")

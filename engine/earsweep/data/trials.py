@@ -6,7 +6,7 @@ import numpy as np
 
 from earsweep.data.protocols import Protocol
 
-MOST_PER_CLASS = 2**17
+MAX_PER_CLASS = 2**17
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Trials:
     genuine: np.ndarray  # [T] bool; the genuine pairs come first
 
 
-def trial_list(protocol: Protocol, most: int = MOST_PER_CLASS) -> Trials:
+def trial_list(protocol: Protocol, most: int = MAX_PER_CLASS) -> Trials:
     """All pairs of a class or, where it has more than `most`, one from each of `most` equal stretches."""
     # NumPy freezes RandomState's stream, and runs of different releases must draw the same list.
     random = np.random.RandomState(0)

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from earsweep.alignment.orient import Orienter
 from earsweep.core.errors import EarsweepError
-from earsweep.encoder.graph import Branch, Graph
+from earsweep.encoder.graph import Branch, EncoderGraph
 from earsweep.encoder.heads import HEADS
 from earsweep.features.blueprints import rebuild
 from earsweep.features.capture import TracedNetwork
-from earsweep.features.network import Preparation
-from earsweep.store.atomic import replacing
+from earsweep.features.network import Preprocessing
+from earsweep.store.atomic import atomic_write
 from earsweep.store.fingerprint import file_fingerprint, fingerprint
 from earsweep.store.folder import OutputFolder, Record
 
@@ -25,8 +25,8 @@ _DEFINING = ("models", "orienter", "preprocessing")  # with the weights, all tha
 
 @dataclass(frozen=True)
 class Encoder:
-    graph: Graph
-    preparation: Preparation
+    graph: EncoderGraph
+    preprocessing: Preprocessing
     orienter: Orienter | None  # the graph holds it too, unless alignment comes between the two
     record: Record
 
@@ -44,34 +44,36 @@ class EncoderFolder(OutputFolder):
     def _fingerprint(self, record: Record) -> str:
         return fingerprint([file_fingerprint(self.path / WEIGHTS), *(record.get(key) for key in _DEFINING)])
 
-    def save(self, graph: Graph, preparation: Preparation, orienter: Orienter | None, **facts: Any) -> None:
+    def save(
+        self, graph: EncoderGraph, preprocessing: Preprocessing, orienter: Orienter | None, **facts: Any
+    ) -> None:
         modules: dict[str, nn.Module | None] = {"projection": graph.projection}
         for number, branch in enumerate(graph.branches):
             modules[f"model.{number}"] = branch.model.network.module
             modules |= {f"head.{number}.{index}": head for index, head in enumerate(branch.heads)}
-        modules["orienter"] = orienter and orienter.tapped.module
+        modules["orienter"] = orienter and orienter.truncated.module
         tensors = {
             f"{prefix}.{name}": value
             for prefix, module in modules.items()
             for name, value in (module.state_dict() if module else {}).items()
         } | ({"orientation": orienter.axis} if orienter else {})
-        with replacing(self.path / WEIGHTS) as file:
+        with atomic_write(self.path / WEIGHTS) as file:
             file.write(safetensors.torch.save({k: v.cpu().contiguous().clone() for k, v in tensors.items()}))
         self.update(
             models=[
                 {
-                    "network": branch.model.network.described,
-                    "heads": [head.described for head in branch.heads],
+                    "network": branch.model.network.config,
+                    "heads": [head.config for head in branch.heads],
                 }
                 for branch in graph.branches
             ],
-            orienter=orienter and orienter.tapped.model.network.described,
-            preprocessing=preparation.named | {"sizes": graph.sizes},
+            orienter=orienter and orienter.truncated.model.network.config,
+            preprocessing=preprocessing.named | {"sizes": graph.sizes},
             **facts,
         )
         self.update(fingerprint=self._fingerprint(self.record()), complete=True)
 
-    def sound_record(self) -> Record | None:
+    def valid_record(self) -> Record | None:
         """None if the encoder is unfinished or damaged."""
         record = self.record()
         return (
@@ -80,23 +82,23 @@ class EncoderFolder(OutputFolder):
 
     def load(self, modules: Sequence[Any] = ()) -> Encoder:
         """`modules` stand in, in order, for the networks that were given as Python objects."""
-        if (record := self.sound_record()) is None:
+        if (record := self.valid_record()) is None:
             raise EarsweepError(
                 f"{self.path}: the encoder is unfinished or damaged. Run its `fit` command again."
             )
         tensors, spare, branches = safetensors.torch.load_file(self.path / WEIGHTS), list(modules), []
         for number, entry in enumerate(record["models"]):
-            described, module = entry["network"], None
-            if described["blueprint"] is None:
+            config, module = entry["network"], None
+            if config["blueprint"] is None:
                 if not spare or not isinstance(spare[0], nn.Module):
                     raise EarsweepError(
-                        f"{self.path}: was fitted on a Python module, {described['name']}, "
+                        f"{self.path}: was fitted on a Python module, {config['name']}, "
                         f"and holds its weights but "
                         "no code. Pass such a module as `model`."
                     )
                 module = copy.deepcopy(spare.pop(0)).to("cpu")
             model = TracedNetwork(
-                rebuild(described, _under(f"model.{number}.", tensors), self.path, module=module)
+                rebuild(config, _under(f"model.{number}.", tensors), self.path, module=module)
             )
             heads = [
                 HEADS[head["kind"]](
@@ -115,9 +117,9 @@ class EncoderFolder(OutputFolder):
         if "projection.weight" in tensors:
             projection = linear(tensors["projection.weight"], tensors["projection.bias"])
         named = {name: value for name, value in record["preprocessing"].items() if name != "sizes"}
-        preparation = Preparation(**named, axis=tensors.get("orientation"))
-        graph = Graph(branches, orienter if preparation.align == "resize" else None, projection)
-        return Encoder(graph.eval(), preparation, orienter, record)
+        preprocessing = Preprocessing(**named, axis=tensors.get("orientation"))
+        graph = EncoderGraph(branches, orienter if preprocessing.align == "resize" else None, projection)
+        return Encoder(graph.eval(), preprocessing, orienter, record)
 
 
 def linear(weight: Tensor, bias: Tensor) -> nn.Linear:

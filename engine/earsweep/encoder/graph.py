@@ -8,10 +8,10 @@ from torch.nn.functional import interpolate, normalize
 
 from earsweep.alignment import orient
 from earsweep.alignment.orient import Orienter
-from earsweep.core.device import shrinking, to_device
+from earsweep.core.device import retry_on_oom, to_device
 from earsweep.encoder.heads import Head
 from earsweep.features.capture import TracedNetwork
-from earsweep.features.tapped import Tapped, hooked
+from earsweep.features.truncated import TruncatedModel, hooked
 
 Reduce = Callable[[Head, Tensor], Tensor]
 
@@ -22,13 +22,16 @@ class Branch(nn.Module):
     def __init__(self, model: TracedNetwork, heads: Sequence[Head]) -> None:
         super().__init__()
         self.model, self.heads = model, list(heads)
-        self.tapped, self.head = Tapped(model, [head.layer for head in heads]), nn.ModuleList(heads)
+        self.truncated, self.head = (
+            TruncatedModel(model, [head.layer for head in heads]),
+            nn.ModuleList(heads),
+        )
 
     def forward(self, pixels: Tensor, reduce: Reduce) -> list[Tensor]:
-        return self.tapped(pixels, lambda index, activations: reduce(self.heads[index], activations))
+        return self.truncated(pixels, lambda index, activations: reduce(self.heads[index], activations))
 
 
-class Graph(nn.Module):
+class EncoderGraph(nn.Module):
     """It takes one [B, S, S, 3] uint8 tensor for each of `sizes`."""
 
     shrink: Tensor
@@ -76,7 +79,7 @@ class Graph(nn.Module):
 
 
 def in_batches(
-    graph: Graph, work: Callable[..., Tensor], pixels: Sequence[Tensor], device: torch.device
+    graph: EncoderGraph, work: Callable[..., Tensor], pixels: Sequence[Tensor], device: torch.device
 ) -> Tensor:
     """`work`, which runs `graph`, on each batch of the images, joined on the device."""
 
@@ -90,4 +93,4 @@ def in_batches(
         return torch.cat(done)
 
     with hooked(graph):  # a CPU is fastest while a batch fits its cache
-        return shrinking(run, 128 if device.type == "cuda" else 8, 2, "batch")
+        return retry_on_oom(run, 128 if device.type == "cuda" else 8, 2, "batch")

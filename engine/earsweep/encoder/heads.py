@@ -30,9 +30,9 @@ class Head(nn.Module):
     `gather` needs no fitting. `fit` sees a sample of what it gives, and then `finish` completes it.
     """
 
-    def __init__(self, layer: Layer, described: Mapping[str, Any], buffers: Mapping[str, Tensor]) -> None:
+    def __init__(self, layer: Layer, config: Mapping[str, Any], buffers: Mapping[str, Tensor]) -> None:
         super().__init__()
-        self.layer, self.described = layer, {**described, "layer": layer.name}
+        self.layer, self.config = layer, {**config, "layer": layer.name}
         self.register_buffer("home", torch.empty(0), persistent=False)
         self._keep(**buffers)
 
@@ -57,7 +57,7 @@ class Head(nn.Module):
         return self.finish(self.gather(activations))
 
 
-class Pooled(Head):
+class PooledHead(Head):
     """A coarse map of each channel, standardised, and then of unit length."""
 
     pooling: Tensor  # [positions, cells]
@@ -85,14 +85,14 @@ class Pooled(Head):
         return normalize((gathered - self.mean) * self.scale)
 
 
-class Normed(Head):
+class CosineHead(Head):
     """A sweep's own template, scaled so that inner products add up to the weighted mean of the scores."""
 
     mean: Tensor  # [width], if centred
 
     @property
     def _cosine(self) -> Cosine:
-        return Cosine.of(self.layer, self.described["norm"])
+        return Cosine.of(self.layer, self.config["norm"])
 
     @property
     def width(self) -> int:
@@ -102,13 +102,13 @@ class Normed(Head):
         return self._cosine.templates(activations, self.layer.channel_axis)
 
     def fit(self, gathered: Tensor) -> None:
-        if self.described["centred"]:
+        if self.config["centred"]:
             self._keep(mean=gathered.mean(0))
 
     def finish(self, gathered: Tensor) -> Tensor:
-        if self.described["centred"]:
-            return normalize(gathered - self.mean) * self.described["share"] ** 0.5
-        return gathered * (self.described["share"] / self._cosine.count) ** 0.5
+        if self.config["centred"]:
+            return normalize(gathered - self.mean) * self.config["share"] ** 0.5
+        return gathered * (self.config["share"] / self._cosine.count) ** 0.5
 
 
-HEADS = {"pooled": Pooled, "normed": Normed}
+HEADS = {"pooled": PooledHead, "normed": CosineHead}

@@ -11,13 +11,13 @@ import torch
 
 from earsweep.core.errors import EarsweepError, first_line, missing_extra
 from earsweep.data.synthetic import draw_ear
-from earsweep.encoder.graph import Graph
+from earsweep.encoder.graph import EncoderGraph
 
 OPSET = 18
-LEAST_COSINE = 0.9999
+MIN_COSINE = 0.9999
 
 
-def to_onnx(graph: Graph, facts: Mapping[str, Any]) -> tuple[bytes, float]:
+def to_onnx(graph: EncoderGraph, facts: Mapping[str, Any]) -> tuple[bytes, float]:
     """The model, with `facts` as its metadata, and its least cosine with the graph on drawn ears."""
     try:
         import onnxruntime
@@ -64,7 +64,7 @@ def to_onnx(graph: Graph, facts: Mapping[str, Any]) -> tuple[bytes, float]:
     with torch.no_grad():
         ours = graph(*map(torch.from_numpy, ears))
     cosine = torch.cosine_similarity(ours, torch.from_numpy(theirs)).min().item()
-    if not cosine >= LEAST_COSINE:
+    if not cosine >= MIN_COSINE:
         raise EarsweepError(
             f"onnxruntime's templates have a cosine of only {cosine:.5f} with ours, so nothing is written."
         )

@@ -15,10 +15,10 @@ from sklearn.covariance import shrunk_covariance
 from torch import Tensor
 
 from earsweep.core.progress import Advance
-from earsweep.evaluation.thresholds import HeldOut, held_out_figures, pair_scores
+from earsweep.evaluation.thresholds import HeldOut, held_out_metrics, pair_scores
 
 SHRINKAGES, POWERS, LENGTHS = (0.05, 0.15, 0.4, 0.8), (0.25, 0.5, 1.0), (64, 128, 256)
-MOST_HELD = 2048  # images of each fold that are kept to measure on
+MAX_HELD = 2048  # images of each fold that are kept to measure on
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Choice:
     values: int = 256
 
 
-class Span:
+class SampleBasis:
     """An orthonormal basis of the sample's features, held as mixes of the sample itself."""
 
     def __init__(self, sample: Tensor) -> None:  # [n, D]
@@ -54,7 +54,7 @@ class Statistics:
         self._counts, self._sums = np.zeros(len(folds)), np.zeros((len(folds), width))
         self._squares = np.zeros((folds.max() + 1, width, width))
         self._held: list[list[tuple[int, np.ndarray]]] = [[] for _ in self._squares]
-        self._strides = -(-np.bincount(folds[subjects], minlength=len(self._squares)) // MOST_HELD)
+        self._strides = -(-np.bincount(folds[subjects], minlength=len(self._squares)) // MAX_HELD)
 
     def add(self, rows: Sequence[int], features: np.ndarray) -> None:
         subjects, values = self._subjects[rows], features.astype(float)
@@ -120,11 +120,11 @@ def choose(statistics: Statistics, most: int, advance: Advance) -> tuple[Choice,
     if not folds:
         return Choice(values=min(most, Choice.values)), []
     choices = [Choice(*each) for each in product(SHRINKAGES, POWERS, lengths)]
-    best = max(choices, key=lambda choice: held_out_figures(scores(choice))["auc"])
+    best = max(choices, key=lambda choice: held_out_metrics(scores(choice))["auc"])
     return best, scores(best)
 
 
-def projection(statistics: Statistics, span: Span, choice: Choice) -> tuple[Tensor, Tensor]:
+def projection(statistics: Statistics, span: SampleBasis, choice: Choice) -> tuple[Tensor, Tensor]:
     """The weight and the bias of the map from features to templates, fitted on everyone."""
     mean, directions, ratios = statistics.directions(choice.shrinkage, choice.values)
     directions = directions * (ratios / ratios[0]) ** choice.power

@@ -15,7 +15,7 @@ from earsweep_kernels.sort import sort_numpy, sort_torch
 from earsweep_kernels.threads import in_threads
 
 FITTED = 200  # combinations per round of logistic fits
-LEADERS = 10  # that many of the best are always logistic fits
+TOP_ROWS = 10  # that many of the best are always logistic fits
 FOLDS = 5
 FLAT = 1e-5  # a column that spans less is rounding noise, and gets no weight
 _SCORES_AT_ONCE = {"cpu": 2**21, "cuda": 2**26}
@@ -42,7 +42,7 @@ def sorted_eer(genuine: Tensor, impostor: Tensor) -> Tensor:  # [B, G] and [B, I
 
 
 @dataclass(frozen=True)
-class Columns:
+class ScoreTable:
     """The standardised trial scores of many rows. Weights are for these, with the offset last."""
 
     genuine: Tensor  # [R, G] fp32
@@ -51,7 +51,7 @@ class Columns:
     scale: np.ndarray  # [R]: standardised = (score - mean) * scale
 
     @classmethod
-    def of(cls, rows: Sequence[np.ndarray], genuine: np.ndarray, device: torch.device) -> "Columns":
+    def of(cls, rows: Sequence[np.ndarray], genuine: np.ndarray, device: torch.device) -> "ScoreTable":
         mean = np.array([row.mean(dtype=float) for row in rows])
         scale = np.array([1 / row.std(dtype=float) if np.ptp(row) >= FLAT else 0.0 for row in rows])
         classes = [torch.empty(len(rows), int(chosen.sum())) for chosen in (genuine, ~genuine)]
@@ -60,12 +60,12 @@ class Columns:
             classes[0][number], classes[1][number] = standard[genuine], standard[~genuine]
         return cls(classes[0].to(device), classes[1].to(device), mean, scale)
 
-    def only(self, genuine: np.ndarray, impostor: np.ndarray) -> "Columns":
+    def only(self, genuine: np.ndarray, impostor: np.ndarray) -> "ScoreTable":
         """The trials that the two masks keep."""
         a, b = (
             torch.as_tensor(np.flatnonzero(mask), device=self.genuine.device) for mask in (genuine, impostor)
         )
-        return Columns(
+        return ScoreTable(
             self.genuine.index_select(1, a), self.impostor.index_select(1, b), self.mean, self.scale
         )
 
@@ -155,12 +155,12 @@ class Ranking:
         return np.lexsort((~self.fitted, self.eer))
 
 
-def search(columns: Columns, combinations: np.ndarray, advance: Advance = ignore) -> Ranking:
+def search(columns: ScoreTable, combinations: np.ndarray, advance: Advance = ignore) -> Ranking:
     """Fisher weights rank all combinations. The best are then fitted, until the leaders are all fits."""
     weights = columns.fisher(combinations)
     eer = columns.eer(combinations, weights, advance)
     ranking = Ranking(combinations, weights, eer, np.zeros(len(combinations), bool))
-    while not ranking.fitted[(order := ranking.order)[:LEADERS]].all():
+    while not ranking.fitted[(order := ranking.order)[:TOP_ROWS]].all():
         chosen = order[~ranking.fitted[order]][:FITTED]
         weights[chosen] = columns.logistic(combinations[chosen])
         eer[chosen], ranking.fitted[chosen] = columns.eer(combinations[chosen], weights[chosen]), True

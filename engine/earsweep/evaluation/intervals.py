@@ -8,13 +8,13 @@ import torch
 
 RESAMPLES = 1000
 LEVEL = 0.95
-LEAST_PEOPLE = 4
+MIN_PEOPLE = 4
 _GRID = 150  # thresholds of each of four kinds
 _TRIALS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
-class Resampled:
+class BootstrapDeltas:
     """How far a figure moves in each resample of the people."""
 
     eer: np.ndarray  # [resamples]; NaN where a resample lacks a class
@@ -41,7 +41,7 @@ class Bootstrap:
         a, b = numbers.reshape(-1, 2).T
         self._a, self._b = torch.tensor(a), torch.tensor(np.where(a == b, self.people, b))
 
-    def __call__(self, scores: np.ndarray) -> Resampled:
+    def __call__(self, scores: np.ndarray) -> BootstrapDeltas:
         """Each resample's ROC is taken at about 600 thresholds, dense in both tails."""
         shares = np.r_[np.linspace(0, 1, _GRID), np.geomspace(1e-5, 0.5, _GRID)]
         ranked = np.sort(scores[self._genuine]), np.sort(scores[~self._genuine])[::-1]
@@ -59,29 +59,29 @@ class Bootstrap:
             right, fnmr = rejected / rejected[:, -1:]
         eer = np.array([np.interp(1, x + y, y) for x, y in zip(right.T, fnmr.T, strict=True)])
         auc = np.trapezoid(right, fnmr, axis=0)
-        return Resampled(np.where(np.isnan(auc), np.nan, eer)[1:] - eer[0], auc[1:] - auc[0])
+        return BootstrapDeltas(np.where(np.isnan(auc), np.nan, eer)[1:] - eer[0], auc[1:] - auc[0])
 
 
-def interval(value: float, moves: np.ndarray, least: float = 0.0) -> tuple[float, float]:
+def interval(value: float, deltas: np.ndarray, least: float = 0.0) -> tuple[float, float]:
     """The percentile interval, placed on the figure that all pairs gave."""
-    low, high = np.clip(value + np.nanquantile(moves, [(1 - LEVEL) / 2, (1 + LEVEL) / 2]), least, 1)
+    low, high = np.clip(value + np.nanquantile(deltas, [(1 - LEVEL) / 2, (1 + LEVEL) / 2]), least, 1)
     return float(low), float(high)
 
 
-def paired_test(gap: float, moves: np.ndarray) -> dict[str, float]:
+def paired_test(gap: float, deltas: np.ndarray) -> dict[str, float]:
     """`gap` is one row's EER minus another's, and `moves` the same difference of their resamples."""
-    gaps = gap + moves[~np.isnan(moves)]
-    low, high = interval(gap, moves, least=-1)
+    gaps = gap + deltas[~np.isnan(deltas)]
+    low, high = interval(gap, deltas, least=-1)
     tail = min((gaps <= 0).sum(), (gaps >= 0).sum())
     return {"gap": gap, "low": low, "high": high, "p": min(1.0, 2 * (int(tail) + 1) / (len(gaps) + 1))}
 
 
-def with_intervals(eer: float, auc: float, moved: Resampled | None) -> dict[str, float | None]:
-    ends = (*interval(eer, moved.eer), *interval(auc, moved.auc)) if moved else (None,) * 4
+def with_intervals(eer: float, auc: float, resampled: BootstrapDeltas | None) -> dict[str, float | None]:
+    ends = (*interval(eer, resampled.eer), *interval(auc, resampled.auc)) if resampled else (None,) * 4
     return dict(zip(("eer_low", "eer_high", "auc_low", "auc_high"), ends, strict=True))
 
 
 def bootstrap(people: np.ndarray, genuine: np.ndarray) -> Bootstrap | None:
     """None where there are too few people to resample."""
     resampler = Bootstrap(people, genuine)
-    return resampler if resampler.people >= LEAST_PEOPLE else None
+    return resampler if resampler.people >= MIN_PEOPLE else None

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 RIDGE = 1e-5  # on the weights of standardised scores; it makes separable and identical columns converge
-MOST_STEPS = 100
+MAX_STEPS = 100
 _CONVERGED = 1e-9  # the fall in loss that a Newton step still promises
 
 
@@ -25,7 +25,7 @@ def fit_logistic(
 
     weights = ridge.new_zeros(count, size + 1) if start is None else start.clone()
     best, least = torch.zeros_like(weights), ridge.new_full((count,), float(np.log(2)))  # zero weights' loss
-    for _ in range(MOST_STEPS):
+    for _ in range(MAX_STEPS):
         against = (-weights.float()[:, None] @ signed)[:, 0]  # [B, T]: minus each trial's margin
         loss = (softplus(against) * shares).sum(1) + (ridge * weights**2).sum(1) / 2
         wrong = against.sigmoid_()

@@ -6,18 +6,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from earsweep.core.progress import Advance, ignore
-from earsweep.evaluation.fusion import Columns, Ranking, search
+from earsweep.evaluation.fusion import Ranking, ScoreTable, search
 
 
 @dataclass(frozen=True)
-class Space:
+class SearchSpace:
     """What the search may choose."""
 
     combinations: np.ndarray  # [C, K] rows
     joining: Sequence[np.ndarray] = ()  # the best row of each of these groups joins every combination
     join_last: bool = False  # choose first, and join them to the winner alone
 
-    def search(self, columns: Columns, advance: Advance = ignore) -> Ranking:
+    def search(self, columns: ScoreTable, advance: Advance = ignore) -> Ranking:
         chosen = self.combinations
         if self.join_last and self.joining:
             alone = search(columns, chosen, advance)
@@ -39,7 +39,7 @@ class Choice:
 class Folds:
     """Pairs that cross folds are neither fitted nor measured. A fold that lacks a class is left out."""
 
-    def __init__(self, columns: Columns, folds: np.ndarray, genuine: np.ndarray) -> None:
+    def __init__(self, columns: ScoreTable, folds: np.ndarray, genuine: np.ndarray) -> None:
         """`folds` is [T, 2]: the folds of each trial's two samples."""
         self._columns, self._genuine = columns, genuine
         self.within = np.where(folds[:, 0] == folds[:, 1], folds[:, 0], -1)  # [T]
@@ -50,11 +50,11 @@ class Folds:
             if all(0 < genuine[mask].sum() < mask.sum() for mask in (training, self.within == fold))
         ]
 
-    def _split(self, fold: int) -> list[Columns]:
+    def _split(self, fold: int) -> list[ScoreTable]:
         masks = self._training[fold], self.within == fold
         return [self._columns.only(mask[self._genuine], mask[~self._genuine]) for mask in masks]
 
-    def choose(self, space: Space, advance: Advance = ignore) -> list[Choice]:
+    def choose(self, space: SearchSpace, advance: Advance = ignore) -> list[Choice]:
         choices = []
         for fold in self.usable:
             training, held_out = self._split(fold)

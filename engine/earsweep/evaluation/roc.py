@@ -13,10 +13,8 @@ from torch import Tensor
 from earsweep.core.device import to_device, to_host
 from earsweep.scoring.reducers import Counts
 
-MOST_POINTS = 2000
-_PER_GRID = (
-    MOST_POINTS // 2 - 2
-) // 3  # scores kept by each of three grids, beside the crossing and the ends
+MAX_POINTS = 2000
+_PER_GRID = (MAX_POINTS // 2 - 2) // 3  # scores kept by each of three grids, beside the crossing and the ends
 
 
 @dataclass(frozen=True)

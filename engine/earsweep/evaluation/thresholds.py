@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from earsweep.evaluation.figures import count_scores
+from earsweep.evaluation.metrics import count_scores
 from earsweep.evaluation.roc import roc
 
 HeldOut = list[tuple[np.ndarray, np.ndarray]]  # the genuine and the impostor scores of each fold
@@ -26,7 +26,7 @@ def pair_scores(
     return scores[upper & same], scores[upper & ~same]
 
 
-def held_out_figures(folds: HeldOut) -> dict[str, Any]:
+def held_out_metrics(folds: HeldOut) -> dict[str, Any]:
     """EER and AUC are means over the folds."""
     curves = [roc(count_scores(genuine, [impostor])) for genuine, impostor in folds]
     return {

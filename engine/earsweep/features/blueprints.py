@@ -7,20 +7,18 @@ from typing import Any
 from torch import Tensor, nn
 
 from earsweep.core.errors import EarsweepError, first_line, missing_extra
-from earsweep.features.network import Blueprint, Network, Preparation
+from earsweep.features.network import Blueprint, Network, Preprocessing
 
 _CODE_KEYS = ("auto_map", "implementation", "quantization")  # by which a transformers config fetches code
 
 
-def inert_config(value: Any) -> Any:
+def safe_config(value: Any) -> Any:
     """A transformers config without the keys that name code, and without a classifier's labels."""
     if not isinstance(value, Mapping):
         return value
     dropped = (*_CODE_KEYS, "id2label", "label2id", "_name_or_path")
     return {
-        key: inert_config(item)
-        for key, item in value.items()
-        if not any(word in str(key) for word in dropped)
+        key: safe_config(item) for key, item in value.items() if not any(word in str(key) for word in dropped)
     }
 
 
@@ -29,7 +27,7 @@ def _transformers_module(blueprint: Blueprint) -> nn.Module:
         import transformers
     except ModuleNotFoundError as error:
         raise missing_extra("transformers", "hf") from error
-    config = transformers.AutoConfig.for_model(**inert_config(blueprint["config"]))
+    config = transformers.AutoConfig.for_model(**safe_config(blueprint["config"]))
     module = transformers.AutoModel.from_config(config, trust_remote_code=False)
     if not blueprint["pooler"]:
         module.pooler = None
@@ -69,21 +67,21 @@ def load_weights(module: nn.Module, weights: Mapping[str, Tensor], origin: Path)
 
 
 def rebuild(
-    described: Mapping[str, Any],
+    config: Mapping[str, Any],
     weights: Mapping[str, Tensor],
     origin: Path,
-    preparation: Preparation | None = None,
+    preprocessing: Preprocessing | None = None,
     module: nn.Module | None = None,
 ) -> Network:
     """The inverse of `Network.described`. `module` stands in where there is no blueprint."""
     try:
-        module = module or build(described["blueprint"])
+        module = module or build(config["blueprint"])
         given: dict[str, Any] = {
-            **described,
-            "mean": tuple(described["mean"]),
-            "std": tuple(described["std"]),
+            **config,
+            "mean": tuple(config["mean"]),
+            "std": tuple(config["std"]),
         }
-        network = Network(module=module.eval().requires_grad_(False), preparation=preparation, **given)
+        network = Network(module=module.eval().requires_grad_(False), preprocessing=preprocessing, **given)
     except (LookupError, TypeError, ValueError, RuntimeError, AssertionError) as error:
         raise EarsweepError(f"{origin}: its network cannot be built ({first_line(error)}).") from error
     load_weights(module, weights, origin)

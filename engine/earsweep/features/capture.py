@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from earsweep.core.device import to_device
 from earsweep.core.errors import EarsweepError
 from earsweep.core.precision import fp32_precision
+from earsweep.features.activation_cache import ActivationCache, find_cache_points
+from earsweep.features.forward_tracer import ForwardTracer, StopForward, TracePoint
 from earsweep.features.layer import Layer, LayerSource, Sink, select_layers
 from earsweep.features.network import Network
-from earsweep.features.shortcut import Shortcut, find_shortcuts
-from earsweep.features.trace import Tap, Trace, arrange_weights, trace
-from earsweep.features.walk import Site, StopWalk, Walk
+from earsweep.features.trace import LayerLocation, Trace, arrange_weights, trace
 from earsweep.store.features import FeatureStore
 
 DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16}
@@ -43,18 +43,18 @@ class TracedNetwork:
         }
 
     @cached_property
-    def shortcuts(self) -> dict[Layer, Shortcut]:
+    def cache_points(self) -> dict[Layer, ActivationCache]:
         """Ask only if they are needed: each is tried on two images."""
         weights = next(self.network.module.parameters(), torch.empty(0))
         images = torch.randn(2, 3, self.size, self.size, generator=torch.Generator().manual_seed(0)).to(
             weights
         )
-        found = find_shortcuts(self.network.module, self.layers, images, self.network.arguments)
+        found = find_cache_points(self.network.module, self.layers, images, self.network.arguments)
         return {shortcut.layer: shortcut for shortcut in found}
 
     def block_bytes(self, precision: str) -> dict[Layer, int]:
         """The outputs that a pass can start from, with their bytes per image."""
-        return {layer: layer.values * DTYPES[precision].itemsize for layer in self.shortcuts}
+        return {layer: layer.values * DTYPES[precision].itemsize for layer in self.cache_points}
 
     @property
     def parents(self) -> dict[int, int]:
@@ -65,7 +65,7 @@ class TracedNetwork:
         return select_layers(self.layers, [name], self.name)[0]
 
     def source(self, pixels: Tensor, device: torch.device, precision: str) -> "NetworkSource":
-        return NetworkSource(self.network, self.trace, pixels, device, precision, lambda: self.shortcuts)
+        return NetworkSource(self.network, self.trace, pixels, device, precision, lambda: self.cache_points)
 
 
 class NetworkSource:
@@ -78,11 +78,11 @@ class NetworkSource:
         pixels: Tensor,  # [N, S, S, 3] uint8, on any device
         device: torch.device,
         precision: str,
-        shortcuts: Callable[[], Mapping[Layer, Shortcut]] = dict,
+        cache_points: Callable[[], Mapping[Layer, ActivationCache]] = dict,
     ) -> None:
-        self.capture = Capture(network, trace.taps)
+        self.capture = Capture(network, trace.locations)
         self.derivations = trace.derivations
-        self._shortcuts = shortcuts
+        self._cache_points = cache_points
         self._network, self._pixels = network, pixels
         self._device, self._dtype = device, DTYPES[precision]
         self._fp32_precision = "tf32" if precision == "tf32" and device.type == "cuda" else "ieee"
@@ -104,7 +104,7 @@ class NetworkSource:
         values = kept[to_device(_at_least_two(rows), kept.device)]  # a copy, so the rows may be overwritten
         is_map = values.ndim == 4 and not block.channel_axis
         values = values.contiguous(memory_format=self._layout if is_map else torch.contiguous_format)
-        with self._shortcuts()[block].taken(values, self._network.size) as images:
+        with self._cache_points()[block].taken(values, self._network.size) as images:
             self._forward(images, layers, len(rows), start, sink)
 
     def _forward(self, images: Tensor, layers: Sequence[Layer], count: int, start: int, sink: Sink) -> None:
@@ -122,22 +122,22 @@ def one_pass(source: LayerSource) -> AbstractContextManager[None]:
     return source.capture.hooked() if isinstance(source, NetworkSource) else nullcontext()
 
 
-class Capture(Walk):
+class Capture(ForwardTracer):
     """Hands chosen layers of a network to a callback, as the forward pass reaches them."""
 
-    def __init__(self, network: Network, taps: Mapping[str, Tap]) -> None:
+    def __init__(self, network: Network, locations: Mapping[str, LayerLocation]) -> None:
         super().__init__(network.module)
-        self._network, self._taps = network, taps
-        self._pending: dict[Site, Layer] = {}
-        self._deliver: Callable[[Site, Tensor], None] | None = None
+        self._network, self._locations = network, locations
+        self._pending: dict[TracePoint, Layer] = {}
+        self._deliver: Callable[[TracePoint, Tensor], None] | None = None
 
     def forward(self, layers: Sequence[Layer], images: Tensor, keep: Callable[[Layer, Tensor], None]) -> None:
         """Run one batch, up to the deepest of the layers."""
-        pending = {self._taps[layer.name].site: layer for layer in layers}
+        pending = {self._locations[layer.name].site: layer for layer in layers}
 
-        def deliver(site: Site, output: Tensor) -> None:
+        def deliver(site: TracePoint, output: Tensor) -> None:
             layer = pending[site]
-            activations = self._taps[layer.name].per_image(output)
+            activations = self._locations[layer.name].per_image(output)
             if activations.shape == (images.shape[0], *layer.shape):
                 keep(pending.pop(site), activations)
 
@@ -152,12 +152,12 @@ class Capture(Walk):
                 "does not run, depending on the images. Leave it out with --layers."
             )
 
-    def visit(self, site: Site, module: nn.Module, inputs: list[Tensor], output: Tensor) -> None:
+    def visit(self, site: TracePoint, module: nn.Module, inputs: list[Tensor], output: Tensor) -> None:
         if self._deliver and site in self._pending:
             self._deliver(site, output)
             # The exporter cannot follow an exception, and drops what is not used by itself.
             if not self._pending and not torch.compiler.is_exporting():
-                raise StopWalk
+                raise StopForward
 
 
 class StoreSource:

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from earsweep.core.errors import EarsweepError
 from earsweep.features.blueprints import rebuild
-from earsweep.features.network import Blueprint, Network, Preparation
-from earsweep.store.atomic import replacing
+from earsweep.features.network import Blueprint, Network, Preprocessing
+from earsweep.store.atomic import atomic_write
 from earsweep.store.folder import require_readable
 
 FORMAT, VERSION = "earsweep checkpoint", 1
@@ -29,9 +29,9 @@ def save_checkpoint(path: Path, network: Network, **more: Any) -> None:
     }
     if library == "vit":
         weights["mask_token"] = torch.zeros_like(weights["pos_embed"][:, :1])
-    content = {"format": FORMAT, "format_version": VERSION, "network": network.described}
-    content |= {"preparation": vars(network.preparation or Preparation()), "state_dict_backbone": weights}
-    with replacing(path) as file:
+    content = {"format": FORMAT, "format_version": VERSION, "network": network.config}
+    content |= {"preparation": vars(network.preprocessing or Preprocessing()), "state_dict_backbone": weights}
+    with atomic_write(path) as file:
         torch.save(content | more, file)
 
 
@@ -84,18 +84,18 @@ def checkpoint_network(content: Mapping[str, Any], path: Path) -> Network:
         if isinstance(value, Tensor)
     }
     if content.get("format") == FORMAT:
-        described, preparation = content["network"], Preparation(**content["preparation"])
+        config, preprocessing = content["network"], Preprocessing(**content["preparation"])
     else:
-        blueprint, preparation = _blueprint_of(weights, path), None
-        described = {
+        blueprint, preprocessing = _blueprint_of(weights, path), None
+        config = {
             "size": blueprint["options"].get("size", 112),
             "mean": HALF,
             "std": HALF,
             "blueprint": blueprint,
         }
-    if theirs := _THEIR_EMBEDDING.get(described["blueprint"]["library"]):
+    if theirs := _THEIR_EMBEDDING.get(config["blueprint"]["library"]):
         weights.pop("mask_token", None)  # token masking is for training, and is off
         weights = {
             re.sub(f"^{re.escape(theirs)}", "embedding.", name): value for name, value in weights.items()
         }
-    return rebuild({**described, "name": path.as_posix()}, weights, path, preparation)
+    return rebuild({**config, "name": path.as_posix()}, weights, path, preprocessing)

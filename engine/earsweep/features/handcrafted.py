@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from earsweep.core.checked import kernel_op, passes
 from earsweep.core.device import to_device
 from earsweep.core.errors import EarsweepError
+from earsweep.core.ops import kernel_op, passes
 from earsweep.features.layer import Layer, Sink
 from earsweep_kernels.cells import HOG_BINS, LBP_BINS
 from earsweep_kernels.threads import in_threads
@@ -21,7 +21,7 @@ from earsweep_kernels.threads import in_threads
 CELLS = 8  # along each side
 HOG_CLIP = 0.2
 KEYPOINT = 131  # values: 1 if it is one, x and y as shares of the side, and the descriptor
-MOST_ERROR = 1e-4  # of a kernel's sums, relative to the largest
+MAX_ERROR = 1e-4  # of a kernel's sums, relative to the largest
 
 Cells = Callable[[Tensor, Tensor], Tensor]
 
@@ -56,7 +56,7 @@ def kernel_error(name: str, device: torch.device) -> float:
 def choose_cells(name: str, device: torch.device) -> Cells:
     if device.type == "cpu":
         return kernel_op(f"cells_numba.{name}_numba")
-    if passes(f"{name}_triton", "torch", partial(kernel_error, name, device), MOST_ERROR):
+    if passes(f"{name}_triton", "torch", partial(kernel_error, name, device), MAX_ERROR):
         return kernel_op(f"cells_triton.{name}_triton")
     return kernel_op(f"cells.{name}_torch")
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from earsweep.core.errors import EarsweepError, nearest
+from earsweep.core.errors import EarsweepError, suggest
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def select_layers(known: Sequence[Layer], wanted: Sequence[str] | None, owner: s
         matches = [pattern] if pattern in names else [name for name in listed if fnmatchcase(name, pattern)]
         if not matches:
             raise EarsweepError(
-                f"{owner} has no layer `{pattern}`.{nearest(pattern, names)} "
+                f"{owner} has no layer `{pattern}`.{suggest(pattern, names)} "
                 "`earsweep layers` lists a model's."
             )
         chosen.update(matches)

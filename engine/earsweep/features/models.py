@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from earsweep.core.errors import EarsweepError, first_line, missing_extra, nearest
-from earsweep.features.blueprints import inert_config
+from earsweep.core.errors import EarsweepError, first_line, missing_extra, suggest
+from earsweep.features.blueprints import safe_config
 from earsweep.features.checkpoint import checkpoint_network, read_checkpoint
 from earsweep.features.network import Network
 
@@ -91,7 +91,7 @@ def _from_timm(name: str, size: int | None, random_weights: bool) -> Network:
     except (LookupError, RuntimeError) as error:
         known = timm.list_pretrained() if "." in bare else timm.list_models()
         raise EarsweepError(
-            f"Unknown model `{name}`.{nearest(bare, known)} Give a timm name, or hf:REPO for transformers."
+            f"Unknown model `{name}`.{suggest(bare, known)} Give a timm name, or hf:REPO for transformers."
         ) from error
     resized = {"img_size": size} if size and config and config.fixed_input_size else {}
     try:
@@ -176,7 +176,7 @@ def _from_transformers(name: str, size: int | None, random_weights: bool) -> Net
         std=tuple(processor.get("image_std", IMAGENET_STD)) if normalises else (1.0,) * 3,
         random_weights=random_weights,
         arguments={"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in parameters else {},
-        blueprint={"library": "transformers", "config": inert_config(config.to_dict()), "pooler": pooler},
+        blueprint={"library": "transformers", "config": safe_config(config.to_dict()), "pooler": pooler},
         revision=None if random_weights else _revision(repo),
     )
 

@@ -14,7 +14,7 @@ Blueprint = Mapping[str, Any]  # JSON; `blueprints.build` makes the module from 
 
 
 @dataclass(frozen=True)
-class Preparation:
+class Preprocessing:
     """How a trained model's images were aligned. It is the default wherever that model is used."""
 
     align: str = "resize"
@@ -39,7 +39,7 @@ class Network:
     arguments: Mapping[str, Any] = field(default_factory=dict)  # of `forward`, after the pixels
     blueprint: Blueprint | None = None  # None for a caller's own module
     revision: str | None = None  # of the weights on the Hugging Face hub
-    preparation: Preparation | None = None
+    preprocessing: Preprocessing | None = None
 
     def fingerprint(self) -> str:
         """Of the weights, so that a run never mixes two models of one name."""
@@ -54,6 +54,6 @@ class Network:
         )
 
     @property
-    def described(self) -> dict[str, Any]:
+    def config(self) -> dict[str, Any]:
         """All but the weights and the preparation, as JSON."""
-        return {name: value for name, value in vars(self).items() if name not in ("module", "preparation")}
+        return {name: value for name, value in vars(self).items() if name not in ("module", "preprocessing")}

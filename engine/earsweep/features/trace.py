@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from earsweep.core.errors import EarsweepError, first_line
+from earsweep.features.dataflow import Dataflow
 from earsweep.features.elementwise import Derivation, may_be_elementwise
-from earsweep.features.flow import Flows
+from earsweep.features.forward_tracer import ForwardTracer, TracePoint, tensors_in
 from earsweep.features.layer import Layer
 from earsweep.features.network import Network
-from earsweep.features.walk import Site, Walk, tensors_in
 
 log = logging.getLogger(__name__)
 
@@ -23,10 +23,10 @@ PROBES = 3
 
 
 @dataclass(frozen=True)
-class Tap:
+class LayerLocation:
     """Where a layer appears, and where the images lie in its tensor."""
 
-    site: Site
+    site: TracePoint
     batch_axis: int
     windows: int  # entries of the batch axis per image; Swin folds its windows into it
 
@@ -39,7 +39,7 @@ class Tap:
 @dataclass(frozen=True)
 class Trace:
     layers: list[Layer]  # in execution order, unlisted names included
-    taps: Mapping[str, Tap]
+    locations: Mapping[str, LayerLocation]
     largest: int  # values per image in the largest tensor of the pass
     channels_last: bool  # whether the model runs in that memory format
     derivations: Mapping[int, Derivation]  # by `Layer.tensor`
@@ -67,7 +67,7 @@ def _trace(network: Network, pixels: Tensor, layout: torch.memory_format) -> Tra
     # Inference mode would stop torch counting in-place changes.
     with torch.inference_mode(False), torch.no_grad():
         images = network.normalise(pixels).contiguous(memory_format=layout)
-        tracer = _Tracer(network.module, images)
+        tracer = _LayerFinder(network.module, images)
         tracer.run(images, network.arguments)
     if tracer.unsteady:
         log.warning(
@@ -75,7 +75,7 @@ def _trace(network: Network, pixels: Tensor, layout: torch.memory_format) -> Tra
             *(network.name, len(tracer.unsteady), tracer.unsteady[0]),
         )
     return Trace(
-        tracer.layers, tracer.taps, tracer.largest, layout == torch.channels_last, tracer.derivations
+        tracer.layers, tracer.locations, tracer.largest, layout == torch.channels_last, tracer.derivations
     )
 
 
@@ -96,16 +96,16 @@ def _batch_axis(tensor: Tensor) -> int | None:
     return steady[0] if steady else None
 
 
-class _Tracer(Walk):
+class _LayerFinder(ForwardTracer):
     def __init__(self, root: nn.Module, images: Tensor) -> None:
         super().__init__(root)
-        self.taps: dict[str, Tap] = {}
+        self.locations: dict[str, LayerLocation] = {}
         self.unsteady: list[str] = []
         self.largest = images[0].numel()
         self.layers: list[Layer] = []
         self.derivations: dict[int, Derivation] = {}
         self._inputs: dict[nn.Module, tuple[int, Tensor]] = {}  # of a running elementwise module
-        self._flows = Flows(images)
+        self._flows = Dataflow(images)
         self._unused = {id(parameter): parameter.numel() for parameter in root.parameters()}
         self._learnables = self._operations = 0
         self._names: Counter[str] = Counter()
@@ -133,7 +133,7 @@ class _Tracer(Walk):
         if operation in ("conv2d", "linear") and len(inputs) > 1:
             self._operations += 2 * result.numel() // PROBES * inputs[1][0].numel()
 
-    def visit(self, site: Site, module: nn.Module, inputs: list[Tensor], output: Tensor) -> None:
+    def visit(self, site: TracePoint, module: nn.Module, inputs: list[Tensor], output: Tensor) -> None:
         flow, before = self._flows.of(output), [self._flows.of(tensor) for tensor in inputs]
         if flow is None or not output.is_floating_point():
             return
@@ -147,7 +147,7 @@ class _Tracer(Walk):
             self.unsteady.append(name)
             return
 
-        tap = self.taps[name] = Tap(site, batch_axis, output.shape[batch_axis] // PROBES)
+        tap = self.locations[name] = LayerLocation(site, batch_axis, output.shape[batch_axis] // PROBES)
         shape = tuple(tap.per_image(output).shape[1:])
         # Count from the end, where moving and splitting the batch axis changes least.
         from_end = output.ndim - flow.channel_axis - (flow.channel_axis < batch_axis)
@@ -169,6 +169,6 @@ def _is_identity(module: nn.Module) -> bool:
     return isinstance(module, nn.Identity | nn.modules.dropout._DropoutNd) or "Drop" in type(module).__name__
 
 
-def _may_hold_a_shortcut(module: nn.Module, site: Site) -> bool:
+def _may_hold_a_shortcut(module: nn.Module, site: TracePoint) -> bool:
     """A sum inside a leaf is part of a formula, such as a hand-written GELU."""
     return not site.path or next(module.children(), None) is not None

@@ -14,15 +14,15 @@ from PIL import Image
 from torch import Tensor
 
 from earsweep.core.device import is_out_of_memory, release_cached_memory, synchronize, to_device
-from earsweep.core.limits import beyond
+from earsweep.core.limits import size_error
 from earsweep.imaging.decoder import BATCH, WHOLE, Box, Decoded, PillowDecoder
 from earsweep.imaging.image import read_image, size_when_upright, upright_size
 
-MOST_PIXELS = 4_000_000  # a whole batch is held at full size, so larger images go one by one to Pillow
+MAX_PIXELS = 4_000_000  # a whole batch is held at full size, so larger images go one by one to Pillow
 _ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82", "BMP": b""}
 
 
-class _Order(NamedTuple):
+class _Request(NamedTuple):
     """One sample of each of the graph's inputs. DALI puts y first."""
 
     encoded: np.ndarray
@@ -33,13 +33,13 @@ class _Order(NamedTuple):
     mirror: np.ndarray
 
 
-def _order(data: bytes, size: int, mirror: bool, box: Box) -> _Order | None:
+def _request(data: bytes, size: int, mirror: bool, box: Box) -> _Request | None:
     """None unless the file is of a kind that DALI reads as Pillow does.
 
     DALI pads a truncated JPEG with grey and says nothing, so a file must end as its format does.
     """
     with Image.open(io.BytesIO(data), formats=tuple(_ENDINGS)) as image:
-        plain = image.mode in ("RGB", "L") and image.width * image.height <= MOST_PIXELS
+        plain = image.mode in ("RGB", "L") and image.width * image.height <= MAX_PIXELS
         if not (plain and data.endswith(_ENDINGS[image.format or ""]) and min(box) >= 0 and max(box) <= 1):
             return None
         width, height = size_when_upright(image)
@@ -48,7 +48,7 @@ def _order(data: bytes, size: int, mirror: bool, box: Box) -> _Order | None:
     halfway = (size, width) if height - size > max(0, 2 * (width - size)) else (height, size)
     numbers = (box[1::-1], box[:1:-1], halfway if box == WHOLE else (size, size), (size, size))
     start, end, between, final = np.array(numbers, np.float32)
-    return _Order(np.frombuffer(data, np.uint8), start, end, between, final, np.array(mirror, np.int32))
+    return _Request(np.frombuffer(data, np.uint8), start, end, between, final, np.array(mirror, np.int32))
 
 
 def graph(on_gpu: bool) -> Any:
@@ -61,7 +61,7 @@ def graph(on_gpu: bool) -> Any:
         return fn.cast(exact + 1e-3, dtype=types.UINT8)  # a half rounds up, as in Pillow
 
     start, end, halfway, size = (
-        fn.external_source(name=n, dtype=types.FLOAT, ndim=1) for n in _Order._fields[1:5]
+        fn.external_source(name=n, dtype=types.FLOAT, ndim=1) for n in _Request._fields[1:5]
     )
     images = fn.decoders.image(
         fn.external_source(name="encoded", dtype=types.UINT8, ndim=1),
@@ -86,9 +86,9 @@ class DaliPipeline:
         self._pipeline: Pipeline | None = None
         # A DALI that decodes nothing must fail here, and not hand every file to Pillow in silence.
         Image.new("RGB", (32, 32)).save(probe := io.BytesIO(), "JPEG")
-        order = _order(probe.getvalue(), 16, False, WHOLE)
-        assert order
-        self.run([order])
+        request = _request(probe.getvalue(), 16, False, WHOLE)
+        assert request
+        self.run([request])
 
     def _build(self) -> Pipeline:
         on_gpu = self._device.type == "cuda"
@@ -103,14 +103,14 @@ class DaliPipeline:
         pipeline.build()
         return pipeline
 
-    def run(self, orders: Sequence[_Order]) -> Tensor:
+    def run(self, requests: Sequence[_Request]) -> Tensor:
         """DALI fails for the whole batch, often without naming the file."""
         pipeline, self._pipeline = self._pipeline or self._build(), None  # a failed one cannot run again
-        for name, values in zip(_Order._fields, zip(*orders, strict=True), strict=True):
+        for name, values in zip(_Request._fields, zip(*requests, strict=True), strict=True):
             pipeline.feed_input(name, list(values) if name == "encoded" else np.stack(values))
         (images,) = pipeline.run()
         self._pipeline = pipeline
-        pixels = torch.stack([torch.from_dlpack(images[row]) for row in range(len(orders))])
+        pixels = torch.stack([torch.from_dlpack(images[row]) for row in range(len(requests))])
         synchronize(self._device)  # DALI may reuse the images' memory as soon as they are dropped
         return pixels
 
@@ -130,31 +130,33 @@ class DaliDecoder:
     def resized(self, size: int) -> "DaliDecoder":
         return DaliDecoder(size, self._device, self._pipeline)
 
-    def _run(self, orders: Sequence[_Order]) -> Tensor | None:
+    def _run(self, requests: Sequence[_Request]) -> Tensor | None:
         """None if a file is bad, or if fewer files may fit into memory. One that does not fit is an error."""
         try:
-            return self._pipeline.run(orders)
+            return self._pipeline.run(requests)
         except (RuntimeError, ValueError, MemoryError) as error:
             if not is_out_of_memory(error):
                 return None
-            if len(orders) == 1:
+            if len(requests) == 1:
                 raise
         release_cached_memory()
         return None
 
-    def _fill(self, pixels: Tensor, rows: Sequence[int], order: Callable[[int], _Order | None]) -> list[int]:
+    def _fill(
+        self, pixels: Tensor, rows: Sequence[int], request: Callable[[int], _Request | None]
+    ) -> list[int]:
         """Decode what can be decoded of these rows, and return the others."""
 
-        def attempt(row: int) -> _Order | None:
+        def attempt(row: int) -> _Request | None:
             with suppress(Exception):  # the Pillow decoder meets the same fault, and names it
-                return order(row)
+                return request(row)
             return None
 
-        orders = {row: found for row in rows if (found := attempt(row))}
-        rest, groups = [row for row in rows if row not in orders], [list(orders)] if orders else []
+        requests = {row: found for row in rows if (found := attempt(row))}
+        rest, groups = [row for row in rows if row not in requests], [list(requests)] if requests else []
         while groups:  # halve a failed group until the bad files stand alone
             group = groups.pop()
-            if (images := self._run([orders[row] for row in group])) is not None:
+            if (images := self._run([requests[row] for row in group])) is not None:
                 pixels.index_copy_(0, to_device(np.array(group), self._device), images)
             elif len(group) == 1:
                 rest += group
@@ -166,16 +168,16 @@ class DaliDecoder:
         pixels = torch.zeros(len(files), self.size, self.size, 3, dtype=torch.uint8, device=self._device)
         boxes = boxes or [WHOLE] * len(files)
 
-        def as_it_is(row: int) -> _Order | None:
-            small = not beyond(files[row], 4 * MOST_PIXELS)
-            return _order(files[row].read_bytes(), self.size, mirror[row], boxes[row]) if small else None
+        def as_it_is(row: int) -> _Request | None:
+            small = not size_error(files[row], 4 * MAX_PIXELS)
+            return _request(files[row].read_bytes(), self.size, mirror[row], boxes[row]) if small else None
 
-        def through_pillow(row: int) -> _Order | None:
+        def through_pillow(row: int) -> _Request | None:
             """DALI still resizes it, so that an odd form gives the very pixels of its clean one."""
-            if prod(upright_size(files[row])) > MOST_PIXELS:
+            if prod(upright_size(files[row])) > MAX_PIXELS:
                 return None
             read_image(files[row]).save(plain := io.BytesIO(), "BMP")
-            return _order(plain.getvalue(), self.size, mirror[row], boxes[row])
+            return _request(plain.getvalue(), self.size, mirror[row], boxes[row])
 
         rest = self._fill(pixels, range(len(files)), as_it_is)
         self.handed_over += len(rest)

@@ -39,7 +39,7 @@ class Decoder(Protocol):
         """The same decoder for another size, with nothing set up anew."""
 
 
-def each_usable(work: Callable[[int], T], rows: Sequence[int], unusable: dict[int, str]) -> dict[int, T]:
+def map_usable(work: Callable[[int], T], rows: Sequence[int], unusable: dict[int, str]) -> dict[int, T]:
     """Do the work on each row, in threads. A row that raises `UnusableImage` goes to `unusable` instead."""
 
     def attempt(row: int) -> list[T]:
@@ -72,7 +72,7 @@ class PillowDecoder:
             image = _stretched(read_image(files[row]), boxes[row] if boxes else WHOLE, self.size)
             pixels[row] = np.asarray(ImageOps.mirror(image) if mirror[row] else image)
 
-        each_usable(decode_one, range(len(files)), unusable)
+        map_usable(decode_one, range(len(files)), unusable)
         return Decoded(torch.from_numpy(pixels), unusable)
 
 

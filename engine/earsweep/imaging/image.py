@@ -9,11 +9,11 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from earsweep.core.errors import first_line
-from earsweep.core.limits import MOST_IMAGE_BYTES, MOST_PIXELS, beyond
+from earsweep.core.limits import MAX_IMAGE_BYTES, MAX_PIXELS, size_error
 
 FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM", "GIF")
 
-# Pillow warns from 89 million pixels on. The limit that counts here is MOST_PIXELS.
+# Pillow warns from 89 million pixels on. The limit that counts here is MAX_PIXELS.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
@@ -44,16 +44,16 @@ def upright_size(file: Path) -> tuple[int, int]:
 def opened_image(file: Path) -> Iterator[Image.Image]:
     """Any fault in the file, also one that shows only inside the block, becomes `UnusableImage`."""
     try:
-        if reason := beyond(file, MOST_IMAGE_BYTES):
+        if reason := size_error(file, MAX_IMAGE_BYTES):
             raise UnusableImage(reason)
         with Image.open(file, formats=FORMATS) as image:
-            if image.width * image.height > MOST_PIXELS:
+            if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
     except (UnusableImage, MemoryError):  # a lack of memory is no fault of the file
         raise
     except Image.DecompressionBombError as error:
-        raise UnusableImage(f"larger than the limit of {MOST_PIXELS:,} pixels") from error
+        raise UnusableImage(f"larger than the limit of {MAX_PIXELS:,} pixels") from error
     except UnidentifiedImageError as error:
         raise UnusableImage("not an image" if file.stat().st_size else "empty file") from error
     except Exception as error:  # Pillow's readers raise many kinds on a damaged file

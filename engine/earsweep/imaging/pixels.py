@@ -15,8 +15,8 @@ from earsweep.core.driver import dali_extra
 from earsweep.core.errors import EarsweepError, first_line, missing_extra
 from earsweep.core.memory import format_bytes
 from earsweep.core.progress import Progress
-from earsweep.data.samples import Samples, spread
-from earsweep.imaging.decoder import BATCH, Box, Decoded, Decoder, PillowDecoder, each_usable
+from earsweep.data.samples import Samples, evenly_spaced
+from earsweep.imaging.decoder import BATCH, Box, Decoded, Decoder, PillowDecoder, map_usable
 from earsweep.imaging.image import read_image
 from earsweep.store.fingerprint import fingerprint
 
@@ -25,10 +25,10 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-MOST_DISAGREEMENT = 1.0  # grey levels, on average over an image
+MAX_DISAGREEMENT = 1.0  # grey levels, on average over an image
 
 
-class Surveyed(NamedTuple):
+class ImageFacts(NamedTuple):
     digest: str  # of the pixels
     width: int
     height: int
@@ -73,8 +73,8 @@ def choose_decoder(name: str, size: int, device: torch.device, files: Sequence[P
     if name == "auto" and device.type == "cuda":
         try:
             decoder = dali_decoder(size, device)
-            gap = disagreement(decoder, [files[row] for row in spread(len(files), 32)])
-            if gap <= MOST_DISAGREEMENT:
+            gap = disagreement(decoder, [files[row] for row in evenly_spaced(len(files), 32)])
+            if gap <= MAX_DISAGREEMENT:
                 return decoder
             log.warning("Decoding with Pillow: DALI differs from it by %.1f grey levels here.", gap)
         except Exception as error:  # whatever is wrong with DALI, Pillow can do the job
@@ -86,7 +86,7 @@ def pixel_bytes(count: int, size: int) -> int:
     return count * size * size * 3
 
 
-def pixel_home(count: int, size: int, device: torch.device) -> torch.device:
+def pixel_device(count: int, size: int, device: torch.device) -> torch.device:
     """Pixels stay on the compute device unless they would crowd out the templates."""
     needed = pixel_bytes(count, size)
     if needed <= free_memory(device) / 4:
@@ -125,7 +125,7 @@ class Reader:
         """The usable samples, their pixels as [N, S, S, 3] uint8, and the decoder's name."""
         decoder, count = self._decoder(samples, size), len(samples)
         pixels = torch.empty(
-            count, size, size, 3, dtype=torch.uint8, device=pixel_home(count, size, self.device)
+            count, size, size, 3, dtype=torch.uint8, device=pixel_device(count, size, self.device)
         )
         unusable: dict[int, str] = {}
         filled = 0
@@ -157,15 +157,15 @@ class Reader:
             if usable:
                 yield usable, pixels
 
-    def survey(self, samples: Samples, unusable: dict[int, str]) -> dict[int, Surveyed]:
+    def survey(self, samples: Samples, unusable: dict[int, str]) -> dict[int, ImageFacts]:
         """Decode every file, and keep nothing but these facts. The unusable rows go to `unusable`."""
 
-        def look(row: int) -> Surveyed:
+        def look(row: int) -> ImageFacts:
             image = read_image(samples.files[row])
-            return Surveyed(fingerprint([np.asarray(image)]), *image.size)
+            return ImageFacts(fingerprint([np.asarray(image)]), *image.size)
 
         batches = self._batches(samples, range(len(samples)), BATCH, unusable, "Decoding")
-        return {row: found for rows in batches for row, found in each_usable(look, rows, unusable).items()}
+        return {row: found for rows in batches for row, found in map_usable(look, rows, unusable).items()}
 
     def _batches(
         self, samples: Samples, rows: Sequence[int], batch: int, unusable: dict[int, str], description: str

@@ -8,39 +8,39 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from earsweep.core.device import default_budget, hardware, peak_memory, using
+from earsweep.core.device import default_budget, hardware, peak_memory, use_device
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch, best_seconds
 from earsweep.core.version import versions
 from earsweep.data.protocols import AllPairs
 from earsweep.data.reading import read_samples
-from earsweep.data.samples import spread
+from earsweep.data.samples import evenly_spaced
 from earsweep.data.synthetic import write_ears
 from earsweep.data.trials import trial_list
 from earsweep.features.capture import NetworkSource, one_pass
 from earsweep.features.layer import Layer, Sink, select_layers
 from earsweep.features.trace import trace
 from earsweep.imaging.pixels import Reader
-from earsweep.jobs.cost import Rates, packing_sink
 from earsweep.jobs.extract import STORED, write_scratch
-from earsweep.jobs.inputs import chosen_network
-from earsweep.jobs.passes import Passes
-from earsweep.jobs.plan import LIVE_TENSORS, batch_size, plan_sweep
 from earsweep.jobs.results import Benchmark
-from earsweep.jobs.settings.sweeping import BenchSettings
-from earsweep.jobs.steps import Item
+from earsweep.pipeline.inputs import chosen_network
 from earsweep.scoring.backend import Backend, choose_backend
 from earsweep.scoring.cosine import Cosine
+from earsweep.settings.sweeping import BenchSettings
+from earsweep.sweeping.cost import Rates, packing_sink
+from earsweep.sweeping.executor import Executor
+from earsweep.sweeping.plan import LIVE_TENSORS, batch_size, plan_passes
+from earsweep.sweeping.steps import Item
 
 # Images to decode and run; templates to score and their values; the side of the dense product.
 SCALE = {"cpu": (256, 4096, 8192, 3072), "cuda": (2048, 28412, 200704, 8192)}
 PER_SUBJECT = 173  # EarVN1.0's mean
-MOST_WRITTEN = 10**9  # bytes
+MAX_WRITTEN = 10**9  # bytes
 
 
 def bench(settings: BenchSettings, progress: Progress) -> Benchmark:
-    with using(settings.device) as device, tempfile.TemporaryDirectory() as scratch:
+    with use_device(settings.device) as device, tempfile.TemporaryDirectory() as scratch:
         backend, budget = choose_backend(device), settings.memory or default_budget(device)
         pictures, images, values, side = SCALE[device.type]
         images, values = settings.images or images, settings.values or values
@@ -77,7 +77,7 @@ def _image_rates(
 ) -> tuple[dict[str, float], dict]:
     device, precision = backend.device, settings.precision or "fp32"
     samples = read_samples(data)
-    samples = samples.only(spread(len(samples), count))
+    samples = samples.only(evenly_spaced(len(samples), count))
     network = chosen_network(replace(settings, random_weights=True))
     traced = trace(network)
     layers = select_layers(traced.layers, settings.layers, network.name)
@@ -91,7 +91,7 @@ def _image_rates(
             for start in range(0, count, batch):
                 source.feed(chosen, np.arange(start, min(start + batch, count)), start, sink)
 
-    written = min(count, max(2, MOST_WRITTEN // (4 * sum(layer.values for layer in layers))))
+    written = min(count, max(2, MAX_WRITTEN // (4 * sum(layer.values for layer in layers))))
     stages = {
         "decode": (count, lambda: reader.decode(samples, network.size)),
         "network": (count, lambda: feed(layers[-1:], lambda *_: None)),
@@ -117,10 +117,10 @@ def _scoring_seconds(images: int, values: int, budget: int, backend: Backend) ->
     """The stages of one row over all pairs; the faster of two runs."""
     layer = Layer("noise", "Noise", (values,), 0, learnables=0, tensor=0, depth=1, listed=True, operations=0)
     protocol = AllPairs(np.arange(images) // min(PER_SUBJECT, images // 2))
-    plan = plan_sweep([Item(layer, Cosine.of(layer, "whole"))], protocol, values, budget, backend)
+    plan = plan_passes([Item(layer, Cosine.of(layer, "whole"))], protocol, values, budget, backend)
     trials, rates, runs = trial_list(protocol), Rates.rough(backend, protocol, False), []
     for _ in range(2):
         watch = Stopwatch(backend.device)
-        list(Passes(plan, protocol, trials, _Noise(backend.device), backend, watch, rates))
+        list(Executor(plan, protocol, trials, _Noise(backend.device), backend, watch, rates))
         runs.append(watch.seconds())
     return min(runs, key=lambda seconds: seconds["product"] + seconds["tally"])

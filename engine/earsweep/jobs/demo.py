@@ -8,8 +8,8 @@ from earsweep.core.progress import Progress
 from earsweep.data.synthetic import write_ears
 from earsweep.features.models import WeightsUnavailable
 from earsweep.jobs.results import Estimate, SweepResult
-from earsweep.jobs.settings.sweeping import DemoSettings, SweepSettings
 from earsweep.jobs.sweep import sweep
+from earsweep.settings.sweeping import DemoSettings, SweepSettings
 from earsweep.store.run import RunFolder
 
 log = logging.getLogger(__name__)

@@ -10,16 +10,15 @@ import numpy as np
 import torch
 
 from earsweep.alignment import warp
-from earsweep.core.device import hardware, using
+from earsweep.core.device import hardware, use_device
 from earsweep.core.driver import advice, dali_extra, find_driver, fitting_extra
 from earsweep.core.errors import first_line
 from earsweep.core.progress import Progress
 from earsweep.core.version import versions
 from earsweep.data.synthetic import write_ears
 from earsweep.features import handcrafted
-from earsweep.imaging.pixels import MOST_DISAGREEMENT, dali_decoder, disagreement
+from earsweep.imaging.pixels import MAX_DISAGREEMENT, dali_decoder, disagreement
 from earsweep.jobs.results import Check, Diagnosis
-from earsweep.jobs.settings.sweeping import DoctorSettings
 from earsweep.scoring import comparator
 from earsweep.scoring.backend import (
     CHECKS,
@@ -30,13 +29,14 @@ from earsweep.scoring.backend import (
     tile_error,
     with_gpu_op,
 )
+from earsweep.settings.sweeping import DoctorSettings
 from earsweep.store.features import FeatureStore
 
 LONG_SUM = 800_000  # values, about the largest layer of ResNet-50
 
 
 def doctor(settings: DoctorSettings, progress: Progress) -> Diagnosis:
-    with using(settings.device) as device:
+    with use_device(settings.device) as device:
         on_gpu = device.type == "cuda"
         twins = Backend(device, torch.float16) if on_gpu else choose_backend(device)
         errors = {op: check for op, (check, _) in CHECKS.items()}
@@ -57,10 +57,10 @@ def doctor(settings: DoctorSettings, progress: Progress) -> Diagnosis:
             checks += [op_check("numba", "pack", lambda: twins), op_check("numpy", "sort", lambda: twins)]
         if on_gpu and find_spec("triton"):
             for name, error, limit in (
-                ("fan", warp.kernel_error, warp.MOST_ERROR),
-                ("lbp", partial(handcrafted.kernel_error, "lbp"), handcrafted.MOST_ERROR),
-                ("hog", partial(handcrafted.kernel_error, "hog"), handcrafted.MOST_ERROR),
-                ("chi-square", comparator.chi_square_error, comparator.MOST_ERROR),
+                ("fan", warp.kernel_error, warp.MAX_ERROR),
+                ("lbp", partial(handcrafted.kernel_error, "lbp"), handcrafted.MAX_ERROR),
+                ("hog", partial(handcrafted.kernel_error, "hog"), handcrafted.MAX_ERROR),
+                ("chi-square", comparator.chi_square_error, comparator.MAX_ERROR),
             ):
                 checks.append(_measure(f"triton {name}", partial(error, device), limit, "its twin"))
         for library, op in (("triton", "pack"), ("cupy", "product"), ("cupy", "sort")):
@@ -77,7 +77,7 @@ def doctor(settings: DoctorSettings, progress: Progress) -> Diagnosis:
 
         if find_spec("nvidia") and find_spec("nvidia.dali"):
             checks.append(
-                _measure("dali", partial(_dali_error, device), MOST_DISAGREEMENT, "Pillow, in grey levels")
+                _measure("dali", partial(_dali_error, device), MAX_DISAGREEMENT, "Pillow, in grey levels")
             )
         else:
             checks.append(_absent("dali", dali_extra(torch.version.cuda)))

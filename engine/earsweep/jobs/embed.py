@@ -12,21 +12,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from earsweep.core.device import using
+from earsweep.core.batches import prefetch_map
+from earsweep.core.device import use_device
 from earsweep.core.errors import EarsweepError
-from earsweep.core.lane import beside
 from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch
 from earsweep.data.samples import Samples, Skipped
 from earsweep.encoder.folder import Encoder, EncoderFolder
 from earsweep.encoder.graph import in_batches
 from earsweep.imaging.pixels import NothingUsable, require_usable
-from earsweep.jobs.aligning import OWN_MASKS, PART, Aligner, Part, warn_of
 from earsweep.jobs.results import EmbedResult
-from earsweep.jobs.settings.encoding import EmbedSettings
-from earsweep.jobs.workers import cluster
+from earsweep.pipeline.cluster import cluster
+from earsweep.pipeline.preprocess import MASK_FOLDER, PART, Part, Preprocessor, warn_of_problems
 from earsweep.scoring.comparator import MAX_NARROW
-from earsweep.store.atomic import replacing, require_absent
+from earsweep.settings.encoding import EmbedSettings
+from earsweep.store.atomic import atomic_write, require_absent
 from earsweep.store.fingerprint import fingerprint
 from earsweep.store.folder import OutputFolder
 from earsweep.store.templates import DTYPES, TemplateFile, read_templates, require_library, write_templates
@@ -47,7 +47,7 @@ class _Unfinished(OutputFolder):
 
     def save(self, rows: range, part: TemplateFile) -> None:
         self._file(rows).parent.mkdir(exist_ok=True)
-        with replacing(self._file(rows)) as file:
+        with atomic_write(self._file(rows)) as file:
             rest = json.dumps([part.paths, part.subjects, "", part.about])
             np.savez(file, templates=part.templates, rest=rest)
 
@@ -68,7 +68,7 @@ def _stored(templates: torch.Tensor, dtype: str, scale: float) -> np.ndarray:
 def _warn_of_rounding(encoder: Encoder, dtype: str) -> None:
     """An encoder from `fit --from` gives a sweep's own templates, whose scores may all lie near 1."""
     heads = encoder.graph.heads if encoder.graph.projection is None else []
-    if dtype != "fp32" and any(head.width <= MAX_NARROW and not head.described["centred"] for head in heads):
+    if dtype != "fp32" and any(head.width <= MAX_NARROW and not head.config["centred"] for head in heads):
         log.warning(
             "These templates are narrow and not centred, so %s can spoil them. Use --dtype fp32.", dtype
         )
@@ -83,9 +83,14 @@ class Embedding:
         self.unfinished = _Unfinished(out.with_name(f".{out.name}.unfinished"))
         self.encoder: Encoder = EncoderFolder(settings.encoder).load(settings.model)
         self.samples: Samples = settings.samples(labelled=False)
-        home, encoder = self.unfinished.path / OWN_MASKS, self.encoder
-        self._aligner = Aligner(settings, self.samples, device, home, encoder.preparation, encoder.orienter)
-        if (self._aligner.identity["align"], self._aligner.identity["orient"]) != ("resize", "auto"):
+        home, encoder = self.unfinished.path / MASK_FOLDER, self.encoder
+        self._preprocessor = Preprocessor(
+            settings, self.samples, device, home, encoder.preprocessing, encoder.orienter
+        )
+        if (self._preprocessor.identity["align"], self._preprocessor.identity["orient"]) != (
+            "resize",
+            "auto",
+        ):
             encoder.graph.orienter = None
         encoder.graph.to(device)
         self.scale = encoder.record["int8_scale"] if settings.dtype == "int8" else 1.0
@@ -94,13 +99,13 @@ class Embedding:
             "images_fingerprint": self.samples.fingerprint,
             "dtype": settings.dtype,
             "decoder": settings.decoder,
-            **self._aligner.identity,
+            **self._preprocessor.identity,
         }
 
     def _decoded(self, rows: range, progress: Progress) -> Part:
         graph = self.encoder.graph
         with self.watch.stage("decode"):
-            return self._aligner.part(rows, graph.sizes, graph.orienter is None, progress)
+            return self._preprocessor.part(rows, graph.sizes, graph.orienter is None, progress)
 
     def _encoded(self, part: Part) -> TemplateFile:
         samples, pixels, fallbacks = part
@@ -118,12 +123,12 @@ class Embedding:
 
     def parts(self, todo: list[range], progress: Progress) -> Iterator[tuple[range, TemplateFile]]:
         """On a GPU, the next part is decoded while the networks run."""
-        settings = self._aligner.settled(self._settings, progress) if todo else self._settings
+        settings = self._preprocessor.settled(self._settings, progress) if todo else self._settings
         with cluster(settings, needed=bool(todo)) as workers:
             if workers:
                 yield from workers.map(settings, partial(_set_up, self.identity), _part, todo)
             else:
-                decoded = beside(partial(self._decoded, progress=progress), todo, self._device)
+                decoded = prefetch_map(partial(self._decoded, progress=progress), todo, self._device)
                 yield from zip(todo, map(self._encoded, decoded), strict=True)
 
 
@@ -144,7 +149,7 @@ def _part(job: Embedding, rows: range) -> TemplateFile:
 def embed(settings: EmbedSettings, progress: Progress) -> EmbedResult:
     out = settings.out
     require_library(out)
-    with using(settings.device) as device:
+    with use_device(settings.device) as device:
         job = Embedding(settings, device)
         watch, made, count = job.watch, fingerprint([job.identity]), len(job.samples)
         require_usable(job.samples, {}, settings.strict)
@@ -177,7 +182,7 @@ def embed(settings: EmbedSettings, progress: Progress) -> EmbedResult:
     result = _result(out, file, reused, watch)
     if not result.images:
         raise NothingUsable(Samples(settings.data, "", {}, skipped=tuple(result.skipped)))
-    warn_of(result.skipped, file.about["fallbacks"])
+    warn_of_problems(result.skipped, file.about["fallbacks"])
     return result
 
 

@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from earsweep.core.device import using
+from earsweep.core.device import use_device
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.data.protocols import AllPairs, require_both_classes
 from earsweep.data.scores import Scores, read_score_list, read_score_table
 from earsweep.data.trials import trial_list
-from earsweep.evaluation.figures import Figures, all_figures, cllr
 from earsweep.evaluation.intervals import bootstrap, with_intervals
+from earsweep.evaluation.metrics import Metrics, all_metrics, cllr
 from earsweep.evaluation.roc import Roc
 from earsweep.jobs.results import Evaluation
-from earsweep.jobs.settings.judging import EvaluateSettings
-from earsweep.jobs.templates import labelled_samples, score_templates
+from earsweep.pipeline.templates import labelled_samples, score_templates
+from earsweep.settings.evaluation import EvaluateSettings
 from earsweep.store.fingerprint import fingerprint
 from earsweep.store.summaries import EvaluationFolder
 from earsweep.store.templates import is_template_file, read_templates
@@ -30,16 +30,16 @@ def _read(settings: EvaluateSettings) -> Scores:
     return Scores(np.r_[genuine, impostor], np.arange(len(genuine) + len(impostor)) < len(genuine))
 
 
-def _template_scores(path: Path, device_name: str) -> tuple[Scores, Roc, Figures, tuple[int, int]]:
+def _template_scores(path: Path, device_name: str) -> tuple[Scores, Roc, Metrics, tuple[int, int]]:
     """The figures are those of all pairs, and the scores those of the trial list."""
     file = read_templates(path)
     samples, rows = labelled_samples(file, path)
     require_both_classes(protocol := AllPairs(samples.subjects), "all-pairs", samples)
-    with using(device_name) as device:
+    with use_device(device_name) as device:
         scored, trials = score_templates(file.floats(rows), protocol, device), trial_list(protocol)
-    figures = {"eer": scored.roc.eer, "auc": scored.roc.auc, **scored.figures}
+    metrics = {"eer": scored.roc.eer, "auc": scored.roc.auc, **scored.metrics}
     scores = Scores(scored.trial_scores, trials.genuine, samples.subjects[trials.pairs])
-    return scores, scored.roc, figures, (protocol.count(True), protocol.count(False))
+    return scores, scored.roc, metrics, (protocol.count(True), protocol.count(False))
 
 
 def evaluate(settings: EvaluateSettings, progress: Progress) -> Evaluation:
@@ -51,14 +51,14 @@ def evaluate(settings: EvaluateSettings, progress: Progress) -> Evaluation:
     else:
         scores = _read(settings)
         values = -scores.values if settings.distance else scores.values
-        curve, found = all_figures(values[scores.genuine], [values[~scores.genuine]])
+        curve, found = all_metrics(values[scores.genuine], [values[~scores.genuine]])
         counts = int(scores.genuine.sum()), int((~scores.genuine).sum())
     genuine, impostor = values[scores.genuine], values[~scores.genuine]
     resampler = None if scores.people is None else bootstrap(scores.people, scores.genuine)
-    figures: dict[str, Any] = found | with_intervals(
+    metrics: dict[str, Any] = found | with_intervals(
         curve.eer, curve.auc, resampler(values) if resampler else None
     )
-    result = Evaluation(genuine=counts[0], impostor=counts[1], cllr=cllr(genuine, impostor), **figures)
+    result = Evaluation(genuine=counts[0], impostor=counts[1], cllr=cllr(genuine, impostor), **metrics)
 
     if settings.out:
         from earsweep.reporting.scores_page import write_scores_report

@@ -7,28 +7,28 @@ from earsweep.alignment.orient import Orienter
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.encoder.folder import EncoderFolder
-from earsweep.encoder.graph import Branch, Graph
-from earsweep.encoder.heads import Normed
+from earsweep.encoder.graph import Branch, EncoderGraph
+from earsweep.encoder.heads import CosineHead
 from earsweep.encoder.onnx_export import to_onnx
 from earsweep.features.capture import TracedNetwork
 from earsweep.features.checkpoint import checkpoint_network, read_checkpoint
-from earsweep.features.network import Preparation
+from earsweep.features.network import Preprocessing
 from earsweep.jobs.results import ExportResult
-from earsweep.jobs.settings.encoding import ExportSettings
-from earsweep.store.atomic import replacing, require_absent
+from earsweep.settings.encoding import ExportSettings
+from earsweep.store.atomic import atomic_write, require_absent
 
 log = logging.getLogger(__name__)
 
 
-def _checkpoint_graph(settings: ExportSettings) -> tuple[Graph, Preparation, dict[str, Any]]:
+def _checkpoint_graph(settings: ExportSettings) -> tuple[EncoderGraph, Preprocessing, dict[str, Any]]:
     network = checkpoint_network(read_checkpoint(settings.encoder), settings.encoder)
-    model, made = TracedNetwork(network), network.preparation or Preparation()
+    model, made = TracedNetwork(network), network.preprocessing or Preprocessing()
     whole = {"kind": "normed", "norm": "whole", "share": 1.0, "centred": False}
-    head = Normed(model.layer("embedding"), whole, {})
+    head = CosineHead(model.layer("embedding"), whole, {})
     orienter = (
         Orienter.pretrained(False, made.axis) if (made.align, made.orient) == ("resize", "auto") else None
     )
-    return Graph([Branch(model, [head])], orienter).eval(), made, {"encoder": network.fingerprint()}
+    return EncoderGraph([Branch(model, [head])], orienter).eval(), made, {"encoder": network.fingerprint()}
 
 
 def export(settings: ExportSettings, progress: Progress) -> ExportResult:
@@ -39,7 +39,7 @@ def export(settings: ExportSettings, progress: Progress) -> ExportResult:
         graph, made, facts = _checkpoint_graph(settings)
     else:
         encoder = EncoderFolder(settings.encoder).load(settings.model)
-        graph, made, record = encoder.graph, encoder.preparation, encoder.record
+        graph, made, record = encoder.graph, encoder.preprocessing, encoder.record
         facts = {"encoder": record["fingerprint"], "thresholds": record["thresholds"]}
     if made.align != "resize" or made.orient == "labels":
         log.warning(
@@ -47,6 +47,6 @@ def export(settings: ExportSettings, progress: Progress) -> ExportResult:
         )
     data, cosine = to_onnx(graph, facts | {"preprocessing": made.named})
     settings.out.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(settings.out) as file:
+    with atomic_write(settings.out) as file:
         file.write(data)
     return ExportResult(settings.out, graph.sizes, len(data), cosine)

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from earsweep.core.device import hardware, shrinking, using
+from earsweep.core.device import hardware, retry_on_oom, use_device
 from earsweep.core.errors import EarsweepError
 from earsweep.core.memory import format_bytes
 from earsweep.core.progress import Advance, Progress, ignore
@@ -21,14 +21,14 @@ from earsweep.core.timing import Stopwatch, best_seconds
 from earsweep.core.version import versions
 from earsweep.features.capture import one_pass
 from earsweep.features.layer import Layer, LayerSource
-from earsweep.jobs.cost import seconds_to_start, total_memory
-from earsweep.jobs.inputs import ImageInput, Opened
-from earsweep.jobs.plan import LIVE_TENSORS, MOST_BATCH, batch_size
 from earsweep.jobs.results import Estimate, ExtractResult
-from earsweep.jobs.settings.sweeping import ExtractSettings
-from earsweep.jobs.workers import Workers, cluster
+from earsweep.pipeline.cluster import Workers, cluster
+from earsweep.pipeline.inputs import ImageInput, LoadedInput
+from earsweep.settings.sweeping import ExtractSettings
 from earsweep.store.features import FeatureStore
 from earsweep.store.fingerprint import fingerprint
+from earsweep.sweeping.cost import seconds_to_start, total_memory
+from earsweep.sweeping.plan import LIVE_TENSORS, MAX_BATCH, batch_size
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ WRITERS = 4
 
 
 def extract(settings: ExtractSettings, progress: Progress) -> ExtractResult | Estimate:
-    with using(settings.device) as device:
+    with use_device(settings.device) as device:
         watch = Stopwatch(device)
         with watch.stage("setup"):
             inputs = ImageInput(settings, device)
@@ -55,9 +55,9 @@ def extract(settings: ExtractSettings, progress: Progress) -> ExtractResult | Es
                 seconds_to_start(watch),
                 total_memory(batch * per_image + inputs.pixel_bytes, device),
             )
-            opened, preparing = inputs.sample(256)
-            count, images = min(batch, len(opened.samples)), len(inputs.samples)
-            capture = best_seconds(lambda: write_scratch(opened.source, layers, dtype, count, count), device)
+            loaded, preparing = inputs.sample(256)
+            count, images = min(batch, len(loaded.samples)), len(inputs.samples)
+            capture = best_seconds(lambda: write_scratch(loaded.source, layers, dtype, count, count), device)
             seconds = {"start": start, **preparing, "capture": capture / count * images}
             return Estimate(
                 images=images,
@@ -76,11 +76,11 @@ def extract(settings: ExtractSettings, progress: Progress) -> ExtractResult | Es
             )
 
         with watch.stage("decode"):
-            opened = inputs.open(progress, earlier)
-        samples, count = opened.samples, len(opened.samples)
+            loaded = inputs.open(progress, earlier)
+        samples, count = loaded.samples, len(loaded.samples)
         identity = inputs.identity | {"samples_fingerprint": fingerprint([dict(samples.columns)])}
         with store.claim(identity, settings.overwrite):
-            store.update(complete=False, mirrored=opened.mirrored, fallbacks=opened.fallbacks)
+            store.update(complete=False, mirrored=loaded.mirrored, fallbacks=loaded.fallbacks)
             store.save_columns(samples.columns)
             sound = {}
             with watch.stage("check"), progress.task("Checking", len(layers)) as advance:
@@ -100,11 +100,11 @@ def extract(settings: ExtractSettings, progress: Progress) -> ExtractResult | Es
             ):
                 if workers:
                     memory = settings.memory or workers.share(budget, inputs.pixel_bytes)
-                    own = replace(inputs.aligner.settled(settings), memory=memory)
-                    _write_on(workers, own, opened, store, sound, advance)
+                    own = replace(inputs.preprocessor.settled(settings), memory=memory)
+                    _write_on(workers, own, loaded, store, sound, advance)
                 else:
-                    shrinking(
-                        lambda size: write_layers(opened.source, store, sound, size, advance),
+                    retry_on_oom(
+                        lambda size: write_layers(loaded.source, store, sound, size, advance),
                         batch,
                         2,
                         "batch",
@@ -113,7 +113,7 @@ def extract(settings: ExtractSettings, progress: Progress) -> ExtractResult | Es
                 layers=[asdict(layer) for layer in inputs.known],
                 skipped=samples.skipped,
                 filtered=sorted(samples.filtered),
-                decoder=opened.decoder,
+                decoder=loaded.decoder,
                 versions=versions(),
                 hardware=hardware(device),
                 images_reused=reused,
@@ -133,7 +133,9 @@ def _set_up(
     batch = _batch(inputs, inputs.budget(), device)
     assert settings.out
     store = FeatureStore(settings.out)
-    return lambda sound: shrinking(lambda size: write_layers(source, store, sound, size), batch, 2, "batch")
+    return lambda sound: retry_on_oom(
+        lambda size: write_layers(source, store, sound, size), batch, 2, "batch"
+    )
 
 
 def _write_share(write: Callable[..., None], share: tuple[range, dict[Layer, np.ndarray], int]) -> None:
@@ -149,17 +151,17 @@ def _write_share(write: Callable[..., None], share: tuple[range, dict[Layer, np.
 def _write_on(
     workers: Workers,
     settings: ExtractSettings,
-    opened: Opened,
+    loaded: LoadedInput,
     store: FeatureStore,
     sound: dict[Layer, np.ndarray],
     advance: Advance,
 ) -> None:
     """Each worker writes its own rows. A share is whole chunks, so that no chunk has two writers."""
-    count, step = len(opened.samples), max(MOST_BATCH.values())
+    count, step = len(loaded.samples), max(MAX_BATCH.values())
     spans = (range(start, min(start + step, count)) for start in range(0, count, step))
     shares = [(rows, {layer: own[rows] for layer, own in sound.items()}, count) for rows in spans]
     shares = [share for share in shares if not np.all([*share[1].values()])]
-    for (_, own, _), _ in workers.map(settings, partial(_set_up, opened.made), _write_share, shares):
+    for (_, own, _), _ in workers.map(settings, partial(_set_up, loaded.made), _write_share, shares):
         advance(int((~np.all([*own.values()], axis=0)).sum()))
     store.remove_partial_chunks()  # of a worker that died
 

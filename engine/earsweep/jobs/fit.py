@@ -9,23 +9,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from earsweep.core.device import hardware, peak_memory, using
+from earsweep.core.device import hardware, peak_memory, use_device
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch
 from earsweep.core.version import versions
 from earsweep.data.protocols import AllPairs, require_both_classes
-from earsweep.data.samples import Samples, Skipped, spread
+from earsweep.data.samples import Samples, Skipped, evenly_spaced
 from earsweep.encoder import projection
 from earsweep.encoder.folder import EncoderFolder, linear
-from earsweep.encoder.graph import Graph, in_batches
+from earsweep.encoder.graph import EncoderGraph, in_batches
+from earsweep.encoder.recipes import copied_recipe, learned_recipe
 from earsweep.evaluation.fusion import person_folds
-from earsweep.evaluation.thresholds import HeldOut, held_out_figures, pair_scores, thresholds
+from earsweep.evaluation.thresholds import HeldOut, held_out_metrics, pair_scores, thresholds
 from earsweep.imaging.pixels import require_usable
-from earsweep.jobs.aligning import OWN_MASKS, PART, Aligner, warn_of
-from earsweep.jobs.recipes import copied_recipe, learned_recipe
 from earsweep.jobs.results import FitResult
-from earsweep.jobs.settings.encoding import FitSettings
+from earsweep.pipeline.preprocess import MASK_FOLDER, PART, Preprocessor, warn_of_problems
+from earsweep.settings.encoding import FitSettings
 from earsweep.store.fingerprint import fingerprint
 
 log = logging.getLogger(__name__)
@@ -37,10 +37,15 @@ class _Features:
     """Reads the set in parts. A row's features are its heads' `gather`, side by side."""
 
     def __init__(
-        self, samples: Samples, graph: Graph, aligner: Aligner, device: torch.device, progress: Progress
+        self,
+        samples: Samples,
+        graph: EncoderGraph,
+        preprocessor: Preprocessor,
+        device: torch.device,
+        progress: Progress,
     ) -> None:
         self.samples, self.graph, self.progress = samples, graph, progress
-        self._aligner, self._device = aligner, device
+        self._preprocessor, self._device = preprocessor, device
         self._rows = {path: row for row, path in enumerate(samples.paths)}
         self.widths = [head.width for head in graph.heads]
         self.skipped, self.fallbacks = list[Skipped](), list[tuple[str, str]]()
@@ -53,7 +58,7 @@ class _Features:
 
         with self.progress.task(description, len(rows)) as advance:
             for start in range(0, len(rows), step):
-                part = self._aligner.part(
+                part = self._preprocessor.part(
                     rows[start : start + step], graph.sizes, graph.orienter is None, self.progress
                 )
                 self.skipped += part.samples.skipped
@@ -69,7 +74,9 @@ class _Features:
 
     def sample(self) -> tuple[list[int], Tensor, list[int]]:
         """The usable rows of a spread of the set, their features, and the rows that are left."""
-        chosen = spread(len(self.samples), max(16, min(SAMPLE, SAMPLE_BYTES // (4 * sum(self.widths)))))
+        chosen = evenly_spaced(
+            len(self.samples), max(16, min(SAMPLE, SAMPLE_BYTES // (4 * sum(self.widths))))
+        )
         rows, held = list[int](), torch.empty(len(chosen), sum(self.widths))
         for usable, values in self.read(chosen, "Reading a sample"):
             held[len(rows) : len(rows) + len(usable)] = values
@@ -97,7 +104,7 @@ def _learn(
         rows, held, rest = features.sample()
         for head, part in zip(graph.heads, held.split(features.widths, 1), strict=True):
             head.fit(part)
-        span = projection.Span(features.finish(held))
+        span = projection.SampleBasis(features.finish(held))
         if not span.of_sample.numel():
             raise EarsweepError(
                 f"{samples.source}: all images give the same features, so there is nothing to learn."
@@ -127,7 +134,7 @@ def _copy(features: _Features, watch: Stopwatch) -> tuple[HeldOut, Tensor, dict[
     with watch.stage("features"):
         rows, held, rest = features.sample()
         total, count, heads = held.sum(0).double(), len(rows), features.graph.heads
-        if rest and any(head.described["centred"] for head in heads):
+        if rest and any(head.config["centred"] for head in heads):
             for usable, values in features.read(rest, "Reading the rest"):
                 total, count = total + values.sum(0), count + len(usable)
         for head, mean in zip(heads, (total / count).float().split(features.widths), strict=True):
@@ -137,7 +144,7 @@ def _copy(features: _Features, watch: Stopwatch) -> tuple[HeldOut, Tensor, dict[
 
 
 def fit(settings: FitSettings, progress: Progress) -> FitResult:
-    with using(settings.device) as device:
+    with use_device(settings.device) as device:
         watch, folder = Stopwatch(device), EncoderFolder(settings.out)
         with watch.stage("setup"):
             samples = settings.samples()
@@ -145,30 +152,36 @@ def fit(settings: FitSettings, progress: Progress) -> FitResult:
                 AllPairs(require_usable(samples, {}, settings.strict).subjects), "all-pairs", samples
             )
             recipe = copied_recipe(settings) if settings.from_ else learned_recipe(settings)
-            if recipe.preparation is None:
+            if recipe.preprocessing is None:
                 settings = replace(settings, orient=settings.orient or "auto")
-            aligner = Aligner(settings, samples, device, settings.out / OWN_MASKS, recipe.preparation)
+            preprocessor = Preprocessor(
+                settings, samples, device, settings.out / MASK_FOLDER, recipe.preprocessing
+            )
             identity = {
                 "models": [branch.model.identity for branch in recipe.branches],
-                "layers": [head.described for branch in recipe.branches for head in branch.heads],
+                "layers": [head.config for branch in recipe.branches for head in branch.heads],
                 "images_fingerprint": fingerprint([samples.fingerprint, samples.persons]),
                 **{name: getattr(settings, name) for name in ("values", "seed", "decoder")},
-                **aligner.identity,
+                **preprocessor.identity,
             }
         with folder.claim(identity, settings.overwrite):
-            if folder.sound_record() is None:
+            if folder.valid_record() is None:
                 with watch.stage("orient"):
-                    aligner.learn_orientation(progress)
-                made = aligner.preparation
-                orienter = aligner.orienter() if made.orient == "auto" else None
-                graph = Graph(recipe.branches, orienter if made.align == "resize" else None).eval().to(device)
-                features = _Features(samples, graph, aligner, device, progress)
+                    preprocessor.learn_orientation(progress)
+                made = preprocessor.preprocessing
+                orienter = preprocessor.orienter() if made.orient == "auto" else None
+                graph = (
+                    EncoderGraph(recipe.branches, orienter if made.align == "resize" else None)
+                    .eval()
+                    .to(device)
+                )
+                features = _Features(samples, graph, preprocessor, device, progress)
                 scores, templates, facts = (
                     _copy(features, watch) if settings.from_ else _learn(features, settings, watch)
                 )
                 lost = dict(features.skipped)
                 usable = samples.take([row for row, path in enumerate(samples.paths) if path not in lost])
-                warn_of(skipped := [*samples.skipped, *features.skipped], features.fallbacks)
+                warn_of_problems(skipped := [*samples.skipped, *features.skipped], features.fallbacks)
                 folder.save_list("skipped", skipped)
                 people = "a sample of these images" if settings.from_ else "held-out people"
                 folder.save(
@@ -178,7 +191,7 @@ def fit(settings: FitSettings, progress: Progress) -> FitResult:
                     values=templates.shape[1],
                     int8_scale=127 / min(1.0, 1.25 * templates.abs().max().item() or 1.0),
                     thresholds=thresholds(scores),
-                    held_out={"on": people, **held_out_figures(scores)} if scores else None,
+                    held_out={"on": people, **held_out_metrics(scores)} if scores else None,
                     calibration=recipe.calibration,
                     images=len(usable),
                     subjects=len(set(usable.columns["subject"])),

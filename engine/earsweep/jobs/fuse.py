@@ -8,25 +8,25 @@ from typing import Any
 import numpy as np
 import torch
 
-from earsweep.core.device import hardware, using
+from earsweep.core.device import hardware, use_device
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch
 from earsweep.core.version import versions
-from earsweep.evaluation.exact import WholeScores
-from earsweep.evaluation.figures import all_figures, cllr
-from earsweep.evaluation.fusion import LEADERS, Columns, Ranking, person_folds
+from earsweep.evaluation.all_pairs import AllPairScores
+from earsweep.evaluation.candidates import CandidatePool
+from earsweep.evaluation.fusion import TOP_ROWS, Ranking, ScoreTable, person_folds
 from earsweep.evaluation.intervals import bootstrap, interval
+from earsweep.evaluation.metrics import all_metrics, cllr
 from earsweep.evaluation.nested import Choice, Folds
-from earsweep.jobs.candidates import Pool
-from earsweep.jobs.rescore import all_scores, reopen, require_space
 from earsweep.jobs.results import Fusion, FusionResult
-from earsweep.jobs.settings.judging import FuseSettings
 from earsweep.reporting.fusion_page import write_fusion_report
+from earsweep.settings.evaluation import FuseSettings
 from earsweep.store.atomic import write_csv, write_json
 from earsweep.store.fingerprint import fingerprint
 from earsweep.store.folder import Record
 from earsweep.store.summaries import FusionFolder
+from earsweep.sweeping.rescore import all_scores, reopen, require_space
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ REFITTED = 20  # the best combinations get an `eer` with weights from other peop
 
 
 def fuse(settings: FuseSettings, progress: Progress) -> FusionResult:
-    pool, folder = Pool(settings), FusionFolder(settings.out)
+    pool, folder = CandidatePool(settings), FusionFolder(settings.out)
     space = pool.space()
     identity = {
         "scores_fingerprint": fingerprint(candidate.scores for candidate in pool.candidates),
@@ -43,11 +43,11 @@ def fuse(settings: FuseSettings, progress: Progress) -> FusionResult:
         "joining": len(settings.with_),
         **{name: getattr(settings, name) for name in ("join_last", "max_learnables", "quick")},
     }
-    with using(settings.device) as device, folder.claim(identity, settings.overwrite):
+    with use_device(settings.device) as device, folder.claim(identity, settings.overwrite):
         if not folder.record()["complete"]:
             watch, trials = Stopwatch(device), pool.trials
             with watch.stage("search"):
-                columns = Columns.of([each.scores for each in pool.candidates], trials.genuine, device)
+                columns = ScoreTable.of([each.scores for each in pool.candidates], trials.genuine, device)
                 sample_folds = person_folds(trials.columns["person"])
                 folds = Folds(columns, sample_folds[trials.pairs], trials.genuine)
                 with progress.task("Fusing", len(space.combinations) * (1 + len(folds.usable))) as advance:
@@ -55,7 +55,7 @@ def fuse(settings: FuseSettings, progress: Progress) -> FusionResult:
             if not winners:
                 log.warning("There are too few people for folds, so only the in-sample figure is given.")
             with watch.stage("exact"):
-                wanted = [*ranking.combinations[ranking.order[:LEADERS]], *(w.combination for w in winners)]
+                wanted = [*ranking.combinations[ranking.order[:TOP_ROWS]], *(w.combination for w in winners)]
                 whole = _whole_scores(
                     pool, np.unique(wanted), columns, sample_folds, settings, device, progress
                 )
@@ -74,19 +74,19 @@ def fuse(settings: FuseSettings, progress: Progress) -> FusionResult:
     )
 
 
-def _has_all_pairs(pool: Pool) -> bool:
+def _has_all_pairs(pool: CandidatePool) -> bool:
     return len(pool.trials.pairs) == pool.records[0]["genuine"] + pool.records[0]["impostor"]
 
 
 def _whole_scores(
-    pool: Pool,
+    pool: CandidatePool,
     rows: np.ndarray,
-    columns: Columns,
+    columns: ScoreTable,
     folds: np.ndarray,
     settings: FuseSettings,
     device: torch.device,
     progress: Progress,
-) -> WholeScores | None:
+) -> AllPairScores | None:
     """None if the trial list is all there is, or all that can be had."""
     if settings.quick or _has_all_pairs(pool):
         return None
@@ -106,7 +106,7 @@ def _whole_scores(
         numbers = {index: candidate.number for index, candidate in chosen.items() if candidate.run is run}
         protocol, arrays = all_scores(run, jobs.pop(0), list(numbers.values()), settings.out, progress)
         scores |= {index: arrays[number] for index, number in numbers.items()}
-    return WholeScores(protocol, scores, columns, folds)
+    return AllPairScores(protocol, scores, columns, folds)
 
 
 def _mean_eer(choices: Sequence[Choice]) -> float | None:
@@ -114,20 +114,20 @@ def _mean_eer(choices: Sequence[Choice]) -> float | None:
 
 
 def _conclude(
-    pool: Pool,
-    columns: Columns,
+    pool: CandidatePool,
+    columns: ScoreTable,
     folds: Folds,
     ranking: Ranking,
     winners: list[Choice],
-    whole: WholeScores | None,
+    whole: AllPairScores | None,
     folder: FusionFolder,
 ) -> Record:
     """Measure the leaders and the folds' winners as exactly as can be, and write the tables."""
     combinations, weights, genuine = ranking.combinations, ranking.weights, pool.trials.genuine
-    leaders, on_trials = ranking.order[:LEADERS].tolist(), ranking.eer.copy()
+    leaders, on_trials = ranking.order[:TOP_ROWS].tolist(), ranking.eer.copy()
     exact = np.full(len(combinations), _has_all_pairs(pool))
     measured = (
-        {index: whole.figures(combinations[index], weights[index]) for index in leaders} if whole else {}
+        {index: whole.metrics(combinations[index], weights[index]) for index in leaders} if whole else {}
     )
     for index, (curve, _) in measured.items():
         ranking.eer[index], exact[index] = curve.eer, True
@@ -154,7 +154,7 @@ def _conclude(
     write_csv(folder.path / "fusion.csv", [entry.name for entry in fields(Fusion)], map(astuple, rows))
 
     fused = columns.fused(combinations[best], weights[best])
-    curve, figures = measured.get(best) or all_figures(fused[genuine], [fused[~genuine]])
+    curve, metrics = measured.get(best) or all_metrics(fused[genuine], [fused[~genuine]])
     folder.save_search(
         {"combinations": combinations, "eer": on_trials, "learnables": learnables}
         | {"scores": fused, "genuine": genuine, "fmr": curve.fmr, "fnmr": curve.fnmr}
@@ -185,7 +185,7 @@ def _conclude(
         "exact": bool(exact[best]),
         "best": {"layers": pool.label(combinations[best]), "rows": combinations[best].tolist()}
         | {"learnables": int(learnables[best]), "weights": factors, "offset": offset}
-        | {"cllr": cllr(fused[genuine], fused[~genuine]), **figures},
+        | {"cllr": cllr(fused[genuine], fused[~genuine]), **metrics},
         "top": [asdict(row) for row in rows[:REFITTED]],
         "combinations": len(combinations),
         "candidates": [asdict(candidate.row) for candidate in pool.candidates],
@@ -194,7 +194,7 @@ def _conclude(
     }
 
 
-def _nested(pool: Pool, columns: Columns, folds: Folds, winners: list[Choice]) -> Record:
+def _nested(pool: CandidatePool, columns: ScoreTable, folds: Folds, winners: list[Choice]) -> Record:
     record: dict[str, Any] = {
         "eer_nested": _mean_eer(winners),
         "eer_nested_interval": None,
@@ -209,6 +209,6 @@ def _nested(pool: Pool, columns: Columns, folds: Folds, winners: list[Choice]) -
         )
         resamplers = [bootstrap(people[mask], genuine[mask]) for mask, _ in parts]
         if all(resamplers):
-            moves = [each(s[mask]).eer for each, (mask, s) in zip(resamplers, parts, strict=True) if each]
-            record["eer_nested_interval"] = interval(record["eer_nested"], np.mean(moves, axis=0))
+            deltas = [each(s[mask]).eer for each, (mask, s) in zip(resamplers, parts, strict=True) if each]
+            record["eer_nested_interval"] = interval(record["eer_nested"], np.mean(deltas, axis=0))
     return record

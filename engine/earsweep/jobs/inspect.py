@@ -6,15 +6,15 @@ from collections.abc import Collection
 import numpy as np
 import torch
 
+from earsweep.alignment.sheets import subject_sheet
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.data.protocols import read_protocol
-from earsweep.data.samples import Samples, spread
+from earsweep.data.samples import Samples, evenly_spaced
 from earsweep.imaging.pixels import Reader
 from earsweep.jobs.results import Inspection
-from earsweep.jobs.settings.sweeping import InspectSettings
-from earsweep.reporting.sheet import subject_sheet
-from earsweep.store.atomic import replacing, require_absent
+from earsweep.settings.sweeping import InspectSettings
+from earsweep.store.atomic import atomic_write, require_absent
 
 SHEET_SUBJECTS, SHEET_IMAGES, SHEET_SIZE = 20, 10, 80
 
@@ -26,9 +26,9 @@ def _span(values: Collection[int]) -> dict[str, int]:
 
 def _sheet_rows(samples: Samples, reader: Reader) -> dict[str, np.ndarray]:
     rows = {}
-    for subject in spread(samples.subjects.max() + 1, SHEET_SUBJECTS):
+    for subject in evenly_spaced(samples.subjects.max() + 1, SHEET_SUBJECTS):
         own = np.flatnonzero(samples.subjects == subject)
-        some = samples.take(own[spread(len(own), SHEET_IMAGES)].tolist())
+        some = samples.take(own[evenly_spaced(len(own), SHEET_IMAGES)].tolist())
         rows[some.columns["subject"][0]] = reader.decode(some, SHEET_SIZE)[1].numpy()
     return rows
 
@@ -46,7 +46,7 @@ def inspect(settings: InspectSettings, progress: Progress) -> Inspection:
     groups = [rows for rows in alike.values() if len(rows) > 1]
     if sheet and len(samples):
         sheet.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(sheet) as file:
+        with atomic_write(sheet) as file:
             picture = subject_sheet(_sheet_rows(samples, Reader("pillow", cpu, False, Progress())))
             picture.save(file, "PNG" if sheet.suffix.lower() == ".png" else "JPEG", quality=90)
     protocol, subjects = read_protocol(settings.protocol, samples), Counter(samples.columns["subject"])

@@ -5,8 +5,8 @@ from earsweep.features.handcrafted import Handcrafted
 from earsweep.features.models import DEFAULT_SIZE, load_network
 from earsweep.features.trace import trace
 from earsweep.jobs.results import LayerInfo
-from earsweep.jobs.settings.sweeping import LayersSettings
 from earsweep.scoring.norms import HANDCRAFTED
+from earsweep.settings.sweeping import LayersSettings
 
 
 def layers(settings: LayersSettings, progress: Progress) -> list[LayerInfo]:

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from earsweep.core.device import using
+from earsweep.core.device import use_device
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.jobs.results import Candidate, Match
-from earsweep.jobs.settings.encoding import MatchSettings
+from earsweep.settings.encoding import MatchSettings
 from earsweep.store.atomic import require_absent, write_csv
 from earsweep.store.templates import TemplateFile, read_templates
 
@@ -81,7 +81,7 @@ def match(settings: MatchSettings, progress: Progress) -> list[Match]:
             raise EarsweepError(f"--out {settings.out}: expected a name that ends in .csv.")
         require_absent(settings.out, settings.overwrite)
     threshold, matches = _threshold(gallery, settings), []
-    with using(settings.device) as device, progress.task("Matching", len(probes.paths)) as advance:
+    with use_device(settings.device) as device, progress.task("Matching", len(probes.paths)) as advance:
         for start in range(0, len(probes.paths), PROBES_AT_ONCE):
             span = slice(start, start + PROBES_AT_ONCE)
             for path, scores, rows in zip(

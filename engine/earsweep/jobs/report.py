@@ -6,11 +6,11 @@ from typing import Any
 
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
-from earsweep.jobs.settings.sweeping import ReportSettings
 from earsweep.reporting.fusion_page import write_fusion_report
 from earsweep.reporting.study_page import write_study_report
 from earsweep.reporting.sweep_page import write_sweep_report
 from earsweep.reporting.training_page import write_table_report, write_training_report
+from earsweep.settings.sweeping import ReportSettings
 from earsweep.store.folder import OutputFolder
 from earsweep.store.run import RunFolder
 from earsweep.store.summaries import FusionFolder, StudyFolder

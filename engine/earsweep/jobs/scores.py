@@ -4,15 +4,15 @@ from pathlib import Path
 
 import numpy as np
 
-from earsweep.core.device import using
-from earsweep.core.errors import EarsweepError, nearest
+from earsweep.core.device import use_device
+from earsweep.core.errors import EarsweepError, suggest
 from earsweep.core.progress import Progress
 from earsweep.data.protocols import ListedPairs, Protocol, numbered_pairs
-from earsweep.jobs.rescore import all_scores, reopen
-from earsweep.jobs.settings.judging import ScoresSettings
+from earsweep.settings.evaluation import ScoresSettings
 from earsweep.store.atomic import require_absent
 from earsweep.store.run import Row, RunFolder, best_rows
 from earsweep.store.score_files import write_bob_csv, write_matrix
+from earsweep.sweeping.rescore import all_scores, reopen
 
 _PAIRS_AT_ONCE = 2**18
 
@@ -22,7 +22,7 @@ def find_row(rows: list[Row], name: str | None, owner: Path) -> int:
     matching = [row for row in rows if name in (None, row.layer, f"{row.layer}:{row.norm}", row.label)]
     if not matching:
         raise EarsweepError(
-            f"{owner}: has no row `{name}`.{nearest(str(name), [f'{r.layer}:{r.norm}' for r in rows])}"
+            f"{owner}: has no row `{name}`.{suggest(str(name), [f'{r.layer}:{r.norm}' for r in rows])}"
         )
     return rows.index(best_rows(matching, 1)[0])
 
@@ -42,7 +42,7 @@ def scores(settings: ScoresSettings, progress: Progress) -> Path:
         protocol = ListedPairs(np.unique(trials.columns["subject"], return_inverse=True)[1], trials.pairs)
         values = saved[number][1].trial_scores
     else:
-        with using(settings.device) as device:
+        with use_device(settings.device) as device:
             job = reopen(run, {name: getattr(settings, name) for name in ("data", "model", "memory")}, device)
             protocol, arrays = all_scores(run, job, [number], out.parent, progress)
         values = arrays[number]

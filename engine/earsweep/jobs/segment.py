@@ -14,21 +14,21 @@ from earsweep.alignment.geometry import hull_iou, stretch
 from earsweep.alignment.maps import read_mask
 from earsweep.alignment.sam import Sam
 from earsweep.alignment.segmenter import Segmenter, checked_mask, load_segmenter
-from earsweep.core.device import shrinking, using
+from earsweep.alignment.sheets import mask_sheet
+from earsweep.core.device import retry_on_oom, use_device
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch
 from earsweep.core.version import versions
-from earsweep.data.samples import Samples, spread
+from earsweep.data.samples import Samples, evenly_spaced
 from earsweep.data.sidecars import relative_names
 from earsweep.imaging.image import upright_size
 from earsweep.imaging.pixels import Reader, require_usable
 from earsweep.jobs.results import PictureResult
-from earsweep.jobs.settings.base import Settings
-from earsweep.jobs.settings.shared import ClusterSettings, SegmenterSettings
-from earsweep.jobs.settings.sweeping import SegmentSettings
-from earsweep.jobs.workers import Workers, cluster
-from earsweep.reporting.sheet import mask_sheet
+from earsweep.pipeline.cluster import Workers, cluster
+from earsweep.settings.base import Settings
+from earsweep.settings.shared import ClusterSettings, SegmenterSettings
+from earsweep.settings.sweeping import SegmentSettings
 from earsweep.store.pictures import FALLBACK_KEY, SEGMENTER, PictureFolder
 from earsweep_kernels.fan import CANVAS
 from earsweep_kernels.threads import in_threads
@@ -37,14 +37,14 @@ log = logging.getLogger(__name__)
 
 SHOWN = 100
 HELD_OUT = 10  # one in so many of the teacher's masks measures the student
-LEAST_LESSONS = 10
+MIN_TEACHER_MASKS = 10
 SHARE = 64  # images that a worker gets at once
 
 Mask = tuple[int, np.ndarray, str]  # the row, its mask, and why it is a fallback
 
 
 def segment(settings: SegmentSettings, progress: Progress) -> PictureResult:
-    with using(settings.device) as device:
+    with use_device(settings.device) as device:
         samples = settings.samples(labelled=False)
         reader = Reader(settings.decoder, device, settings.strict, progress)
         return write_masks(samples, settings, settings.out, settings.overwrite, reader)
@@ -67,7 +67,7 @@ def write_masks(
         job = _Masking(samples, names, folder, reader)
         reused, everyone, agreement = len(job.done), range(len(samples)), None
         if settings.distil and settings.distil < len(samples):
-            lessons = spread(len(samples), settings.distil)
+            lessons = evenly_spaced(len(samples), settings.distil)
             with watch.stage("teacher"):
                 job.label(teacher, lessons, credit, settings)
             with watch.stage("distil"):
@@ -88,7 +88,7 @@ def write_masks(
         fallbacks = [(samples.paths[row], note) for row, note in notes.items() if note]
         folder.save_list("skipped", usable.skipped)
         folder.save_list("fallbacks", fallbacks)
-        shown = [done[index] for index in spread(len(done), SHOWN)]
+        shown = [done[index] for index in evenly_spaced(len(done), SHOWN)]
         pixels, masks = job.pairs(shown, CANVAS)
         flags = [bool(notes[row]) for row in shown]
         folder.save_sheet(mask_sheet(list(zip(pixels.numpy(), masks.numpy() >= 0.5, flags, strict=True))))
@@ -117,7 +117,7 @@ def _masks(
     for usable, pixels in reader.stream(
         samples, segmenter.size, unusable, "Segmenting", rows, segmenter.batch
     ):
-        scores = shrinking(partial(_in_parts, segmenter, pixels), len(pixels), 1, "batch")
+        scores = retry_on_oom(partial(_in_parts, segmenter, pixels), len(pixels), 1, "batch")
         yield from in_threads(checked, zip(usable, scores, strict=True))
 
 
@@ -182,9 +182,9 @@ class _Masking:
         """The compact network, and its mean hull IoU with the teacher on masks that it never saw."""
         path, device = self._folder.path, self._reader.device
         rows = [row for row in lessons if row in self.done and not read_mask(path / self._names[row])[1]]
-        if len(rows) < LEAST_LESSONS:
+        if len(rows) < MIN_TEACHER_MASKS:
             raise EarsweepError(
-                f"{path}: only {len(rows)} masks passed their check, and distilling needs {LEAST_LESSONS}. "
+                f"{path}: only {len(rows)} masks passed their check, and distilling needs {MIN_TEACHER_MASKS}. "
                 "Raise --distil, or leave it out."
             )
         pixels, masks = self.pairs(rows, compact.SIZE)

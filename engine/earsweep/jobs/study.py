@@ -8,10 +8,10 @@ from typing import Any
 
 from earsweep.core.progress import Progress
 from earsweep.jobs.fuse import fuse
-from earsweep.jobs.settings.judging import FuseSettings, StudySettings
-from earsweep.jobs.settings.sweeping import SweepSettings
 from earsweep.jobs.sweep import sweep
 from earsweep.reporting.study_page import write_study_report
+from earsweep.settings.evaluation import FuseSettings, StudySettings
+from earsweep.settings.sweeping import SweepSettings
 from earsweep.store.summaries import StudyFolder
 
 log = logging.getLogger(__name__)

@@ -5,34 +5,34 @@ from pathlib import Path
 
 import numpy as np
 
-from earsweep.core.device import hardware, peak_memory, using
+from earsweep.core.device import hardware, peak_memory, use_device
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch
 from earsweep.core.version import versions
 from earsweep.data.protocols import AllPairs, Protocol
-from earsweep.jobs.cost import seconds_to_start
-from earsweep.jobs.estimate import estimate
-from earsweep.jobs.inputs import Opened
-from earsweep.jobs.job import Job
 from earsweep.jobs.results import Estimate, SweepResult
-from earsweep.jobs.rows import Scorer, announce, score_on
-from earsweep.jobs.screen import race
-from earsweep.jobs.settings.sweeping import SweepSettings
-from earsweep.jobs.workers import cluster
+from earsweep.pipeline.cluster import cluster
+from earsweep.pipeline.inputs import LoadedInput
 from earsweep.reporting.sweep_page import write_sweep_report
+from earsweep.settings.sweeping import SweepSettings
 from earsweep.store.fingerprint import fingerprint
 from earsweep.store.folder import Record
 from earsweep.store.run import Row, RowScores, RunFolder, TrialTable
+from earsweep.sweeping.cost import seconds_to_start
+from earsweep.sweeping.estimate import estimate
+from earsweep.sweeping.runner import Scorer, announce, score_on
+from earsweep.sweeping.screen import race
+from earsweep.sweeping.spec import SweepSpec
 
 log = logging.getLogger(__name__)
 
 
 def sweep(settings: SweepSettings, progress: Progress) -> SweepResult | Estimate:
-    with using(settings.device) as device:
+    with use_device(settings.device) as device:
         watch = Stopwatch(device)
         with watch.stage("setup"):
-            job = Job(settings, device)
+            job = SweepSpec(settings, device)
             protocol = job.protocol(job.inputs.samples)
             if settings.screen and not isinstance(protocol, AllPairs):
                 raise EarsweepError(
@@ -49,15 +49,15 @@ def sweep(settings: SweepSettings, progress: Progress) -> SweepResult | Estimate
 
 
 def _run(
-    job: Job, protocol: Protocol, run: RunFolder, earlier: Record, watch: Stopwatch, progress: Progress
+    job: SweepSpec, protocol: Protocol, run: RunFolder, earlier: Record, watch: Stopwatch, progress: Progress
 ) -> SweepResult:
     settings, everything = job.settings, range(len(job.rows))
     # Too small a budget shows now, before --overwrite clears anything.
     job.plan(job.items(everything), job.affordable(protocol))
     with watch.stage("decode"):
-        opened = job.inputs.open(progress, earlier)
-    samples = opened.samples
-    scorer = Scorer(job, opened, watch, protocol if len(samples) == len(job.inputs.samples) else None)
+        loaded = job.inputs.open(progress, earlier)
+    samples = loaded.samples
+    scorer = Scorer(job, loaded, watch, protocol if len(samples) == len(job.inputs.samples) else None)
     protocol, trials = scorer.protocol, scorer.trials
     if scorer.pairs is not protocol:
         log.warning("SIFT is slow, so it scores only the trial list of %s pairs.", f"{len(trials.pairs):,}")
@@ -70,13 +70,13 @@ def _run(
         if reused := len(finished):
             log.info("Resuming: %d finished rows are reused.", reused)
         run.update(
-            **_description(job, opened, protocol),
+            **_description(job, loaded, protocol),
             rows_reused=reused,
             complete=False,
             working_directory=run.relative(Path()),
         )
         run.save_list("skipped", samples.skipped)
-        run.save_list("fallbacks", opened.fallbacks)
+        run.save_list("fallbacks", loaded.fallbacks)
         columns = {
             name: np.array(cells) for name, cells in {**samples.columns, "person": samples.persons}.items()
         }
@@ -102,34 +102,34 @@ def _run(
 
         rows = [finished[number] for number in everything]
         run.save_results(rows)
-        run.update(backends=_backends(job, opened))
+        run.update(backends=_backends(job, loaded))
         run.update(complete=True, timings=watch.seconds(), peak_memory=peak_memory(job.backend.device))
         with watch.stage("report"):
             write_sweep_report(run, finished, settings.by, not settings.no_pictures)
     return SweepResult(run.path, rows, reused, len(samples), list(samples.skipped), watch.seconds())
 
 
-def _backends(job: Job, opened: Opened) -> dict[str, str]:
-    return {"device": str(job.backend.device), "decoder": opened.decoder, **job.backend.names()}
+def _backends(job: SweepSpec, loaded: LoadedInput) -> dict[str, str]:
+    return {"device": str(job.backend.device), "decoder": loaded.decoder, **job.backend.names()}
 
 
-def _description(job: Job, opened: Opened, protocol: Protocol) -> Record:
+def _description(job: SweepSpec, loaded: LoadedInput, protocol: Protocol) -> Record:
     given = job.settings.plain()
     resolved = {
         name: job.identity[name] for name in given.keys() & job.identity.keys() - {"protocol", "layers"}
     }
-    samples = opened.samples
+    samples = loaded.samples
     return {
         "settings": given | resolved | {"memory": job.budget},
         "versions": versions(),
-        "backends": _backends(job, opened),
+        "backends": _backends(job, loaded),
         "hardware": hardware(job.backend.device),
         "images": len(samples),
         "subjects": len(set(samples.columns["subject"])),
         "genuine": protocol.count(True),
         "impostor": protocol.count(False),
         "skipped": samples.skipped,
-        "fallbacks": len(opened.fallbacks),
-        "mirrored": opened.mirrored,
+        "fallbacks": len(loaded.fallbacks),
+        "mirrored": loaded.mirrored,
         "rows": len(job.rows),
     }

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from earsweep.alignment.prepare import Pixels
-from earsweep.core.device import using
+from earsweep.alignment.base import Pixels
+from earsweep.core.device import use_device
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.data.protocols import AllPairs, require_both_classes
@@ -18,17 +18,17 @@ from earsweep.data.reading import read_samples
 from earsweep.features.models import load_network
 from earsweep.features.network import Network
 from earsweep.imaging.pixels import Reader
-from earsweep.jobs.aligning import Aligner
 from earsweep.jobs.results import Training
-from earsweep.jobs.settings.learning import TableSettings, TrainSettings
-from earsweep.jobs.settings.shared import AlignSettings
-from earsweep.jobs.templates import score_templates
-from earsweep.jobs.train import TrainingSet, follow, repeats, train_one
+from earsweep.jobs.train import TrainingData, follow, repeats, train_one
+from earsweep.pipeline.preprocess import Preprocessor
+from earsweep.pipeline.templates import score_templates
 from earsweep.reporting.training_page import write_table_report
+from earsweep.settings.shared import AlignSettings
+from earsweep.settings.training import TableSettings, TrainSettings
 from earsweep.store.fingerprint import fingerprint
 from earsweep.store.training import TableFolder, TrainingFolder
 from earsweep.training.architectures import initial_network
-from earsweep.training.group import joined, own_device
+from earsweep.training.group import local_device, process_group
 from earsweep.training.loop import embeddings
 
 log = logging.getLogger(__name__)
@@ -52,20 +52,20 @@ class _TestSet:
         self._samples, self._pixels = read_samples(settings.data), dict[int, Pixels]()
         require_both_classes(AllPairs(self._samples.subjects), "all-pairs", self._samples)
         self._key = fingerprint(
-            [self._samples.fingerprint, Aligner(settings, self._samples, device, home).identity]
+            [self._samples.fingerprint, Preprocessor(settings, self._samples, device, home).identity]
         )
 
-    def figures(self, training: Training) -> dict[str, float]:
+    def metrics(self, training: Training) -> dict[str, float]:
         """Kept in the training's record, so that a resumed table does not score again."""
         folder = TrainingFolder(training.model.parent)
         tested = folder.record().get("tests", {})
         if self._key not in tested:
             network = load_network(str(training.model), None, False)
             if network.size not in self._pixels:
-                aligner = Aligner(
-                    self._settings, self._samples, self._device, self._home, network.preparation
+                preprocessor = Preprocessor(
+                    self._settings, self._samples, self._device, self._home, network.preprocessing
                 )
-                self._pixels[network.size] = aligner.pixels(network.size, self._progress)
+                self._pixels[network.size] = preprocessor.pixels(network.size, self._progress)
             pixels = self._pixels[network.size]
             templates = embeddings(network, pixels.values, self._device)
             curve = score_templates(templates, AllPairs(pixels.samples.subjects), self._device).roc
@@ -99,7 +99,11 @@ def _test_names(settings: TableSettings) -> list[str]:
 
 
 def table(settings: TableSettings, progress: Progress) -> Path | None:
-    with using(own_device(settings.device)) as device, joined(device) as group, torch.random.fork_rng([]):
+    with (
+        use_device(local_device(settings.device)) as device,
+        process_group(device) as group,
+        torch.random.fork_rng([]),
+    ):
         if group.rank:
             follow(device, group)
             return None
@@ -122,8 +126,8 @@ def table(settings: TableSettings, progress: Progress) -> Path | None:
                     _for_row(own, row), device, masks / fingerprint([test.resolve().as_posix()]), progress
                 )
 
-        def training_set(row: str, network: Network) -> TrainingSet:
-            return TrainingSet(_for_row(base, row), network, device, masks / "training", progress)
+        def training_set(row: str, network: Network) -> TrainingData:
+            return TrainingData(_for_row(base, row), network, device, masks / "training", progress)
 
         # A row that lacks its landmarks must show now, and not after the rows before it are trained.
         model = settings.landmarks if settings.landmarks and settings.landmarks.is_file() else None
@@ -139,7 +143,7 @@ def table(settings: TableSettings, progress: Progress) -> Path | None:
             for notice in notices:
                 log.warning("%s Its figures are too good.", notice)
             for row in settings.rows:
-                tests, sets = list(test_sets(row)), dict[int, TrainingSet]()
+                tests, sets = list(test_sets(row)), dict[int, TrainingData]()
                 for arch, network in networks.items():
                     data = sets[network.size] = sets.get(network.size) or training_set(row, network)
                     out = folder.path / "runs" / re.sub(r"[^\w.-]+", "-", f"{arch}-{row}").strip(".-")
@@ -152,7 +156,7 @@ def table(settings: TableSettings, progress: Progress) -> Path | None:
                                 "row": row,
                                 "seed": each.seed,
                                 "test": name,
-                                **test.figures(training),
+                                **test.metrics(training),
                             }
                             for name, test in zip(names, tests, strict=True)
                         ]
@@ -160,5 +164,5 @@ def table(settings: TableSettings, progress: Progress) -> Path | None:
             folder.update(
                 settings=settings.plain(), cells=cells, notices=notices, images=trained, complete=True
             )
-            group.shared(None)
+            group.broadcast(None)
             return write_table_report(folder)

@@ -10,34 +10,34 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from earsweep.alignment.prepare import Pixels
-from earsweep.core.device import hardware, using
+from earsweep.alignment.base import Pixels
+from earsweep.core.device import hardware, use_device
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress, ignore
 from earsweep.core.timing import Stopwatch
 from earsweep.core.version import versions
 from earsweep.data.samples import Samples
-from earsweep.evaluation.thresholds import held_out_figures, pair_scores
+from earsweep.evaluation.thresholds import held_out_metrics, pair_scores
 from earsweep.features.checkpoint import checkpoint_network, read_checkpoint, save_checkpoint
 from earsweep.features.network import Network
-from earsweep.jobs.aligning import OWN_MASKS, Aligner
 from earsweep.jobs.results import Training, TrainResult
-from earsweep.jobs.settings.learning import TrainSettings
+from earsweep.pipeline.preprocess import MASK_FOLDER, Preprocessor
 from earsweep.reporting.training_page import write_training_report
+from earsweep.settings.training import TrainSettings
 from earsweep.store.fingerprint import fingerprint
 from earsweep.store.training import BEST, LAST, TrainingFolder
 from earsweep.training.architectures import from_scratch, initial_network
-from earsweep.training.group import Group, joined, own_device
+from earsweep.training.group import ProcessGroup, local_device, process_group
 from earsweep.training.loop import Schedule, Trainer, embeddings
 
 log = logging.getLogger(__name__)
 
-MOST_VALIDATED = 4096  # images
+MAX_VALIDATED = 4096  # images
 LEARNING_RATES = {True: 1e-3, False: 3e-4}  # by whether the network starts from scratch
 
 
 @dataclass(frozen=True)
-class Lessons:
+class TrainingSet:
     pixels: Tensor
     labels: Tensor  # classes
     held_pixels: Tensor  # of people who are not trained on
@@ -56,7 +56,7 @@ def _held_out(samples: Samples, share: float) -> np.ndarray:
     return held
 
 
-class TrainingSet:
+class TrainingData:
     """Its canvases are made when they are first needed, and once."""
 
     def __init__(
@@ -64,9 +64,9 @@ class TrainingSet:
     ) -> None:
         self._settings, self._size, self._progress = settings, network.size, progress
         self.samples = settings.samples()
-        self.aligner = Aligner(settings, self.samples, device, home, network.preparation)
+        self.preprocessor = Preprocessor(settings, self.samples, device, home, network.preprocessing)
         labels = [self.samples.persons, self.samples.columns.get("side")]
-        self.identity = self.aligner.identity | {
+        self.identity = self.preprocessor.identity | {
             "images_fingerprint": fingerprint([self.samples.fingerprint, *labels]),
             "decoder": settings.decoder,
             "validation": settings.validation,
@@ -74,10 +74,10 @@ class TrainingSet:
 
     @cached_property
     def prepared(self) -> Pixels:
-        return self.aligner.pixels(self._size, self._progress)
+        return self.preprocessor.pixels(self._size, self._progress)
 
     @cached_property
-    def lessons(self) -> Lessons:
+    def lessons(self) -> TrainingSet:
         samples, pixels = self.prepared.samples, self.prepared.values
         held, classes = _held_out(samples, self._settings.validation), samples.subjects
         if (
@@ -90,8 +90,8 @@ class TrainingSet:
         names, labels = np.unique(classes[~held], return_inverse=True)
         if len(names) < 2:
             raise EarsweepError(f"{samples.source}: training needs usable images of two subjects at least.")
-        rows = np.sort(np.random.RandomState(0).permutation(np.flatnonzero(held))[:MOST_VALIDATED])
-        return Lessons(
+        rows = np.sort(np.random.RandomState(0).permutation(np.flatnonzero(held))[:MAX_VALIDATED])
+        return TrainingSet(
             pixels[np.flatnonzero(~held).tolist()],
             torch.tensor(labels),
             pixels[rows.tolist()],
@@ -105,20 +105,20 @@ def _schedule(settings: TrainSettings) -> Schedule:
     return Schedule(**given)
 
 
-def _validated(network: Network, lessons: Lessons, device: torch.device) -> dict[str, float | None]:
+def _validated(network: Network, lessons: TrainingSet, device: torch.device) -> dict[str, float | None]:
     if not len(lessons.held_subjects):
         return {"eer": None, "auc": None}
-    figures = held_out_figures(
+    metrics = held_out_metrics(
         [pair_scores(embeddings(network, lessons.held_pixels, device), lessons.held_subjects)]
     )
-    return {name: figures[name] for name in ("eer", "auc")}
+    return {name: metrics[name] for name in ("eer", "auc")}
 
 
 def _best(history: list[dict[str, Any]]) -> dict[str, Any]:
     return max(history, key=lambda entry: (entry["auc"] or 0, entry["epoch"]))
 
 
-def _trainer(order: dict[str, Any], device: torch.device, group: Group) -> Trainer:
+def _trainer(order: dict[str, Any], device: torch.device, group: ProcessGroup) -> Trainer:
     if len(order["labels"]) < 2 * group.size:
         raise EarsweepError(f"{group.size} process(es) need {2 * group.size} training images at least.")
     trainer = Trainer(order["network"], order["pixels"], order["labels"], order["schedule"], device, group)
@@ -127,23 +127,23 @@ def _trainer(order: dict[str, Any], device: torch.device, group: Group) -> Train
     return trainer
 
 
-def follow(device: torch.device, group: Group) -> None:
+def follow(device: torch.device, group: ProcessGroup) -> None:
     """What every process but the first does: join each training that the first announces."""
-    while order := group.shared(None):
+    while order := group.broadcast(None):
         trainer = _trainer(order, device, group)
         for number in range(order["first"], order["schedule"].epochs):
             trainer.epoch(number, ignore)
         _require_agreement(order["network"], group)
 
 
-def _require_agreement(network: Network, group: Group) -> None:
+def _require_agreement(network: Network, group: ProcessGroup) -> None:
     own = fingerprint(weights.detach().cpu().numpy() for weights in network.module.parameters())
-    if group.total(torch.tensor(own != group.shared(own), dtype=torch.int64)):
+    if group.all_reduce(torch.tensor(own != group.broadcast(own), dtype=torch.int64)):
         raise RuntimeError("the processes ended with different weights")
 
 
 def train_one(
-    settings: TrainSettings, data: TrainingSet, device: torch.device, group: Group, progress: Progress
+    settings: TrainSettings, data: TrainingData, device: torch.device, group: ProcessGroup, progress: Progress
 ) -> Training:
     """One seed, into `settings.out`."""
     folder, schedule, watch = TrainingFolder(settings.out), _schedule(settings), Stopwatch(device)
@@ -158,7 +158,7 @@ def train_one(
         with folder.claim(identity, settings.overwrite):
             folder.save_list("skipped", data.prepared.samples.skipped)
             folder.save_list("fallbacks", data.prepared.fallbacks)
-            network, last = replace(network, preparation=data.aligner.preparation), {}
+            network, last = replace(network, preprocessing=data.preprocessor.preprocessing), {}
             if (folder.path / LAST).exists():
                 last = read_checkpoint(folder.path / LAST)
                 network.module.load_state_dict(
@@ -176,7 +176,7 @@ def train_one(
                 "pixels": lessons.pixels.cpu() if group.size > 1 else lessons.pixels,
                 "labels": lessons.labels,
             }
-            trainer = _trainer(group.shared(order), device, group)
+            trainer = _trainer(group.broadcast(order), device, group)
             folder.update(
                 settings=settings.plain(), images=len(lessons.labels), classes=int(lessons.labels.max()) + 1
             )
@@ -227,7 +227,11 @@ def repeats(settings: TrainSettings) -> list[TrainSettings]:
 
 def train(settings: TrainSettings, progress: Progress) -> TrainResult | None:
     """None in all processes but the first."""
-    with using(own_device(settings.device)) as device, joined(device) as group, torch.random.fork_rng([]):
+    with (
+        use_device(local_device(settings.device)) as device,
+        process_group(device) as group,
+        torch.random.fork_rng([]),
+    ):
         if group.rank:
             follow(device, group)
             return None
@@ -235,7 +239,7 @@ def train(settings: TrainSettings, progress: Progress) -> TrainResult | None:
             Stopwatch(device),
             initial_network(settings.arch, settings.size, settings.random_weights, 0),
         )
-        data = TrainingSet(settings, network, device, settings.out / OWN_MASKS, progress)
+        data = TrainingData(settings, network, device, settings.out / MASK_FOLDER, progress)
         trainings = [train_one(each, data, device, group, progress) for each in repeats(settings)]
-        group.shared(None)
+        group.broadcast(None)
     return TrainResult(settings.out, trainings, watch.seconds())

@@ -2,38 +2,38 @@
 
 import numpy as np
 
-from earsweep.alignment.prepare import EXAMPLES
-from earsweep.core.device import using
+from earsweep.alignment.base import EXAMPLES
+from earsweep.alignment.sheets import plain_sheet, warp_sheet
+from earsweep.core.device import use_device
 from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch
 from earsweep.core.version import versions
-from earsweep.data.samples import spread
+from earsweep.data.samples import evenly_spaced
 from earsweep.data.sidecars import relative_names
-from earsweep.jobs.aligning import OWN_MASKS, Aligner
 from earsweep.jobs.results import PictureResult
-from earsweep.jobs.settings.sweeping import WarpSettings
-from earsweep.reporting.sheet import plain_sheet, warp_sheet
-from earsweep.store.atomic import replacing
+from earsweep.pipeline.preprocess import MASK_FOLDER, Preprocessor
+from earsweep.settings.sweeping import WarpSettings
+from earsweep.store.atomic import atomic_write
 from earsweep.store.pictures import PictureFolder
 from earsweep_kernels.fan import CANVAS
 
 
 def warp(settings: WarpSettings, progress: Progress) -> PictureResult:
-    with using(settings.device) as device:
+    with use_device(settings.device) as device:
         watch, folder = Stopwatch(device), PictureFolder(settings.out)
         samples = settings.samples(labelled=False)
         names = dict(zip(samples.paths, relative_names(samples, ".png"), strict=True))
-        aligner = Aligner(settings, samples, device, settings.out / OWN_MASKS)
+        preprocessor = Preprocessor(settings, samples, device, settings.out / MASK_FOLDER)
         identity = {
             "pictures": "canvases",
             "decoder": settings.decoder,
             "images_fingerprint": samples.fingerprint,
         }
-        identity |= aligner.identity
+        identity |= preprocessor.identity
         folder.require_free(list(names.values()))
         earlier = folder.earlier(identity, settings.overwrite)
         with watch.stage("align"):
-            pixels = aligner.pixels(CANVAS, progress, earlier.get("mirrored"))
+            pixels = preprocessor.pixels(CANVAS, progress, earlier.get("mirrored"))
 
         paths, canvases, reused = pixels.samples.paths, pixels.values.cpu().numpy(), 0
         with folder.claim_pictures(identity, list(names.values()), settings.overwrite):
@@ -46,11 +46,11 @@ def warp(settings: WarpSettings, progress: Progress) -> PictureResult:
                         folder.save(names[path], canvas, {})
                     advance(1)
             if pixels.fans is not None:
-                with replacing(folder.path / "fans.npz") as file:
+                with atomic_write(folder.path / "fans.npz") as file:
                     np.savez(file, path=np.array(paths), fan=pixels.fans)
             folder.save_list("skipped", pixels.samples.skipped)
             folder.save_list("fallbacks", pixels.fallbacks)
-            some = [canvases[row] for row in spread(len(paths), EXAMPLES)]
+            some = [canvases[row] for row in evenly_spaced(len(paths), EXAMPLES)]
             folder.save_sheet(warp_sheet(pixels.examples) if pixels.examples else plain_sheet(some))
             folder.update(versions=versions(), complete=True)
     skipped = [*pixels.samples.skipped]

@@ -11,7 +11,7 @@ import numpy as np
 from earsweep.reporting import plots
 from earsweep.reporting.page import Page, Section, record_facts
 from earsweep.reporting.plots import Plot
-from earsweep.reporting.sweep_page import MORE_FIGURES, counts, curve_plot, row_notices
+from earsweep.reporting.sweep_page import MORE_METRICS, counts, curve_plot, row_notices
 from earsweep.reporting.tables import Table
 from earsweep.store.run import Row
 from earsweep.store.summaries import FusionFolder
@@ -79,7 +79,7 @@ def write_fusion_report(folder: FusionFolder) -> Path:
     scores = partial(plots.histograms, search["scores"], search["genuine"], "Log likelihood ratio")
     winner: list[Any] = [
         Table("weights", [*parts, {"row": "offset", "weight": best["offset"]}]),
-        Table("best", [best], ("eer", "auc", *MORE_FIGURES)),
+        Table("best", [best], ("eer", "auc", *MORE_METRICS)),
         curve_plot({"fusion": (search["fmr"], search["fnmr"])}),
         Plot("scores", [scores], height=2.8),
     ]

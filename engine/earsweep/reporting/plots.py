@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from scipy.special import ndtri
 
-from earsweep.store.atomic import replacing
+from earsweep.store.atomic import atomic_write
 from earsweep.store.run import Row, best_rows
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
@@ -60,7 +60,7 @@ def render(plot: Plot, folder: Path) -> str:
         for number, draw in enumerate(plot.panels, 1):
             draw(figure.add_subplot(rows, columns, number))
         for kind, metadata in (("png", {}), ("pdf", {"CreationDate": None})):
-            with replacing(folder / f"{plot.name}.{kind}", durable=False) as file:
+            with atomic_write(folder / f"{plot.name}.{kind}", durable=False) as file:
                 figure.savefig(file, format=kind, dpi=200, metadata=metadata)
             figure.set_layout_engine("none")  # laying out once is enough
         text = io.StringIO()

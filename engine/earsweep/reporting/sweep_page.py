@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from earsweep.core.errors import EarsweepError
-from earsweep.evaluation.leaders import breakdown, judge
+from earsweep.evaluation.top_rows import breakdown, top_row_metrics
 from earsweep.reporting import plots
 from earsweep.reporting.page import Page, Section, record_facts
 from earsweep.reporting.pairs import hardest_pairs
@@ -19,8 +19,8 @@ from earsweep.reporting.tables import Table
 from earsweep.store.folder import Record
 from earsweep.store.run import Row, RowScores, RunFolder, TrialTable, best_rows
 
-LEADERS = 5
-MORE_FIGURES = ("eer_rocch", *(f"fnmr_at_1e_{power}" for power in range(2, 6)), "d_prime", "cllr", "min_cllr")
+TOP_ROWS = 5
+MORE_METRICS = ("eer_rocch", *(f"fnmr_at_1e_{power}" for power in range(2, 6)), "d_prime", "cllr", "min_cllr")
 _INTERVALS = ("eer", "eer_low", "eer_high", "auc", "auc_low", "auc_high")
 
 
@@ -109,19 +109,19 @@ def write_sweep_report(
     """It also adds `leaders` and `paired_test` to the run's record."""
     record, trials = run.record(), run.trials()
     rows, numbers = [finished[number] for number in sorted(finished)], {row: n for n, row in finished.items()}
-    loaded = [run.load_row(numbers[row]) for row in best_rows(rows, LEADERS)]
+    loaded = [run.load_row(numbers[row]) for row in best_rows(rows, TOP_ROWS)]
     if not (scored := [each for each in loaded if each and len(each[1].trial_scores)]):
         raise EarsweepError(f"{run.path}: has no row on all pairs yet. Run its `sweep` command again.")
     best, kept = zip(*scored, strict=True)
-    judged, test = judge(best, [scores.trial_scores for scores in kept], trials)
-    leaders = [asdict(row) | figures for row, figures in zip(best, judged, strict=True)]
+    judged, test = top_row_metrics(best, [scores.trial_scores for scores in kept], trials)
+    leaders = [asdict(row) | metrics for row, metrics in zip(best, judged, strict=True)]
     run.update(leaders=leaders, paired_test=test)
 
     sampled = len(trials.pairs) < record["genuine"] + record["impostor"]
     basis = f"the trial list, a sample of {len(trials.pairs):,} pairs" if sampled else "all pairs"
     top: list[Any] = [
         Table("best", leaders, ("layer", "norm", *_INTERVALS, "rank1", "rank5", "learnables")),
-        Table("best-more", leaders, ("layer", "norm", *MORE_FIGURES)),
+        Table("best-more", leaders, ("layer", "norm", *MORE_METRICS)),
         f"The intervals are 95%, from resampling people. They and Cllr, "
         f"which is after a linear calibration, rest on {basis}. "
         "The best layer is chosen on the pairs that measure it, so its EER is optimistic for new people.",

@@ -40,7 +40,7 @@ def heading(key: str) -> str:
     return _HEADINGS.get(key, words[0].upper() + words[1:])
 
 
-def shown(key: str, value: Any) -> str:
+def format_cell(key: str, value: Any) -> str:
     """A cell as people read it. Its key says whether a fraction is a rate."""
     if isinstance(value, bool):
         return "yes" if value else "no"
@@ -76,7 +76,7 @@ class Table:
         columns = self.columns
         return [
             [*map(heading, columns)],
-            *([shown(key, row.get(key)) for key in columns] for row in self.rows),
+            *([format_cell(key, row.get(key)) for key in columns] for row in self.rows),
         ]
 
     def latex(self) -> str:

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from earsweep.core.checked import kernel_op, passes
 from earsweep.core.device import to_device
+from earsweep.core.ops import kernel_op, passes
 from earsweep.scoring.grid import aligned
 from earsweep_kernels.pack import pack_torch
 from earsweep_kernels.product import INNER_BLOCK, product_blas, product_torch

@@ -7,12 +7,12 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from earsweep.core.checked import kernel_op, passes
+from earsweep.core.ops import kernel_op, passes
 from earsweep.scoring.backend import Backend, choose_backend
 from earsweep.scoring.cosine import Cosine
 from earsweep_kernels.chi_square import chi_square_terms, chi_square_torch
 
-MOST_ERROR = 1e-5  # of the chi-square kernel, relative to the score
+MAX_ERROR = 1e-5  # of the chi-square kernel, relative to the score
 MAX_NARROW = 16384  # values of a template that stays in fp32 on a GPU
 
 
@@ -36,7 +36,7 @@ class Comparator(Protocol):
 
 
 @dataclass(frozen=True)
-class AsIs:
+class RawFeatures:
     """The features are the template."""
 
     norm: str
@@ -75,7 +75,7 @@ def chi_square_error(device: torch.device) -> float:
 def chi_square_backend(device: torch.device) -> Backend:
     if device.type == "cpu":
         op = kernel_op("chi_square_numba.chi_square_numba")
-    elif passes("chi_square_triton", "torch", partial(chi_square_error, device), MOST_ERROR):
+    elif passes("chi_square_triton", "torch", partial(chi_square_error, device), MAX_ERROR):
         op = kernel_op("chi_square_triton.chi_square_triton")
     else:
         op = chi_square_torch

@@ -9,7 +9,7 @@ from earsweep.features.layer import Layer
 from earsweep.scoring.backend import Backend
 from earsweep_kernels.pack import unit_slices
 
-LEAST_ACROSS = 4096  # values; a smaller template is not worth compiled code
+MIN_ACROSS = 4096  # values; a smaller template is not worth compiled code
 
 
 def as_matrix(activations: Tensor, channel_axis: int) -> Tensor:  # [B, *shape] -> [B, channels, positions]
@@ -59,7 +59,7 @@ class Cosine:
     def fastest(self, activations: Tensor, channel_axis: int, backend: Backend) -> Backend:
         """For a pass that keeps whole templates. Any order of the columns then gives the same scores."""
         interleaved = self.count > 1 and self._slices(activations, channel_axis).stride(2) != 1
-        worthwhile = interleaved and self.width >= LEAST_ACROSS
+        worthwhile = interleaved and self.width >= MIN_ACROSS
         return replace(backend, pack=backend.pack_across) if worthwhile and backend.pack_across else backend
 
     def write_templates(

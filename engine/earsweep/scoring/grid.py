@@ -85,7 +85,7 @@ def group_blocks(blocks: Sequence[Block], side: int) -> list[list[int]]:
     return list(groups.values())
 
 
-def places_of(spans: Sequence[range]) -> np.ndarray:
+def positions_of(spans: Sequence[range]) -> np.ndarray:
     """The places in any of the spans, ascending."""
     covered = np.zeros(max(span.stop for span in spans), bool)
     for span in spans:

@@ -9,14 +9,14 @@ from earsweep.data.protocols import AllPairs, Protocol
 from earsweep.scoring.tiles import Tile
 from earsweep_kernels.segment_max import segment_max_numpy, segment_max_torch
 
-MOST_ENTRIES = 2**28  # images times subjects
-MOST_RANKS = 100
+MAX_ENTRIES = 2**28  # images times subjects
+MAX_RANKS = 100
 
 
 def rank_entries(protocol: Protocol) -> int:
     """The size of the table of best scores; 0 where ranks are not measured."""
     entries = len(protocol.order) * len(np.unique(protocol.subjects[protocol.order]))
-    return entries if isinstance(protocol, AllPairs) and entries <= MOST_ENTRIES else 0
+    return entries if isinstance(protocol, AllPairs) and entries <= MAX_ENTRIES else 0
 
 
 class Ranks:
@@ -45,4 +45,4 @@ class Ranks:
 
     def cmc(self, ranks: np.ndarray) -> np.ndarray:
         """The share of probes whose subject is among the first 1, 2, ..."""
-        return np.cumsum(np.bincount(ranks - 1, minlength=len(self._best))[:MOST_RANKS]) / len(ranks)
+        return np.cumsum(np.bincount(ranks - 1, minlength=len(self._best))[:MAX_RANKS]) / len(ranks)

@@ -11,7 +11,7 @@ from earsweep.scoring.backend import Backend
 from earsweep.scoring.tiles import Tile
 from earsweep_kernels.threads import in_threads
 
-LEAST_PART = 2**20  # scores
+MIN_PART = 2**20  # scores
 
 
 class Reducer(Protocol):
@@ -42,7 +42,7 @@ def moments(scores: Tensor, genuine: Tensor) -> Tensor:
 
 def sorted_parts(scores: int, genuine: int) -> int:
     """A CPU's sort has one thread, so parts are sorted at once. Each costs a search per genuine score."""
-    return max(1, min(4 * torch.get_num_threads(), scores // max(LEAST_PART, 16 * genuine)))
+    return max(1, min(4 * torch.get_num_threads(), scores // max(MIN_PART, 16 * genuine)))
 
 
 def _has_nan(ordered: Tensor) -> Tensor:

@@ -8,12 +8,12 @@ import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
-from earsweep.core.checked import kernel_op
+from earsweep.core.ops import kernel_op
 from earsweep.features.handcrafted import KEYPOINT
 from earsweep.scoring.backend import Backend, choose_backend
 from earsweep_kernels.threads import in_threads
 
-MOST_PAIRS = 1_000_000  # above this, a run scores its trial list only
+MAX_PAIRS = 1_000_000  # above this, a run scores its trial list only
 _PAIRS_PER_TASK = 512
 
 

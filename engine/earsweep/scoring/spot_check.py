@@ -20,16 +20,16 @@ MAX_ERROR = 2e-3
 def spot_pairs(protocol: Protocol, trials: Trials) -> tuple[np.ndarray, np.ndarray]:
     """Some numbers in the trial list, from its first to its last, and their pairs as [K, 2] places."""
     numbers = np.unique(np.linspace(0, len(trials.pairs) - 1, PAIRS).astype(int))
-    places = np.zeros(len(protocol.subjects), int)
-    places[protocol.order] = np.arange(len(protocol.order))
-    return numbers, places[trials.pairs[numbers]]
+    positions = np.zeros(len(protocol.subjects), int)
+    positions[protocol.order] = np.arange(len(protocol.order))
+    return numbers, positions[trials.pairs[numbers]]
 
 
 class SpotCheck:
     """Collects one row's evidence on the device, so that it costs no wait of its own."""
 
     def __init__(self, pairs: tuple[np.ndarray, np.ndarray], backend: Backend) -> None:
-        self._numbers, self._places = pairs
+        self._numbers, self._positions = pairs
         self._backend = backend
         self._sums: list[dict[int, Tensor]] = [{} for _ in self._numbers]  # of a pair, by first column
         self._pack_error = torch.zeros(1, dtype=torch.float64, device=backend.device)
@@ -43,9 +43,9 @@ class SpotCheck:
         """Take the columns from `first` on, of the pairs whose two templates are among these."""
         if not (terms := self._backend.terms):
             return
-        for sums, pair in zip(self._sums, self._places, strict=True):
-            rows = np.searchsorted(templates.places, pair).clip(max=len(templates.places) - 1)
-            if (templates.places[rows] == pair).all():
+        for sums, pair in zip(self._sums, self._positions, strict=True):
+            rows = np.searchsorted(templates.positions, pair).clip(max=len(templates.positions) - 1)
+            if (templates.positions[rows] == pair).all():
                 values = terms(*(templates.values[row].double() for row in rows.tolist()))
                 sums[first] = torch.stack([values.sum(), values.abs_().sum()])
 

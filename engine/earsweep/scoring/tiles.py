@@ -28,11 +28,11 @@ class Templates:
     """Some columns of the templates of some places."""
 
     values: Tensor  # [len(places), columns]
-    places: np.ndarray  # ascending
+    positions: np.ndarray  # ascending
     lengths: Tensor | None = None  # [len(places), slices], if the next layer is derived from these
 
     def of(self, span: range) -> Tensor:
-        start = int(np.searchsorted(self.places, span.start))
+        start = int(np.searchsorted(self.positions, span.start))
         return self.values[start : start + len(span)]
 
 
@@ -107,18 +107,18 @@ class BlockTile:
 
 def block_tiles(protocol: AllPairs, blocks: list[Block], trials: Trials, backend: Backend) -> list[Tile]:
     ranks = np.searchsorted(protocol.population, trials.pairs)
-    places = np.sort(np.argsort(protocol.order)[ranks], axis=1)  # [T, 2], above the diagonal
+    positions = np.sort(np.argsort(protocol.order)[ranks], axis=1)  # [T, 2], above the diagonal
     strips = defaultdict(list)
     for index, block in enumerate(blocks):
         strips[block.rows].append(index)
     tiles: dict[int, Tile] = {}
     for rows, indices in strips.items():
-        in_strip = np.flatnonzero((places[:, 0] >= rows.start) & (places[:, 0] < rows.stop))
-        column = places[in_strip, 1]
+        in_strip = np.flatnonzero((positions[:, 0] >= rows.start) & (positions[:, 0] < rows.stop))
+        column = positions[in_strip, 1]
         for index in indices:
             columns = blocks[index].columns
             numbers = in_strip[(column >= columns.start) & (column < columns.stop)]
-            tiles[index] = BlockTile(blocks[index], protocol, places, numbers, backend)
+            tiles[index] = BlockTile(blocks[index], protocol, positions, numbers, backend)
     return [tiles[index] for index in range(len(blocks))]
 
 
@@ -136,12 +136,18 @@ class ListTile:
         self.trial_entries = self._tensor(by_key[np.searchsorted(keys, wanted, sorter=by_key)])
         self.trial_numbers = self._tensor(np.arange(len(wanted)))
 
-        self._places, self._is_genuine = np.searchsorted(protocol.order, protocol.pairs), protocol.is_genuine
+        self._positions, self._is_genuine = (
+            np.searchsorted(protocol.order, protocol.pairs),
+            protocol.is_genuine,
+        )
         # Each patch: its rows, its columns, where its pairs lie in their product, and in the list.
         self._patches: list[tuple[Tensor | slice, Tensor | slice, Tensor, Tensor]] = []
         if backend.pairwise:
             return
-        gathered, squares = _gathered_patches(*self._places.T), _square_patches(*np.sort(self._places).T)
+        gathered, squares = (
+            _gathered_patches(*self._positions.T),
+            _square_patches(*np.sort(self._positions).T),
+        )
         self._gathers = sum(len(r) * len(c) + GATHER_COST * (len(r) + len(c)) for r, c, *_ in gathered) < sum(
             len(r) * len(c) for r, c, *_ in squares
         )
@@ -156,7 +162,7 @@ class ListTile:
         if not add:
             out.zero_()
         if self._backend.pairwise:
-            out += self._backend.pairwise(templates.values, templates.values, self._places)
+            out += self._backend.pairwise(templates.values, templates.values, self._positions)
             return
         product, parts = self._backend.product, [templates.values]
         if self._gathers:

@@ -15,7 +15,7 @@ from earsweep.core.errors import EarsweepError
 
 
 @contextmanager
-def replacing(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
+def atomic_write(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
     """Write beside `path`, then rename. The caller holds the folder's lock.
 
     Without `durable` a power cut may tear the file, which is for files that are checked before reuse.
@@ -33,7 +33,7 @@ def replacing(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
 
 
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         file.write(text.encode(errors="backslashreplace"))
 
 
@@ -41,14 +41,14 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=1, allow_nan=False) + "\n")
 
 
-def inert(cell: object) -> object:
+def escape_formula(cell: object) -> object:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
     text = io.StringIO()
-    csv.writer(text).writerows(map(inert, row) for row in chain([header], rows))
+    csv.writer(text).writerows(map(escape_formula, row) for row in chain([header], rows))
     write_text(path, text.getvalue())
 
 
@@ -63,7 +63,7 @@ def require_absent(path: Path, overwrite: bool) -> None:
 
 
 @contextmanager
-def replacing_folder(path: Path) -> Iterator[Path]:
+def atomic_folder(path: Path) -> Iterator[Path]:
     """Fill a folder beside `path`, then put it in its place."""
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as scratch:
         yield Path(scratch, "new")

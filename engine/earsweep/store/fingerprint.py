@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from earsweep.core.limits import beyond
+from earsweep.core.limits import size_error
 
 
 def fingerprint(parts: Iterable[object]) -> str:
@@ -25,7 +25,7 @@ def fingerprint(parts: Iterable[object]) -> str:
 def file_fingerprint(path: Path, most: int = 2**63) -> str:
     """A digest of the file's bytes, or "" if it cannot be read. The decoder reports why."""
     try:
-        if beyond(path, most):
+        if size_error(path, most):
             return ""
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()[:32]

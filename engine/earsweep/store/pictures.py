@@ -9,7 +9,7 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from earsweep.core.errors import EarsweepError
-from earsweep.store.atomic import replacing
+from earsweep.store.atomic import atomic_write
 from earsweep.store.folder import OutputFolder, Record
 
 MARKER, SHEET, SEGMENTER = "earsweep.json", "contact-sheet.jpg", "segmenter.safetensors"
@@ -62,9 +62,9 @@ class PictureFolder(OutputFolder):
         for key, value in text.items():
             notes.add_text(key, value)
         (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-        with replacing(self.path / name, durable=False) as file:
+        with atomic_write(self.path / name, durable=False) as file:
             Image.fromarray(pixels).save(file, "PNG", pnginfo=notes, compress_level=3)
 
     def save_sheet(self, sheet: Image.Image) -> None:
-        with replacing(self.path / SHEET) as file:
+        with atomic_write(self.path / SHEET) as file:
             sheet.save(file, "JPEG", quality=90, subsampling=0)

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from earsweep.core.errors import EarsweepError, first_line
-from earsweep.store.atomic import replacing, write_csv
+from earsweep.store.atomic import atomic_write, write_csv
 from earsweep.store.folder import REPORT, OutputFolder
 
 log = logging.getLogger(__name__)
@@ -103,7 +103,7 @@ class RunFolder(OutputFolder):
     def save_row(self, number: int, row: Row, scores: RowScores) -> None:
         path = self._row_file(number)
         path.parent.mkdir(exist_ok=True)
-        with replacing(path) as file:
+        with atomic_write(path) as file:
             np.savez(file, row=json.dumps(asdict(row)), **vars(scores))
 
     def load_row(self, number: int) -> tuple[Row, RowScores] | None:
@@ -133,7 +133,7 @@ class RunFolder(OutputFolder):
         columns = {
             name if name in _NAMED else f"column:{name}": cells for name, cells in trials.columns.items()
         }
-        with replacing(self.path / "trials.npz") as file:
+        with atomic_write(self.path / "trials.npz") as file:
             pairs = trials.pairs.astype(np.int32)
             np.savez_compressed(file, allow_pickle=False, pairs=pairs, genuine=trials.genuine, **columns)
 

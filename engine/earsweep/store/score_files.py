@@ -10,7 +10,7 @@ import numpy as np
 import zarr
 from zarr.codecs import Crc32cCodec
 
-from earsweep.store.atomic import inert, replacing, replacing_folder
+from earsweep.store.atomic import atomic_folder, atomic_write, escape_formula
 
 Batches = Iterable[tuple[np.ndarray, np.ndarray]]  # [K, 2] samples and [K] scores
 
@@ -21,14 +21,14 @@ def write_bob_csv(path: Path, columns: Mapping[str, np.ndarray], batches: Batche
     """bob.bio.base's columns. A pair is genuine when its two subject ids are equal."""
 
     def cells(subject: str, name: str) -> str:
-        csv.writer(text := io.StringIO()).writerow(map(inert, (subject, name, name)))
+        csv.writer(text := io.StringIO()).writerow(map(escape_formula, (subject, name, name)))
         return text.getvalue().removesuffix("\r\n")
 
     samples = list(map(cells, columns["subject"].tolist(), columns["path"].tolist()))
     header = [
         f"{side}_{part}" for side in ("probe", "bio_ref") for part in ("subject_id", "template_id", "key")
     ]
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         file.write(f"{','.join(header)},score\n".encode())
         for pairs, scores in batches:
             lines = zip(pairs.tolist(), scores.tolist(), strict=True)
@@ -53,7 +53,7 @@ def write_text_array(group: zarr.Group, name: str, values: Iterable[str]) -> Non
 def write_matrix(path: Path, columns: Mapping[str, np.ndarray], batches: Batches, row: str) -> None:
     """A symmetric [N, N] `scores`, NaN where two samples were not compared."""
     count = len(columns["path"])
-    with replacing_folder(path) as folder, tempfile.TemporaryFile(dir=path.parent) as file:
+    with atomic_folder(path) as folder, tempfile.TemporaryFile(dir=path.parent) as file:
         half = np.memmap(file, np.float32, "w+", shape=(count, count))
         half[:] = np.nan
         for pairs, scores in batches:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from earsweep.core.errors import EarsweepError, first_line
-from earsweep.store.atomic import replacing
+from earsweep.store.atomic import atomic_write
 from earsweep.store.folder import REPORT, OutputFolder
 
 
@@ -16,7 +16,7 @@ class FusionFolder(OutputFolder):
     contents = ("fusion.csv", "weights.json", "search.npz", *REPORT)
 
     def save_search(self, arrays: Mapping[str, np.ndarray]) -> None:
-        with replacing(self.path / "search.npz") as file:
+        with atomic_write(self.path / "search.npz") as file:
             np.savez(file, allow_pickle=False, **arrays)
 
     def search(self) -> dict[str, np.ndarray]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from earsweep.core.errors import EarsweepError, first_line, missing_extra
-from earsweep.store.atomic import replacing, replacing_folder
+from earsweep.store.atomic import atomic_folder, atomic_write
 from earsweep.store.folder import require_readable
 
 FORMAT, VERSION = "earsweep templates", 1
@@ -51,7 +51,7 @@ def require_library(path: Path) -> None:
 
 
 def _write_npz(path: Path, content: Content) -> None:
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         np.savez(file, allow_pickle=False, **content)
 
 
@@ -69,7 +69,7 @@ def _write_zarr(path: Path, content: Content) -> None:
 
     from earsweep.store.score_files import write_text_array
 
-    with replacing_folder(path) as folder:
+    with atomic_folder(path) as folder:
         group = zarr.create_group(folder, attributes={key: content[key] for key in ("encoder", "about")})
         values, checked = content["templates"], zarr.codecs.Crc32cCodec()
         chunks = (max(1, 2**22 // values[0].nbytes), values.shape[1])
@@ -97,7 +97,7 @@ def _write_parquet(path: Path, content: Content) -> None:
     values = content["templates"]
     columns = {name: content[name] for name in ("paths", "subjects")}
     columns["templates"] = pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         table = pa.table(columns, metadata={key: content[key] for key in ("encoder", "about")})
         parquet.write_table(table, file, write_page_checksum=True)
 
@@ -116,7 +116,7 @@ def _write_mat(path: Path, content: Content) -> None:
 
     values = content["templates"]
     cells = {name: np.array(content[name], object)[:, None] for name in ("paths", "subjects")}
-    with replacing(path) as file:  # MATLAB has no built-in half type
+    with atomic_write(path) as file:  # MATLAB has no built-in half type
         savemat(
             file, content | cells | {"templates": values.astype("f4") if values.dtype == "f2" else values}
         )

@@ -12,26 +12,26 @@ from torch import Tensor, distributed
 
 
 @dataclass(frozen=True)
-class Group:
+class ProcessGroup:
     """The first process reads and writes all files. The others get what they need from it."""
 
     rank: int = 0
     size: int = 1
 
-    def shared(self, value: Any) -> Any:
+    def broadcast(self, value: Any) -> Any:
         """The first process's value."""
         box = [value]
         if self.size > 1:
             distributed.broadcast_object_list(box, device=torch.device("cpu"))
         return box[0]
 
-    def total(self, values: Tensor) -> Tensor:
+    def all_reduce(self, values: Tensor) -> Tensor:
         if self.size > 1:
             distributed.all_reduce(values)
         return values
 
 
-def own_device(name: str) -> str:
+def local_device(name: str) -> str:
     """Under `torchrun`, each process takes the GPU of its number."""
     if "LOCAL_RANK" in os.environ and (name == "cuda" or (name == "auto" and torch.cuda.is_available())):
         return f"cuda:{os.environ['LOCAL_RANK']}"
@@ -39,14 +39,14 @@ def own_device(name: str) -> str:
 
 
 @contextmanager
-def joined(device: torch.device) -> Iterator[Group]:
+def process_group(device: torch.device) -> Iterator[ProcessGroup]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield Group()
+        yield ProcessGroup()
         return
     # The others wait while the first process makes masks, which can take hours.
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     distributed.init_process_group(backend, timeout=timedelta(hours=24))
     try:
-        yield Group(distributed.get_rank(), distributed.get_world_size())
+        yield ProcessGroup(distributed.get_rank(), distributed.get_world_size())
     finally:
         distributed.destroy_process_group()

@@ -14,10 +14,10 @@ from earsweep.core.progress import Advance
 from earsweep.features.network import Network
 from earsweep.training.augment import Augment
 from earsweep.training.cosface import CosFace, sample_classes
-from earsweep.training.group import Group
+from earsweep.training.group import ProcessGroup
 
 WARM_UP = 0.1  # of all steps
-MOST_GRADIENT = 5.0
+MAX_GRADIENT_NORM = 5.0
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Trainer:
         labels: Tensor,  # [N] classes, on the CPU
         schedule: Schedule,
         device: torch.device,
-        group: Group,
+        group: ProcessGroup,
     ) -> None:
         self._network, self._pixels, self._labels = network, pixels, labels
         self._schedule, self._device, self._group = schedule, device, group
@@ -101,10 +101,10 @@ class Trainer:
         self._optimiser.zero_grad()
         self._scaler.scale(loss * group.size).backward()  # the processes' gradients are averaged
         self._scaler.unscale_(self._optimiser)
-        nn.utils.clip_grad_norm_(self._whole.parameters(), MOST_GRADIENT)
+        nn.utils.clip_grad_norm_(self._whole.parameters(), MAX_GRADIENT_NORM)
         self._scaler.step(self._optimiser)
         self._scaler.update()
-        return group.total(loss.detach())
+        return group.all_reduce(loss.detach())
 
     def epoch(self, number: int, advance: Advance) -> float:
         """The mean loss. Raises `FloatingPointError` once it, or a weight, is no longer finite."""

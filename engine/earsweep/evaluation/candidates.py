@@ -1,0 +1,108 @@
+"""The rows of several runs as one pool of candidates for fusion."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from earsweep.core.errors import EarsweepError
+from earsweep.evaluation.nested import SearchSpace
+from earsweep.scoring.norms import NORMS
+from earsweep.settings.evaluation import FuseSettings
+from earsweep.store.run import Row, RunFolder, TrialTable
+
+MAX_COMBINATIONS = 2_000_000
+
+
+@dataclass(frozen=True)
+class Candidate:
+    run: RunFolder
+    number: int  # of the row in its run
+    row: Row
+    scores: np.ndarray  # on the trial list
+    network: str  # rows that share it share their learnables
+
+
+def _difference(ours: TrialTable, theirs: TrialTable) -> str | None:
+    a, b = (table.columns["path"].tolist() for table in (ours, theirs))
+    if a != b:
+        odd = sorted(set(a) ^ set(b))
+        return f"{len(a):,} and {len(b):,} samples; " + (
+            f"only one has {odd[0]}" if odd else "their order differs"
+        )
+    for name in ("subject", "person"):
+        for row in np.flatnonzero(ours.columns[name] != theirs.columns[name])[:1]:
+            return f"the {name} of {a[row]} is {ours.columns[name][row]} and {theirs.columns[name][row]}"
+    if not np.array_equal(ours.pairs, theirs.pairs):
+        return f"the trial lists differ, with {len(ours.pairs):,} and {len(theirs.pairs):,} pairs"
+    return None
+
+
+class CandidatePool:
+    def __init__(self, settings: FuseSettings) -> None:
+        self._settings, self.candidates = settings, list[Candidate]()
+        self.runs = [RunFolder(path) for path in (*settings.runs, *settings.with_)]
+        self.records = [run.record() for run in self.runs]
+        self.trials = self.runs[0].trials()
+        for run, record in zip(self.runs[1:], self.records[1:], strict=True):
+            if difference := _difference(self.trials, run.trials()):
+                protocols = [each["identity"]["protocol"] for each in (self.records[0], record)]
+                raise EarsweepError(
+                    f"{self.runs[0].path} and {run.path} cannot be fused: {difference}"
+                    + f" (protocols {' and '.join(protocols)})" * (protocols[0] != protocols[1])
+                    + ". Sweep both over the same DATA, with the same filters and --protocol."
+                )
+        self.groups = [self._add(run) for run in self.runs]
+        self._learnables = np.array([candidate.row.learnables for candidate in self.candidates])
+        self._networks = np.unique([candidate.network for candidate in self.candidates], return_inverse=True)[
+            1
+        ]
+
+    def _add(self, run: RunFolder) -> np.ndarray:
+        first, identity = len(self.candidates), run.record()["identity"]
+        for number, (row, kept) in enumerate(run.all_rows()):
+            wanted = row.norm not in NORMS or row.norm in (self._settings.norms or NORMS)
+            if wanted and len(kept.trial_scores):
+                network = identity.get("weights_fingerprint", row.model)
+                self.candidates.append(Candidate(run, number, row, kept.trial_scores, network))
+        if first == len(self.candidates):
+            raise EarsweepError(
+                f"{run.path}: has no row with those --norms; it has {', '.join(identity['norms'])}."
+            )
+        return np.arange(first, len(self.candidates))
+
+    def learnables(self, combinations: np.ndarray) -> np.ndarray:
+        """[C]. Two layers of one network cost only as much as the deeper."""
+        counts, networks = self._learnables[combinations], self._networks[combinations]
+        return np.sum([(counts * (networks == each)).max(1) for each in np.unique(self._networks)], axis=0)
+
+    def label(self, combination: Sequence[int] | np.ndarray) -> str:
+        return "+".join(self.candidates[index].row.label for index in combination)
+
+    def space(self) -> SearchSpace:
+        settings = self._settings
+        groups, joining = self.groups[: len(settings.runs)], self.groups[len(settings.runs) :]
+        sizes = list(map(len, groups))
+        if (count := prod(sizes) if len(sizes) > 1 else sizes[0] * (sizes[0] - 1) // 2) > MAX_COMBINATIONS:
+            raise EarsweepError(
+                f"These runs give {count:,} combinations, and the limit is {MAX_COMBINATIONS:,}. "
+                "Use --norms, or give some of the runs to --with."
+            )
+        if len(groups) == 1 and sizes[0] > 1:
+            combinations = groups[0][np.stack(np.triu_indices(sizes[0], 1), 1)]
+        else:
+            combinations = np.stack(np.meshgrid(*groups, indexing="ij"), -1).reshape(-1, len(groups))
+        if combinations.shape[1] + len(joining) < 2:
+            raise EarsweepError(f"{self.runs[0].path}: has one row, so there is nothing to fuse. Add a run.")
+        if settings.max_learnables is not None:
+            # Which row joins depends on the fold, so each group counts with its largest.
+            largest = np.array([rows[self._learnables[rows].argmax()] for rows in joining], np.int64)
+            learnables = self.learnables(np.hstack([combinations, np.tile(largest, (len(combinations), 1))]))
+            if learnables.min() > settings.max_learnables:
+                raise EarsweepError(
+                    f"--max-learnables {settings.max_learnables}: "
+                    f"the smallest combination has {learnables.min():,}."
+                )
+            combinations = combinations[learnables <= settings.max_learnables]
+        return SearchSpace(combinations, joining, settings.join_last)

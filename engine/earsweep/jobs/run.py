@@ -1,0 +1,55 @@
+"""A YAML file -> a command and its settings."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from earsweep.core.errors import EarsweepError, suggest
+from earsweep.core.limits import MAX_TEXT_BYTES
+from earsweep.data.table import column_name, read_text
+from earsweep.settings import COMMANDS
+from earsweep.settings.parse import switch
+
+
+def _parts(node: yaml.Node) -> list[yaml.Node]:
+    if isinstance(node, yaml.MappingNode):
+        return [part for pair in node.value for part in pair]
+    return node.value if isinstance(node, yaml.SequenceNode) else [node]
+
+
+def read_config(path: Path) -> tuple[str, dict[str, Any]]:
+    """Keys are the flags' names, and `command` (sweep by default). Values stay text, as flags are."""
+    try:
+        document = yaml.compose(read_text(path, MAX_TEXT_BYTES), yaml.SafeLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise EarsweepError(f"{path}: is not valid YAML: {' '.join(str(error).split())}") from error
+    if not isinstance(document, yaml.MappingNode):
+        raise EarsweepError(f"{path}: holds no settings. Write one `key: value` per line.")
+
+    settings: dict[str, Any] = {}
+    for key, node in document.value:
+        name = column_name(str(key.value).lstrip("-"))
+        if name in settings:
+            raise EarsweepError(
+                f"{path}, line {key.start_mark.line + 1}: `{key.value}` is set twice. Keep one."
+            )
+        if not all(isinstance(part, yaml.ScalarNode) for part in _parts(node)):
+            raise EarsweepError(
+                f"{path}, line {key.start_mark.line + 1}: `{key.value}` nests too deeply. "
+                f"Give a value or a list."
+            )
+        is_null = node.tag == "tag:yaml.org,2002:null"
+        settings[name] = None if is_null else yaml.BaseLoader("").construct_document(node)
+    command = str(settings.pop("command", None) or "sweep").lower()
+    if command not in COMMANDS:
+        raise EarsweepError(f"{path}: unknown command `{command}`.{suggest(command, COMMANDS)}")
+    return command, settings
+
+
+def asks_for_json(path: Path) -> bool:
+    """Whether the file holds `json: true`. Its faults are reported when it is run."""
+    try:
+        return switch(read_config(path)[1].get("json"))
+    except (EarsweepError, OSError, ValueError):
+        return False

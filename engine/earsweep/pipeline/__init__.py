@@ -1,0 +1,1 @@
+"""What every command that reads images shares: preprocessing, inputs and the Dask cluster."""

@@ -1,0 +1,151 @@
+"""Spread a job over a Dask cluster. A part is whole passes, so activations never cross the network."""
+
+import logging
+import os
+import threading
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+from unittest.mock import patch
+
+import torch
+from threadpoolctl import threadpool_limits
+
+from earsweep.core.device import release_cached_memory, use_device
+from earsweep.core.errors import EarsweepError, explained_os_errors, first_line, missing_extra
+from earsweep.core.memory import keep_freed_memory
+from earsweep.settings.shared import ClusterSettings
+
+log = logging.getLogger(__name__)
+
+Part = TypeVar("Part")
+Result = TypeVar("Result")
+Setup = Callable[[Any, torch.device], Any]
+
+LOOPBACK = "127.0.0.1"
+
+_ready: dict[str, Any] = {}  # in a worker: the job that it has set up, by the order's name
+_busy = threading.Lock()  # a worker with several threads still does one part at a time
+
+
+@dataclass(frozen=True)
+class _Order:
+    name: str
+    settings: Any
+    setup: Setup
+    directory: Path  # where relative paths start
+    threads: int | None  # of a local worker
+
+
+def _do(order: _Order, work: Callable[[Any, Any], Any], part: Any) -> Any:
+    from distributed import get_worker
+
+    name = order.settings.device
+    if order.threads and _takes_any_gpu(name):
+        name = f"cuda:{int(str(get_worker().name)) % torch.cuda.device_count()}"
+    with _busy, explained_os_errors(), use_device(name) as device:
+        if order.name not in _ready:
+            _ready.clear()
+            os.chdir(order.directory)
+            if order.threads:
+                torch.set_num_threads(order.threads)
+                threadpool_limits(order.threads)
+                keep_freed_memory()
+            _ready[order.name] = order.setup(order.settings, device)
+        return work(_ready[order.name], part)
+
+
+def _forget(name: str) -> None:
+    _ready.pop(name, None)
+
+
+def _takes_any_gpu(device: str) -> bool:
+    """Local workers then take the GPUs in turn. With `cuda:N`, they all share that one."""
+    return device in ("auto", "cuda") and torch.cuda.is_available()
+
+
+class Workers:
+    def __init__(self, client: Any, count: int, local: bool, device: str) -> None:
+        self._client, self.count = client, count
+        self._threads = max(1, torch.get_num_threads() // count) if local else None
+        self._per_device = -(-count // torch.cuda.device_count()) if _takes_any_gpu(device) else count
+
+    def share(self, budget: int, pixels: int) -> int | None:
+        """A worker's part of this machine's default budget. Elsewhere, each worker finds its own.
+
+        The budget leaves room for this process's `pixels`, and each worker decodes as many bytes again.
+        """
+        each = budget // self._per_device
+        return max(each - pixels, each // 4) if self._threads else None
+
+    def map(
+        self,
+        settings: ClusterSettings,
+        setup: Setup,
+        work: Callable[[Any, Part], Result],
+        parts: Sequence[Part],
+    ) -> Iterator[tuple[Part, Result]]:
+        """Each part with its result, as they finish. A worker calls `setup(settings, device)` once."""
+        from distributed import KilledWorker, as_completed
+
+        alone = replace(settings, workers=None, scheduler=None)
+        order = _Order(uuid.uuid4().hex, alone, setup, Path.cwd(), self._threads)
+        futures = {
+            self._client.submit(
+                _do, order, work, part, key=f"earsweep-{order.name}-{number}", priority=-number
+            ): part
+            for number, part in enumerate(parts)
+        }
+        try:
+            for future in as_completed(list(futures), loop=self._client.loop):
+                yield futures.pop(future), future.result()
+                future.release()  # or the scheduler would do it again when its worker dies
+        except KilledWorker as error:
+            raise EarsweepError(
+                "Several workers died on the same part, most likely for lack of memory. "
+                "Finished work is kept: "
+                "run again with a smaller --memory."
+            ) from error
+        finally:
+            self._client.cancel(list(futures))
+        self._client.run(_forget, order.name, on_error="ignore")
+
+
+@contextmanager
+def cluster(settings: ClusterSettings, needed: bool = True) -> Iterator[Workers | None]:
+    """None if the job is to run in this process."""
+    if not needed or not (settings.scheduler or (settings.workers or 1) > 1):
+        yield None
+        return
+    try:
+        from distributed import Client, LocalCluster
+    except ModuleNotFoundError as error:
+        raise missing_extra("Dask", "dask") from error
+
+    release_cached_memory()  # such as screening's, which a worker on this GPU could not use
+    with ExitStack() as stack:
+        # Dask sets OMP_NUM_THREADS=1 here for its workers. The caller's later children must not inherit it.
+        stack.enter_context(patch.dict(os.environ))
+        address = settings.scheduler or stack.enter_context(
+            LocalCluster(
+                n_workers=settings.workers,
+                threads_per_worker=1,
+                host=LOOPBACK,
+                dashboard_address=None,
+                # The scheduler serves HTTP even without a dashboard, and by default to everyone.
+                scheduler_kwargs={"dashboard_address": f"{LOOPBACK}:0"},
+                worker_dashboard_address=f"{LOOPBACK}:0",
+                memory_limit=0,  # the plan keeps the budget; Dask's own watch would pause a full worker
+                silence_logs=logging.ERROR,
+            )
+        )
+        try:
+            client = stack.enter_context(Client(address, timeout=20, set_as_default=False))
+        except (OSError, ValueError) as error:
+            raise EarsweepError(f"--scheduler {address}: cannot be reached ({first_line(error)}).") from error
+        if not (count := settings.workers or len(client.nthreads())):
+            log.info("Waiting for the cluster's first worker.")
+        yield Workers(client, count or 1, not settings.scheduler, settings.device)

@@ -1,0 +1,98 @@
+"""Templates that are already made, as the input of a sweep."""
+
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+import torch
+
+from earsweep.core.device import default_budget, to_device
+from earsweep.core.errors import EarsweepError
+from earsweep.core.timing import Stopwatch
+from earsweep.data.layouts import label_images
+from earsweep.data.protocols import Protocol
+from earsweep.data.samples import Samples, Skipped
+from earsweep.data.table import clean_path
+from earsweep.data.trials import trial_list
+from earsweep.features.layer import Layer, Sink
+from earsweep.pipeline.inputs import Input, LoadedInput
+from earsweep.scoring.backend import choose_backend
+from earsweep.scoring.comparator import RawFeatures
+from earsweep.settings.sweeping import SweepSettings
+from earsweep.store.fingerprint import fingerprint
+from earsweep.store.folder import Record
+from earsweep.store.templates import TemplateFile, read_templates
+from earsweep.sweeping.cost import Rates
+from earsweep.sweeping.executor import Executor, Scored
+from earsweep.sweeping.plan import plan_passes
+from earsweep.sweeping.steps import Item
+
+NORM = "inner-product"
+
+
+class _Source:
+    def __init__(self, templates: np.ndarray, device: torch.device) -> None:
+        self._templates, self._device = templates, device
+        self.layer = Layer("templates", "Template", templates.shape[1:], 0, 0, 0, 1, True, 0)
+
+    def feed(self, layers: Sequence[Layer], samples: np.ndarray, start: int, sink: Sink) -> None:
+        sink(self.layer, start, to_device(self._templates[samples], self._device))
+
+
+def score_templates(
+    templates: np.ndarray, protocol: Protocol, device: torch.device, watch: Stopwatch | None = None
+) -> Scored:
+    """The figures of the inner products of [N, D] fp32 templates."""
+    source, backend = _Source(templates, device), choose_backend(device)
+    item = Item(source.layer, RawFeatures(NORM, source.layer.values))
+    plan = plan_passes([item], protocol, source.layer.values, default_budget(device), backend)
+    rates = Rates.rough(backend, protocol, True)
+    (scored,) = Executor(
+        plan, protocol, trial_list(protocol), source, backend, watch or Stopwatch(device), rates
+    )
+    return scored
+
+
+def labelled_samples(
+    file: TemplateFile, origin: Path, pattern: str | None = None
+) -> tuple[Samples, list[int]]:
+    """The samples that have a subject, and their rows. Without `subjects`, the paths tell them."""
+    skipped, subjects = [Skipped(*entry) for entry in file.about.get("skipped", ())], file.subjects
+    if pattern or not any(subjects):
+        images = [PurePosixPath(clean_path(path).lstrip("/")).parts for path in file.paths]
+        try:
+            found = label_images(origin, images, True, pattern).columns
+        except EarsweepError as error:
+            raise EarsweepError(
+                f"{origin}: has no `subjects`, and its paths do not tell them. Add that array, "
+                f"or sweep it with --subject-pattern."
+            ) from error
+        by_path = dict(zip(found["path"], found["subject"], strict=True))
+        subjects = [by_path.get("/".join(parts), "") for parts in images]
+    samples = Samples(origin, "templates", {"path": file.paths, "subject": subjects}, skipped=tuple(skipped))
+    blank = {row: "has no subject" for row, subject in enumerate(subjects) if not subject}
+    return samples.without(blank), [row for row in range(len(samples)) if row not in blank]
+
+
+class TemplateInput(Input):
+    def __init__(self, settings: SweepSettings, device: torch.device) -> None:
+        self._settings, self._device = settings, device
+        if settings.model or settings.centre or settings.align or settings.orient:
+            raise EarsweepError(
+                f"{settings.data}: templates are scored as they are. Leave out --model, --centre, "
+                f"--align and --orient."
+            )
+        file = read_templates(settings.data)
+        everyone, rows = labelled_samples(file, settings.data, settings.subject_pattern)
+        kept = everyone.matching(settings.where, settings.min_sessions)
+        self.samples, values = everyone.only(kept), file.floats(np.array(rows)[kept])
+        source = _Source(values, device)
+        self.layers, self.largest = [source.layer], source.layer.values
+        self._ready = LoadedInput(self.samples, source, "none", [], [])
+        self.identity: Record = {
+            "model": f"encoder {file.encoder[:8]}" if file.encoder else settings.data.name,
+            "templates_fingerprint": fingerprint([values]),
+            "random_weights": file.about.get("random_weights", False),
+            **{name: file.about.get(name, "unknown") for name in ("align", "orient")},
+            **dict.fromkeys(("size", "map")),
+        }

@@ -1,0 +1,1 @@
+"""The layer sweep: spec (what to score), plan (in which passes), executor, and runner (resume, workers)."""

@@ -1,0 +1,125 @@
+"""What a plan costs in time: rough rates to weigh the progress bar, measured ones for `--dry-run`."""
+
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import psutil
+import torch
+
+from earsweep.core.timing import Stopwatch, best_seconds
+from earsweep.data.protocols import AllPairs, Protocol
+from earsweep.features.layer import Layer, LayerSource, Sink
+from earsweep.scoring.backend import Backend
+from earsweep.scoring.cosine import Cosine
+from earsweep.scoring.grid import aligned
+from earsweep.sweeping.plan import Plan
+
+LISTED_PAIR_COST = 8  # a listed pair's product, in all-pairs products: small tiles, partly filled
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Seconds per unit of work."""
+
+    network: float  # operation of the forward pass; 0 when reading a store
+    value: float  # captured value
+    product: float  # operation of the score products
+    tally: float  # score
+
+    @classmethod
+    def rough(cls, backend: Backend, protocol: Protocol, from_store: bool) -> "Rates":
+        """Orders of magnitude. Only their ratios matter, since the bar measures its own speed."""
+        rates = (
+            cls(1e-11, 2e-9, 7e-12, 1e-8) if backend.device.type == "cpu" else cls(5e-14, 1e-11, 2e-15, 2e-10)
+        )
+        if from_store:
+            rates = replace(rates, network=0.0, value=6e-9)
+        return rates._for(protocol)
+
+    def _for(self, protocol: Protocol) -> "Rates":
+        return (
+            self if isinstance(protocol, AllPairs) else replace(self, product=self.product * LISTED_PAIR_COST)
+        )
+
+    def capture_seconds(self, layers: Sequence[Layer], start: Layer | None = None) -> float:
+        """Per image."""
+        deepest = max(layer.operations for layer in layers) - (start.operations if start else 0)
+        return self.network * deepest + self.value * sum(layer.values for layer in layers)
+
+    def derive_seconds(self, layer: Layer) -> float:
+        """Per image: its values are unpacked, changed and packed again."""
+        return 2 * self.value * layer.values
+
+    def product_seconds(self, pairs: int, values: int) -> float:
+        return self.product * 2 * pairs * values
+
+    def seconds(self, plan: Plan, pairs: int) -> dict[str, float]:
+        """By stage, for the whole plan."""
+        items = [(step, item) for step in plan.steps for item in step.items]
+        values = sum(aligned(len(columns)) for step, item in items for columns in step.column_blocks(item))
+        captured = sum(s.runs * self.capture_seconds(s.layers, s.start) for s in plan.steps)
+        derived = ((step, item) for step in plan.steps for chain in step.chains for item in chain[1:])
+        return {
+            "capture": captured
+            + sum(step.images * self.derive_seconds(item.layer) for step, item in derived),
+            "product": self.product_seconds(pairs, values),
+            "tally": self.tally * pairs * len(items),
+        }
+
+
+def packing_sink(backend: Backend) -> Sink:
+    """Makes per-channel templates and throws them away, to be timed."""
+
+    def pack(layer: Layer, start: int, activations: torch.Tensor) -> None:
+        out = torch.empty(len(activations), layer.values, dtype=backend.dtype, device=backend.device)
+        Cosine.of(layer, "channel").write_templates(
+            activations, layer.channel_axis, range(layer.values), out, backend
+        )
+
+    return pack
+
+
+def measure_rates(
+    rough: Rates,
+    source: LayerSource,
+    layers: Sequence[Layer],
+    batch: int,
+    protocol: Protocol,
+    backend: Backend,
+) -> Rates:
+    """Time one batch of `source`, one product and one sort on this hardware."""
+    device = backend.device
+    pack = packing_sink(backend)
+    capture = best_seconds(lambda: source.feed(layers, np.arange(batch), 0, pack), device) / batch
+    scale = capture / rough.capture_seconds(layers)
+
+    side = 1024 if device.type == "cpu" else 4096
+    scores = torch.rand(side, side, device=device)
+    if backend.pairwise:  # its time depends on the images
+        kept: list[torch.Tensor] = []
+        source.feed(layers, np.arange(batch), 0, lambda layer, start, values: kept.append(values.flatten(1)))
+        a, b, out = kept[0], kept[0].clone(), torch.empty(batch, batch, device=device)
+    else:
+        (a, b), out = torch.rand(2, side, 4096, device=device).to(backend.dtype), scores
+    product = best_seconds(lambda: backend.product(a, b, out, False), device, 3) / (2 * len(b) * a.numel())
+    # Twice the sort, for the copies and the searches around it.
+    tally = 2 * best_seconds(lambda: backend.sort(scores.view(-1).clone()), device) / scores.numel()
+    rates = Rates(rough.network * scale, rough.value * scale, product, tally)
+    return rates if backend.pairwise else rates._for(protocol)
+
+
+def seconds_to_start(watch: Stopwatch) -> float:
+    """What this job took to get here. A command imports anew each time; a Python program has done so."""
+    if "earsweep.cli.app" in sys.modules:
+        return time.time() - psutil.Process().create_time()
+    return watch.seconds()["total"]
+
+
+def total_memory(planned: int, device: torch.device) -> int:
+    """With the libraries and the weights, which are loaded by now."""
+    return planned + (
+        torch.cuda.memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+    )

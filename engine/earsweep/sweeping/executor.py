@@ -1,0 +1,214 @@
+"""Carry out a plan: capture templates, compute the tiles, and reduce them to one ROC per item.
+
+On a GPU the main thread only queues work. A side thread waits, twice per item, for what its figures need.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from earsweep.core.batches import prefetch_map
+from earsweep.core.device import to_host
+from earsweep.core.errors import EarsweepError
+from earsweep.core.progress import Advance, ignore
+from earsweep.core.timing import Stopwatch
+from earsweep.data.protocols import AllPairs, Protocol
+from earsweep.data.trials import Trials
+from earsweep.evaluation.metrics import Metrics, measure
+from earsweep.evaluation.roc import Roc
+from earsweep.features.layer import LayerSource
+from earsweep.scoring.backend import Backend, checked_at
+from earsweep.scoring.comparator import template_dtype
+from earsweep.scoring.grid import positions_of
+from earsweep.scoring.ranks import Ranks, rank_entries
+from earsweep.scoring.reducers import Reducer, Tally, TrialScores
+from earsweep.scoring.spot_check import MAX_ERROR, SpotCheck, spot_pairs
+from earsweep.scoring.tiles import ListTile, Templates, Tile, block_tiles
+from earsweep.sweeping.buffer import TemplateBuffer, alike
+from earsweep.sweeping.cost import Rates
+from earsweep.sweeping.plan import Plan
+from earsweep.sweeping.steps import Item, Step, padded
+
+_Tiles = Iterator[tuple[Tile, Tensor]]
+_Group = tuple[list[Item], _Tiles]
+
+
+@dataclass(frozen=True)
+class Scored:
+    item: Item
+    roc: Roc
+    metrics: Metrics
+    cmc: np.ndarray  # empty where ranks are not measured
+    trial_scores: np.ndarray
+
+
+class _Tallied(NamedTuple):
+    items: list[Item]
+    tally: Tally
+    ranks: Ranks | None
+    trial_scores: Tensor
+    errors: Tensor  # of the spot check
+
+
+class Executor:
+    """`advance` is told each piece of finished work, in the seconds that `rates` gives it."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        protocol: Protocol,
+        trials: Trials,
+        source: LayerSource,
+        backend: Backend,
+        watch: Stopwatch,
+        rates: Rates,
+        advance: Advance = ignore,
+    ) -> None:
+        self._plan, self._protocol, self._trials = plan, protocol, trials
+        self._pairs = protocol.count(True) + protocol.count(False)
+        self._watch, self._rates, self._advance = watch, rates, advance
+        shapes = {(len(block.rows), len(block.columns)) for block in plan.blocks}
+        self.backend = backend = checked_at(backend, shapes, _widest(plan, len(protocol.order), backend))
+        self._tiles: Sequence[Tile] = (
+            block_tiles(protocol, plan.blocks, trials, backend)
+            if isinstance(protocol, AllPairs)
+            else [ListTile(protocol, trials, backend)]
+        )
+        pairs = spot_pairs(protocol, trials)
+        self._checks = {item: SpotCheck(pairs, backend) for step in plan.steps for item in step.items}
+        self._held = TemplateBuffer(plan, protocol, source, backend, self._checks, watch, rates, advance)
+
+    def __iter__(self) -> Iterator[Scored]:
+        tallied = (self._tally(items, tiles) for items, tiles in self._items())
+        finished = (
+            prefetch_map(self._finish, tallied, self.backend.device)
+            if self._plan.overlap
+            else map(self._finish, tallied)
+        )
+        return chain.from_iterable(finished)
+
+    def send(self, reducers: Mapping[Item, Reducer]) -> None:
+        """Give each item's scores to its own reducer, and measure nothing."""
+        for items, tiles in self._items():
+            _, errors = self._reduce(items, tiles, [reducers[item] for item in items])
+            self._require_sound(items[0], *to_host(errors))
+
+    def _items(self) -> Iterator[_Group]:
+        """Groups of items that have the same scores, each with its tiles."""
+        for step in self._plan.steps:
+            memory = self._held.enter(step)
+            means = self._held.means(step.items) if step.mean_images else {}
+            if step.columns is None:
+                yield from self._whole_items(step, memory, means)
+            else:
+                yield [*step.items], self._summed_tiles(step, memory, means)
+
+    def _whole_items(self, step: Step, memory: Tensor, means: Mapping[Item, Tensor]) -> Iterator[_Group]:
+        columns = {each: range(each[0].comparator.width) for each in step.chains}
+        held = self._held.capture(columns, np.arange(len(self._protocol.order)), memory, means, step.keep)
+        for items in alike(held):
+            templates = held[items[0]]
+            spared = self._rates.product_seconds(self._pairs, templates.values.shape[1])
+            self._advance((len(items) - 1) * (spared + self._rates.tally * self._pairs))
+            if items[0].comparator.centred and not means:
+                self._held.centre(templates.values)
+            yield items, self._streamed_tiles(items[0], templates)
+        for each in step.chains:
+            for item in each[1:]:
+                self._held.derive(each, item, held[each[0]])
+                yield [item], self._streamed_tiles(item, held[each[0]])
+
+    def _compute(self, tile: Tile, templates: Templates, out: Tensor, add: bool) -> None:
+        with self._watch.stage("product"):
+            tile.compute(templates, out, add)
+        self._advance(self._rates.product_seconds(tile.pairs, templates.values.shape[1]))
+
+    def _streamed_tiles(self, item: Item, templates: Templates) -> _Tiles:
+        """Whole templates: each tile is final at once, and all share one buffer."""
+        self._checks[item].add_columns(templates, 0)
+        buffer = torch.empty(max(tile.area for tile in self._tiles), device=self.backend.device)
+        for tile in self._tiles:
+            self._compute(tile, templates, buffer[: tile.area], add=False)
+            yield tile, buffer[: tile.area]
+
+    def _summed_tiles(self, step: Step, memory: Tensor, means: Mapping[Item, Tensor]) -> _Tiles:
+        """A split item: a group of tiles is final after one pass per block of columns."""
+        (item,) = step.items
+        for group in step.groups:
+            tiles = [self._tiles[index] for index in group]
+            positions = positions_of([span for tile in tiles for span in tile.spans])
+            areas = [tile.area for tile in tiles]
+            if self._plan.blocks:
+                scores, rest = memory.tensor_split([padded(4 * sum(areas))])
+                sums = scores.view(torch.float32)[: sum(areas)].split(areas)
+            else:  # a list's one tile is part of the workspace
+                sums, rest = (torch.empty(areas[0], device=memory.device),), memory
+            for columns in step.column_blocks(item):
+                keep = step.keep if columns.stop == item.comparator.width else None
+                templates = self._held.capture({(item,): columns}, positions, rest, means, keep)[item]
+                self._checks[item].add_columns(templates, columns.start)
+                for tile, out in zip(tiles, sums, strict=True):
+                    self._compute(tile, templates, out, add=columns.start > 0)
+            yield from zip(tiles, sums, strict=True)
+
+    def _reduce(self, items: list[Item], tiles: _Tiles, reducers: Sequence[Reducer]) -> tuple[Tensor, Tensor]:
+        """Gives the trial list's scores, and the errors of the spot check."""
+        comparator, kept = items[0].comparator, TrialScores(len(self._trials.pairs), self.backend.device)
+        for tile, sums in tiles:
+            with self._watch.stage("tally"):
+                scores = comparator.finish(sums)
+                for reducer in (kept, *reducers):
+                    reducer.add(tile, scores)
+            self._advance(self._rates.tally * tile.pairs)
+        return kept.scores, self._checks.pop(items[0]).errors(comparator, kept.scores)
+
+    def _tally(self, items: list[Item], tiles: _Tiles) -> _Tallied:
+        tally, ranks = Tally(self._protocol.count(genuine=True), self._plan.sort_batch, self.backend), None
+        if isinstance(self._protocol, AllPairs) and rank_entries(self._protocol):
+            ranks = Ranks(self._protocol, self.backend.device)
+        return _Tallied(
+            items, tally, ranks, *self._reduce(items, tiles, [tally, *([ranks] if ranks else [])])
+        )
+
+    def _finish(self, tallied: _Tallied) -> list[Scored]:
+        """The last and usually the only sort, and the figures."""
+        items, tally, ranks, *along = tallied
+        try:
+            with self._watch.stage("tally"):
+                along += [ranks.ranks()] if ranks else []
+                curve, metrics, (trial_scores, errors, *positions) = measure(tally.counts(), *along)
+        except FloatingPointError as error:
+            raise EarsweepError(
+                f"Layer `{items[0].layer.name}` holds NaN or infinite values, so its scores are NaN. "
+                "Use --precision fp32, or leave the layer out with --layers. Finished rows are kept."
+            ) from error
+        self._require_sound(items[0], errors)
+        cmc = ranks.cmc(*positions) if ranks else np.empty(0)
+        return [
+            Scored(item, curve, metrics, cmc, trial_scores.copy()) for item in items
+        ]  # out of pinned memory
+
+    def _require_sound(self, item: Item, errors: np.ndarray) -> None:
+        for op, error in zip(("pack", "product"), errors.tolist(), strict=True):
+            if error > MAX_ERROR:
+                raise EarsweepError(
+                    f"Layer `{item.layer.name}`: the {op} ({self.backend.names()[op]}) is off by {error:.2g} "
+                    f"on {self.backend.device}, so the row is not kept. Finished rows passed this check. "
+                    "Use another --device, and report this with the output of `earsweep doctor`."
+                )
+
+
+def _widest(plan: Plan, positions: int, backend: Backend) -> dict[torch.dtype, int]:
+    """For each type of template, the most columns that a step holds of all places at once."""
+    widths: dict[torch.dtype, int] = {}
+    for step in plan.steps:
+        for item, *_ in step.chains:
+            dtype = template_dtype(item.comparator, backend)
+            columns = min(item.comparator.width, step.held // (positions * dtype.itemsize))
+            widths[dtype] = max(widths.get(dtype, 1), columns)
+    return widths
