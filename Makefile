@@ -3,14 +3,23 @@ BIN := .venv/bin
 # DALI and CuPy have Linux wheels only. Both install, and DALI runs, without a GPU.
 EXTRAS := $(if $(filter Linux,$(shell uname -s)),gpu$(shell echo ,))dask,hf,onnx,parquet,dev
 
-.PHONY: demo test lint
+.PHONY: demo test test-quick lint keywords
 
 demo: .venv/core-installed
 	$(BIN)/earsweep demo
 
 # The test processes share the cores, so their idle threads must sleep and not spin.
+PYTEST := OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+
 test: .venv/extras-installed
-	OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+	$(PYTEST)
+
+test-quick: .venv/extras-installed
+	$(PYTEST) -m quick
+
+# Run this after changing a settings class. A test fails until you do.
+keywords: .venv/extras-installed
+	$(BIN)/python tools/keywords.py | $(BIN)/ruff format - > engine/earsweep/settings/keywords.py
 
 lint: .venv/extras-installed
 	$(BIN)/ruff check .

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from earsweep.alignment.compact import BATCH
 from earsweep.core.device import GPU_BUDGET_SHARE
 from earsweep.data.protocols import AllPairs
 from earsweep.evaluation.metrics import COARSE_HULL
 from earsweep.features.capture import DTYPES, TracedNetwork
 from earsweep.features.layer import Layer
-from earsweep.imaging.decoder import BATCH
 from earsweep.imaging.pixels import pixel_bytes
 from earsweep.scoring.backend import Backend
 from earsweep.scoring.comparator import template_dtype
@@ -86,7 +86,7 @@ def modelled(
     )
 
     moved, flop = dict.fromkeys(("network", "templates", "products", "tallies"), 0), dict[str, float]()
-    stretches, layer_calls = list(plan.stretches(images)), 0
+    stretches, layer_calls = list(plan.network_passes(images)), 0
     for stretch in stretches:
         size, count = _network_bytes(layers, stretch, itemsize, model.size)
         moved["network"] += stretch.images * size

@@ -17,7 +17,7 @@ from earsweep.core.device import hardware
 from earsweep.core.timing import best_seconds
 from earsweep.data.synthetic import draw_ear
 from earsweep.features.handcrafted import hog, lbp
-from earsweep.scoring.comparator import chi_square_backend
+from earsweep.scoring.backend import chi_square_backend
 
 
 def main() -> None:

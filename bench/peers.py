@@ -22,7 +22,7 @@ from earsweep.evaluation.metrics import count_scores
 from earsweep.evaluation.roc import roc
 from earsweep.features.capture import TracedNetwork
 from earsweep.features.models import load_network
-from earsweep.pipeline.templates import score_templates
+from earsweep.sweeping.runner import score_templates
 
 CPU = torch.device("cpu")
 Work = dict[str, Callable[[], object]]

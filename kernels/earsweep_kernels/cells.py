@@ -3,11 +3,14 @@
 A pixel's weight in cell (u, v) is axis[u, y] * axis[v, x], so one table describes any grid of cells.
 """
 
+from collections.abc import Callable
 from functools import cache
 from math import pi
 
 import torch
 from torch import Tensor
+
+from earsweep_kernels.noise import pixel_noise
 
 LBP_BINS, HOG_BINS = 59, 9
 GREY = (19595, 38470, 7471)  # ITU-R 601 in 16-bit fixed point, as Pillow has it
@@ -17,6 +20,8 @@ GREY = (19595, 38470, 7471)  # ITU-R 601 in 16-bit fixed point, as Pillow has it
 CORNER, SIDE = 985, 408
 NEIGHBOURS = ((0, 1), (-1, 1), (-1, 0), (-1, -1), (0, -1), (1, -1), (1, 0), (1, 1))  # down, across
 _IMAGES_AT_ONCE = 8
+
+Cells = Callable[[Tensor, Tensor], Tensor]
 
 
 def check_cells(pixels: Tensor, axis: Tensor) -> None:
@@ -100,3 +105,20 @@ def hog_torch(
         share = (1 - torch.minimum(gap, HOG_BINS - gap)).clamp(min=0)
         cells.append(_pooled(energy.float().sqrt() * share, axis))
     return torch.cat(cells)
+
+
+def _cells_error(form: Cells, twin: Cells, device: torch.device) -> float:
+    """The largest difference from the twin, relative to the largest sum, on noise with a flat part."""
+    pixels = pixel_noise(3, 45)
+    pixels[:, :20, :20] = 77
+    axis = (1 - (torch.arange(45) - torch.linspace(1, 43, 14)[:, None]).abs() / 5.6).clamp(min=0)
+    expected = twin(pixels, axis)
+    return ((form(pixels.to(device), axis.to(device)).cpu() - expected).abs().max() / expected.max()).item()
+
+
+def lbp_error(lbp: Cells, device: torch.device) -> float:
+    return _cells_error(lbp, lbp_torch, device)
+
+
+def hog_error(hog: Cells, device: torch.device) -> float:
+    return _cells_error(hog, hog_torch, device)

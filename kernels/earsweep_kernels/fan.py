@@ -4,11 +4,14 @@ Patch i has P0 at its top left, then P(i), P(i+1) and P(i+2) clockwise. Its diag
 two triangles, each with its own affine map. The corners land on the centres of the corner pixels.
 """
 
+from collections.abc import Callable
 from functools import cache
 
 import torch
 from kornia.geometry.transform import remap
 from torch import Tensor
+
+from earsweep_kernels.noise import pixel_noise
 
 ANCHORS, GRID, PATCH = 16, 4, 28
 CANVAS = GRID * PATCH
@@ -55,3 +58,13 @@ def fan_kornia(
         )
         canvases[rows].copy_(warped.round_().permute(0, 2, 3, 1))
     return canvases
+
+
+def fan_error(warp: Callable[[Tensor, Tensor], Tensor], device: torch.device) -> float:
+    """The largest difference from the twin in grey levels, on noise, for a large and a small round fan."""
+    turn = torch.arange(ANCHORS) * (2 * torch.pi / ANCHORS)
+    circle = torch.cat([torch.zeros(1, 2), torch.stack([turn.sin(), -turn.cos()], 1)])
+    images = pixel_noise(2, CANVAS).to(device)
+    fans = ((circle + 1) * (CANVAS - 1) / 2).to(device)
+    fans = torch.stack([fans, fans * 0.7 + 5])
+    return (warp(images, fans).float() - fan_kornia(images, fans)).abs().max().item()

@@ -1,6 +1,11 @@
 """Scale each slice of a layer to unit length and write the slices side by side."""
 
+from collections.abc import Callable
+
+import torch
 from torch import Tensor
+
+from earsweep_kernels.noise import normal_noise
 
 
 def check_pack(slices: Tensor, out: Tensor, lengths: Tensor | None = None) -> None:
@@ -33,3 +38,22 @@ def pack_torch(
     """out[b, s * L + l] = slices[b, s, l] / |slices[b, s]|, and lengths[b, s] = |slices[b, s]|."""
     check_pack(slices, out, lengths)
     out.unflatten(1, slices.shape[1:]).copy_(unit_slices(slices, lengths))
+
+
+def pack_error(pack: Callable[..., None], device: torch.device) -> float:
+    """The largest difference from the twin: short, long and interleaved slices, with tiny and zero ones."""
+    dtype = torch.float16 if device.type == "cuda" else torch.float32
+    gaps = []
+    for count, length in ((2700, 49), (7, 20_000)):
+        slices = normal_noise(device, 2, count, length)
+        slices[:, 0] = 0
+        slices[:, 1] *= 1e-30
+        slices[:, 2] *= 1e-40  # subnormal, as a trained ResNet's smallest filters give
+        for arranged in (slices, slices.mT.contiguous().mT):
+            ours, twin = torch.empty(2, 2, count * length, dtype=dtype, device=device)
+            lengths = torch.empty(2, 2, count, device=device)
+            pack(arranged, ours, lengths[0])
+            pack_torch(arranged, twin, lengths[1])
+            gaps.append((ours - twin).abs().max())
+            gaps.append(((lengths[0] - lengths[1]) / (lengths[1] + 1e-37)).abs().max())
+    return torch.stack(gaps).max().nan_to_num(1).item()

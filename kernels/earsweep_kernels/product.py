@@ -1,15 +1,22 @@
 """Inner products of two blocks of templates, as fp32 scores."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from earsweep_kernels.noise import normal_noise, upload
+
 # Tensor cores round long sums with a bias, so no single product of fp16 sums more values than this.
 INNER_BLOCK = 32768
 # In fp32, a GPU thread adds a score's terms one by one. Short sums keep a score near 1 as exact as a CPU's.
 FP32_INNER_BLOCK = 1024
+# The most by which a product of unit vectors may differ from float64's.
+MAX_PRODUCT_ERROR = {torch.float16: 2e-4, torch.float32: 1e-5}
+_SAMPLED_LINES = 24  # rows and columns of a tile that are compared with float64
+
+Product = Callable[[Tensor, Tensor, Tensor, bool], None]
 
 
 def inner_blocks(a: Tensor, b: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -52,3 +59,43 @@ def product_blas(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> None:
             scores += left @ right.T
         else:
             np.matmul(left, right.T, scores)
+
+
+def product_error(product: Product, device: torch.device, values: int = 40_000) -> float:
+    """The largest difference from float64, on positive unit vectors, where a rounding bias adds up most."""
+    exact = torch.nn.functional.normalize(normal_noise(device, 24, values).abs().double())
+    templates = exact.to(torch.float16 if device.type == "cuda" else torch.float32)
+    scores = torch.full((16, 24), torch.nan, device=device)
+    product(templates[:16], templates, scores, False)
+    return (scores - exact[:16] @ exact.T).abs().nan_to_num(1).max().item()
+
+
+def tile_error(
+    product: Product,
+    device: torch.device,
+    shapes: Collection[tuple[int, int]],
+    dtype: torch.dtype,
+    values: int,
+) -> float:
+    """The largest difference from float64 in tiles of these shapes, each written and then added to.
+
+    For a large tile cuBLAS may choose another kernel than for the small product of `product_error`.
+    """
+    count = max(map(max, shapes))
+    values = min(-(-values // 8) * 8, INNER_BLOCK)
+    # Windows of one signed vector, each with its own scale, cost no memory beside the templates.
+    vector = (normal_noise(device, count + values) + 0.5).div_((1.25 * values) ** 0.5)
+    templates = torch.empty(count, values, dtype=dtype, device=device).copy_(
+        vector.unfold(0, values, 1)[:count]
+    )
+    templates.mul_(torch.linspace(0.5, 1, count, dtype=dtype, device=device)[:, None])
+    gaps = []
+    for rows, columns in shapes:
+        a, b = templates[:rows], templates[count - columns :]
+        scores = torch.full((rows, -(-columns // 8) * 8), torch.nan, device=device)[:, :columns]
+        product(a, b, scores, False)
+        product(a, b, scores, True)
+        down, across = (upload(torch.linspace(0, n - 1, _SAMPLED_LINES).long(), device) for n in scores.shape)
+        exact = a[down].double() @ b[across].double().T
+        gaps += [(scores[down][:, across] / 2 - exact).abs().max(), scores.sum().double() * 0]  # NaN shows
+    return torch.stack(gaps).max().nan_to_num(1).item()

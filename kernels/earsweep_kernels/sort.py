@@ -1,6 +1,11 @@
 """Sort a batch of scores in place. NaN goes last."""
 
+from collections.abc import Callable
+
+import torch
 from torch import Tensor
+
+from earsweep_kernels.noise import normal_noise
 
 
 def sort_torch(scores: Tensor) -> None:  # [N]
@@ -10,3 +15,13 @@ def sort_torch(scores: Tensor) -> None:  # [N]
 def sort_numpy(scores: Tensor) -> None:
     """As `sort_torch`, on a CPU: vectorised, and with no index array."""
     scores.numpy().sort()
+
+
+def sort_error(sort: Callable[[Tensor], None], device: torch.device) -> float:
+    """The share of scores that `sort` puts elsewhere than the twin does."""
+    scores = normal_noise(device, 100_000).round(decimals=3)
+    scores[::97] = -torch.inf
+    twin = scores.clone()
+    sort(scores)
+    sort_torch(twin)
+    return (scores != twin).float().mean().item()

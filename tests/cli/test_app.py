@@ -4,7 +4,7 @@ from unittest.mock import ANY
 import pytest
 
 import earsweep
-from earsweep.jobs.run import read_config
+from earsweep.data.config import read_config
 from earsweep.settings import COMMANDS
 from tests.support import ROOT, call, python, read_csv
 

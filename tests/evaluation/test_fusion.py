@@ -6,7 +6,8 @@ import torch
 from sklearn.linear_model import LogisticRegression
 
 from earsweep.evaluation import fusion
-from earsweep.evaluation.fusion import ScoreTable, person_folds, search, sorted_eer
+from earsweep.evaluation.eer import sorted_eer
+from earsweep.evaluation.fusion import ScoreTable, person_folds, search
 from earsweep.evaluation.nested import Folds, SearchSpace
 from tests.support import plain_figures
 

@@ -4,7 +4,8 @@ import torch
 from PIL import Image
 
 import earsweep
-from earsweep.core.device import is_out_of_memory, retry_on_oom
+from earsweep.core.batches import retry_on_oom
+from earsweep.core.device import is_out_of_memory
 from earsweep.imaging.image import read_image
 from earsweep.imaging.pixels import dali_decoder
 from earsweep.pipeline.cluster import Workers

@@ -10,9 +10,10 @@ import torch
 from PIL import Image
 
 from earsweep import EarsweepError
+from earsweep.alignment.compact import BATCH
 from earsweep.data.synthetic import draw_ear
 from earsweep.imaging import pixels
-from earsweep.imaging.decoder import BATCH, Decoded, PillowDecoder
+from earsweep.imaging.decoder import Decoded, PillowDecoder
 from earsweep.imaging.image import read_image, upright_size
 from tests.support import coordinates, save
 

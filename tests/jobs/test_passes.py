@@ -171,7 +171,7 @@ def test_all_scores_come_in_the_order_of_the_numbered_pairs(small_tiles, device,
     labels, values = people(0, 130, 9)
     pairs = protocol(labels)
     made, _, run = prepare(values, pairs, 10**8, choose_backend(device), norms=["whole"])
-    scores = np.full(pairs.count(True) + pairs.count(False), np.nan, np.float32)
+    scores = np.full(pairs.total, np.nan, np.float32)
     run.send({made.steps[0].items[0]: AllScores(scores)})
     listed = np.concatenate([batch for _, batch in numbered_pairs(pairs, 100)])
     np.testing.assert_allclose(scores, plain_scores(values, "whole")[tuple(listed.T)], atol=1e-3)

@@ -9,7 +9,7 @@ from skimage.feature import local_binary_pattern
 from earsweep.core.ops import kernel_op
 from earsweep.features import handcrafted
 from earsweep.features.handcrafted import block_axis, cell_axis
-from earsweep.scoring.comparator import chi_square_backend
+from earsweep.scoring.backend import chi_square_backend
 from earsweep_kernels.cells import lbp_codes, uniform_bins
 from earsweep_kernels.chi_square import chi_square_torch
 from earsweep_kernels.segment_max import segment_max_numpy, segment_max_torch

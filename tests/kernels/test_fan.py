@@ -43,6 +43,7 @@ def test_kernel_matches_twin_and_opencv_in_the_interpreter():
 @pytest.mark.gpu
 def test_kernel_matches_twin_and_opencv_on_the_gpu_and_is_chosen():
     from earsweep.alignment.warp import choose_warp
+
     from earsweep_kernels.fan_triton import fan_triton
 
     assert max(largest_gaps(fan_triton, "cuda")) <= 1

@@ -1,21 +1,40 @@
 """The periocular crop: a square of 7.6 radii around the centre of the sclera circle."""
 
+from collections.abc import Collection
 from math import isfinite
 
+import torch
+
+from earsweep.alignment.base import Alignment
 from earsweep.core.errors import EarsweepError
 from earsweep.data.samples import Samples
-from earsweep.imaging.decoder import Box
+from earsweep.imaging.decoder import Box, map_usable
 from earsweep.imaging.image import UnusableImage, upright_size
+from earsweep.imaging.pixels import Pixels, Reader, require_usable
+from earsweep.settings.shared import AlignSettings
+from earsweep.store.fingerprint import fingerprint
 
 RADII = 7.6
 COLUMNS = ("x", "y", "radius", "corner_distance")
 MAX_OVERHANG = 4  # a crop of this many times the image's longer side is a mistake in the units
 
 
-def require_eye_columns(samples: Samples) -> None:
-    for name in ("x", "y", "corner_distance" if "corner_distance" in samples.columns else "radius"):
-        if not any(samples.column(name)):
-            raise EarsweepError(f"{samples.source}: --align eye needs `{name}`, and no sample has one.")
+class EyeCrop(Alignment):
+    def __init__(self, settings: AlignSettings, samples: Samples, device: torch.device) -> None:
+        super().__init__(settings, samples, device)
+        for name in ("x", "y", "corner_distance" if "corner_distance" in samples.columns else "radius"):
+            if not any(samples.column(name)):
+                raise EarsweepError(f"{samples.source}: --align eye needs `{name}`, and no sample has one.")
+        self._ratio = settings.eye_ratio
+        positions = fingerprint(samples.columns.get(name) for name in COLUMNS)
+        self.identity = {"eye_ratio": self._ratio, "eye_positions_fingerprint": positions}
+        self.default_orient = "labels" if "side" in samples.columns else "none"
+
+    def pixels(self, samples: Samples, size: int, mirrored: Collection[str], reader: Reader) -> Pixels:
+        unusable: dict[int, str] = {}
+        found = map_usable(lambda row: eye_box(samples, row, self._ratio), range(len(samples)), unusable)
+        boxes = {samples.paths[row]: box for row, box in found.items()}
+        return reader.decode(require_usable(samples, unusable, reader.strict), size, mirrored, boxes)
 
 
 def eye_box(samples: Samples, row: int, ratio: float) -> Box:

@@ -2,14 +2,17 @@
 
 import copy
 import logging
-from collections.abc import Callable
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
 import torch
 from scipy.linalg import eigh
 from torch import Tensor, nn
+from torch.nn.functional import interpolate
 
+from earsweep.core import tuning
+from earsweep.core.batches import map_batches
 from earsweep.core.device import to_device
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Advance, Progress
@@ -25,7 +28,6 @@ log = logging.getLogger(__name__)
 # Always this layer, whatever is swept, so that all runs on a set agree.
 MODEL, LAYER, SIZE = "resnet18.a1_in1k", "layer3.1.act2", 112
 SAMPLE = 2048  # images that the axis is found on
-BATCH = {"cpu": 16, "cuda": 128}  # each image comes with its mirror image
 
 _MIRRORED = {"l": False, "left": False, "r": True, "right": True, "": False}
 
@@ -48,6 +50,20 @@ def _fold_norms(resnet: nn.Module) -> None:
                 setattr(parent, second, nn.Identity())
 
 
+class Shrink(nn.Module):
+    """Resizes [B, side, side, 3] to `SIZE`, with antialiasing. As a matrix product, it is the same in ONNX."""
+
+    matrix: Tensor
+
+    def __init__(self, side: int) -> None:
+        super().__init__()
+        matrix = interpolate(torch.eye(side)[None, None], (SIZE, side), mode="bilinear", antialias=True)[0, 0]
+        self.register_buffer("matrix", matrix, persistent=False)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return (self.matrix @ pixels.float().permute(0, 3, 1, 2) @ self.matrix.T).permute(0, 2, 3, 1)
+
+
 class Orienter(nn.Module):
     """Tells an image's side by the sign of (its template - its mirror image's) along `axis`."""
 
@@ -59,6 +75,7 @@ class Orienter(nn.Module):
         self._layer = model.layer(LAYER)
         self.truncated = TruncatedModel(model, [self._layer])
         self.register_buffer("axis", torch.zeros(self._layer.values) if axis is None else axis)
+        self.has_axis = bool(self.axis.any())
 
     @classmethod
     def pretrained(cls, may_be_random: bool, axis: Tensor | None = None) -> "Orienter":
@@ -70,53 +87,58 @@ class Orienter(nn.Module):
             log.warning("%s cannot be downloaded, so --orient auto runs on random weights too.", MODEL)
             return cls(load_network(MODEL, SIZE, random_weights=True), axis)
 
-    def _differences(self, pixels: Tensor) -> Tensor:
+    @cached_property
+    def _folded(self) -> TruncatedModel:
+        """A faster copy. An encoder stores and exports the network as it was published."""
+        _fold_norms((folded := copy.deepcopy(self.truncated)).module)
+        return folded
+
+    def _differences(self, model: TruncatedModel, pixels: Tensor) -> Tensor:
         cosine, axis = Cosine.of(self._layer, "channel"), self._layer.channel_axis
-        (templates,) = self.truncated(
+        (templates,) = model(
             torch.cat([pixels, pixels.flip(2)]), lambda _, found: cosine.templates(found, axis)
         )
         own, mirrored = templates.unflatten(0, (2, -1))
         return own - mirrored
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """[B, SIZE, SIZE, 3] -> [B] bool: whether to mirror."""
-        return self._differences(pixels) @ self.axis < 0
+        """[B, SIZE, SIZE, 3] -> [B] bool: whether to mirror. This is the form that ONNX holds."""
+        return self._differences(self.truncated, pixels) @ self.axis < 0
 
-    def _each(
-        self, work: Callable[[Tensor], Tensor], pixels: Tensor, rows: np.ndarray, advance: Advance
-    ) -> Tensor:
-        done = []
-        with hooked(self):
-            for part in to_device(rows, pixels.device).split(BATCH[self.axis.device.type]):
-                done.append(work(to_device(pixels[part], self.axis.device)))
-                advance(len(part))
-        return torch.cat(done)
+    def _measure(self, pixels: Tensor, rows: np.ndarray, axis: Tensor | None, advance: Advance) -> Tensor:
+        """These rows' differences from their mirror images: whole, or projected on `axis`."""
+        device = self.axis.device
+        shrink = nn.Identity() if pixels.shape[1] == SIZE else Shrink(pixels.shape[1]).to(device)
+
+        def run(batch: Tensor) -> Tensor:
+            differences = self._differences(self._folded, shrink(to_device(pixels[batch], device)))
+            return differences if axis is None else differences @ axis
+
+        with hooked(self._folded):
+            batches = map_batches(run, to_device(rows, pixels.device), tuning.ORIENT_BATCH(device), advance)
+            return torch.cat(list(batches))
 
     @torch.no_grad()
     def sides(self, pixels: Tensor, progress: Progress) -> np.ndarray:
-        """[N] bool: which to mirror. With no axis yet, it finds one: see `_learn`."""
-        quick = copy.deepcopy(self)  # an encoder stores and exports the network as it was published
-        _fold_norms(quick.truncated.module)
+        """[N] bool: which of [N, S, S, 3] to mirror. The first call learns the axis, unless one was given."""
         with progress.task("Orienting", len(pixels)) as advance:
-            if self.axis.any():
-                return quick._each(quick, pixels, np.arange(len(pixels)), advance).cpu().numpy()
-            mirrored = quick._learn(pixels, advance)
-        self.axis = quick.axis
-        return mirrored
+            if not self.has_axis:
+                return self._learn(pixels, advance)
+            return self._measure(pixels, np.arange(len(pixels)), self.axis, advance).cpu().numpy() < 0
 
     def _learn(self, pixels: Tensor, advance: Advance) -> np.ndarray:
-        """The axis is the first singular vector of a sample's differences. The larger side stays."""
-        sample, leaning = np.array(evenly_spaced(len(pixels), SAMPLE)), np.zeros(len(pixels))
-        held = self._each(self._differences, pixels, sample, advance)
+        """The axis is the first singular vector of a sample's differences. The commoner side is kept."""
+        sample = np.array(evenly_spaced(len(pixels), SAMPLE))
+        leaning = np.zeros(len(pixels))
+        held = self._measure(pixels, sample, None, advance)
         products = (held @ held.T).double().cpu().numpy()
         _, largest = eigh(products, subset_by_index=[len(held) - 1] * 2)
         axis = held.T @ torch.from_numpy(largest[:, 0]).to(held)
         leaning[sample] = (held @ axis).cpu().numpy()
         if len(rest := np.setdiff1d(np.arange(len(pixels)), sample)):
-            leaning[rest] = (
-                self._each(lambda part: self._differences(part) @ axis, pixels, rest, advance).cpu().numpy()
-            )
+            leaning[rest] = self._measure(pixels, rest, axis, advance).cpu().numpy()
         # The vector's own sign is arbitrary. In a tie, the first image's side stays.
         majority = float(np.sign(np.sign(leaning).sum()) or np.sign(leaning[0]))
         self.axis = nn.functional.normalize(axis * majority, dim=0)
+        self.has_axis = majority != 0
         return leaning * majority < 0

@@ -17,11 +17,10 @@ from joblib import Parallel, delayed
 
 from earsweep.alignment.geometry import fans, hull
 from earsweep.alignment.maps import Maps
+from earsweep.core import tuning
+from earsweep.core.batches import split_rows
 from earsweep.data.samples import Samples
-from earsweep.imaging.decoder import BATCH, map_usable
-
-MIN_IMAGES_FOR_PROCESSES = 8192  # of a job; fewer are done before the processes have imported torch
-MAX_PROCESSES = 8
+from earsweep.imaging.decoder import map_usable
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,6 @@ def outlines(
 
     job = max(len(maps.masks), len(maps.landmarks))  # its images, of which the samples may be one part
     may_start = not multiprocessing.current_process().daemon  # Dask's workers are daemons
-    alone = job < MIN_IMAGES_FOR_PROCESSES or not may_start
-    pool = Parallel(1 if alone else min(torch.get_num_threads(), MAX_PROCESSES), return_as="generator")
-    everyone = range(len(samples))
-    return pool(task(everyone[start : start + BATCH]) for start in everyone[::BATCH])
+    alone = job < tuning.MIN_IMAGES_FOR_PROCESSES or not may_start
+    pool = Parallel(1 if alone else min(torch.get_num_threads(), tuning.MAX_PROCESSES), return_as="generator")
+    return pool(map(task, split_rows(range(len(samples)), tuning.DECODE_BATCH)))

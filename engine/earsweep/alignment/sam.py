@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from earsweep.alignment.geometry import filled_hull, hull, largest_part
+from earsweep.core import tuning
 from earsweep.core.errors import EarsweepError, missing_extra
 from earsweep.features.models import IMAGENET_MEAN, IMAGENET_STD, quiet, unavailable
 from earsweep.features.network import Network
@@ -35,7 +36,8 @@ class Sam:
         if self._side % 64:
             raise EarsweepError(f"--input-size {size}: SAM needs a multiple of 64, such as 512.")
         self._border = int(self._side * BORDER)
-        self.size, self.batch = self._side - 2 * self._border, 32 if device.type == "cuda" else 1
+        self.size = self._side - 2 * self._border
+        self.batch = tuning.SAM_BATCH(device)
         try:
             with quiet(transformers):
                 config = transformers.Sam2Config.from_pretrained(repo)

@@ -6,8 +6,8 @@ import numpy as np
 from matplotlib.font_manager import findfont
 from PIL import Image, ImageDraw, ImageFont
 
-from earsweep.alignment.base import Example
 from earsweep.alignment.geometry import hull, largest_part
+from earsweep.imaging.pixels import Example
 
 GAP = 6
 OUTLINE, FIRST, FALLBACK = "#00E0FF", "#FFE000", "#FF3030"

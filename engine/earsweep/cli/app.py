@@ -3,7 +3,7 @@
 import atexit
 import gc
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import MISSING, Field, fields
 from functools import partial
 from inspect import Parameter, Signature
@@ -18,16 +18,26 @@ from earsweep.cli.terminal import Terminal
 from earsweep.core.errors import EarsweepError
 from earsweep.core.memory import keep_freed_memory
 from earsweep.core.version import VERSION
-from earsweep.settings import COMMANDS
-from earsweep.settings.base import option
-from earsweep.settings.parse import REPEATABLE, as_paths, switch
+from earsweep.settings import COMMANDS, TASKS
+from earsweep.settings.base import Settings, help_text, option
+from earsweep.settings.parse import REPEATABLE, paths, switch
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
-_JSON = Annotated[bool, typer.Option("--json", help="Print the result as one JSON value.")]
+_JSON = Annotated[bool, typer.Option("--json", help="Print the result as JSON.", rich_help_panel="Output")]
 _FIELDS = {entry.name: entry for settings in COMMANDS.values() for entry in fields(settings)}
-_MANY = {option(name) for name, entry in _FIELDS.items() if entry.metadata["parse"] is as_paths}
-_SWEEP = {entry.name: entry for entry in fields(COMMANDS["sweep"])}
+_MANY = {option(name) for name, entry in _FIELDS.items() if entry.metadata["parse"] is paths}
+# The order of the headings in `--help`. Any other topic is a command's own, and comes first.
+_TOPICS = (
+    "Data",
+    "Model",
+    "Scoring",
+    "Output",
+    "Alignment",
+    "Masks and landmarks",
+    "HOG and SIFT",
+    "Hardware",
+)
 
 
 def _version(asked: bool) -> None:
@@ -40,7 +50,10 @@ def _version(asked: bool) -> None:
 def _root(
     version: Annotated[bool, typer.Option("--version", callback=_version, help="Print the version.")] = False,
 ) -> None:
-    """The exact EER of every layer of a network, for ear and periocular biometrics."""
+    """The exact EER of every layer of a network, for ear and periocular biometrics.
+
+    Example: earsweep sweep ears --model resnet18.a1_in1k --size 112 --out runs/resnet18
+    """
 
 
 def _execute(job: Callable[[Terminal], Any], as_json: bool) -> None:
@@ -61,20 +74,24 @@ def _execute(job: Callable[[Terminal], Any], as_json: bool) -> None:
         raise typer.Exit(1)
 
 
-def _parameter(entry: Field[Any], as_option: bool = False, hidden: bool = False) -> Parameter:
-    """Values reach the settings class as text, and None means that the flag was not given."""
-    parse, metavar, text = (entry.metadata[key] for key in ("parse", "metavar", "help"))
-    if entry.default not in (MISSING, None, False, ()):
-        shown = ",".join(map(str, entry.default)) if isinstance(entry.default, tuple) else entry.default
-        text += f" Default: {shown}."
+def _parameter(entry: Field[Any], topic: str | None, as_option: bool = False) -> Parameter:
+    """A field as an argument or a flag, hidden if it has no topic. Values reach the settings as text."""
+    parse, metavar, text = entry.metadata["parse"], entry.metadata["metavar"], help_text(entry)
     kind: Any = bool | None if parse is switch else list[str] | None if parse in REPEATABLE else str | None
     if entry.metadata["positional"] and not as_option:
         default = typer.Argument(... if entry.default is MISSING else None, metavar=metavar, help=text)
     else:
-        default = typer.Option(
-            None, option(entry.name), metavar=metavar or None, help=text, show_default=False, hidden=hidden
-        )
+        shown: Any = {"metavar": metavar or None, "help": text, "rich_help_panel": topic, "hidden": not topic}
+        default = typer.Option(None, option(entry.name), show_default=False, **shown)
     return Parameter(entry.name, Parameter.KEYWORD_ONLY, default=default, annotation=kind)
+
+
+def _parameters(settings: type[Settings], as_options: bool = False) -> list[Parameter]:
+    def rank(entry: Field[Any]) -> int:
+        return _TOPICS.index(topic) if (topic := settings.topics[entry.name]) in _TOPICS else -1
+
+    entries = sorted(fields(settings), key=rank)
+    return [_parameter(entry, settings.topics[entry.name], as_options) for entry in entries]
 
 
 class _Command(TyperCommand):
@@ -90,14 +107,14 @@ class _Command(TyperCommand):
 
 
 def _register(
-    name: str, text: str | None, body: Callable[..., None], parameters: Iterable[Parameter]
+    name: str, task: str, text: str | None, body: Callable[..., None], flags: list[Parameter]
 ) -> None:
     def command(**given: Any) -> None:
         body(**{key: value for key, value in given.items() if value not in (None, [])})
 
     json = Parameter("json", Parameter.KEYWORD_ONLY, default=False, annotation=_JSON)
-    command.__signature__ = Signature([*parameters, json])  # type: ignore[attr-defined]
-    app.command(name, help=text, cls=_Command)(command)
+    command.__signature__ = Signature([*flags, json])  # type: ignore[attr-defined]
+    app.command(name, help=text, cls=_Command, rich_help_panel=task)(command)
 
 
 def _perform(command: str, /, json: bool, **given: Any) -> None:
@@ -105,28 +122,33 @@ def _perform(command: str, /, json: bool, **given: Any) -> None:
 
 
 def _run(config: str, json: bool, **given: Any) -> None:
-    from earsweep.jobs.run import asks_for_json
+    """Run the command that a YAML file describes, with the flags' names as keys.
+
+    Flags given here replace the file's values. Those of `sweep` are listed, and those of every command work.
+
+    Example: earsweep run configs/resnet18.yaml --data ears
+    """
+    from earsweep.data.config import asks_for_json
 
     _execute(
         lambda terminal: api.run(config, progress=terminal, **given), json or asks_for_json(Path(config))
     )
 
 
-for _name, _settings in COMMANDS.items():
-    _register(_name, _settings.__doc__, partial(_perform, _name), map(_parameter, fields(_settings)))
+def _register_all() -> None:
+    for task, commands in TASKS.items():
+        for name, settings in commands.items():
+            _register(name, task, settings.__doc__, partial(_perform, name), _parameters(settings))
+    sweep, file = COMMANDS["sweep"], typer.Argument(metavar="CONFIG.yaml")
+    flags = [
+        Parameter("config", Parameter.KEYWORD_ONLY, default=file, annotation=str),
+        *_parameters(sweep, True),
+    ]
+    flags += [_parameter(entry, None, True) for name, entry in _FIELDS.items() if name not in sweep.topics]
+    _register("run", "Get started", _run.__doc__, _run, flags)
 
-_register(
-    "run",
-    "Run the command that a YAML file describes. Its keys are the flags' names; flags given here win. "
-    "Those of `sweep` are listed, and those of every command are taken.",
-    _run,
-    [
-        Parameter(
-            "config", Parameter.KEYWORD_ONLY, default=typer.Argument(metavar="CONFIG.yaml"), annotation=str
-        ),
-        *(_parameter(entry, True, name not in _SWEEP) for name, entry in (_SWEEP | _FIELDS | _SWEEP).items()),
-    ],
-)
+
+_register_all()
 
 
 def main() -> None:

@@ -13,26 +13,10 @@ from rich.table import Table
 
 from earsweep.cli.terminal import duration
 from earsweep.core.memory import format_bytes
-from earsweep.data.samples import Skipped
-from earsweep.jobs.results import (
-    Benchmark,
-    Diagnosis,
-    EmbedResult,
-    Estimate,
-    Evaluation,
-    ExportResult,
-    ExtractResult,
-    FitResult,
-    FusionResult,
-    Inspection,
-    Match,
-    PictureResult,
-    SweepResult,
-    TrainResult,
-)
+from earsweep.jobs import results
 from earsweep.reporting.tables import format_cell, heading
 from earsweep.store.pictures import SHEET
-from earsweep.store.run import best_rows
+from earsweep.store.rows import Skipped, best_rows
 
 MAX_LISTED = 20
 
@@ -79,7 +63,7 @@ def show(result: object) -> None:
 
 
 @show.register
-def _(result: SweepResult) -> None:
+def _(result: results.SweepResult) -> None:
     (first,) = best_rows(result.rows, 1)
     weights = " on RANDOM weights" * first.random_weights + ", centred on these images" * first.centre
     print(
@@ -106,7 +90,7 @@ def _(result: SweepResult) -> None:
 
 
 @show.register
-def _(result: FusionResult) -> None:
+def _(result: results.FusionResult) -> None:
     _table(
         ("Layers", ">Learnables", ">EER in-sample", ">EER, others' weights"),
         (
@@ -127,13 +111,13 @@ def _(result: FusionResult) -> None:
 
 
 @show.register
-def _(result: Evaluation) -> None:
+def _(result: results.Evaluation) -> None:
     metrics = {name: value for name, value in vars(result).items() if value is not None}
     _table(("", ""), ((heading(name), format_cell(name, value)) for name, value in metrics.items()))
 
 
 @show.register
-def _(result: FitResult) -> None:
+def _(result: results.FitResult) -> None:
     print(
         f"An encoder of {result.values:,} values, "
         f"from {result.images:,} images of {result.subjects:,} subjects, "
@@ -149,7 +133,7 @@ def _(result: FitResult) -> None:
 
 
 @show.register
-def _(result: EmbedResult) -> None:
+def _(result: results.EmbedResult) -> None:
     print(
         f"{result.images:,} template(s) of {result.bytes:,} bytes in "
         f"{duration(result.seconds['total'])}: {result.out}"
@@ -158,14 +142,14 @@ def _(result: EmbedResult) -> None:
 
 
 @show.register
-def _(result: ExportResult) -> None:
+def _(result: results.ExportResult) -> None:
     inputs = " and ".join(f"[batch, {size}, {size}, 3]" for size in result.sizes)
     print(f"{result.out}: {format_bytes(result.bytes)}, from uint8 {inputs}")
     print(f"The least cosine of onnxruntime's templates with ours is {result.cosine:.6f}.")
 
 
 @show.register
-def _(result: TrainResult) -> None:
+def _(result: results.TrainResult) -> None:
     _table(
         ("Model", ">Seed", ">Best epoch", ">EER, held out", ">AUC"),
         (
@@ -177,7 +161,7 @@ def _(result: TrainResult) -> None:
 
 
 @show.register
-def _(result: ExtractResult) -> None:
+def _(result: results.ExtractResult) -> None:
     print(
         f"{len(result.layers)} layer(s) of {result.images:,} images, {format_bytes(result.bytes)}, "
         f"in {duration(result.seconds['total'])}: {result.out}"
@@ -186,7 +170,7 @@ def _(result: ExtractResult) -> None:
 
 
 @show.register
-def _(result: PictureResult) -> None:
+def _(result: results.PictureResult) -> None:
     print(f"{result.images:,} {result.kind} in {duration(result.seconds['total'])}: {result.out}")
     if result.held_out_hull_iou is not None:
         print(f"Distilled against teacher, hull IoU on held-out images: {result.held_out_hull_iou:.3f}")
@@ -197,7 +181,7 @@ def _(result: PictureResult) -> None:
 
 
 @show.register
-def _(result: Estimate) -> None:
+def _(result: results.Estimate) -> None:
     stages = ", ".join(f"{name} {duration(took)}" for name, took in result.seconds.items() if name != "total")
     scoring = [
         ("Rows to score", f"{result.rows:,}, of which {result.split_rows} are split"),
@@ -220,7 +204,7 @@ def _(result: Estimate) -> None:
 
 
 @show.register
-def _(result: Inspection) -> None:
+def _(result: results.Inspection) -> None:
     _table(
         ("", ""),
         [
@@ -252,7 +236,7 @@ def _(result: Inspection) -> None:
 
 @show.register(list)
 def _(result: list[Any]) -> None:
-    if result and isinstance(result[0], Match):
+    if result and isinstance(result[0], results.Match):
         return _table(
             ("Probe", "Decision", ">Score", "Gallery entry"),
             (
@@ -277,7 +261,7 @@ def _hardware(facts: dict[str, Any]) -> str:
 
 
 @show.register
-def _(result: Diagnosis) -> None:
+def _(result: results.Diagnosis) -> None:
     print(f"{result.device}: {_hardware(result.hardware)}\n")
     states = {True: "ok", False: "FAILED", None: "present"}
     _table(
@@ -290,7 +274,7 @@ def _(result: Diagnosis) -> None:
 
 
 @show.register
-def _(result: Benchmark) -> None:
+def _(result: results.Benchmark) -> None:
     used = result.settings
     print(
         f"{_hardware(result.hardware)}; " + ", ".join(f"{op} {name}" for op, name in result.backends.items())

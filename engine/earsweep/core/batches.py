@@ -1,14 +1,90 @@
-"""Work beside the main thread, one task at a time, on a GPU stream of its own."""
+"""The one batch loop, with progress and a retry when memory runs out, and prefetching on a GPU."""
 
-from collections.abc import Callable, Generator, Iterable
+import gc
+import logging
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import TypeVar
 
+import numpy as np
 import torch
+from torch import Tensor
+
+from earsweep.core import tuning
+from earsweep.core.device import is_out_of_memory, release_cached_memory, to_device
+from earsweep.core.progress import Advance, ignore
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
+Rows = TypeVar("Rows", range, np.ndarray, Tensor, Sequence[int])
+
+log = logging.getLogger(__name__)
+
+
+def retry_on_oom(work: Callable[[int], Result], size: int, what: str, min_size: int | None = None) -> Result:
+    """Call `work(size)`, and halve the size each time memory runs out: six times, or down to `min_size`."""
+    min_size = min_size or max(1, size // 64)
+    while True:
+        try:
+            return work(size)
+        except Exception as error:
+            if not is_out_of_memory(error) or size // 2 < min_size:
+                raise
+        size //= 2  # outside the handler, the traceback no longer holds the tensors
+        log.warning("Out of memory: going on with half the %s.", what)
+        gc.collect()
+        release_cached_memory()
+
+
+def activation_bytes(largest: int) -> int:
+    """Per image of a forward pass whose largest tensor has that many values."""
+    return 6 * 4 * largest  # a block's input, its branches and the pack's temporaries, in fp32
+
+
+def batch_size(per_image: int, budget: float, device: torch.device) -> int:
+    """The largest power of two of images that fits into `budget` bytes, but at least 2."""
+    return min(tuning.SWEEP_BATCH(device), 1 << max(2, int(budget // per_image)).bit_length() - 1)
+
+
+def split_rows(rows: Rows, size: int) -> list[Rows]:
+    """Cut rows into consecutive parts of `size`, for work that threads or workers share."""
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+
+def map_batches(
+    work: Callable[[Rows], Result], rows: Rows, size: int, advance: Advance = ignore, min_size: int = 1
+) -> Iterator[Result]:
+    """Yield `work(batch)` for each batch of `rows`, and report the finished rows to `advance`.
+
+    A batch that runs out of memory is tried again at half the size, which later batches keep. So `work`
+    must be safe to repeat.
+    """
+    start = 0
+
+    def attempt(smaller: int) -> Result:
+        nonlocal size
+        size = smaller
+        return work(rows[start : start + size])
+
+    while start < len(rows):
+        yield retry_on_oom(attempt, size, "batch", min_size)
+        advance(min(size, len(rows) - start))
+        start += size
+
+
+def map_images(
+    work: Callable[..., Tensor], pixels: Sequence[Tensor], size: int, device: torch.device
+) -> Tensor:
+    """Run `work` on `device` without gradients, on a batch of each of the tensors, and join its results."""
+
+    @torch.no_grad()
+    def run(rows: range) -> Tensor:
+        parts = (to_device(each[rows.start : rows.stop], device) for each in pixels)
+        # A lone image runs twice, because a model's `squeeze()` would drop a batch axis of 1.
+        return work(*(part.expand(max(2, len(rows)), -1, -1, -1) for part in parts))[: len(rows)]
+
+    return torch.cat(list(map_batches(run, range(len(pixels[0])), size, min_size=2)))
 
 
 @cache
@@ -21,7 +97,7 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 def prefetch_map(
-    work: Callable[[Task], Result], tasks: Iterable[Task], device: torch.device
+    work: Callable[[Task], Result], tasks: Iterable[Task], device: torch.device, enabled: bool = True
 ) -> Generator[Result, None, None]:
     """`map`, but a task is worked on while the next is made, and while the caller uses the result before it.
 
@@ -29,7 +105,7 @@ def prefetch_map(
     side stream: keep a result until your own work on it is done. On a CPU this is `map`, since every stage
     can use every core.
     """
-    if device.type != "cuda":
+    if not (enabled and tuning.OVERLAP(device)):
         yield from map(work, tasks)
         return
     main, side = torch.cuda.current_stream(device), _side_stream(device)

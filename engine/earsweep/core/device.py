@@ -1,6 +1,5 @@
 """The compute device, chosen once at the top of a job."""
 
-import gc
 import logging
 import mmap
 import platform
@@ -9,21 +8,18 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
+import psutil
 import torch
 
+from earsweep.core import tuning
 from earsweep.core.errors import EarsweepError, first_line
 from earsweep.core.memory import free_host_memory, peak_host_memory
 from earsweep.core.precision import fp32_precision
+from earsweep.core.version import versions
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
-
-GPU_BUDGET_SHARE = 0.85  # the rest is for the libraries' own workspaces
-HOST_BUDGET_SHARE = 0.6  # other programs share a host
 
 # As CUDA and Triton's launcher say it, then cuBLAS, cuDNN and nvJPEG, then DALI, Thrust and torch on a CPU.
 _OUT_OF_MEMORY = re.compile(
@@ -31,6 +27,10 @@ _OUT_OF_MEMORY = re.compile(
     r"|CUDA allocation failed|can't allocate|bad_alloc",
     re.IGNORECASE,
 )
+
+
+def is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 def choose_device(name: str) -> torch.device:
@@ -56,7 +56,7 @@ def use_device(name: str) -> Iterator[torch.device]:
     try:
         with (
             fp32_precision("ieee", device),
-            torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
+            torch.cuda.device(device) if is_gpu(device) else nullcontext(),
         ):
             yield device
     except Exception as error:
@@ -86,24 +86,10 @@ def release_cached_memory() -> None:
         dali.free_pool()
 
 
-def retry_on_oom(work: Callable[[int], T], size: int, least: int, what: str) -> T:
-    """`work(size)`, and again with half the size each time that memory runs out."""
-    while True:
-        try:
-            return work(size)
-        except Exception as error:
-            if not is_out_of_memory(error) or size // 2 < least:
-                raise
-        size //= 2  # out here, the traceback no longer holds the tensors
-        log.warning("Out of memory: going on with half the %s.", what)
-        gc.collect()
-        release_cached_memory()
-
-
 def to_device(values: torch.Tensor | np.ndarray, device: torch.device) -> torch.Tensor:
     """From pinned memory, a copy to a GPU does not wait for the work before it."""
     values = torch.as_tensor(values)
-    if device.type == "cuda" and not values.is_cuda:
+    if is_gpu(device) and not values.is_cuda:
         return values.contiguous().pin_memory().to(device, non_blocking=True)
     return values.to(device)
 
@@ -113,6 +99,20 @@ def to_host(*tensors: torch.Tensor) -> list[np.ndarray]:
     copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
     synchronize(tensors[0].device)
     return [copy.numpy() for copy in copies]
+
+
+def start_copy_to_host(values: torch.Tensor) -> Callable[[], np.ndarray]:
+    """Queue a copy, and return a function that waits for it. Another thread may call that function."""
+    copy = torch.empty(values.shape, dtype=values.dtype, pin_memory=values.is_cuda)
+    copy.copy_(values, non_blocking=values.is_cuda)
+    copied = torch.cuda.current_stream(values.device).record_event() if values.is_cuda else None
+
+    def wait() -> np.ndarray:
+        if copied:
+            copied.synchronize()
+        return copy.numpy()
+
+    return wait
 
 
 def allocate(size: int, device: torch.device) -> torch.Tensor:
@@ -129,7 +129,7 @@ def allocate(size: int, device: torch.device) -> torch.Tensor:
 
 def synchronize(device: torch.device) -> None:
     """Wait for this thread's stream. Another thread's work goes on."""
-    if device.type == "cuda":
+    if is_gpu(device):
         torch.cuda.current_stream(device).synchronize()
 
 
@@ -142,13 +142,26 @@ def free_memory(device: torch.device) -> int:
 
 def default_budget(device: torch.device, reserved: int = 0) -> int:
     """A share of what is free once `reserved` bytes are set aside."""
-    share = GPU_BUDGET_SHARE if device.type == "cuda" else HOST_BUDGET_SHARE
-    return max(0, int((free_memory(device) - reserved) * share))
+    return max(0, int((free_memory(device) - reserved) * tuning.BUDGET_SHARE(device)))
+
+
+def used_memory(device: torch.device) -> int:
+    """The bytes that this process holds on the device now."""
+    return torch.cuda.memory_allocated(device) if is_gpu(device) else psutil.Process().memory_info().rss
+
+
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if is_gpu(device) else 1
+
+
+def count_gpus(name: str) -> int:
+    """How many GPUs several processes can take in turn under `--device name`. With `cuda:N` they share one."""
+    return torch.cuda.device_count() if name in ("auto", "cuda") and torch.cuda.is_available() else 0
 
 
 def peak_memory(device: torch.device) -> dict[str, int]:
     peaks = {"host": peak_host_memory()}
-    if device.type == "cuda":
+    if is_gpu(device):
         peaks["gpu"] = torch.cuda.max_memory_allocated(device)
     return peaks
 
@@ -160,6 +173,11 @@ def hardware(device: torch.device) -> dict[str, str | int]:
         "cpu": model[1] if model else platform.machine(),
         "threads": torch.get_num_threads(),
     }
-    if device.type == "cuda":
+    if is_gpu(device):
         found["gpu"] = torch.cuda.get_device_name(device)
     return found
+
+
+def provenance(device: torch.device) -> dict[str, object]:
+    """The library versions and the hardware, as every output folder records them."""
+    return {"versions": versions(), "hardware": hardware(device)}

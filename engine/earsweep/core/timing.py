@@ -8,14 +8,14 @@ from contextlib import contextmanager
 
 import torch
 
-from earsweep.core.device import synchronize
+from earsweep.core.device import is_gpu, synchronize
 
 
 class Stopwatch:
     """Adds up the seconds of each named stage. On a GPU, events time the stream, so nothing has to wait."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self.device = device
         self._start = time.perf_counter()
         self._stages: dict[str, float] = defaultdict(float)
         self._queued: deque[tuple[str, torch.cuda.Event, torch.cuda.Event]] = deque()
@@ -23,12 +23,12 @@ class Stopwatch:
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
-        if self._device.type != "cuda":
+        if not is_gpu(self.device):
             start = time.perf_counter()
             yield
             self._stages[name] += time.perf_counter() - start
             return
-        stream = torch.cuda.current_stream(self._device)
+        stream = torch.cuda.current_stream(self.device)
         first = stream.record_event(torch.cuda.Event(enable_timing=True))
         yield
         self._queued.append((name, first, stream.record_event(torch.cuda.Event(enable_timing=True))))
@@ -42,7 +42,7 @@ class Stopwatch:
 
     def seconds(self) -> dict[str, float]:
         if self._queued:
-            torch.cuda.synchronize(self._device)
+            torch.cuda.synchronize(self.device)
             self._add_finished()
         return {**self._stages, "total": time.perf_counter() - self._start}
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from earsweep.core.errors import EarsweepError
 from earsweep.data import awe, ubipr
-from earsweep.data.samples import Samples, Skipped, as_text
+from earsweep.data.samples import Samples, as_text
+from earsweep.store.rows import Skipped
 
 Parts = tuple[str, ...]  # a path below the root
 Rows = dict[Parts, dict[str, str]]  # the cells of each image that has a subject

@@ -49,6 +49,10 @@ class AllPairs:
     def count(self, genuine: bool) -> int:
         return int(self._partners(genuine)[1].sum())
 
+    @property
+    def total(self) -> int:
+        return len(self.order) * (len(self.order) - 1) // 2
+
     @cached_property
     def offsets(self) -> np.ndarray:
         """[N, 2]: the pair of places p < q has the number offsets[p, c] + q, where c is 1 for an impostor.
@@ -88,6 +92,10 @@ class ListedPairs:
     @cached_property
     def is_genuine(self) -> np.ndarray:
         return self.subjects[self.pairs[:, 0]] == self.subjects[self.pairs[:, 1]]
+
+    @property
+    def total(self) -> int:
+        return len(self.pairs)
 
     def count(self, genuine: bool) -> int:
         return int((self.is_genuine == genuine).sum())

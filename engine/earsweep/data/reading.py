@@ -6,6 +6,7 @@ from earsweep.core.errors import EarsweepError
 from earsweep.data.folders import SUFFIXES, read_folder
 from earsweep.data.manifest import read_manifest
 from earsweep.data.samples import Samples, as_text
+from earsweep.settings.shared import DataSettings
 
 
 def is_store(data: Path) -> bool:
@@ -26,3 +27,9 @@ def read_samples(data: Path, labelled: bool = True, pattern: str | None = None) 
             raise EarsweepError(f"{data}: a manifest names its own subjects. Leave out --subject-pattern.")
         return read_manifest(data, labelled)
     raise EarsweepError(f"{data}: no such file or folder. Give a folder of images or a manifest CSV.")
+
+
+def read_data(settings: DataSettings, labelled: bool = True) -> Samples:
+    """The samples of a command's DATA that pass `--where` and `--min-sessions`."""
+    samples = read_samples(settings.data, labelled, settings.subject_pattern)
+    return samples.where(settings.where, settings.min_sessions)

@@ -6,18 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from earsweep.core.errors import EarsweepError, suggest
 from earsweep.core.limits import MAX_IMAGE_BYTES
 from earsweep.store.fingerprint import file_fingerprint, fingerprint
-
-
-class Skipped(NamedTuple):
-    path: str
-    reason: str
+from earsweep.store.rows import Skipped
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,13 @@
 import csv
 import io
 import posixpath
-import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from earsweep.core.errors import EarsweepError
 from earsweep.core.limits import MAX_TABLE_BYTES, size_error
+from earsweep.settings.parse import column_name
 
 SEPARATORS = ",;\t|"
 HEADER_WITHIN = 50  # lines; a title and notes may stand above the header
@@ -24,11 +24,6 @@ def read_text(path: Path, most: int = MAX_TABLE_BYTES) -> str:
         raise EarsweepError(
             f"{path}: is not UTF-8 text (byte {error.start}). Save it as UTF-8 (in Excel: CSV UTF-8)."
         ) from error
-
-
-def column_name(cell: str) -> str:
-    """`Path A` and `path-a` both name `path_a`."""
-    return re.sub(r"[\s_-]+", "_", cell.strip().lower())
 
 
 def clean_label(cell: str) -> str:

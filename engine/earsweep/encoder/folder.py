@@ -2,19 +2,22 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import safetensors.torch
 from torch import Tensor, nn
 
+from earsweep.alignment import orient
 from earsweep.alignment.orient import Orienter
 from earsweep.core.errors import EarsweepError
+from earsweep.core.progress import Progress
 from earsweep.encoder.graph import Branch, EncoderGraph
 from earsweep.encoder.heads import HEADS
 from earsweep.features.blueprints import rebuild
 from earsweep.features.capture import TracedNetwork
 from earsweep.features.network import Preprocessing
+from earsweep.pipeline.preprocess import Part, Preprocessor
 from earsweep.store.atomic import atomic_write
 from earsweep.store.fingerprint import file_fingerprint, fingerprint
 from earsweep.store.folder import OutputFolder, Record
@@ -27,8 +30,18 @@ _DEFINING = ("models", "orienter", "preprocessing")  # with the weights, all tha
 class Encoder:
     graph: EncoderGraph
     preprocessing: Preprocessing
-    orienter: Orienter | None  # the graph holds it too, unless alignment comes between the two
-    record: Record
+    orienter: Orienter | None
+    record: Record = field(default_factory=dict)
+
+    @property
+    def orients_its_input(self) -> bool:
+        """Whether the orienter looks at the graph's own input, as it must in ONNX, and not at its own resize."""
+        return self.orienter is not None and self.preprocessing.align == "resize"
+
+    def read(self, preprocessor: Preprocessor, rows: Sequence[int], progress: Progress) -> Part:
+        """The graph's inputs for some of the preprocessor's samples."""
+        sizes = self.graph.sizes
+        return preprocessor.part(rows, sizes, sizes[0] if self.orients_its_input else orient.SIZE, progress)
 
 
 def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -44,9 +57,8 @@ class EncoderFolder(OutputFolder):
     def _fingerprint(self, record: Record) -> str:
         return fingerprint([file_fingerprint(self.path / WEIGHTS), *(record.get(key) for key in _DEFINING)])
 
-    def save(
-        self, graph: EncoderGraph, preprocessing: Preprocessing, orienter: Orienter | None, **facts: Any
-    ) -> None:
+    def save(self, encoder: Encoder, **facts: Any) -> None:
+        graph, orienter = encoder.graph, encoder.orienter
         modules: dict[str, nn.Module | None] = {"projection": graph.projection}
         for number, branch in enumerate(graph.branches):
             modules[f"model.{number}"] = branch.model.network.module
@@ -61,14 +73,11 @@ class EncoderFolder(OutputFolder):
             file.write(safetensors.torch.save({k: v.cpu().contiguous().clone() for k, v in tensors.items()}))
         self.update(
             models=[
-                {
-                    "network": branch.model.network.config,
-                    "heads": [head.config for head in branch.heads],
-                }
+                {"network": branch.model.network.config, "heads": [head.config for head in branch.heads]}
                 for branch in graph.branches
             ],
             orienter=orienter and orienter.truncated.model.network.config,
-            preprocessing=preprocessing.named | {"sizes": graph.sizes},
+            preprocessing=encoder.preprocessing.named | {"sizes": graph.sizes},
             **facts,
         )
         self.update(fingerprint=self._fingerprint(self.record()), complete=True)
@@ -102,9 +111,7 @@ class EncoderFolder(OutputFolder):
             )
             heads = [
                 HEADS[head["kind"]](
-                    model.layer(head["layer"]),
-                    head,
-                    _under(f"head.{number}.{index}.", tensors),
+                    model.layer(head["layer"]), head, _under(f"head.{number}.{index}.", tensors)
                 )
                 for index, head in enumerate(entry["heads"])
             ]
@@ -118,8 +125,7 @@ class EncoderFolder(OutputFolder):
             projection = linear(tensors["projection.weight"], tensors["projection.bias"])
         named = {name: value for name, value in record["preprocessing"].items() if name != "sizes"}
         preprocessing = Preprocessing(**named, axis=tensors.get("orientation"))
-        graph = EncoderGraph(branches, orienter if preprocessing.align == "resize" else None, projection)
-        return Encoder(graph.eval(), preprocessing, orienter, record)
+        return Encoder(EncoderGraph(branches, projection).eval(), preprocessing, orienter, record)
 
 
 def linear(weight: Tensor, bias: Tensor) -> nn.Linear:

@@ -1,14 +1,14 @@
 """An encoder as one module, from resized 8-bit pixels to the template. `embed` and ONNX run the same ops."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import interpolate, normalize
+from torch.nn.functional import normalize
 
-from earsweep.alignment import orient
-from earsweep.alignment.orient import Orienter
-from earsweep.core.device import retry_on_oom, to_device
+from earsweep.core import tuning
+from earsweep.core.batches import map_images
 from earsweep.encoder.heads import Head
 from earsweep.features.capture import TracedNetwork
 from earsweep.features.truncated import TruncatedModel, hooked
@@ -32,44 +32,25 @@ class Branch(nn.Module):
 
 
 class EncoderGraph(nn.Module):
-    """It takes one [B, S, S, 3] uint8 tensor for each of `sizes`."""
+    """Takes one oriented and aligned [B, S, S, 3] uint8 tensor for each of `sizes`, and gives templates."""
 
-    shrink: Tensor
-
-    def __init__(
-        self, branches: Sequence[Branch], orienter: Orienter | None, projection: nn.Linear | None = None
-    ) -> None:
+    def __init__(self, branches: Sequence[Branch], projection: nn.Linear | None = None) -> None:
         super().__init__()
-        self.branches, self.branch = list(branches), nn.ModuleList(branches)
-        self.orienter, self.projection = orienter, projection
+        self.branches = list(branches)
+        self.branch = nn.ModuleList(branches)
+        self.projection = projection
         self.sizes = sorted({branch.model.size for branch in branches}, reverse=True)
-        # Antialiased resizing as a matrix, which every runtime computes alike.
-        identity = torch.eye(self.sizes[0])[None, None]
-        shrink = interpolate(identity, (orient.SIZE, self.sizes[0]), mode="bilinear", antialias=True)[0, 0]
-        self.register_buffer("shrink", shrink, persistent=False)
 
     @property
     def heads(self) -> list[Head]:
         return [head for branch in self.branches for head in branch.heads]
 
-    def oriented(self, *pixels: Tensor) -> list[Tensor]:
-        values = [each.float() for each in pixels]
-        if self.orienter is None:
-            return values
-        small = (self.shrink @ values[0].permute(0, 3, 1, 2) @ self.shrink.T).permute(0, 2, 3, 1)
-        mirror = self.orienter(small)[:, None, None, None]
-        return [torch.where(mirror, each.flip(2), each) for each in values]
-
-    def parts(
-        self, pixels: Sequence[Tensor], reduce: Reduce = lambda head, found: head(found)
-    ) -> list[Tensor]:
-        """Of oriented pixels, one tensor for each head."""
-        return [
-            part for each in self.branches for part in each(pixels[self.sizes.index(each.model.size)], reduce)
-        ]
-
-    def features(self, *pixels: Tensor) -> Tensor:
-        return torch.cat(self.parts(self.oriented(*pixels)), 1)
+    def features(self, *pixels: Tensor, reduce: Reduce = lambda head, found: head(found)) -> Tensor:
+        """The heads' outputs side by side."""
+        inputs = dict(zip(self.sizes, pixels, strict=True))
+        return torch.cat(
+            [part for each in self.branches for part in each(inputs[each.model.size], reduce)], 1
+        )
 
     def project(self, features: Tensor) -> Tensor:
         return features if self.projection is None else normalize(self.projection(features))
@@ -77,20 +58,7 @@ class EncoderGraph(nn.Module):
     def forward(self, *pixels: Tensor) -> Tensor:
         return self.project(self.features(*pixels))
 
-
-def in_batches(
-    graph: EncoderGraph, work: Callable[..., Tensor], pixels: Sequence[Tensor], device: torch.device
-) -> Tensor:
-    """`work`, which runs `graph`, on each batch of the images, joined on the device."""
-
-    @torch.no_grad()
-    def run(batch: int) -> Tensor:
-        done = []
-        for parts in zip(*(each.split(batch) for each in pixels), strict=True):
-            # A lone image runs twice, because a model's `squeeze()` would drop a batch axis of 1.
-            filled = (to_device(part, device).expand(max(2, len(part)), -1, -1, -1) for part in parts)
-            done.append(work(*filled)[: len(parts[0])])
-        return torch.cat(done)
-
-    with hooked(graph):  # a CPU is fastest while a batch fits its cache
-        return retry_on_oom(run, 128 if device.type == "cuda" else 8, 2, "batch")
+    def batched_features(self, pixels: Sequence[Tensor], device: torch.device, **options: Reduce) -> Tensor:
+        """`features` of any number of images, on the device."""
+        with hooked(self):
+            return map_images(partial(self.features, **options), pixels, tuning.ENCODER_BATCH(device), device)

@@ -8,16 +8,32 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
+from earsweep.alignment.orient import Orienter, Shrink
 from earsweep.core.errors import EarsweepError, first_line, missing_extra
 from earsweep.data.synthetic import draw_ear
+from earsweep.encoder.folder import Encoder
 from earsweep.encoder.graph import EncoderGraph
 
 OPSET = 18
 MIN_COSINE = 0.9999
 
 
-def to_onnx(graph: EncoderGraph, facts: Mapping[str, Any]) -> tuple[bytes, float]:
+class _Oriented(nn.Module):
+    """The graph behind its orienter, since an ONNX model has no `Preprocessor` to mirror its input."""
+
+    def __init__(self, graph: EncoderGraph, orienter: Orienter) -> None:
+        super().__init__()
+        self.graph = graph
+        self.orienter = nn.Sequential(Shrink(graph.sizes[0]), orienter)
+
+    def forward(self, *pixels: Tensor) -> Tensor:
+        mirror = self.orienter(pixels[0])[:, None, None, None]
+        return self.graph(*(torch.where(mirror, each.float().flip(2), each.float()) for each in pixels))
+
+
+def to_onnx(encoder: Encoder, facts: Mapping[str, Any]) -> tuple[bytes, float]:
     """The model, with `facts` as its metadata, and its least cosine with the graph on drawn ears."""
     try:
         import onnxruntime
@@ -25,10 +41,14 @@ def to_onnx(graph: EncoderGraph, facts: Mapping[str, Any]) -> tuple[bytes, float
     except ModuleNotFoundError as error:
         raise missing_extra(str(error.name), "onnx") from error
 
-    names = ["pixels"] if len(graph.sizes) == 1 else [f"pixels_{size}" for size in graph.sizes]
+    graph: nn.Module = encoder.graph
+    sizes = encoder.graph.sizes
+    if encoder.orienter and encoder.orients_its_input:
+        graph = _Oriented(encoder.graph, encoder.orienter).eval()
+    names = ["pixels"] if len(sizes) == 1 else [f"pixels_{size}" for size in sizes]
     ears = [
         np.stack([np.asarray(draw_ear(subject, 1).resize((size, size))) for subject in range(5)])
-        for size in graph.sizes
+        for size in sizes
     ]
     for pixels in ears:
         pixels[::2] = pixels[::2, :, ::-1]

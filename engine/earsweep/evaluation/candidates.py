@@ -10,7 +10,8 @@ from earsweep.core.errors import EarsweepError
 from earsweep.evaluation.nested import SearchSpace
 from earsweep.scoring.norms import NORMS
 from earsweep.settings.evaluation import FuseSettings
-from earsweep.store.run import Row, RunFolder, TrialTable
+from earsweep.store.rows import Row
+from earsweep.store.run import RunFolder, TrialTable
 
 MAX_COMBINATIONS = 2_000_000
 
@@ -43,11 +44,12 @@ class CandidatePool:
     def __init__(self, settings: FuseSettings) -> None:
         self._settings, self.candidates = settings, list[Candidate]()
         self.runs = [RunFolder(path) for path in (*settings.runs, *settings.with_)]
-        self.records = [run.record() for run in self.runs]
+        self.record = self.runs[0].record()  # its counts of images and pairs hold for all runs
+        self.pairs = self.record["genuine"] + self.record["impostor"]
         self.trials = self.runs[0].trials()
-        for run, record in zip(self.runs[1:], self.records[1:], strict=True):
+        for run in self.runs[1:]:
             if difference := _difference(self.trials, run.trials()):
-                protocols = [each["identity"]["protocol"] for each in (self.records[0], record)]
+                protocols = [each.identity().protocol for each in (self.runs[0], run)]
                 raise EarsweepError(
                     f"{self.runs[0].path} and {run.path} cannot be fused: {difference}"
                     + f" (protocols {' and '.join(protocols)})" * (protocols[0] != protocols[1])
@@ -55,20 +57,19 @@ class CandidatePool:
                 )
         self.groups = [self._add(run) for run in self.runs]
         self._learnables = np.array([candidate.row.learnables for candidate in self.candidates])
-        self._networks = np.unique([candidate.network for candidate in self.candidates], return_inverse=True)[
-            1
-        ]
+        _, self._networks = np.unique([each.network for each in self.candidates], return_inverse=True)
 
     def _add(self, run: RunFolder) -> np.ndarray:
-        first, identity = len(self.candidates), run.record()["identity"]
+        first = len(self.candidates)
+        identity = run.identity()
         for number, (row, kept) in enumerate(run.all_rows()):
             wanted = row.norm not in NORMS or row.norm in (self._settings.norms or NORMS)
             if wanted and len(kept.trial_scores):
-                network = identity.get("weights_fingerprint", row.model)
+                network = identity.weights_fingerprint or row.model
                 self.candidates.append(Candidate(run, number, row, kept.trial_scores, network))
         if first == len(self.candidates):
             raise EarsweepError(
-                f"{run.path}: has no row with those --norms; it has {', '.join(identity['norms'])}."
+                f"{run.path}: has no row with those --norms; it has {', '.join(identity.norms)}."
             )
         return np.arange(first, len(self.candidates))
 

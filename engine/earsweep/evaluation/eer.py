@@ -1,19 +1,51 @@
-"""The exact EER alone, without sorting the impostor scores.
+"""The EER. `eer_of_curve` defines it, and everything that reports an EER calls that function.
 
-A sample says roughly where the ROC crosses. One pass then counts the impostors under that stretch, and only
-the few inside it are sorted.
+The other functions only find the two ROC points around it, each in the fastest way for its input.
 """
 
+from typing import Literal
+
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
+from torch import Tensor
 
 from earsweep.core.errors import EarsweepError
-from earsweep.evaluation.roc import eer_between
 from earsweep_kernels.threads import in_threads
 
 SAMPLE = 2**17
 MARGIN = 0.005  # of FMR + FNMR, to either side; over three times a sample's standard error
 _IN_CACHE = 2**16
+SIDES: tuple[Literal["left", "right"], ...] = ("left", "right")  # a threshold at a score, and just above it
+
+
+def eer_of_curve(fmr: np.ndarray, fnmr: np.ndarray) -> np.ndarray:  # [..., points] both -> [...]
+    """Where a ROC crosses FMR = FNMR, by linear interpolation. Its points come in order of threshold.
+
+    If the FNMR is at or above the FMR at the first point already, that point's FNMR is the EER.
+    """
+    gaps = fmr - fnmr
+    after = (gaps > 0).sum(-1, keepdims=True).clip(max=gaps.shape[-1] - 1)
+    around = np.concatenate([(after - 1).clip(min=0), after], -1)
+    first, second = np.moveaxis(np.take_along_axis(gaps, around, -1), -1, 0)
+    low, high = np.moveaxis(np.take_along_axis(fnmr, around, -1), -1, 0)
+    return low + first / np.where(first > second, first - second, np.inf) * (high - low)
+
+
+def sorted_eer(genuine: Tensor, impostor: Tensor) -> np.ndarray:  # [B, G] and [B, I], ascending -> [B]
+    """The exact EER of each row, by bisection for the genuine score at which the ROC crosses."""
+    total, impostors = genuine.shape[1], impostor.shape[1]
+    low = torch.zeros(len(genuine), 1, dtype=torch.int64, device=genuine.device)
+    high = low + total - 1
+    for _ in range(total.bit_length()):
+        middle = (low + high) // 2
+        accepted = impostors - torch.searchsorted(impostor, genuine.gather(1, middle), side="right")
+        crossed = (middle + 1) * impostors >= accepted * total
+        low, high = torch.where(crossed, low, middle + 1), torch.where(crossed, middle, high)
+    score = genuine.gather(1, high)
+    rejected = [torch.searchsorted(each, score, side=side) for each in (genuine, impostor) for side in SIDES]
+    counts = torch.cat(rejected, 1).cpu().numpy()
+    return eer_of_curve((impostors - counts[:, 2:]) / impostors, counts[:, :2] / total)
 
 
 def _split(impostor: np.ndarray, low: float, high: float) -> tuple[int, np.ndarray]:
@@ -33,7 +65,11 @@ def _split(impostor: np.ndarray, low: float, high: float) -> tuple[int, np.ndarr
 
 
 def exact_eer(genuine: np.ndarray, impostor: np.ndarray) -> float:
-    """As `roc(...).eer`. Raises `FloatingPointError` if any score is NaN."""
+    """The exact EER, without sorting the impostor scores. Raises `FloatingPointError` if a score is NaN.
+
+    A sample says roughly where the ROC crosses. One pass then counts the impostor scores below that range,
+    and only the few inside it are sorted.
+    """
     ordered, sample = np.sort(genuine), np.sort(impostor[:: -(-len(impostor) // SAMPLE)])
     total, impostors = len(ordered), len(impostor)
     guess = np.arange(1, total + 1) / total + np.searchsorted(sample, ordered, "right") / len(sample) - 1
@@ -47,13 +83,9 @@ def exact_eer(genuine: np.ndarray, impostor: np.ndarray) -> float:
         if crossed[-1] and (start == 0 or not crossed[0]):
             break
     score = ordered[start + crossed.argmax()]
-    fnmr = (
-        np.array([np.searchsorted(ordered, score, "left"), np.searchsorted(ordered, score, "right")]) / total
-    )
-    rejected = under + np.array(
-        [np.searchsorted(inside, score, "left"), np.searchsorted(inside, score, "right")]
-    )
-    return eer_between((impostors - rejected) / impostors, fnmr)
+    fnmr = np.array([np.searchsorted(ordered, score, side) for side in SIDES]) / total
+    rejected = under + np.array([np.searchsorted(inside, score, side) for side in SIDES])
+    return float(eer_of_curve((impostors - rejected) / impostors, fnmr))
 
 
 def _flat_scores(name: str, given: ArrayLike) -> np.ndarray:

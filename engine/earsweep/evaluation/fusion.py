@@ -2,43 +2,25 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from earsweep.core import tuning
+from earsweep.core.batches import map_batches, split_rows
+from earsweep.core.ops import choose_op
 from earsweep.core.progress import Advance, ignore
+from earsweep.evaluation.eer import sorted_eer
 from earsweep.evaluation.logistic import RIDGE, fit_logistic
-from earsweep_kernels.sort import sort_numpy, sort_torch
 from earsweep_kernels.threads import in_threads
 
 FITTED = 200  # combinations per round of logistic fits
 TOP_ROWS = 10  # that many of the best are always logistic fits
 FOLDS = 5
 FLAT = 1e-5  # a column that spans less is rounding noise, and gets no weight
-_SCORES_AT_ONCE = {"cpu": 2**21, "cuda": 2**26}
-
-
-def sorted_eer(genuine: Tensor, impostor: Tensor) -> Tensor:  # [B, G] and [B, I], ascending -> [B]
-    """The exact EER of each row, by bisection for the genuine score at which the ROC crosses."""
-    total, impostors = genuine.shape[1], impostor.shape[1]
-    low = torch.zeros(len(genuine), 1, dtype=torch.int64, device=genuine.device)
-    high = low + total - 1
-    for _ in range(total.bit_length()):
-        middle = (low + high) // 2
-        accepted = impostors - torch.searchsorted(impostor, genuine.gather(1, middle), side="right")
-        crossed = (middle + 1) * impostors >= accepted * total
-        low, high = torch.where(crossed, low, middle + 1), torch.where(crossed, middle, high)
-    score = genuine.gather(1, high)
-    fnmr, right = (
-        torch.cat([torch.searchsorted(scores, score, side=side) for side in ("left", "right")], 1).double()
-        / scores.shape[1]
-        for scores in (genuine, impostor)
-    )
-    before, after = (1 - right - fnmr).T
-    return torch.lerp(fnmr[:, 0], fnmr[:, 1], (before / (before - after)).clamp(min=0))
 
 
 @dataclass(frozen=True)
@@ -98,34 +80,39 @@ class ScoreTable:
         )[..., 0]
         return torch.cat([weights, -(weights * middle[chosen]).sum(1, keepdim=True)], 1)
 
-    def _logistic(self, chosen: Tensor) -> Tensor:
+    def _logistic(self, chosen: Tensor) -> np.ndarray:
         scores = torch.cat([self.genuine[chosen], self.impostor[chosen]], 2)
-        return fit_logistic(scores, self.genuine.shape[1], self._fisher(chosen))
+        return fit_logistic(scores, self.genuine.shape[1], self._fisher(chosen)).cpu().numpy()
 
-    def _eer(self, chosen: Tensor, weights: Tensor) -> Tensor:
-        factors, sort = weights[:, :-1].float().contiguous(), sort_torch if chosen.is_cuda else sort_numpy
-        fused = [
-            embedding_bag(chosen, s, per_sample_weights=factors, mode="sum")
-            for s in (self.genuine, self.impostor)
-        ]
+    def _eer(self, chosen: Tensor, weights: Tensor) -> np.ndarray:
+        fuse = partial(
+            embedding_bag, chosen, per_sample_weights=weights[:, :-1].float().contiguous(), mode="sum"
+        )
+        fused = fuse(self.genuine), fuse(self.impostor)
         for scores in fused:
-            sort(scores)
+            choose_op("sort rows", chosen.device)(scores)
         return sorted_eer(*fused)
 
     def _batched(
-        self, work: Callable[..., Tensor], arrays: Sequence[np.ndarray], cost: int, advance: Advance = ignore
+        self,
+        work: Callable[..., np.ndarray],
+        arrays: Sequence[np.ndarray],
+        cost: int,
+        advance: Advance = ignore,
     ) -> np.ndarray:
-        device, trials = self.genuine.device, self.genuine.shape[1] + self.impostor.shape[1]
-        step = max(1, min(4096, _SCORES_AT_ONCE[device.type] // (trials * cost)))
+        """Run `work` on slices of the arrays. It holds `cost` values per trial and combination."""
+        device = self.genuine.device
+        trials = self.genuine.shape[1] + self.impostor.shape[1]
+        step = max(1, min(4096, tuning.FUSION_SCORES(device) // (trials * cost)))
 
-        def batch(start: int) -> np.ndarray:
-            done = work(*(torch.tensor(array[start : start + step], device=device) for array in arrays))
-            advance(len(done))
-            return done.cpu().numpy()
+        def task(rows: range) -> np.ndarray:
+            return work(*(torch.tensor(array[rows.start : rows.stop], device=device) for array in arrays))
 
-        starts = range(0, len(arrays[0]), step)
-        first = batch(0)  # alone, since it fills the cache of statistics
-        return np.concatenate([first, *(in_threads if device.type == "cpu" else map)(batch, starts[1:])])
+        def batch(rows: range) -> np.ndarray:
+            return np.concatenate(in_threads(task, split_rows(rows, step)))
+
+        size = step * tuning.FUSION_TASKS(device)
+        return np.concatenate(list(map_batches(batch, range(len(arrays[0])), size, advance)))
 
     def fisher(self, combinations: np.ndarray) -> np.ndarray:  # [C, K] -> [C, K + 1]
         chosen = torch.tensor(combinations, device=self.genuine.device)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from earsweep.evaluation.eer import eer_of_curve
+
 RESAMPLES = 1000
 LEVEL = 0.95
 MIN_PEOPLE = 4
@@ -57,7 +59,7 @@ class Bootstrap:
         with np.errstate(invalid="ignore"):
             rejected = np.pad(sums.double().view(2, count, -1).cumsum(1).numpy(), ((0, 0), (1, 0), (0, 0)))
             right, fnmr = rejected / rejected[:, -1:]
-        eer = np.array([np.interp(1, x + y, y) for x, y in zip(right.T, fnmr.T, strict=True)])
+        eer = eer_of_curve(1 - right.T, fnmr.T)
         auc = np.trapezoid(right, fnmr, axis=0)
         return BootstrapDeltas(np.where(np.isnan(auc), np.nan, eer)[1:] - eer[0], auc[1:] - auc[0])
 

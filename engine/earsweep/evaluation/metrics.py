@@ -10,6 +10,7 @@ from scipy.special import xlogy
 from torch import Tensor
 
 from earsweep.core.device import to_device, to_host
+from earsweep.evaluation.eer import eer_of_curve
 from earsweep.evaluation.roc import Roc, reduce_counts, roc_of
 from earsweep.scoring.reducers import Counts, moments, sorted_parts
 from earsweep_kernels.threads import in_threads
@@ -85,7 +86,7 @@ def measure(counts: Counts, *along: Tensor) -> tuple[Roc, Metrics, list[np.ndarr
     fmr, fnmr = 1 - corners[:, 0], corners[:, 1]
     steps, spread = np.diff(corners, axis=0), (squares - means**2).mean()
     metrics: Metrics = {
-        "eer_rocch": float(np.interp(0, fnmr - fmr, fnmr)),
+        "eer_rocch": float(eer_of_curve(fmr, fnmr)),
         "min_cllr": abs(float(xlogy(steps, steps / steps.sum(1, keepdims=True)).sum() / 2 / np.log(2))),
         "d_prime": float((means[0] - means[1]) / np.sqrt(spread)) if 0 < spread < np.inf else None,
     }

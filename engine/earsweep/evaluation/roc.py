@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from earsweep.core.device import to_device, to_host
+from earsweep.evaluation.eer import eer_of_curve
 from earsweep.scoring.reducers import Counts
 
 MAX_POINTS = 2000
@@ -57,13 +58,6 @@ def reduce_counts(counts: Counts) -> Tensor:
     return torch.stack([fact.double() for fact in facts])
 
 
-def eer_between(fmr: np.ndarray, fnmr: np.ndarray) -> float:
-    """From the two corners of the first genuine score at which the FNMR has reached the FMR."""
-    before, after = fmr - fnmr
-    share = before / (before - after) if before > 0 else 0.0  # otherwise it crossed on the level stretch
-    return float(fnmr[0] + share * (fnmr[1] - fnmr[0]))
-
-
 def roc(counts: Counts) -> Roc:
     """Raises `FloatingPointError` if any score was NaN."""
     return roc_of(counts, *to_host(counts.has_nan, reduce_counts(counts)))
@@ -80,7 +74,7 @@ def roc_of(counts: Counts, has_nan: np.ndarray, reduced: np.ndarray) -> Roc:
     distinct, kept = np.unique(scores.astype(np.float32), return_index=True)
     thresholds = np.stack([distinct, np.nextafter(distinct, np.float32(np.inf))], 1)
     return Roc(
-        eer=eer_between(fmr[0], fnmr[0]),
+        eer=float(eer_of_curve(fmr[0], fnmr[0])),
         auc=float(wins[0] / len(counts.genuine) / counts.impostors),
         fmr=np.r_[1.0, fmr[kept].ravel(), 0.0],
         fnmr=np.r_[0.0, fnmr[kept].ravel(), 1.0],

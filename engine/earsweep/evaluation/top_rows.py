@@ -10,7 +10,8 @@ from earsweep.evaluation.intervals import BootstrapDeltas, bootstrap, paired_tes
 from earsweep.evaluation.logistic import calibrated
 from earsweep.evaluation.metrics import cllr, count_scores
 from earsweep.evaluation.roc import roc
-from earsweep.store.run import Row, TrialTable
+from earsweep.store.rows import Row
+from earsweep.store.run import TrialTable
 
 MAX_GROUPS = 50
 ACROSS = "(across values)"

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from earsweep.core import tuning
 from earsweep.core.device import to_device
 from earsweep.core.errors import EarsweepError
 from earsweep.core.precision import fp32_precision
@@ -18,6 +18,7 @@ from earsweep.features.layer import Layer, LayerSource, Sink, select_layers
 from earsweep.features.network import Network
 from earsweep.features.trace import LayerLocation, Trace, arrange_weights, trace
 from earsweep.store.features import FeatureStore
+from earsweep.store.identity import ModelIdentity
 
 DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16}
 
@@ -31,16 +32,15 @@ class TracedNetwork:
         self.layers, self.largest = self.trace.layers, self.trace.largest
 
     @property
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> ModelIdentity:
         network = self.network
-        return {
-            "model": network.name,
-            "random_weights": network.random_weights,
-            "weights_fingerprint": network.fingerprint(),
-            "size": network.size,
-            "mean": network.mean,
-            "std": network.std,
-        }
+        return ModelIdentity(
+            model=network.name,
+            random_weights=network.random_weights,
+            size=network.size,
+            weights_fingerprint=network.fingerprint(),
+            details={"mean": network.mean, "std": network.std},
+        )
 
     @cached_property
     def cache_points(self) -> dict[Layer, ActivationCache]:
@@ -85,7 +85,7 @@ class NetworkSource:
         self._cache_points = cache_points
         self._network, self._pixels = network, pixels
         self._device, self._dtype = device, DTYPES[precision]
-        self._fp32_precision = "tf32" if precision == "tf32" and device.type == "cuda" else "ieee"
+        self._fp32_precision = "tf32" if precision == "tf32" and tuning.HAS_TF32(device) else "ieee"
         # Tensor cores and a CPU's convolutions both want channels-last.
         self._layout = torch.channels_last if trace.channels_last else torch.contiguous_format
         arrange_weights(network.module.to(device, self._dtype), self._layout)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
 from math import prod
 from typing import Any
 
@@ -13,17 +12,15 @@ from torch import Tensor
 
 from earsweep.core.device import to_device
 from earsweep.core.errors import EarsweepError
-from earsweep.core.ops import kernel_op, passes
+from earsweep.core.ops import choose_op
 from earsweep.features.layer import Layer, Sink
+from earsweep.store.identity import ModelIdentity
 from earsweep_kernels.cells import HOG_BINS, LBP_BINS
 from earsweep_kernels.threads import in_threads
 
 CELLS = 8  # along each side
 HOG_CLIP = 0.2
 KEYPOINT = 131  # values: 1 if it is one, x and y as shares of the side, and the descriptor
-MAX_ERROR = 1e-4  # of a kernel's sums, relative to the largest
-
-Cells = Callable[[Tensor, Tensor], Tensor]
 
 
 def cell_axis(size: int) -> Tensor:
@@ -42,40 +39,19 @@ def block_axis(size: int, block: int, overlap: int) -> Tensor:
     return torch.cat(parts)
 
 
-def kernel_error(name: str, device: torch.device) -> float:
-    """The Triton kernel against its twin, on noise with a flat part."""
-    pixels = torch.randint(256, (3, 45, 45, 3), generator=torch.Generator().manual_seed(0))
-    pixels[:, :20, :20] = 77
-    arguments = pixels.to(torch.uint8), block_axis(45, 2, 1)
-    ours = kernel_op(f"cells_triton.{name}_triton")(*(tensor.to(device) for tensor in arguments)).cpu()
-    twin = kernel_op(f"cells.{name}_torch")(*arguments)
-    return ((ours - twin).abs().max() / twin.max()).item()
-
-
-@cache
-def choose_cells(name: str, device: torch.device) -> Cells:
-    if device.type == "cpu":
-        return kernel_op(f"cells_numba.{name}_numba")
-    if passes(f"{name}_triton", "torch", partial(kernel_error, name, device), MAX_ERROR):
-        return kernel_op(f"cells_triton.{name}_triton")
-    return kernel_op(f"cells.{name}_torch")
-
-
 def _unit(histograms: Tensor) -> Tensor:
     """An empty histogram stays empty."""
     return torch.nn.functional.normalize(histograms, dim=-1)
 
 
 def lbp(pixels: Tensor) -> Tensor:  # [B, S, S, 3] uint8 -> [B, CELLS, CELLS, 59]
-    return _unit(
-        choose_cells("lbp", pixels.device)(pixels, to_device(cell_axis(pixels.shape[1]), pixels.device))
-    )
+    axis = to_device(cell_axis(pixels.shape[1]), pixels.device)
+    return _unit(choose_op("lbp", pixels.device)(pixels, axis))
 
 
 def hog(pixels: Tensor, block: int, overlap: int) -> Tensor:  # -> [B, blocks, blocks, block * block * 9]
-    cells = choose_cells("hog", pixels.device)(
-        pixels, to_device(block_axis(pixels.shape[1], block, overlap), pixels.device)
-    )
+    axis = to_device(block_axis(pixels.shape[1], block, overlap), pixels.device)
+    cells = choose_op("hog", pixels.device)(pixels, axis)
     blocks = cells.unflatten(2, (-1, block)).unflatten(1, (-1, block)).transpose(2, 3).flatten(3)
     return _unit(_unit(blocks).clamp_(max=HOG_CLIP))
 
@@ -133,8 +109,8 @@ class Handcrafted:
         return max(self.size**2, prod(self.layers[0].shape))
 
     @property
-    def identity(self) -> dict[str, Any]:
-        return {"model": self.name, "random_weights": False, "size": self.size, **self._options}
+    def identity(self) -> ModelIdentity:
+        return ModelIdentity(model=self.name, random_weights=False, size=self.size, details=self._options)
 
     def source(self, pixels: Tensor, device: torch.device, precision: str) -> "_Source":
         describe: Any = {"lbp": lbp, "hog": hog, "sift": sift}[self.name]

@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from math import prod
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from earsweep.core.errors import EarsweepError, suggest
+from earsweep.store.identity import ModelIdentity
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Model(Protocol):
         """Values per image in the largest tensor of a pass."""
 
     @property
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> ModelIdentity:
         """All that its layers depend on, beside the pixels."""
 
     def source(self, pixels: Tensor, device: torch.device, precision: str) -> LayerSource: ...

@@ -13,9 +13,10 @@ from nvidia.dali import Pipeline, backend, fn, types
 from PIL import Image
 from torch import Tensor
 
-from earsweep.core.device import is_out_of_memory, release_cached_memory, synchronize, to_device
+from earsweep.core import tuning
+from earsweep.core.device import is_gpu, is_out_of_memory, release_cached_memory, synchronize, to_device
 from earsweep.core.limits import size_error
-from earsweep.imaging.decoder import BATCH, WHOLE, Box, Decoded, PillowDecoder
+from earsweep.imaging.decoder import WHOLE, Box, Decoded, PillowDecoder
 from earsweep.imaging.image import read_image, size_when_upright, upright_size
 
 MAX_PIXELS = 4_000_000  # a whole batch is held at full size, so larger images go one by one to Pillow
@@ -91,9 +92,9 @@ class DaliPipeline:
         self.run([request])
 
     def _build(self) -> Pipeline:
-        on_gpu = self._device.type == "cuda"
+        on_gpu = is_gpu(self._device)
         pipeline = Pipeline(
-            batch_size=BATCH,
+            batch_size=tuning.DECODE_BATCH,
             num_threads=torch.get_num_threads(),
             device_id=self._device.index if on_gpu else None,  # with None, DALI needs no driver
             prefetch_queue_depth=1,

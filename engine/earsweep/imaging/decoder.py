@@ -13,8 +13,6 @@ from torch import Tensor
 
 from earsweep.imaging.image import UnusableImage, read_image
 
-BATCH = 256
-
 # Left, top, right and bottom, as fractions of the upright image. Beyond the image, its border repeats.
 Box = tuple[float, float, float, float]
 WHOLE: Box = (0.0, 0.0, 1.0, 1.0)
@@ -29,7 +27,7 @@ class Decoded:
 
 
 class Decoder(Protocol):
-    """Turns up to `BATCH` files into upright RGB squares: cropped, resized, then mirrored."""
+    """Turns up to `tuning.DECODE_BATCH` files into upright RGB squares: cropped, resized, then mirrored."""
 
     name: str
     size: int

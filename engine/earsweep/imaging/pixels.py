@@ -1,22 +1,25 @@
 """Choose a decoder, and decode a whole set once."""
 
 import logging
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from earsweep.core import tuning
+from earsweep.core.batches import map_batches
 from earsweep.core.device import free_memory, to_device
 from earsweep.core.driver import dali_extra
 from earsweep.core.errors import EarsweepError, first_line, missing_extra
 from earsweep.core.memory import format_bytes
 from earsweep.core.progress import Progress
 from earsweep.data.samples import Samples, evenly_spaced
-from earsweep.imaging.decoder import BATCH, Box, Decoded, Decoder, PillowDecoder, map_usable
+from earsweep.imaging.decoder import Box, Decoded, Decoder, PillowDecoder, map_usable
 from earsweep.imaging.image import read_image
 from earsweep.store.fingerprint import fingerprint
 
@@ -25,6 +28,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 MAX_DISAGREEMENT = 1.0  # grey levels, on average over an image
 
 
@@ -32,6 +37,28 @@ class ImageFacts(NamedTuple):
     digest: str  # of the pixels
     width: int
     height: int
+
+
+class Example(NamedTuple):
+    """The stages of one image's alignment, for a contact sheet."""
+
+    image: np.ndarray
+    region: np.ndarray
+    fan: np.ndarray | None
+    result: np.ndarray
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """The decoded, and perhaps aligned, images of the usable samples."""
+
+    samples: Samples
+    values: Tensor  # [N, S, S, 3] uint8, row for row
+    decoder: str
+    mirrored: list[str]  # paths
+    fallbacks: list[tuple[str, str]] = field(default_factory=list)  # path, reason
+    fans: np.ndarray | None = None  # [N, 17, 2], in the mirrored 112 x 112 frame
+    examples: list[Example] = field(default_factory=list)
 
 
 class NothingUsable(EarsweepError):
@@ -70,7 +97,7 @@ def choose_decoder(name: str, size: int, device: torch.device, files: Sequence[P
     """`auto` is DALI on a GPU, if it agrees with Pillow on a spread of the files, and Pillow otherwise."""
     if name == "dali":
         return dali_decoder(size, device)
-    if name == "auto" and device.type == "cuda":
+    if name == "auto" and tuning.DEFAULT_DECODER(device) == "dali":
         try:
             decoder = dali_decoder(size, device)
             gap = disagreement(decoder, [files[row] for row in evenly_spaced(len(files), 32)])
@@ -121,65 +148,75 @@ class Reader:
         size: int,
         mirrored: Container[str] = (),
         boxes: Mapping[str, Box] | None = None,
-    ) -> tuple[Samples, Tensor, str]:
-        """The usable samples, their pixels as [N, S, S, 3] uint8, and the decoder's name."""
+    ) -> Pixels:
+        """Decode all samples into one tensor. `boxes` has the crop of each path."""
         decoder, count = self._decoder(samples, size), len(samples)
         pixels = torch.empty(
             count, size, size, 3, dtype=torch.uint8, device=pixel_device(count, size, self.device)
         )
         unusable: dict[int, str] = {}
-        filled = 0
-        for rows in self._batches(samples, range(count), BATCH, unusable, "Decoding"):
+
+        def decode_batch(rows: range) -> Tensor:
             mirror = [samples.paths[row] in mirrored for row in rows]
             crops = [boxes[samples.paths[row]] for row in rows] if boxes else []
             batch = decoder.decode([samples.files[row] for row in rows], mirror, crops)
-            _, usable = _sorted_out(rows, batch, unusable)
-            pixels[filled : filled + len(usable)] = to_device(usable, pixels.device)
-            filled += len(usable)
-        return require_usable(samples, unusable, self.strict), pixels[:filled], decoder.name
+            return to_device(_drop_unusable(rows, batch, unusable)[1], pixels.device)
 
-    def stream(
+        filled = 0
+        for usable in self._batches(decode_batch, samples, unusable, "Decoding"):
+            pixels[filled : filled + len(usable)] = usable
+            filled += len(usable)
+        samples = require_usable(samples, unusable, self.strict)
+        return Pixels(
+            samples, pixels[:filled], decoder.name, [path for path in samples.paths if path in mirrored]
+        )
+
+    def map(
         self,
+        work: Callable[[Tensor], Iterable[T]],
         samples: Samples,
         size: int,
         unusable: dict[int, str],
         description: str,
-        rows: Sequence[int] | None = None,
         batch: int = 64,
-    ) -> Iterator[tuple[list[int], Tensor]]:
-        """The usable rows of each batch with their pixels, keeping nothing. The others go to `unusable`."""
+    ) -> Iterator[tuple[int, T]]:
+        """Yield each usable row with its part of `work(pixels)`, keeping no pixels. Fill in `unusable`."""
         decoder = self._decoder(samples, size)
-        for part in self._batches(
-            samples, range(len(samples)) if rows is None else rows, batch, unusable, description
-        ):
-            decoded = decoder.decode([samples.files[row] for row in part], [False] * len(part))
-            usable, pixels = _sorted_out(part, decoded, unusable)
-            if usable:
-                yield usable, pixels
+
+        def run(rows: range) -> list[tuple[int, T]]:
+            decoded = decoder.decode([samples.files[row] for row in rows], [False] * len(rows))
+            usable, pixels = _drop_unusable(rows, decoded, unusable)
+            return list(zip(usable, work(pixels), strict=True)) if usable else []
+
+        return chain.from_iterable(self._batches(run, samples, unusable, description, batch))
 
     def survey(self, samples: Samples, unusable: dict[int, str]) -> dict[int, ImageFacts]:
-        """Decode every file, and keep nothing but these facts. The unusable rows go to `unusable`."""
+        """Decode every file, and keep only its digest and size. Fill in `unusable`."""
 
         def look(row: int) -> ImageFacts:
             image = read_image(samples.files[row])
             return ImageFacts(fingerprint([np.asarray(image)]), *image.size)
 
-        batches = self._batches(samples, range(len(samples)), BATCH, unusable, "Decoding")
-        return {row: found for rows in batches for row, found in map_usable(look, rows, unusable).items()}
+        batches = self._batches(lambda rows: map_usable(look, rows, unusable), samples, unusable, "Decoding")
+        return {row: facts for batch in batches for row, facts in batch.items()}
 
     def _batches(
-        self, samples: Samples, rows: Sequence[int], batch: int, unusable: dict[int, str], description: str
-    ) -> Iterator[Sequence[int]]:
-        """With `strict`, stops once the caller has put anything in `unusable`."""
-        with self.progress.task(description, len(rows)) as advance:
-            for start in range(0, len(rows), batch):
-                yield rows[start : start + batch]
+        self,
+        work: Callable[[range], T],
+        samples: Samples,
+        unusable: dict[int, str],
+        description: str,
+        size: int = 0,
+    ) -> Iterator[T]:
+        """`map_batches` with a progress bar. With `strict`, it stops once anything is in `unusable`."""
+        with self.progress.task(description, len(samples)) as advance:
+            for result in map_batches(work, range(len(samples)), size or tuning.DECODE_BATCH, advance):
+                yield result
                 if self.strict:
                     _refuse_any(samples, unusable)
-                advance(len(rows[start : start + batch]))
 
 
-def _sorted_out(rows: Sequence[int], batch: Decoded, unusable: dict[int, str]) -> tuple[list[int], Tensor]:
+def _drop_unusable(rows: range, batch: Decoded, unusable: dict[int, str]) -> tuple[list[int], Tensor]:
     unusable |= {rows[index]: reason for index, reason in batch.unusable.items()}
     good = [index for index in range(len(rows)) if index not in batch.unusable]
     return [rows[index] for index in good], batch.pixels[good] if batch.unusable else batch.pixels

@@ -1,1 +1,1 @@
-"""One file per command, and what the commands share."""
+"""One file per command, and the result classes in `results`."""

@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from earsweep.core import tuning
+from earsweep.core.batches import activation_bytes, batch_size, map_batches
 from earsweep.core.device import default_budget, hardware, peak_memory, use_device
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
@@ -17,24 +19,21 @@ from earsweep.data.protocols import AllPairs
 from earsweep.data.reading import read_samples
 from earsweep.data.samples import evenly_spaced
 from earsweep.data.synthetic import write_ears
-from earsweep.data.trials import trial_list
 from earsweep.features.capture import NetworkSource, one_pass
 from earsweep.features.layer import Layer, Sink, select_layers
 from earsweep.features.trace import trace
 from earsweep.imaging.pixels import Reader
-from earsweep.jobs.extract import STORED, write_scratch
 from earsweep.jobs.results import Benchmark
+from earsweep.pipeline.extraction import STORED, write_scratch
 from earsweep.pipeline.inputs import chosen_network
 from earsweep.scoring.backend import Backend, choose_backend
 from earsweep.scoring.cosine import Cosine
 from earsweep.settings.sweeping import BenchSettings
-from earsweep.sweeping.cost import Rates, packing_sink
+from earsweep.sweeping.cost import packing_sink
 from earsweep.sweeping.executor import Executor
-from earsweep.sweeping.plan import LIVE_TENSORS, batch_size, plan_passes
+from earsweep.sweeping.plan import plan_passes
 from earsweep.sweeping.steps import Item
 
-# Images to decode and run; templates to score and their values; the side of the dense product.
-SCALE = {"cpu": (256, 4096, 8192, 3072), "cuda": (2048, 28412, 200704, 8192)}
 PER_SUBJECT = 173  # EarVN1.0's mean
 MAX_WRITTEN = 10**9  # bytes
 
@@ -42,7 +41,7 @@ MAX_WRITTEN = 10**9  # bytes
 def bench(settings: BenchSettings, progress: Progress) -> Benchmark:
     with use_device(settings.device) as device, tempfile.TemporaryDirectory() as scratch:
         backend, budget = choose_backend(device), settings.memory or default_budget(device)
-        pictures, images, values, side = SCALE[device.type]
+        pictures, images, values, side, repeats = tuning.BENCH_SCALE(device)
         images, values = settings.images or images, settings.values or values
         side = settings.dense or side
         if images < 4:
@@ -54,7 +53,7 @@ def bench(settings: BenchSettings, progress: Progress) -> Benchmark:
             seconds = _scoring_seconds(images, values, budget, backend)
             advance(1)
             a, b = torch.randn(2, side, side, device=device).to(backend.dtype)
-            dense = 2 * side**3 / best_seconds(lambda: a @ b.T, device, 10 if device.type == "cuda" else 3)
+            dense = 2 * side**3 / best_seconds(lambda: a @ b.T, device, repeats)
             advance(1)
         pairs, scoring = images * (images - 1) // 2, seconds["product"] + seconds["tally"]
         return Benchmark(
@@ -82,14 +81,14 @@ def _image_rates(
     traced = trace(network)
     layers = select_layers(traced.layers, settings.layers, network.name)
     reader = Reader(settings.decoder, device, False, Progress())
-    samples, pixels, decoder = reader.decode(samples, network.size)
-    source, count = NetworkSource(network, traced, pixels, device, precision), len(samples)
-    batch = batch_size(LIVE_TENSORS * traced.largest * 4, budget / 8, device.type)
+    pixels = reader.decode(samples, network.size)
+    samples, count = pixels.samples, len(pixels.samples)
+    source = NetworkSource(network, traced, pixels.values, device, precision)
+    batch = batch_size(activation_bytes(traced.largest), budget / 8, device)
 
     def feed(chosen: Sequence[Layer], sink: Sink) -> None:
         with one_pass(source):
-            for start in range(0, count, batch):
-                source.feed(chosen, np.arange(start, min(start + batch, count)), start, sink)
+            list(map_batches(lambda rows: source.feed(chosen, rows, rows[0], sink), np.arange(count), batch))
 
     written = min(count, max(2, MAX_WRITTEN // (4 * sum(layer.values for layer in layers))))
     stages = {
@@ -100,7 +99,7 @@ def _image_rates(
     }
     rates = {name: done / best_seconds(work, device) for name, (done, work) in stages.items()}
     used = {"model": network.name, "size": network.size, "layers": len(layers), "precision": precision}
-    return rates, used | {"decoder": decoder}
+    return rates, used | {"decoder": pixels.decoder}
 
 
 class _Noise:
@@ -118,9 +117,9 @@ def _scoring_seconds(images: int, values: int, budget: int, backend: Backend) ->
     layer = Layer("noise", "Noise", (values,), 0, learnables=0, tensor=0, depth=1, listed=True, operations=0)
     protocol = AllPairs(np.arange(images) // min(PER_SUBJECT, images // 2))
     plan = plan_passes([Item(layer, Cosine.of(layer, "whole"))], protocol, values, budget, backend)
-    trials, rates, runs = trial_list(protocol), Rates.rough(backend, protocol, False), []
+    runs = []
     for _ in range(2):
         watch = Stopwatch(backend.device)
-        list(Executor(plan, protocol, trials, _Noise(backend.device), backend, watch, rates))
+        list(Executor(plan, _Noise(backend.device), watch))
         runs.append(watch.seconds())
     return min(runs, key=lambda seconds: seconds["product"] + seconds["tally"])

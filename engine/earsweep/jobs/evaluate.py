@@ -16,11 +16,12 @@ from earsweep.evaluation.intervals import bootstrap, with_intervals
 from earsweep.evaluation.metrics import Metrics, all_metrics, cllr
 from earsweep.evaluation.roc import Roc
 from earsweep.jobs.results import Evaluation
-from earsweep.pipeline.templates import labelled_samples, score_templates
+from earsweep.pipeline.templates import labelled_samples
 from earsweep.settings.evaluation import EvaluateSettings
 from earsweep.store.fingerprint import fingerprint
 from earsweep.store.summaries import EvaluationFolder
 from earsweep.store.templates import is_template_file, read_templates
+from earsweep.sweeping.runner import score_templates
 
 
 def _read(settings: EvaluateSettings) -> Scores:

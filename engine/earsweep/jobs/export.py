@@ -1,12 +1,11 @@
 """`export`: an encoder or a checkpoint as ONNX."""
 
 import logging
-from typing import Any
+from pathlib import Path
 
 from earsweep.alignment.orient import Orienter
-from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
-from earsweep.encoder.folder import EncoderFolder
+from earsweep.encoder.folder import Encoder, EncoderFolder
 from earsweep.encoder.graph import Branch, EncoderGraph
 from earsweep.encoder.heads import CosineHead
 from earsweep.encoder.onnx_export import to_onnx
@@ -20,33 +19,31 @@ from earsweep.store.atomic import atomic_write, require_absent
 log = logging.getLogger(__name__)
 
 
-def _checkpoint_graph(settings: ExportSettings) -> tuple[EncoderGraph, Preprocessing, dict[str, Any]]:
-    network = checkpoint_network(read_checkpoint(settings.encoder), settings.encoder)
+def _checkpoint_encoder(path: Path) -> Encoder:
+    """An encoder whose template is the checkpoint's embedding at unit length."""
+    network = checkpoint_network(read_checkpoint(path), path)
     model, made = TracedNetwork(network), network.preprocessing or Preprocessing()
     whole = {"kind": "normed", "norm": "whole", "share": 1.0, "centred": False}
-    head = CosineHead(model.layer("embedding"), whole, {})
+    graph = EncoderGraph([Branch(model, [CosineHead(model.layer("embedding"), whole, {})])]).eval()
     orienter = (
         Orienter.pretrained(False, made.axis) if (made.align, made.orient) == ("resize", "auto") else None
     )
-    return EncoderGraph([Branch(model, [head])], orienter).eval(), made, {"encoder": network.fingerprint()}
+    return Encoder(graph, made, orienter, {"fingerprint": network.fingerprint()})
 
 
 def export(settings: ExportSettings, progress: Progress) -> ExportResult:
-    if settings.out.suffix.lower() != ".onnx":
-        raise EarsweepError(f"--out {settings.out}: expected a name that ends in .onnx.")
-    require_absent(settings.out, settings.overwrite)
-    if settings.encoder.is_file():
-        graph, made, facts = _checkpoint_graph(settings)
-    else:
-        encoder = EncoderFolder(settings.encoder).load(settings.model)
-        graph, made, record = encoder.graph, encoder.preprocessing, encoder.record
-        facts = {"encoder": record["fingerprint"], "thresholds": record["thresholds"]}
+    require_absent(settings.out, settings.overwrite, ".onnx")
+    path = settings.encoder
+    encoder = _checkpoint_encoder(path) if path.is_file() else EncoderFolder(path).load(settings.model)
+    made, record = encoder.preprocessing, encoder.record
     if made.align != "resize" or made.orient == "labels":
         log.warning(
             "The graph takes pixels as `warp --align %s --orient %s` makes them.", made.align, made.orient
         )
-    data, cosine = to_onnx(graph, facts | {"preprocessing": made.named})
-    settings.out.parent.mkdir(parents=True, exist_ok=True)
+    thresholds = {"thresholds": record["thresholds"]} if "thresholds" in record else {}
+    data, cosine = to_onnx(
+        encoder, {"encoder": record["fingerprint"], **thresholds, "preprocessing": made.named}
+    )
     with atomic_write(settings.out) as file:
         file.write(data)
-    return ExportResult(settings.out, graph.sizes, len(data), cosine)
+    return ExportResult(settings.out, encoder.graph.sizes, len(data), cosine)

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from earsweep.alignment.sheets import subject_sheet
-from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.data.protocols import read_protocol
+from earsweep.data.reading import read_data
 from earsweep.data.samples import Samples, evenly_spaced
 from earsweep.imaging.pixels import Reader
 from earsweep.jobs.results import Inspection
@@ -29,23 +29,20 @@ def _sheet_rows(samples: Samples, reader: Reader) -> dict[str, np.ndarray]:
     for subject in evenly_spaced(samples.subjects.max() + 1, SHEET_SUBJECTS):
         own = np.flatnonzero(samples.subjects == subject)
         some = samples.take(own[evenly_spaced(len(own), SHEET_IMAGES)].tolist())
-        rows[some.columns["subject"][0]] = reader.decode(some, SHEET_SIZE)[1].numpy()
+        rows[some.columns["subject"][0]] = reader.decode(some, SHEET_SIZE).values.numpy()
     return rows
 
 
 def inspect(settings: InspectSettings, progress: Progress) -> Inspection:
     if sheet := settings.sheet:
-        if sheet.suffix.lower() not in (".jpg", ".jpeg", ".png"):
-            raise EarsweepError(f"--sheet {sheet}: expected a name that ends in .jpg or .png.")
-        require_absent(sheet, settings.overwrite)
-    listed, unusable, cpu = settings.samples(), dict[int, str](), torch.device("cpu")
+        require_absent(sheet, settings.overwrite, ".jpg", ".png", ".jpeg")
+    listed, unusable, cpu = read_data(settings), dict[int, str](), torch.device("cpu")
     found = Reader("pillow", cpu, settings.strict, progress).survey(listed, unusable)
     samples, alike = listed.without(unusable), defaultdict(list)
     for row, image in found.items():
         alike[image.digest].append(row)
     groups = [rows for rows in alike.values() if len(rows) > 1]
     if sheet and len(samples):
-        sheet.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(sheet) as file:
             picture = subject_sheet(_sheet_rows(samples, Reader("pillow", cpu, False, Progress())))
             picture.save(file, "PNG" if sheet.suffix.lower() == ".png" else "JPEG", quality=90)

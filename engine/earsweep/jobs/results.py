@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from earsweep.data.samples import Skipped
-from earsweep.store.run import Row
+from earsweep.store.rows import Fusion as Fusion
+from earsweep.store.rows import Row as Row
+from earsweep.store.rows import Skipped as Skipped
 
 
 @dataclass(frozen=True)
@@ -141,18 +142,6 @@ class Evaluation:
     auc_high: float | None
     genuine: int
     impostor: int
-
-
-@dataclass(frozen=True)
-class Fusion:
-    """A line of `fusion.csv`."""
-
-    layers: str
-    learnables: int
-    eer_in_sample: float
-    eer: float | None  # with weights fitted on other people
-    exact: bool
-    fit: str  # logistic or fisher
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from earsweep.core.progress import Progress
 from earsweep.data.protocols import ListedPairs, Protocol, numbered_pairs
 from earsweep.settings.evaluation import ScoresSettings
 from earsweep.store.atomic import require_absent
-from earsweep.store.run import Row, RunFolder, best_rows
+from earsweep.store.rows import Row, best_rows
+from earsweep.store.run import RunFolder
 from earsweep.store.score_files import write_bob_csv, write_matrix
 from earsweep.sweeping.rescore import all_scores, reopen
 
@@ -29,9 +30,7 @@ def find_row(rows: list[Row], name: str | None, owner: Path) -> int:
 
 def scores(settings: ScoresSettings, progress: Progress) -> Path:
     out, run = settings.out, RunFolder(settings.run)
-    if out.suffix.lower() not in (".csv", ".zarr"):
-        raise EarsweepError(f"--out {out}: expected a name that ends in .csv or .zarr.")
-    require_absent(out, settings.overwrite)
+    require_absent(out, settings.overwrite, ".csv", ".zarr")
     saved = run.all_rows()
     rows = [row for row, _ in saved]
     number, trials = find_row(rows, settings.row, run.path), run.trials()
@@ -43,8 +42,10 @@ def scores(settings: ScoresSettings, progress: Progress) -> Path:
         values = saved[number][1].trial_scores
     else:
         with use_device(settings.device) as device:
-            job = reopen(run, {name: getattr(settings, name) for name in ("data", "model", "memory")}, device)
-            protocol, arrays = all_scores(run, job, [number], out.parent, progress)
+            spec = reopen(
+                run, {name: getattr(settings, name) for name in ("data", "model", "memory")}, device
+            )
+            protocol, arrays = all_scores(run, spec, [number], out.parent, progress)
         values = arrays[number]
 
     batches = ((pairs, values[numbers]) for numbers, pairs in numbered_pairs(protocol, _PAIRS_AT_ONCE))

@@ -9,27 +9,20 @@ from typing import Any
 
 import torch
 
-from earsweep.alignment.base import Pixels
-from earsweep.core.device import use_device
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
-from earsweep.data.protocols import AllPairs, require_both_classes
-from earsweep.data.reading import read_samples
-from earsweep.features.models import load_network
+from earsweep.data.reading import read_data, read_samples
 from earsweep.features.network import Network
 from earsweep.imaging.pixels import Reader
-from earsweep.jobs.results import Training
-from earsweep.jobs.train import TrainingData, follow, repeats, train_one
-from earsweep.pipeline.preprocess import Preprocessor
-from earsweep.pipeline.templates import score_templates
 from earsweep.reporting.training_page import write_table_report
 from earsweep.settings.shared import AlignSettings
 from earsweep.settings.training import TableSettings, TrainSettings
 from earsweep.store.fingerprint import fingerprint
-from earsweep.store.training import TableFolder, TrainingFolder
+from earsweep.store.training import TableFolder
 from earsweep.training.architectures import initial_network
-from earsweep.training.group import local_device, process_group
-from earsweep.training.loop import embeddings
+from earsweep.training.data import TrainingData
+from earsweep.training.runner import follow, repeats, train_one, training_device
+from earsweep.training.testing import HeldOutSet
 
 log = logging.getLogger(__name__)
 
@@ -44,40 +37,9 @@ def _for_row(settings: TrainSettings, row: str) -> TrainSettings:
     )
 
 
-class _TestSet:
-    """One test set under one preprocessing. Its pixels are made when they are first needed."""
-
-    def __init__(self, settings: TrainSettings, device: torch.device, home: Path, progress: Progress) -> None:
-        self._settings, self._device, self._home, self._progress = settings, device, home, progress
-        self._samples, self._pixels = read_samples(settings.data), dict[int, Pixels]()
-        require_both_classes(AllPairs(self._samples.subjects), "all-pairs", self._samples)
-        self._key = fingerprint(
-            [self._samples.fingerprint, Preprocessor(settings, self._samples, device, home).identity]
-        )
-
-    def metrics(self, training: Training) -> dict[str, float]:
-        """Kept in the training's record, so that a resumed table does not score again."""
-        folder = TrainingFolder(training.model.parent)
-        tested = folder.record().get("tests", {})
-        if self._key not in tested:
-            network = load_network(str(training.model), None, False)
-            if network.size not in self._pixels:
-                preprocessor = Preprocessor(
-                    self._settings, self._samples, self._device, self._home, network.preprocessing
-                )
-                self._pixels[network.size] = preprocessor.pixels(network.size, self._progress)
-            pixels = self._pixels[network.size]
-            templates = embeddings(network, pixels.values, self._device)
-            curve = score_templates(templates, AllPairs(pixels.samples.subjects), self._device).roc
-            tested[self._key] = {"auc": curve.auc, "eer": curve.eer, "images": len(templates)}
-            with folder.locked():
-                folder.update(tests=tested)
-        return tested[self._key]
-
-
 def _shared_images(settings: TableSettings, names: list[str], progress: Progress) -> Iterator[str]:
     reader = Reader("pillow", torch.device("cpu"), False, progress)
-    trained = set(reader.survey(settings.samples(), {}).values())
+    trained = set(reader.survey(read_data(settings), {}).values())
     for name, test in zip(names, settings.tests, strict=True):
         samples = read_samples(test)
         if shared := [row for row, image in reader.survey(samples, {}).items() if image in trained]:
@@ -99,11 +61,7 @@ def _test_names(settings: TableSettings) -> list[str]:
 
 
 def table(settings: TableSettings, progress: Progress) -> Path | None:
-    with (
-        use_device(local_device(settings.device)) as device,
-        process_group(device) as group,
-        torch.random.fork_rng([]),
-    ):
+    with training_device(settings.device) as (device, group):
         if group.rank:
             follow(device, group)
             return None
@@ -114,7 +72,7 @@ def table(settings: TableSettings, progress: Progress) -> Path | None:
         )
         masks = folder.path / ".masks"
 
-        def test_sets(row: str) -> Iterator[_TestSet]:
+        def test_sets(row: str) -> Iterator[HeldOutSet]:
             for number, test in enumerate(settings.tests):
                 maps = (
                     each[number] if each else None for each in (settings.test_masks, settings.test_landmarks)
@@ -122,7 +80,7 @@ def table(settings: TableSettings, progress: Progress) -> Path | None:
                 own = replace(
                     base, data=test, overwrite=False, masks=next(maps), landmarks=next(maps) or model
                 )
-                yield _TestSet(
+                yield HeldOutSet(
                     _for_row(own, row), device, masks / fingerprint([test.resolve().as_posix()]), progress
                 )
 
@@ -150,17 +108,10 @@ def table(settings: TableSettings, progress: Progress) -> Path | None:
                     for each in repeats(replace(_for_row(base, row), arch=arch, out=out)):
                         log.info("Training %s on %s, seed %d.", arch, row, each.seed)
                         training = train_one(each, data, device, group, progress)
-                        cells += [
-                            {
-                                "model": arch,
-                                "row": row,
-                                "seed": each.seed,
-                                "test": name,
-                                **test.metrics(training),
-                            }
-                            for name, test in zip(names, tests, strict=True)
-                        ]
-            trained = TrainingFolder(out).record()["images"]
+                        cell = {"model": arch, "row": row, "seed": each.seed}
+                        for name, test in zip(names, tests, strict=True):
+                            cells.append({**cell, "test": name, **test.metrics(training)})
+            trained = training.record()["images"]
             folder.update(
                 settings=settings.plain(), cells=cells, notices=notices, images=trained, complete=True
             )

@@ -2,18 +2,19 @@
 
 import numpy as np
 
-from earsweep.alignment.base import EXAMPLES
+from earsweep.alignment.masking import EXAMPLES
 from earsweep.alignment.sheets import plain_sheet, warp_sheet
 from earsweep.core.device import use_device
 from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch
 from earsweep.core.version import versions
+from earsweep.data.reading import read_data
 from earsweep.data.samples import evenly_spaced
 from earsweep.data.sidecars import relative_names
 from earsweep.jobs.results import PictureResult
 from earsweep.pipeline.preprocess import MASK_FOLDER, Preprocessor
 from earsweep.settings.sweeping import WarpSettings
-from earsweep.store.atomic import atomic_write
+from earsweep.store.atomic import write_arrays
 from earsweep.store.pictures import PictureFolder
 from earsweep_kernels.fan import CANVAS
 
@@ -21,15 +22,11 @@ from earsweep_kernels.fan import CANVAS
 def warp(settings: WarpSettings, progress: Progress) -> PictureResult:
     with use_device(settings.device) as device:
         watch, folder = Stopwatch(device), PictureFolder(settings.out)
-        samples = settings.samples(labelled=False)
+        samples = read_data(settings, labelled=False)
         names = dict(zip(samples.paths, relative_names(samples, ".png"), strict=True))
         preprocessor = Preprocessor(settings, samples, device, settings.out / MASK_FOLDER)
-        identity = {
-            "pictures": "canvases",
-            "decoder": settings.decoder,
-            "images_fingerprint": samples.fingerprint,
-        }
-        identity |= preprocessor.identity
+        identity = {"pictures": "canvases", "decoder": settings.decoder, **preprocessor.identity.to_json()}
+        identity["images_fingerprint"] = samples.fingerprint
         folder.require_free(list(names.values()))
         earlier = folder.earlier(identity, settings.overwrite)
         with watch.stage("align"):
@@ -46,8 +43,7 @@ def warp(settings: WarpSettings, progress: Progress) -> PictureResult:
                         folder.save(names[path], canvas, {})
                     advance(1)
             if pixels.fans is not None:
-                with atomic_write(folder.path / "fans.npz") as file:
-                    np.savez(file, path=np.array(paths), fan=pixels.fans)
+                write_arrays(folder.path / "fans.npz", path=np.array(paths), fan=pixels.fans)
             folder.save_list("skipped", pixels.samples.skipped)
             folder.save_list("fallbacks", pixels.fallbacks)
             some = [canvases[row] for row in evenly_spaced(len(paths), EXAMPLES)]

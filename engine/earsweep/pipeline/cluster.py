@@ -14,7 +14,7 @@ from unittest.mock import patch
 import torch
 from threadpoolctl import threadpool_limits
 
-from earsweep.core.device import release_cached_memory, use_device
+from earsweep.core.device import count_gpus, release_cached_memory, use_device
 from earsweep.core.errors import EarsweepError, explained_os_errors, first_line, missing_extra
 from earsweep.core.memory import keep_freed_memory
 from earsweep.settings.shared import ClusterSettings
@@ -27,12 +27,12 @@ Setup = Callable[[Any, torch.device], Any]
 
 LOOPBACK = "127.0.0.1"
 
-_ready: dict[str, Any] = {}  # in a worker: the job that it has set up, by the order's name
+_ready: dict[str, Any] = {}  # in a worker: the job that it has set up, by the job's name
 _busy = threading.Lock()  # a worker with several threads still does one part at a time
 
 
 @dataclass(frozen=True)
-class _Order:
+class _Job:
     name: str
     settings: Any
     setup: Setup
@@ -40,40 +40,35 @@ class _Order:
     threads: int | None  # of a local worker
 
 
-def _do(order: _Order, work: Callable[[Any, Any], Any], part: Any) -> Any:
+def _run_part(job: _Job, work: Callable[[Any, Any], Any], part: Any) -> Any:
     from distributed import get_worker
 
-    name = order.settings.device
-    if order.threads and _takes_any_gpu(name):
-        name = f"cuda:{int(str(get_worker().name)) % torch.cuda.device_count()}"
+    name = job.settings.device
+    if job.threads and (gpus := count_gpus(name)):  # local workers take the GPUs in turn
+        name = f"cuda:{int(str(get_worker().name)) % gpus}"
     with _busy, explained_os_errors(), use_device(name) as device:
-        if order.name not in _ready:
+        if job.name not in _ready:
             _ready.clear()
-            os.chdir(order.directory)
-            if order.threads:
-                torch.set_num_threads(order.threads)
-                threadpool_limits(order.threads)
+            os.chdir(job.directory)
+            if job.threads:
+                torch.set_num_threads(job.threads)
+                threadpool_limits(job.threads)
                 keep_freed_memory()
-            _ready[order.name] = order.setup(order.settings, device)
-        return work(_ready[order.name], part)
+            _ready[job.name] = job.setup(job.settings, device)
+        return work(_ready[job.name], part)
 
 
 def _forget(name: str) -> None:
     _ready.pop(name, None)
 
 
-def _takes_any_gpu(device: str) -> bool:
-    """Local workers then take the GPUs in turn. With `cuda:N`, they all share that one."""
-    return device in ("auto", "cuda") and torch.cuda.is_available()
-
-
 class Workers:
     def __init__(self, client: Any, count: int, local: bool, device: str) -> None:
         self._client, self.count = client, count
         self._threads = max(1, torch.get_num_threads() // count) if local else None
-        self._per_device = -(-count // torch.cuda.device_count()) if _takes_any_gpu(device) else count
+        self._per_device = -(-count // (count_gpus(device) or 1))
 
-    def share(self, budget: int, pixels: int) -> int | None:
+    def memory_per_worker(self, budget: int, pixels: int) -> int | None:
         """A worker's part of this machine's default budget. Elsewhere, each worker finds its own.
 
         The budget leaves room for this process's `pixels`, and each worker decodes as many bytes again.
@@ -92,10 +87,10 @@ class Workers:
         from distributed import KilledWorker, as_completed
 
         alone = replace(settings, workers=None, scheduler=None)
-        order = _Order(uuid.uuid4().hex, alone, setup, Path.cwd(), self._threads)
+        job = _Job(uuid.uuid4().hex, alone, setup, Path.cwd(), self._threads)
         futures = {
             self._client.submit(
-                _do, order, work, part, key=f"earsweep-{order.name}-{number}", priority=-number
+                _run_part, job, work, part, key=f"earsweep-{job.name}-{number}", priority=-number
             ): part
             for number, part in enumerate(parts)
         }
@@ -111,7 +106,7 @@ class Workers:
             ) from error
         finally:
             self._client.cancel(list(futures))
-        self._client.run(_forget, order.name, on_error="ignore")
+        self._client.run(_forget, job.name, on_error="ignore")
 
 
 @contextmanager

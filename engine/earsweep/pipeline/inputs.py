@@ -2,32 +2,36 @@
 
 import logging
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
 
-from earsweep.alignment.base import Pixels
+from earsweep.alignment.methods import alignment_class
+from earsweep.core import tuning
 from earsweep.core.device import default_budget
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
-from earsweep.data.samples import Samples, Skipped
+from earsweep.data.reading import read_data
+from earsweep.data.samples import Samples
 from earsweep.features.capture import StoreSource, TracedNetwork
 from earsweep.features.handcrafted import Handcrafted
 from earsweep.features.layer import Layer, LayerSource, Model, select_layers
 from earsweep.features.models import DEFAULT_SIZE, load_network
 from earsweep.features.network import Network
-from earsweep.imaging.pixels import pixel_bytes, pixel_device
+from earsweep.imaging.pixels import Pixels, pixel_bytes, pixel_device
 from earsweep.pipeline.preprocess import MAP_FLAGS, MASK_FOLDER, Preprocessor
 from earsweep.scoring.norms import HANDCRAFTED
+from earsweep.settings.base import option
 from earsweep.settings.shared import NetworkSettings
 from earsweep.settings.sweeping import ExtractSettings, SweepSettings
 from earsweep.store.features import FeatureStore
 from earsweep.store.fingerprint import fingerprint
-from earsweep.store.folder import Record
-from earsweep_kernels.fan import CANVAS
+from earsweep.store.identity import InputIdentity, merge_fields
+from earsweep.store.rows import Skipped
 
 log = logging.getLogger(__name__)
+
+_NETWORK_FLAGS = ("model", "size", "precision", "mean", "std", "random_weights")
 
 
 @dataclass(frozen=True)
@@ -39,23 +43,27 @@ class LoadedInput:
     fallbacks: list[tuple[str, str]]
 
     @property
-    def made(self) -> tuple[str, list[str]]:
-        """What a worker needs to open the same pixels."""
+    def for_workers(self) -> tuple[str, list[str]]:
+        """What a worker needs to load the same pixels: the samples' fingerprint, and the mirrored paths."""
         return self.samples.fingerprint, self.mirrored
 
 
 class Input:
-    """What a sweep starts from."""
+    """What a sweep starts from. It knows its samples and layers before anything is decoded."""
 
+    samples: Samples
+    layers: list[Layer]  # the chosen ones
+    largest: int  # values per image in the largest tensor of a pass
+    identity: InputIdentity
     pixel_bytes = 0
     _settings: SweepSettings | ExtractSettings
     _device: torch.device
-    _ready: LoadedInput
+    _loaded: LoadedInput
 
     def budget(self) -> int:
         return self._settings.memory or default_budget(self._device)
 
-    def blocks(self) -> dict[Layer, int]:
+    def cache_points(self) -> dict[Layer, int]:
         """The outputs that a pass can start from, with their bytes per image."""
         return {}
 
@@ -63,19 +71,21 @@ class Input:
         """For each tensor that can be derived from another without a pass, that other one."""
         return {}
 
-    def open(self, progress: Progress, earlier: Record) -> LoadedInput:
-        return self._ready
+    def load(self, progress: Progress, mirrored: list[str] | None = None) -> LoadedInput:
+        """Decode the images. `mirrored` repeats the orientation of the run that is resumed."""
+        return self._loaded
 
-    def open_as(self, made: tuple[str, list[str]]) -> LoadedInput:
-        loaded = self.open(Progress(), {"mirrored": made[1]})
-        if loaded.samples.fingerprint != made[0]:
+    def load_in_worker(self, expected: str, mirrored: list[str]) -> LoadedInput:
+        loaded = self.load(Progress(), mirrored)
+        if loaded.samples.fingerprint != expected:
             raise EarsweepError(
                 f"{self._settings.data}: a worker sees other images there. All need the same files."
             )
         return loaded
 
-    def sample(self, count: int) -> tuple[LoadedInput, dict[str, float]]:
-        return self._ready, {}
+    def time_sample(self, count: int) -> tuple[LoadedInput, dict[str, float]]:
+        """For `--dry-run`: about `count` images, and the seconds that loading all would take."""
+        return self._loaded, {}
 
 
 def chosen_network(settings: NetworkSettings) -> Network:
@@ -90,7 +100,7 @@ def chosen_model(settings: SweepSettings | ExtractSettings) -> Model:
         return TracedNetwork(chosen_network(settings))
     if settings.precision not in (None, "fp32") or settings.mean or settings.std:
         raise EarsweepError(f"{settings.model} reads 8-bit pixels. Leave out --precision, --mean and --std.")
-    size = settings.size or (CANVAS if settings.align == "fan" else DEFAULT_SIZE)
+    size = settings.size or alignment_class(settings.align).default_size or DEFAULT_SIZE
     options = settings.hog_block, settings.hog_overlap, settings.sift_keypoints
     return Handcrafted(settings.model.lower(), size, *options)
 
@@ -100,54 +110,51 @@ class ImageInput(Input):
 
     def __init__(self, settings: SweepSettings | ExtractSettings, device: torch.device) -> None:
         self._settings, self._device = settings, device
-        self.samples = settings.samples()
+        self.samples = read_data(settings)
         self._model = model = chosen_model(settings)
-        carried = model.network.preprocessing if isinstance(model, TracedNetwork) else None
+        trained = model.network.preprocessing if isinstance(model, TracedNetwork) else None
         self.preprocessor = Preprocessor(
-            settings, self.samples, device, settings.out and settings.out / MASK_FOLDER, carried
+            settings, self.samples, device, settings.out and settings.out / MASK_FOLDER, trained
         )
         self.known, self.largest = model.layers, model.largest
         self.layers = select_layers(self.known, settings.layers, model.name)
         self.pixel_bytes = pixel_bytes(len(self.samples), model.size)
-        self.identity: dict[str, Any] = {
-            **model.identity,
-            "precision": settings.precision or "fp32",
-            "decoder": settings.decoder,
-            "layers": [layer.name for layer in self.layers],
-            "images_fingerprint": self.samples.fingerprint,
-            **self.preprocessor.identity,
-        }
-        if settings.precision == "tf32" and device.type != "cuda":
+        self.precision = settings.precision or "fp32"
+        self.identity = InputIdentity(
+            **merge_fields(model.identity, self.preprocessor.identity, decoder=settings.decoder),
+            precision=self.precision,
+            layers=[layer.name for layer in self.layers],
+            images_fingerprint=self.samples.fingerprint,
+        )
+        if settings.precision == "tf32" and not tuning.HAS_TF32(device):
             log.warning("TF32 needs a GPU, so the network runs in fp32 here.")
-        if self.identity["random_weights"]:
+        if self.identity.random_weights:
             log.warning(
                 "%s runs on random weights: the figures say nothing about the trained model.", model.name
             )
 
-    def blocks(self) -> dict[Layer, int]:
+    def cache_points(self) -> dict[Layer, int]:
         model = self._model
-        return model.block_bytes(self.identity["precision"]) if isinstance(model, TracedNetwork) else {}
+        return model.block_bytes(self.precision) if isinstance(model, TracedNetwork) else {}
 
     def parents(self) -> dict[int, int]:
         return self._model.parents if isinstance(self._model, TracedNetwork) else {}
 
     def budget(self) -> int:
-        """Ask before `open`, since the pixels are set aside here."""
+        """Ask before `load`, since the pixels are set aside here."""
         on_device = pixel_device(len(self.samples), self._model.size, self._device) == self._device
         return self._settings.memory or default_budget(self._device, self.pixel_bytes * on_device)
 
-    def _opened(self, pixels: Pixels) -> LoadedInput:
-        source = self._model.source(pixels.values, self._device, self.identity["precision"])
+    def _with_source(self, pixels: Pixels) -> LoadedInput:
+        source = self._model.source(pixels.values, self._device, self.precision)
         return LoadedInput(pixels.samples, source, pixels.decoder, pixels.mirrored, pixels.fallbacks)
 
-    def open(self, progress: Progress, earlier: Record) -> LoadedInput:
-        """`earlier` is the record of the work that is resumed, whose orientation still holds."""
-        return self._opened(self.preprocessor.pixels(self._model.size, progress, earlier.get("mirrored")))
+    def load(self, progress: Progress, mirrored: list[str] | None = None) -> LoadedInput:
+        return self._with_source(self.preprocessor.pixels(self._model.size, progress, mirrored))
 
-    def sample(self, count: int) -> tuple[LoadedInput, dict[str, float]]:
-        """A spread of about `count` images, and from their time the seconds to prepare all."""
-        pixels, seconds = self.preprocessor.rehearse(self._model.size, count)
-        return self._opened(pixels), seconds
+    def time_sample(self, count: int) -> tuple[LoadedInput, dict[str, float]]:
+        pixels, seconds = self.preprocessor.time_sample(self._model.size, count)
+        return self._with_source(pixels), seconds
 
 
 class StoreInput(Input):
@@ -157,30 +164,19 @@ class StoreInput(Input):
         self._settings, self._device = settings, device
         store = FeatureStore(settings.data)
         record = store.finished_record()
-        made = record["identity"]
-        for name in (
-            "model",
-            "size",
-            "precision",
-            "mean",
-            "std",
-            "random_weights",
-            "align",
-            "orient",
-            "subject_pattern",
-            *MAP_FLAGS,
-        ):
+        made, identity = record["identity"], InputIdentity.from_json(record["identity"])
+        for name in (*_NETWORK_FLAGS, "align", "orient", "subject_pattern", *MAP_FLAGS):
             given = getattr(settings, name)
             given = type(given).__name__ if isinstance(given, torch.nn.Module) else given
             if given and (list(given) if isinstance(given, tuple) else given) != made.get(name):
-                flag = "--" + name.replace("_", "-")
+                flag = option(name)
                 raise EarsweepError(
                     f"{settings.data}: was extracted with {flag} {made.get(name)}, not {given}. "
                     f"Leave {flag} out."
                 )
 
         known = [Layer(**entry | {"shape": tuple(entry["shape"])}) for entry in record["layers"]]
-        stored = {layer.name: layer for layer in known if layer.name in made["layers"]}
+        stored = {layer.name: layer for layer in known if layer.name in (identity.layers or ())}
         by_tensor = {layer.tensor: layer for layer in stored.values()}
         arrays = {
             layer.name: by_tensor[layer.tensor] for layer in known if layer.tensor in by_tensor
@@ -196,7 +192,7 @@ class StoreInput(Input):
         source, kept = StoreSource(store, arrays, np.array(rows), device), set(self.samples.paths)
         mirrored = [path for path in record["mirrored"] if path in kept]
         fallbacks = [(path, reason) for path, reason in record["fallbacks"] if path in kept]
-        self._ready = LoadedInput(self.samples, source, record["decoder"], mirrored, fallbacks)
-        self.identity: dict[str, Any] = made | {"layers": [layer.name for layer in self.layers]}
+        self._loaded = LoadedInput(self.samples, source, record["decoder"], mirrored, fallbacks)
         if len(rows) < len(everyone):
-            self.identity["images_fingerprint"] = fingerprint([made["images_fingerprint"], rows])
+            identity = replace(identity, images_fingerprint=fingerprint([identity.images_fingerprint, rows]))
+        self.identity = replace(identity, layers=[layer.name for layer in self.layers])

@@ -6,51 +6,29 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 import torch
 
-from earsweep.core.device import default_budget, to_device
+from earsweep.core.device import to_device
 from earsweep.core.errors import EarsweepError
-from earsweep.core.timing import Stopwatch
 from earsweep.data.layouts import label_images
-from earsweep.data.protocols import Protocol
-from earsweep.data.samples import Samples, Skipped
+from earsweep.data.samples import Samples
 from earsweep.data.table import clean_path
-from earsweep.data.trials import trial_list
 from earsweep.features.layer import Layer, Sink
 from earsweep.pipeline.inputs import Input, LoadedInput
-from earsweep.scoring.backend import choose_backend
-from earsweep.scoring.comparator import RawFeatures
 from earsweep.settings.sweeping import SweepSettings
 from earsweep.store.fingerprint import fingerprint
-from earsweep.store.folder import Record
+from earsweep.store.identity import InputIdentity
+from earsweep.store.rows import Skipped
 from earsweep.store.templates import TemplateFile, read_templates
-from earsweep.sweeping.cost import Rates
-from earsweep.sweeping.executor import Executor, Scored
-from earsweep.sweeping.plan import plan_passes
-from earsweep.sweeping.steps import Item
 
-NORM = "inner-product"
+INNER_PRODUCT = "inner-product"
 
 
-class _Source:
+class TemplateSource:
     def __init__(self, templates: np.ndarray, device: torch.device) -> None:
         self._templates, self._device = templates, device
         self.layer = Layer("templates", "Template", templates.shape[1:], 0, 0, 0, 1, True, 0)
 
     def feed(self, layers: Sequence[Layer], samples: np.ndarray, start: int, sink: Sink) -> None:
         sink(self.layer, start, to_device(self._templates[samples], self._device))
-
-
-def score_templates(
-    templates: np.ndarray, protocol: Protocol, device: torch.device, watch: Stopwatch | None = None
-) -> Scored:
-    """The figures of the inner products of [N, D] fp32 templates."""
-    source, backend = _Source(templates, device), choose_backend(device)
-    item = Item(source.layer, RawFeatures(NORM, source.layer.values))
-    plan = plan_passes([item], protocol, source.layer.values, default_budget(device), backend)
-    rates = Rates.rough(backend, protocol, True)
-    (scored,) = Executor(
-        plan, protocol, trial_list(protocol), source, backend, watch or Stopwatch(device), rates
-    )
-    return scored
 
 
 def labelled_samples(
@@ -86,13 +64,13 @@ class TemplateInput(Input):
         everyone, rows = labelled_samples(file, settings.data, settings.subject_pattern)
         kept = everyone.matching(settings.where, settings.min_sessions)
         self.samples, values = everyone.only(kept), file.floats(np.array(rows)[kept])
-        source = _Source(values, device)
+        source = TemplateSource(values, device)
         self.layers, self.largest = [source.layer], source.layer.values
-        self._ready = LoadedInput(self.samples, source, "none", [], [])
-        self.identity: Record = {
-            "model": f"encoder {file.encoder[:8]}" if file.encoder else settings.data.name,
-            "templates_fingerprint": fingerprint([values]),
-            "random_weights": file.about.get("random_weights", False),
-            **{name: file.about.get(name, "unknown") for name in ("align", "orient")},
-            **dict.fromkeys(("size", "map")),
-        }
+        self._loaded = LoadedInput(self.samples, source, "none", [], [])
+        self.identity = InputIdentity(
+            model=f"encoder {file.encoder[:8]}" if file.encoder else settings.data.name,
+            random_weights=file.about.get("random_weights", False),
+            align=file.about.get("align", "unknown"),
+            orient=file.about.get("orient", "unknown"),
+            details={"templates_fingerprint": fingerprint([values])},
+        )

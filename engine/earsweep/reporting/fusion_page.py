@@ -13,7 +13,7 @@ from earsweep.reporting.page import Page, Section, record_facts
 from earsweep.reporting.plots import Plot
 from earsweep.reporting.sweep_page import MORE_METRICS, counts, curve_plot, row_notices
 from earsweep.reporting.tables import Table
-from earsweep.store.run import Row
+from earsweep.store.rows import Row
 from earsweep.store.summaries import FusionFolder
 
 

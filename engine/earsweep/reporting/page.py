@@ -37,10 +37,8 @@ class Page:
         drawn = {}
         for part in (part for section in self.sections for part in section.parts):
             if isinstance(part, Table):
-                (folder / "tables").mkdir(exist_ok=True)
                 part.save(folder / "tables")
             elif isinstance(part, plots.Plot):
-                (folder / "figures").mkdir(exist_ok=True)
                 drawn[part.name] = plots.render(part, folder / "figures")
         pages = Environment(
             loader=PackageLoader("earsweep.reporting", "."), autoescape=True, undefined=StrictUndefined

@@ -13,12 +13,13 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from scipy.special import ndtri
 
+from earsweep.scoring.norms import NORMS
 from earsweep.store.atomic import atomic_write
-from earsweep.store.run import Row, best_rows
+from earsweep.store.rows import Row, best_rows
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 PALETTE = ("#D55E00", "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#000000")
-COLOURS = dict(zip(("channel", "patch", "whole", "spatial-mean", "channel-mean"), PALETTE, strict=False))
+COLOURS = dict(zip(NORMS, PALETTE, strict=False))
 _STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "earsweep",

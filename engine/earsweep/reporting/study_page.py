@@ -13,7 +13,8 @@ from earsweep.reporting.sweep_page import counts, row_notices
 from earsweep.reporting.tables import Table
 from earsweep.scoring.norms import NORMS
 from earsweep.store.folder import Record
-from earsweep.store.run import Row, RunFolder, best_rows
+from earsweep.store.rows import Row, best_rows
+from earsweep.store.run import RunFolder
 from earsweep.store.summaries import FusionFolder, StudyFolder
 
 

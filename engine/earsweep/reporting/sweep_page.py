@@ -1,10 +1,12 @@
 """The report of a sweep."""
 
 import re
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
+from timeit import timeit
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,9 @@ from earsweep.reporting.pairs import hardest_pairs
 from earsweep.reporting.plots import Plot
 from earsweep.reporting.tables import Table
 from earsweep.store.folder import Record
-from earsweep.store.run import Row, RowScores, RunFolder, TrialTable, best_rows
+from earsweep.store.identity import RunIdentity
+from earsweep.store.rows import Row, best_rows
+from earsweep.store.run import RowScores, RunFolder, TrialTable
 
 TOP_ROWS = 5
 MORE_METRICS = ("eer_rocch", *(f"fnmr_at_1e_{power}" for power in range(2, 6)), "d_prime", "cllr", "min_cllr")
@@ -41,7 +45,7 @@ def row_notices(rows: Sequence[Row]) -> Iterator[str]:
         )
 
 
-def _notices(record: Record, rows: Sequence[Row]) -> Iterator[str]:
+def _notices(record: Record, identity: RunIdentity, rows: Sequence[Row]) -> Iterator[str]:
     yield from row_notices(rows)
     if len(rows) < record["rows"]:
         yield f"This run is unfinished: it has {len(rows)} of {record['rows']} rows. Run its command again."
@@ -50,8 +54,8 @@ def _notices(record: Record, rows: Sequence[Row]) -> Iterator[str]:
             f"{estimates} row(s) are estimates from a sample of the pairs, and hollow in the plot. "
             f"The tables give each row's pairs."
         )
-    if segmenter := record["identity"].get("segmenter"):
-        yield f"The masks are model-labelled, by {segmenter}."
+    if identity.segmenter:
+        yield f"The masks are model-labelled, by {identity.segmenter}."
     if record["fallbacks"]:
         yield f"{record['fallbacks']:,} map(s) took a fallback; fallbacks.csv lists them."
     if record["skipped"]:
@@ -151,17 +155,22 @@ def write_sweep_report(
         )
     )
 
-    made = record["identity"]
+    made = run.identity()
     lead = (
-        f"{counts(record)} Protocol {made['protocol']}"
-        + f", {made['size']} px" * bool(made["size"])
-        + f", alignment {made['align']}"
-        + (f" on the {made['map']} map" if made["map"] else "")
-        + f", orientation {made['orient']}"
-        + f" ({len(record['mirrored']):,} mirrored)" * bool(made["size"])
+        f"{counts(record)} Protocol {made.protocol}"
+        + f", {made.size} px" * bool(made.size)
+        + f", alignment {made.align}"
+        + (f" on the {made.map} map" if made.map else "")
+        + f", orientation {made.orient}"
+        + f" ({len(record['mirrored']):,} mirrored)" * bool(made.size)
         + "."
     )
-    page = Page(
-        f"Layer sweep of {made['model']}", lead, [*_notices(record, rows)], sections, record_facts(record)
-    )
-    return page.write(run.path)
+    notices = list(_notices(record, made, rows))
+    return Page(f"Layer sweep of {made.model}", lead, notices, sections, record_facts(record)).write(run.path)
+
+
+def report_seconds() -> float:
+    """For `--dry-run`: a report takes about as long as four plots of two panels."""
+    plot = Plot("timed", [lambda axes: axes.plot([0, 1])] * 2)
+    with tempfile.TemporaryDirectory() as scratch:
+        return 4 * timeit(lambda: plots.render(plot, Path(scratch)), number=1)

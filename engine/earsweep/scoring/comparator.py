@@ -1,18 +1,14 @@
 """What a comparator is, and the two for handcrafted features. `Cosine` is the third."""
 
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from earsweep.core.ops import kernel_op, passes
-from earsweep.scoring.backend import Backend, choose_backend
+from earsweep.scoring.backend import Backend
 from earsweep.scoring.cosine import Cosine
-from earsweep_kernels.chi_square import chi_square_terms, chi_square_torch
 
-MAX_ERROR = 1e-5  # of the chi-square kernel, relative to the score
 MAX_NARROW = 16384  # values of a template that stays in fp32 on a GPU
 
 
@@ -61,22 +57,3 @@ def template_dtype(comparator: Comparator, backend: Backend) -> torch.dtype:
     return (
         backend.dtype if isinstance(comparator, Cosine) and comparator.width > MAX_NARROW else torch.float32
     )
-
-
-def chi_square_error(device: torch.device) -> float:
-    histograms = torch.randn(150, 300, generator=torch.Generator().manual_seed(0)).relu().to(device)
-    ours, twin = torch.ones(2, 70, 80, device=device)
-    kernel_op("chi_square_triton.chi_square_triton")(histograms[:70], histograms[70:], ours, True)
-    chi_square_torch(histograms[:70], histograms[70:], twin, True)
-    return (ours / twin - 1).abs().max().item()
-
-
-@cache
-def chi_square_backend(device: torch.device) -> Backend:
-    if device.type == "cpu":
-        op = kernel_op("chi_square_numba.chi_square_numba")
-    elif passes("chi_square_triton", "torch", partial(chi_square_error, device), MAX_ERROR):
-        op = kernel_op("chi_square_triton.chi_square_triton")
-    else:
-        op = chi_square_torch
-    return replace(choose_backend(device), dtype=torch.float32, product=op, terms=chi_square_terms)

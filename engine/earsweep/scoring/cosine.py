@@ -1,19 +1,15 @@
-"""The cosine comparator: under each of the five norms, a score is one inner product."""
+"""The cosine comparator: under every norm, a score is one inner product."""
 
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
 from earsweep.features.layer import Layer
 from earsweep.scoring.backend import Backend
+from earsweep.scoring.norms import find_norm
 from earsweep_kernels.pack import unit_slices
 
 MIN_ACROSS = 4096  # values; a smaller template is not worth compiled code
-
-
-def as_matrix(activations: Tensor, channel_axis: int) -> Tensor:  # [B, *shape] -> [B, channels, positions]
-    return activations.movedim(channel_axis + 1, 1)[..., None].flatten(2)
 
 
 @dataclass(frozen=True)
@@ -31,14 +27,7 @@ class Cosine:
 
     @classmethod
     def of(cls, layer: Layer, norm: str, centred: bool = False) -> "Cosine":
-        channels, positions = layer.channels, layer.values // layer.channels
-        count, length = {
-            "channel": (channels, positions),
-            "patch": (positions, channels),
-            "whole": (1, layer.values),
-            "spatial-mean": (1, channels),
-            "channel-mean": (1, positions),
-        }[norm]
+        count, length = find_norm(norm).shape(layer.channels, layer.values // layer.channels)
         return cls(count, length, norm, centred)
 
     @property
@@ -46,12 +35,7 @@ class Cosine:
         return self.count * self.length
 
     def _slices(self, activations: Tensor, channel_axis: int) -> Tensor:  # [B, count, length]
-        if self.norm == "whole":
-            return activations.flatten(1)[:, None]
-        matrix = as_matrix(activations, channel_axis)
-        if self.norm in ("channel", "patch"):
-            return matrix if self.norm == "channel" else matrix.mT
-        return matrix.mean(2 if self.norm == "spatial-mean" else 1, dtype=torch.float32)[:, None]
+        return find_norm(self.norm).slices(activations, channel_axis)
 
     def templates(self, activations: Tensor, channel_axis: int) -> Tensor:  # [B, width] fp32
         return unit_slices(self._slices(activations, channel_axis)).flatten(1)
@@ -82,7 +66,7 @@ class Cosine:
 
     @property
     def averages(self) -> bool:
-        return self.norm in ("spatial-mean", "channel-mean")
+        return find_norm(self.norm).layout is None
 
     @property
     def is_reversible(self) -> bool:
@@ -91,14 +75,12 @@ class Cosine:
 
     def factors(self, templates: Tensor, lengths: Tensor, layer: Layer) -> tuple[Tensor, Tensor, int]:
         """Undo `write_templates`: two views whose product is the activations, and its channel axis."""
-        if self.norm == "whole":
+        layout = find_norm(self.norm).layout
+        if layout == "unchanged":
             spread = lengths.view(-1, *[1] * len(layer.shape))
             return templates.unflatten(1, layer.shape), spread, layer.channel_axis
-        return (
-            templates.unflatten(1, (self.count, self.length)),
-            lengths[..., None],
-            int(self.norm == "patch"),
-        )
+        slices = templates.unflatten(1, (self.count, self.length))
+        return slices, lengths[..., None], int(layout == "channels last")
 
     def finish(self, sums: Tensor) -> Tensor:
         """Inner products over all columns -> scores, in place."""

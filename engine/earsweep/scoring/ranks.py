@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 
 from earsweep.core.device import to_device
+from earsweep.core.ops import choose_op
 from earsweep.data.protocols import AllPairs, Protocol
 from earsweep.scoring.tiles import Tile
-from earsweep_kernels.segment_max import segment_max_numpy, segment_max_torch
 
 MAX_ENTRIES = 2**28  # images times subjects
 MAX_RANKS = 100
@@ -25,7 +25,7 @@ class Ranks:
     def __init__(self, protocol: AllPairs, device: torch.device) -> None:
         self._subjects = np.unique(protocol.ends, return_inverse=True)[1]  # by place, rising
         self._best = torch.full((self._subjects[-1] + 1, len(self._subjects)), -torch.inf, device=device)
-        self._segment_max = segment_max_numpy if device.type == "cpu" else segment_max_torch
+        self._segment_max = choose_op("segment max", device)
 
     def add(self, tile: Tile, scores: Tensor) -> None:
         tile.blank(scores, -torch.inf)

@@ -7,11 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from earsweep.core import tuning
 from earsweep.scoring.backend import Backend
 from earsweep.scoring.tiles import Tile
 from earsweep_kernels.threads import in_threads
-
-MIN_PART = 2**20  # scores
 
 
 class Reducer(Protocol):
@@ -34,7 +33,7 @@ class Counts:
 def moments(scores: Tensor, genuine: Tensor) -> Tensor:
     """[2] float64: the sum and the sum of squares. They are about the median of `genuine`, for precision."""
     sums = scores.new_zeros(2, dtype=torch.float64)
-    for part in scores.split(2**24 if scores.is_cuda else 2**18):
+    for part in scores.split(tuning.MOMENT_SCORES(scores.device)):
         centred = part - genuine.narrow(0, len(genuine) // 2, 1)
         sums += torch.stack([centred.sum(), centred.square_().sum()])
     return sums
@@ -42,7 +41,7 @@ def moments(scores: Tensor, genuine: Tensor) -> Tensor:
 
 def sorted_parts(scores: int, genuine: int) -> int:
     """A CPU's sort has one thread, so parts are sorted at once. Each costs a search per genuine score."""
-    return max(1, min(4 * torch.get_num_threads(), scores // max(MIN_PART, 16 * genuine)))
+    return max(1, min(4 * torch.get_num_threads(), scores // max(tuning.MIN_SORT_PART, 16 * genuine)))
 
 
 def _has_nan(ordered: Tensor) -> Tensor:
@@ -86,7 +85,8 @@ class Tally:
         if self._found < len(self._genuine):
             raise RuntimeError("impostors were to be counted before all genuine scores were known")
         batch = self._batch[: self._filled]
-        parts = batch.tensor_split(1 if batch.is_cuda else sorted_parts(len(batch), len(self._genuine)))
+        count = sorted_parts(len(batch), len(self._genuine)) if tuning.SORT_IN_PARTS(batch.device) else 1
+        parts = batch.tensor_split(count)
         in_threads(self._sort, parts)
         for part in parts:
             self._has_nan |= _has_nan(part)

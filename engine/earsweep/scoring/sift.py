@@ -8,7 +8,7 @@ import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
-from earsweep.core.ops import kernel_op
+from earsweep.core.ops import choose_op
 from earsweep.features.handcrafted import KEYPOINT
 from earsweep.scoring.backend import Backend, choose_backend
 from earsweep_kernels.threads import in_threads
@@ -31,27 +31,23 @@ class Matcher:
     length: float  # share of the side
 
     def backend(self, device: torch.device) -> Backend:
-        return replace(
-            choose_backend(device),
-            dtype=torch.float32,
-            product=self.sift_opencv,
-            pairwise=self.pairwise,
-            terms=None,
-        )
+        backend = replace(choose_backend(device), dtype=torch.float32, terms=None)
+        return replace(backend, product=self.sift_opencv, pairwise=self.pairwise)
 
     def pairwise(self, a: Tensor, b: Tensor, pairs: np.ndarray) -> Tensor:
         """[K] the scores of a[pairs[:, 0]] against b[pairs[:, 1]]."""
-        count, ours = kernel_op("keypoints.consistent_matches"), _keypoints(a)
-        theirs, scores = ours if a is b else _keypoints(b), np.zeros(len(pairs), np.float32)
+        count = choose_op("matches", a.device)
+        ours = _keypoints(a)
+        theirs = ours if a is b else _keypoints(b)
+        scores = np.zeros(len(pairs), np.float32)
 
         def score(start: int) -> None:
             for number, (row, column) in enumerate(pairs[start : start + _PAIRS_PER_TASK].tolist(), start):
                 (here, left, own), (there, right, other) = ours[row], theirs[column]
                 if fewer := min(len(here), len(there)):
                     gaps = own[:, None] + other - 2 * (left @ right.T)  # whole numbers, so exact
-                    scores[number] = (
-                        count(gaps, here, there, self.ratio, radians(self.angle), self.length) / fewer
-                    )
+                    matches = count(gaps, here, there, self.ratio, radians(self.angle), self.length)
+                    scores[number] = matches / fewer
 
         with threadpool_limits(1, "blas"):
             in_threads(score, range(0, len(pairs), _PAIRS_PER_TASK))

@@ -9,18 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from earsweep.core import tuning
 from earsweep.core.device import to_device
 from earsweep.data.protocols import AllPairs, ListedPairs
 from earsweep.data.trials import Trials
 from earsweep.scoring.backend import Backend
 from earsweep.scoring.grid import Block, aligned
 from earsweep_kernels.product import product_blas, product_torch
-
-# A pair list is covered by small dense products, this many distinct rows by columns at most.
-PATCH_ROWS, PATCH_COLUMNS, PATCH_VALUES = 32, 256, 8192
-# Or by squares of the matrix, where that is faster: gathering a value costs as much as this many products.
-SQUARE, GATHER_COST = 1024, 60
-MASKED_ROWS = 256  # on a CPU, a mask is slow, so it covers only the squares along the diagonal
 
 
 @dataclass(frozen=True)
@@ -91,7 +86,7 @@ class BlockTile:
         matrix = scores.view(len(rows), -1)
         matrix[:, len(columns) :].fill_(value)
         if self._block.on_diagonal:
-            strip = len(rows) if matrix.is_cuda else MASKED_ROWS
+            strip = tuning.MASKED_ROWS(matrix.device)
             for start in range(0, len(rows), strip):
                 matrix[start : start + strip, :start].fill_(value)
                 corner = matrix[start : start + strip, start : start + strip]
@@ -148,9 +143,8 @@ class ListTile:
             _gathered_patches(*self._positions.T),
             _square_patches(*np.sort(self._positions).T),
         )
-        self._gathers = sum(len(r) * len(c) + GATHER_COST * (len(r) + len(c)) for r, c, *_ in gathered) < sum(
-            len(r) * len(c) for r, c, *_ in squares
-        )
+        gathering = sum(len(r) * len(c) + tuning.GATHER_COST * (len(r) + len(c)) for r, c, *_ in gathered)
+        self._gathers = gathering < sum(len(r) * len(c) for r, c, *_ in squares)
         for *sides, picks, entries in gathered if self._gathers else squares:
             rows, columns = (self._tensor(s) if self._gathers else slice(s[0], s[-1] + 1) for s in sides)
             self._patches.append((rows, columns, self._tensor(picks), self._tensor(entries)))
@@ -168,7 +162,7 @@ class ListTile:
         if self._gathers:
             # BLAS's threads and torch's, taking turns every millisecond, would spin against each other.
             product = product_torch if product is product_blas else product
-            parts = [*templates.values.split(PATCH_VALUES, 1)]
+            parts = [*templates.values.split(tuning.PATCH_VALUES, 1)]
         for rows, columns, picks, entries in self._patches:
             for index, part in enumerate(parts):
                 a, b = (part[s] if isinstance(s, slice) else part.index_select(0, s) for s in (rows, columns))
@@ -186,8 +180,8 @@ class ListTile:
 
 def _gathered_patches(a: np.ndarray, b: np.ndarray) -> list[tuple[np.ndarray, ...]]:
     patches: list[tuple[np.ndarray, ...]] = []
-    for band in _bands(a, PATCH_ROWS):
-        for patch in (band[part] for part in _bands(b[band], PATCH_COLUMNS)):
+    for band in _bands(a, tuning.PATCH_ROWS):
+        for patch in (band[part] for part in _bands(b[band], tuning.PATCH_COLUMNS)):
             (rows, row), (columns, column) = (np.unique(side[patch], return_inverse=True) for side in (a, b))
             patches.append((rows, columns, row * len(columns) + column, patch))
     return patches
@@ -195,7 +189,7 @@ def _gathered_patches(a: np.ndarray, b: np.ndarray) -> list[tuple[np.ndarray, ..
 
 def _square_patches(a: np.ndarray, b: np.ndarray) -> list[tuple[np.ndarray, ...]]:
     patches: list[tuple[np.ndarray, ...]] = []
-    for patch in _bands(a // SQUARE * (b.max() + 1) + b // SQUARE, 1):
+    for patch in _bands(a // tuning.SQUARE * (b.max() + 1) + b // tuning.SQUARE, 1):
         rows, columns = (np.arange(side[patch].min(), side[patch].max() + 1) for side in (a, b))
         patches.append((rows, columns, (a[patch] - rows[0]) * len(columns) + b[patch] - columns[0], patch))
     return patches

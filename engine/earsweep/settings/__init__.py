@@ -6,25 +6,32 @@ This package imports nothing heavy, so `--help` is instant.
 from earsweep.settings import encoding, evaluation, sweeping, training
 from earsweep.settings.base import Settings
 
-COMMANDS: dict[str, type[Settings]] = {
-    "demo": sweeping.DemoSettings,
-    "sweep": sweeping.SweepSettings,
-    "extract": sweeping.ExtractSettings,
-    "fuse": evaluation.FuseSettings,
-    "study": evaluation.StudySettings,
-    "evaluate": evaluation.EvaluateSettings,
-    "scores": evaluation.ScoresSettings,
-    "fit": encoding.FitSettings,
-    "embed": encoding.EmbedSettings,
-    "match": encoding.MatchSettings,
-    "export": encoding.ExportSettings,
-    "train": training.TrainSettings,
-    "table": training.TableSettings,
-    "segment": sweeping.SegmentSettings,
-    "warp": sweeping.WarpSettings,
-    "inspect": sweeping.InspectSettings,
-    "layers": sweeping.LayersSettings,
-    "report": sweeping.ReportSettings,
-    "doctor": sweeping.DoctorSettings,
-    "bench": sweeping.BenchSettings,
+# The commands by task, as `--help` groups them. A command's job is `jobs.NAME.NAME`.
+TASKS: dict[str, dict[str, type[Settings]]] = {
+    "Get started": {
+        "demo": sweeping.DemoSettings,
+        "inspect": sweeping.InspectSettings,
+        "layers": sweeping.LayersSettings,
+    },
+    "Find the best layers": {
+        "sweep": sweeping.SweepSettings,
+        "extract": sweeping.ExtractSettings,
+        "fuse": evaluation.FuseSettings,
+        "study": evaluation.StudySettings,
+    },
+    "Evaluate and report": {
+        "evaluate": evaluation.EvaluateSettings,
+        "scores": evaluation.ScoresSettings,
+        "report": sweeping.ReportSettings,
+    },
+    "Make and match templates": {
+        "fit": encoding.FitSettings,
+        "embed": encoding.EmbedSettings,
+        "match": encoding.MatchSettings,
+        "export": encoding.ExportSettings,
+    },
+    "Align images": {"segment": sweeping.SegmentSettings, "warp": sweeping.WarpSettings},
+    "Train networks": {"train": training.TrainSettings, "table": training.TableSettings},
+    "Check this machine": {"doctor": sweeping.DoctorSettings, "bench": sweeping.BenchSettings},
 }
+COMMANDS = {name: settings for commands in TASKS.values() for name, settings in commands.items()}

@@ -1,36 +1,56 @@
-"""A setting is one dataclass field, with its parser and its help."""
+"""The base of all settings classes. One field is a flag, a YAML key and a Python keyword."""
 
 from collections.abc import Mapping
 from dataclasses import MISSING, Field, dataclass, field, fields
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self, dataclass_transform
 
 from earsweep.core.errors import EarsweepError, first_line, suggest
-from earsweep.settings.parse import (
-    Parser,
-)
+from earsweep.settings.parse import Parser
 
 
 def setting(parse: Parser, metavar: str, text: str, default: Any = MISSING, positional: bool = False) -> Any:
+    """Declare a field with its parser, its placeholder in `--help` and its help text."""
     return field(
         default=default, metadata={"parse": parse, "metavar": metavar, "help": text, "positional": positional}
     )
 
 
 def option(name: str) -> str:
-    """A field that is named after a Python keyword ends in an underscore, and its flag does not."""
+    """The flag of a field. A field named after a Python keyword ends in an underscore; its flag does not."""
     return "--" + name.rstrip("_").replace("_", "-")
 
 
 def flag(entry: Field[Any]) -> str:
+    """How a message names a setting: by its flag, or by its placeholder if it is positional."""
     return entry.metadata["metavar"] if entry.metadata["positional"] else option(entry.name)
 
 
-@dataclass(frozen=True, kw_only=True)
+def help_text(entry: Field[Any]) -> str:
+    """A setting's help, with its default."""
+    if entry.default is False or entry.default in (MISSING, None, ()):
+        return entry.metadata["help"]
+    shown = ",".join(map(str, entry.default)) if isinstance(entry.default, tuple) else entry.default
+    return f"{entry.metadata['help']} Default: {shown}."
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
 class Settings:
+    """Every subclass is a frozen dataclass. Its `topic` is the heading of its flags in `--help`."""
+
+    __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
+    topics: ClassVar[dict[str, str]] = {"out": "Output", "overwrite": "Output", "memory": "Hardware"}
+
+    def __init_subclass__(cls, topic: str = "Options") -> None:
+        inherited = {
+            name: text for base in cls.__mro__ for name, text in vars(base).get("topics", {}).items()
+        }
+        cls.topics = dict.fromkeys(vars(cls).get("__annotations__", ()), topic) | inherited
+        dataclass(frozen=True, kw_only=True)(cls)
+
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
-        """Values are text, as flags and YAML give them, or Python objects. None means not given."""
+        """Check and convert values, which are text from flags or YAML, or Python objects. None is skipped."""
         known = {entry.name: entry for entry in fields(cls)}
         values = {}
         for name, value in given.items():
@@ -50,12 +70,12 @@ class Settings:
 
     @classmethod
     def taken_from(cls, other: "Settings", **changes: Any) -> Self:
-        """For one command that runs another: the settings that both have."""
+        """Copy the settings that both classes have, for a command that runs another."""
         shared = {entry.name for entry in fields(cls)} & vars(other).keys()
         return cls(**{name: getattr(other, name) for name in shared} | changes)
 
     def plain(self) -> dict[str, Any]:
-        """As JSON can hold them."""
+        """The settings as JSON values. A module is given by its class name."""
 
         def simple(value: object) -> object:
             if isinstance(value, tuple | list):

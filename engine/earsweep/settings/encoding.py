@@ -1,81 +1,67 @@
-"""The commands that make and use templates."""
+"""Settings of the commands that make and use templates."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from earsweep.settings.base import Settings, setting
-from earsweep.settings.parse import (
-    as_count,
-    as_models,
-    as_names,
-    as_number,
-    as_path,
-    as_ratio,
-    as_size,
-    as_whole,
-    choice,
-    switch,
-)
-from earsweep.settings.shared import OVERWRITE, ClusterSettings, DeviceSettings, ImageSettings
+from earsweep.settings import parse, shared
+from earsweep.settings.base import setting
+from earsweep.settings.parse import choice
+from earsweep.settings.shared import ORIENT, SIZE
 
-_OWN_MODULE = "From Python: the modules that the encoder was fitted on."
+_OWN_MODULE = "From Python only: the modules that the encoder was fitted on."
 
 
-@dataclass(frozen=True, kw_only=True)
-class FitSettings(ImageSettings):
-    """Learn an encoder of small templates from labelled images."""
+class FitSettings(shared.FolderSettings, shared.ImageSettings, topic="Model"):
+    """Learn an encoder of small templates from labelled images.
 
-    out: Path = setting(as_path, "FOLDER", "Where to write the encoder.")
-    orient: str | None = setting(
-        choice("none", "labels", "auto"), "HOW", "none, labels or auto. Default: auto.", None
-    )
+    Example: earsweep fit ears --out encoder
+    """
+
+    orient: str | None = setting(choice("none", "labels", "auto"), "HOW", f"{ORIENT} Default: auto.", None)
     model: tuple[Any, ...] = setting(
-        as_models, "MODEL", "May be repeated. Default: resnet50.a1_in1k at 160 px.", ()
+        parse.models, "MODEL", "A network; may be repeated. Default: resnet50.a1_in1k at 160 px.", ()
     )
-    size: int | None = setting(as_size, "N", "Side of the models' input. Default: each model's own.", None)
-    layers: tuple[str, ...] | None = setting(
-        as_names, "A,B,GLOB*", "Default: three from the middle of each model.", None
-    )
-    values: int = setting(as_size, "N", "The most values in a template.", 512)
-    from_: Path | None = setting(
-        as_path, "RUN", "Learn no projection: give the scores of a sweep or a fusion.", None
-    )
-    best: int = setting(as_count, "N", "With --from a sweep: the mean score of its best N rows.", 1)
-    seed: int = setting(as_whole, "N", "Of the folds of people.", 0)
+    size: int | None = setting(parse.size, "N", f"{SIZE} Default: each model's own.", None)
+    layers: tuple[str, ...] | None = setting(parse.names, "A,B,GLOB*", "Default: three middle layers.", None)
+    values: int = setting(parse.size, "N", "Maximum template length.", 512)
+    from_: Path | None = setting(parse.path, "RUN", "Reproduce the scores of this sweep or fusion.", None)
+    best: int = setting(parse.count, "N", "With --from a sweep: average the scores of its best N rows.", 1)
+    seed: int = setting(parse.whole, "N", "Seed of the cross-validation folds.", 0)
 
 
-@dataclass(frozen=True, kw_only=True)
-class EmbedSettings(ClusterSettings, ImageSettings):
-    """Write one template per image."""
+class EmbedSettings(shared.ClusterSettings, shared.ImageSettings, topic="Encoder"):
+    """Write one template per image.
 
-    data: Path = setting(as_path, "DATA", "A folder of images, a manifest CSV or one image.", positional=True)
-    encoder: Path = setting(as_path, "ENCODER", "The folder that `fit` wrote.")
-    out: Path = setting(as_path, "FILE", "A name that ends in .npz, .zarr, .parquet or .mat.")
-    dtype: str = setting(choice("fp16", "fp32", "int8"), "TYPE", "fp16, fp32 or int8.", "fp16")
-    model: tuple[Any, ...] = setting(as_models, "MODULE", _OWN_MODULE, ())
+    Example: earsweep embed ears --encoder encoder --out gallery.npz
+    """
 
-
-@dataclass(frozen=True, kw_only=True)
-class MatchSettings(DeviceSettings):
-    """Find the best gallery entries for each probe, and decide who it is."""
-
-    gallery: Path = setting(as_path, "GALLERY", "A template file.", positional=True)
-    probes: Path = setting(as_path, "PROBES", "A template file of the same encoder.", positional=True)
-    top: int = setting(as_count, "K", "Entries per probe.", 5)
-    fmr: float | None = setting(as_ratio, "X", "Decide at this FMR: 1e-2, 1e-3 or 1e-4. Default: 1e-3.", None)
-    threshold: float | None = setting(as_number, "X", "Decide at this score instead.", None)
-    out: Path | None = setting(as_path, "FILE", "Also write the matches to this CSV.", None)
-    overwrite: bool = setting(switch, "", OVERWRITE, False)
+    data: Path = setting(parse.path, "DATA", "A folder, a manifest CSV or one image.", positional=True)
+    encoder: Path = setting(parse.path, "ENCODER", "The folder that `fit` wrote.")
+    out: Path = setting(parse.path, "FILE", "A name that ends in .npz, .zarr, .parquet or .mat.")
+    dtype: str = setting(choice("fp16", "fp32", "int8"), "TYPE", "Store as fp16, fp32 or int8.", "fp16")
+    model: tuple[Any, ...] = setting(parse.models, "MODULE", _OWN_MODULE, ())
 
 
-@dataclass(frozen=True, kw_only=True)
-class ExportSettings(Settings):
-    """Write an encoder or a checkpoint as ONNX, from resized 8-bit pixels to the template."""
+class MatchSettings(shared.OverwriteSettings, shared.DeviceSettings, topic="Decision"):
+    """Find the best gallery entries for each probe, and decide who it is.
 
-    encoder: Path = setting(
-        as_path, "ENCODER", "The folder that `fit` wrote, or a checkpoint.", positional=True
-    )
-    out: Path = setting(as_path, "FILE", "The .onnx file.")
-    overwrite: bool = setting(switch, "", OVERWRITE, False)
-    model: tuple[Any, ...] = setting(as_models, "MODULE", _OWN_MODULE, ())
+    Example: earsweep match gallery.npz probes.npz --fmr 1e-3 --out matches.csv
+    """
+
+    gallery: Path = setting(parse.path, "GALLERY", "A template file.", positional=True)
+    probes: Path = setting(parse.path, "PROBES", "A template file of the same encoder.", positional=True)
+    top: int = setting(parse.count, "K", "Candidates to list per probe.", 5)
+    fmr: float | None = setting(parse.ratio, "X", "Decide at an FMR of 1e-2, 1e-3 (default) or 1e-4.", None)
+    threshold: float | None = setting(parse.number, "X", "Decide at this score instead.", None)
+    out: Path | None = setting(parse.path, "FILE", "Also write the matches to this CSV.", None)
+
+
+class ExportSettings(shared.OverwriteSettings, topic="Encoder"):
+    """Write an encoder or a checkpoint as ONNX, from resized 8-bit pixels to the template.
+
+    Example: earsweep export encoder --out encoder.onnx
+    """
+
+    encoder: Path = setting(parse.path, "ENCODER", "An encoder folder or a checkpoint.", positional=True)
+    out: Path = setting(parse.path, "FILE", "The .onnx file to write.")
+    model: tuple[Any, ...] = setting(parse.models, "MODULE", _OWN_MODULE, ())

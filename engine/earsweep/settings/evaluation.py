@@ -1,93 +1,78 @@
-"""The commands that start from scores."""
+"""Settings of the commands that start from scores."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from earsweep.core.errors import EarsweepError
-from earsweep.core.memory import parse_bytes
 from earsweep.scoring.norms import HANDCRAFTED, NORMS
-from earsweep.settings.base import Settings, setting
-from earsweep.settings.parse import (
-    as_learnables,
-    as_model,
-    as_names,
-    as_norms,
-    as_path,
-    as_paths,
-    choice,
-    switch,
-)
-from earsweep.settings.shared import OUT, OVERWRITE, DeviceSettings
+from earsweep.settings import parse
+from earsweep.settings.base import setting
+from earsweep.settings.parse import switch
+from earsweep.settings.shared import DeviceSettings, FolderSettings, OverwriteSettings
 from earsweep.settings.sweeping import ScoreSettings
 
 
-@dataclass(frozen=True, kw_only=True)
-class SearchSettings(Settings):
-    max_learnables: int | None = setting(as_learnables, "N", "Only combinations this small, as 2M.", None)
-    quick: bool = setting(switch, "", "Stay on the trial list: score nothing again on all pairs.", False)
+class SearchSettings(FolderSettings, topic="Fusion"):
+    max_learnables: int | None = setting(parse.learnables, "N", "Parameter limit of a fusion, as 2M.", None)
+    quick: bool = setting(switch, "", "Use the stored sample of pairs, and do not score all again.", False)
 
 
-@dataclass(frozen=True, kw_only=True)
-class FuseSettings(SearchSettings, DeviceSettings):
-    """Fuse one row from each run, or two rows of one run, and measure the choice on unseen people."""
+class FuseSettings(SearchSettings, DeviceSettings, topic="Fusion"):
+    """Find the best score fusion of layers from one or more sweeps, and measure it on unseen people.
 
-    runs: tuple[Path, ...] = setting(as_paths, "RUN...", "Folders that `sweep` wrote.", positional=True)
-    with_: tuple[Path, ...] = setting(as_paths, "RUN...", "Runs whose best row joins every combination.", ())
-    join_last: bool = setting(switch, "", "Choose the layers first; --with joins the winner alone.", False)
-    norms: tuple[str, ...] | None = setting(
-        as_norms, "A,B", "Only rows with these norms. Default: all.", None
-    )
-    memory: int | None = setting(parse_bytes, "SIZE", "Budget for scoring again on all pairs.", None)
-    out: Path = setting(as_path, "FOLDER", OUT)
-    overwrite: bool = setting(switch, "", OVERWRITE, False)
+    Example: earsweep fuse runs/resnet18 runs/vit --with runs/hog --out runs/fused
+    """
+
+    runs: tuple[Path, ...] = setting(parse.paths, "RUN...", "Folders that `sweep` wrote.", positional=True)
+    with_: tuple[Path, ...] = setting(parse.paths, "RUN...", "Runs whose best row joins every fusion.", ())
+    join_last: bool = setting(switch, "", "Choose the layers first, and add --with to the best only.", False)
+    norms: tuple[str, ...] | None = setting(parse.norms, "A,B", "Use only rows with these norms.", None)
+    memory: int | None = setting(parse.byte_count, "SIZE", "Budget for scoring all pairs again.", None)
 
 
-@dataclass(frozen=True, kw_only=True)
-class EvaluateSettings(DeviceSettings):
-    """Give the figures of another system's scores."""
+class EvaluateSettings(OverwriteSettings, DeviceSettings, topic="Scores"):
+    """Compute the EER, the AUC and other metrics of a score file or a template file.
+
+    Example: earsweep evaluate --genuine genuine.txt --impostor impostor.txt --out runs/theirs
+    """
 
     scores: Path | None = setting(
-        as_path,
-        "SCORES",
-        "A CSV with `score` and `genuine`, one of bob's, or a template file.",
-        None,
-        positional=True,
+        parse.path, "SCORES", "A CSV of score and genuine, bob's scores, or templates.", None, positional=True
     )
-    genuine: Path | None = setting(as_path, "FILE", "Genuine scores, one per line.", None)
-    impostor: Path | None = setting(as_path, "FILE", "Impostor scores, one per line.", None)
-    distance: bool = setting(switch, "", "Lower scores mean more alike.", False)
-    out: Path | None = setting(as_path, "FOLDER", "Also write a report there.", None)
-    overwrite: bool = setting(switch, "", OVERWRITE, False)
+    genuine: Path | None = setting(parse.path, "FILE", "Genuine scores, one per line.", None)
+    impostor: Path | None = setting(parse.path, "FILE", "Impostor scores, one per line.", None)
+    distance: bool = setting(switch, "", "The scores are distances: lower means more alike.", False)
+    out: Path | None = setting(parse.path, "FOLDER", "Also write a report to this folder.", None)
 
     def __post_init__(self) -> None:
         if (self.genuine is None, self.impostor is None) != (self.scores is not None,) * 2:
             raise EarsweepError("Give either SCORES, or both --genuine and --impostor.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class ScoresSettings(DeviceSettings):
-    """Write all scores of one row of a run, as bob.bio.base's CSV or as a Zarr matrix."""
+class ScoresSettings(OverwriteSettings, DeviceSettings, topic="Run"):
+    """Write all scores of one layer of a sweep, as bob.bio.base's CSV or as a Zarr matrix.
 
-    run: Path = setting(as_path, "RUN", "The folder that `sweep` wrote.", positional=True)
-    row: str | None = setting(str, "LAYER[:NORM]", "Which row. Default: the best.", None)
-    out: Path = setting(as_path, "FILE", "A name that ends in .csv or .zarr.")
-    overwrite: bool = setting(switch, "", OVERWRITE, False)
-    data: Path | None = setting(as_path, "DATA", "Where the run's data is now, if it has moved.", None)
-    model: Any = setting(as_model, "MODEL", "The run's model, if its name does not find it.", None)
-    memory: int | None = setting(parse_bytes, "SIZE", "Budget for activations and scores.", None)
+    Example: earsweep scores runs/resnet18 --row layer3.1.act2:channel --out scores.csv
+    """
+
+    run: Path = setting(parse.path, "RUN", "The folder that `sweep` wrote.", positional=True)
+    row: str | None = setting(str, "LAYER[:NORM]", "The row to write. Default: the best.", None)
+    out: Path = setting(parse.path, "FILE", "A name that ends in .csv or .zarr.")
+    data: Path | None = setting(parse.path, "DATA", "Where the run's data is now, if it has moved.", None)
+    model: Any = setting(parse.model, "MODEL", "The run's model, if its name does not find it.", None)
+    memory: int | None = setting(parse.byte_count, "SIZE", "Budget for activations and scores.", None)
 
 
-@dataclass(frozen=True, kw_only=True)
-class StudySettings(SearchSettings, ScoreSettings):
-    """The layer-sweep paper's experiment: sweep each model, then fuse each CNN with each ViT."""
+class StudySettings(SearchSettings, ScoreSettings, topic="Model"):
+    """Run the layer-sweep paper's experiment: sweep each model, then fuse each CNN with each ViT.
 
-    cnns: tuple[str, ...] = setting(as_names, "MODEL,...", "The first of each fused pair.")
-    vits: tuple[str, ...] = setting(as_names, "MODEL,...", "The second of each fused pair.")
-    handcrafted: tuple[str, ...] = setting(as_names, "A,B", "They join each winner.", HANDCRAFTED)
-    fuse_norm: str = setting(choice(*NORMS), "NORM", "Of the tables and the fusions.", "channel")
-    out: Path = setting(as_path, "FOLDER", OUT)
-    overwrite: bool = setting(switch, "", OVERWRITE, False)
+    Example: earsweep study ears --cnns resnet18.a1_in1k --vits hf:facebook/dinov2-small --out runs/study
+    """
+
+    cnns: tuple[str, ...] = setting(parse.names, "MODEL,...", "The CNNs to sweep.")
+    vits: tuple[str, ...] = setting(parse.names, "MODEL,...", "The ViTs to sweep.")
+    handcrafted: tuple[str, ...] = setting(parse.names, "A,B", "Added to each best fusion.", HANDCRAFTED)
+    fuse_norm: str = setting(parse.choice(*NORMS), "NORM", "The norm of the tables and fusions.", "channel")
 
     def __post_init__(self) -> None:
         if odd := set(self.handcrafted) - {*HANDCRAFTED, "none"}:

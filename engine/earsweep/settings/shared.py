@@ -1,175 +1,150 @@
 """Groups of settings that several commands take."""
 
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from earsweep.alignment.methods import METHODS
 from earsweep.core.errors import EarsweepError
-from earsweep.core.memory import parse_bytes
+from earsweep.settings import parse
 from earsweep.settings.base import Settings, setting
-from earsweep.settings.parse import (
-    as_colour,
-    as_columns,
-    as_count,
-    as_deviation,
-    as_device,
-    as_model,
-    as_names,
-    as_path,
-    as_pattern,
-    as_ratio,
-    as_size,
-    as_whole,
-    choice,
-    conditions,
-    switch,
-)
+from earsweep.settings.parse import choice, switch
 
-if TYPE_CHECKING:
-    from earsweep.data.samples import Samples
-
-OUT = "Where to write. The same command resumes there."
-OVERWRITE = "Replace what an earlier command left in --out."
+OUT = "The folder to write to. Running the same command again resumes there."
 MODEL = "A timm name, hf:REPO for a transformers vision model, a checkpoint, lbp, hog or sift."
 DATA = "A folder with one folder per subject, or a manifest CSV with the columns path and subject."
+SIZE = "Side of the model's input in pixels."
+ORIENT = "Mirror images so that all ears face one way: none, labels (by the `side` column) or auto."
+ALIGN = f"How to align each image: {', '.join(METHODS)}."
+MAPS = ("segmentation", "landmark", "union", "intersection")
 
 
-@dataclass(frozen=True, kw_only=True)
-class DataSettings(Settings):
-    data: Path = setting(as_path, "DATA", DATA, positional=True)
-    where: tuple[tuple[str, str], ...] = setting(
-        conditions, "COLUMN=VALUE", "Keep only these samples. May be repeated.", ()
-    )
-    min_sessions: int | None = setting(as_count, "N", "Keep only subjects with this many sessions.", None)
-    strict: bool = setting(switch, "", "Stop at the first unusable file, instead of listing it.", False)
-    subject_pattern: str | None = setting(
-        as_pattern, "REGEX", "Its first group, found in a relative path, is the subject.", None
-    )
-
-    def samples(self, labelled: bool = True) -> "Samples":
-        from earsweep.data.reading import read_samples
-
-        return read_samples(self.data, labelled, self.subject_pattern).where(self.where, self.min_sessions)
+class OverwriteSettings(Settings):
+    overwrite: bool = setting(switch, "", "Replace the output of an earlier command.", False)
 
 
-@dataclass(frozen=True, kw_only=True)
-class ProtocolSettings(Settings):
-    protocol: str = setting(
-        str, "NAME|CSV", "all-pairs, first-second, or a CSV of path_a, path_b.", "all-pairs"
-    )
+class FolderSettings(OverwriteSettings):
+    out: Path = setting(parse.path, "FOLDER", OUT)
 
 
-@dataclass(frozen=True, kw_only=True)
-class DeviceSettings(Settings):
-    device: str = setting(as_device, "DEVICE", "auto, cpu, cuda or cuda:N.", "auto")
-
-
-@dataclass(frozen=True, kw_only=True)
-class DecodeSettings(DeviceSettings):
-    decoder: str = setting(choice("auto", "dali", "pillow"), "NAME", "auto, dali or pillow.", "auto")
-    random_weights: bool = setting(switch, "", "Build the model without a download.", False)
-
-
-@dataclass(frozen=True, kw_only=True)
-class SegmenterSettings(DecodeSettings):
-    segmenter: str = setting(
-        str,
-        "MODEL",
-        "hf:REPO of a SAM 2, or a TorchScript, ONNX or distilled file.",
-        "hf:facebook/sam2.1-hiera-tiny",
-    )
-    distil: int | None = setting(
-        as_count, "N", "Segment N images, and the rest with a network taught by them.", None
-    )
-    input_size: int | None = setting(
-        as_size, "N", "Side of a segmenter's or landmark model's input. Default: 256.", None
-    )
-
-
-ALIGN = choice("resize", "eye", "mask", "fan")
-
-
-@dataclass(frozen=True, kw_only=True)
-class AlignSettings(SegmenterSettings):
-    align: str | None = setting(ALIGN, "HOW", "resize, eye, mask or fan. Default: resize.", None)
-    orient: str | None = setting(
-        choice("none", "labels", "auto"), "HOW", "none, labels or auto. Default: none; labels for eyes.", None
-    )
-    map: str | None = setting(
-        choice("segmentation", "landmark", "union", "intersection"),
-        "KIND",
-        "segmentation, landmark, union or intersection. Default: what is given.",
-        None,
-    )
-    masks: Path | None = setting(
-        as_path, "FOLDER", "One PNG per image. Default: the manifest's, or segment.", None
-    )
-    landmarks: Path | None = setting(
-        as_path, "FOLDER|MODEL", ".txt or .pts files, or a TorchScript or ONNX model.", None
-    )
-    eye_ratio: float = setting(as_ratio, "X", "The eye's radius over the distance of its corners.", 0.2)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ImageSettings(AlignSettings, DataSettings):
-    """All that aligned pixels are made from."""
-
-    overwrite: bool = setting(switch, "", OVERWRITE, False)
-
-
-@dataclass(frozen=True, kw_only=True)
-class RunningSettings(DecodeSettings):
-    size: int | None = setting(as_size, "N", "Side of the model's input. Default: the model's own.", None)
-    precision: str | None = setting(
-        choice("fp32", "tf32", "fp16"), "fp32|tf32|fp16", "Of network and store. Default: fp32.", None
-    )
-    mean: tuple[float, ...] | None = setting(
-        as_colour, "R,G,B", "Of pixels in 0..1. Default: the model's.", None
-    )
-    std: tuple[float, ...] | None = setting(
-        as_deviation, "R,G,B", "Of pixels in 0..1. Default: the model's.", None
-    )
-    memory: int | None = setting(
-        parse_bytes,
-        "SIZE",
-        "Budget for activations and scores, such as 4GB. Default: from what is free.",
-        None,
-    )
-
-
-@dataclass(frozen=True, kw_only=True)
-class NetworkSettings(RunningSettings):
-    model: Any = setting(as_model, "MODEL", MODEL, None)
-    layers: tuple[str, ...] | None = setting(as_names, "A,B,GLOB*", "Layers to take. Default: all.", None)
-
-
-@dataclass(frozen=True, kw_only=True)
-class HandcraftedSettings(Settings):
-    hog_block: int = setting(as_count, "N", "Cells along a HOG block's side.", 2)
-    hog_overlap: int = setting(as_whole, "N", "Cells that neighbouring HOG blocks share.", 1)
-    sift_keypoints: int = setting(as_size, "N", "The most SIFT keypoints per image.", 200)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ClusterSettings(DeviceSettings):
-    workers: int | None = setting(
-        as_count, "N", "Start N Dask workers here: one per GPU, or sharing the cores.", None
-    )
-    scheduler: str | None = setting(str, "ADDRESS", "Use the workers of this Dask scheduler.", None)
-
-
-@dataclass(frozen=True, kw_only=True)
-class PageSettings(Settings):
-    by: tuple[str, ...] = setting(as_columns, "COLUMN,...", "Break the best row's figures down.", ())
-    no_pictures: bool = setting(switch, "", "Leave the hardest pairs' images out of the report.", False)
-
-
-@dataclass(frozen=True, kw_only=True)
-class OutputSettings(Settings):
-    out: Path | None = setting(as_path, "FOLDER", OUT, None)
-    overwrite: bool = setting(switch, "", OVERWRITE, False)
-    dry_run: bool = setting(switch, "", "Print the plan with time, memory and disk estimates.", False)
+class DryRunSettings(OverwriteSettings, topic="Output"):
+    out: Path | None = setting(parse.path, "FOLDER", OUT, None)
+    dry_run: bool = setting(switch, "", "Only estimate time, memory and disk space.", False)
 
     def __post_init__(self) -> None:
         if self.out is None and not self.dry_run:
             raise EarsweepError("--out is missing. Name the folder to write to.")
+
+
+class PageSettings(Settings, topic="Output"):
+    by: tuple[str, ...] = setting(parse.columns, "COLUMN,...", "Report the best row per column value.", ())
+    no_pictures: bool = setting(switch, "", "Leave the hardest pairs' images out of the report.", False)
+
+
+class DataSettings(Settings, topic="Data"):
+    data: Path = setting(parse.path, "DATA", DATA, positional=True)
+    where: tuple[tuple[str, str], ...] = setting(
+        parse.conditions, "COLUMN=VALUE", "Keep only these samples. May be repeated.", ()
+    )
+    min_sessions: int | None = setting(parse.count, "N", "Keep only subjects with this many sessions.", None)
+    strict: bool = setting(switch, "", "Stop at the first unusable file, instead of listing it.", False)
+    subject_pattern: str | None = setting(
+        parse.pattern,
+        "REGEX",
+        "Take the subject from this pattern's first group in each relative path.",
+        None,
+    )
+
+
+class ProtocolSettings(Settings, topic="Data"):
+    protocol: str = setting(
+        str, "NAME|CSV", "The pairs: all-pairs, first-second, or a CSV of path_a and path_b.", "all-pairs"
+    )
+
+
+class DeviceSettings(Settings, topic="Hardware"):
+    device: str = setting(parse.device, "DEVICE", "Where to compute: auto, cpu, cuda or cuda:N.", "auto")
+
+
+class ClusterSettings(DeviceSettings, topic="Hardware"):
+    workers: int | None = setting(parse.count, "N", "Start N local Dask workers, one per GPU.", None)
+    scheduler: str | None = setting(str, "ADDRESS", "Use the workers of this Dask scheduler.", None)
+
+
+class WeightsSettings(Settings, topic="Model"):
+    random_weights: bool = setting(switch, "", "Use random weights, and download none.", False)
+
+
+class DecodeSettings(WeightsSettings, DeviceSettings, topic="Hardware"):
+    decoder: str = setting(choice("auto", "dali", "pillow"), "NAME", "Decode with dali or pillow.", "auto")
+
+
+class SegmenterSettings(DecodeSettings, topic="Masks and landmarks"):
+    segmenter: str = setting(
+        str,
+        "MODEL",
+        "hf:REPO of SAM 2, or a TorchScript, ONNX or distilled file.",
+        "hf:facebook/sam2.1-hiera-tiny",
+    )
+    distil: int | None = setting(
+        parse.count, "N", "Segment N images, and distil a fast network for the rest.", None
+    )
+    input_size: int | None = setting(
+        parse.size, "N", "Input side of a segmenter or landmark model (256).", None
+    )
+
+
+class MapSettings(SegmenterSettings, topic="Masks and landmarks"):
+    map: str | None = setting(
+        choice(*MAPS), "KIND", f"The ear's outline: {', '.join(MAPS)}. Default: what is given.", None
+    )
+    masks: Path | None = setting(
+        parse.path, "FOLDER", "One PNG mask per image. Default: run `segment`.", None
+    )
+    landmarks: Path | None = setting(
+        parse.path, "FOLDER|MODEL", "One .txt or .pts file per image, or a TorchScript or ONNX model.", None
+    )
+
+
+class AlignSettings(MapSettings, topic="Alignment"):
+    align: str | None = setting(choice(*METHODS), "HOW", f"{ALIGN} Default: resize.", None)
+    orient: str | None = setting(
+        choice("none", "labels", "auto"), "HOW", f"{ORIENT} Default: none, or labels for eyes.", None
+    )
+    eye_ratio: float = setting(parse.ratio, "X", "The eye's radius over the distance of its corners.", 0.2)
+
+
+class ImageSettings(AlignSettings, DataSettings, OverwriteSettings):
+    """Everything that decides the aligned pixels."""
+
+
+class RunningSettings(DecodeSettings, topic="Model"):
+    size: int | None = setting(parse.size, "N", f"{SIZE} Default: the model's own.", None)
+    precision: str | None = setting(
+        choice("fp32", "tf32", "fp16"),
+        "fp32|tf32|fp16",
+        "Precision of network and store. Default: fp32.",
+        None,
+    )
+    mean: tuple[float, ...] | None = setting(
+        parse.colour, "R,G,B", "Normalisation mean, for pixels in 0..1. Default: the model's.", None
+    )
+    std: tuple[float, ...] | None = setting(
+        parse.deviation, "R,G,B", "Normalisation standard deviation. Default: the model's.", None
+    )
+    memory: int | None = setting(
+        parse.byte_count,
+        "SIZE",
+        "Budget for activations and scores, as 4GB. Default: most of what is free.",
+        None,
+    )
+
+
+class NetworkSettings(RunningSettings, topic="Model"):
+    model: Any = setting(parse.model, "MODEL", MODEL, None)
+    layers: tuple[str, ...] | None = setting(parse.names, "A,B,GLOB*", "Layers to take. Default: all.", None)
+
+
+class HandcraftedSettings(Settings, topic="HOG and SIFT"):
+    hog_block: int = setting(parse.count, "N", "Cells along a HOG block's side.", 2)
+    hog_overlap: int = setting(parse.whole, "N", "Cells that neighbouring HOG blocks share.", 1)
+    sift_keypoints: int = setting(parse.size, "N", "Maximum number of SIFT keypoints per image.", 200)

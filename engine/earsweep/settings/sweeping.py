@@ -1,64 +1,45 @@
-"""The commands that take images to layers and to their figures."""
+"""Settings of the commands that take images to layers and metrics, and of those that check an install."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from earsweep.alignment.methods import METHODS
 from earsweep.core.errors import EarsweepError
 from earsweep.scoring.norms import NORMS
+from earsweep.settings import parse, shared
 from earsweep.settings.base import Settings, setting
-from earsweep.settings.parse import (
-    as_count,
-    as_model,
-    as_norms,
-    as_path,
-    as_positive,
-    as_ratio,
-    as_size,
-    switch,
-)
-from earsweep.settings.shared import (
-    ALIGN,
-    DATA,
-    MODEL,
-    OUT,
-    OVERWRITE,
-    ClusterSettings,
-    DataSettings,
-    DeviceSettings,
-    HandcraftedSettings,
-    ImageSettings,
-    NetworkSettings,
-    OutputSettings,
-    PageSettings,
-    ProtocolSettings,
-    RunningSettings,
-    SegmenterSettings,
-)
+from earsweep.settings.parse import switch
+from earsweep.settings.shared import ALIGN, DATA, MODEL, SIZE
 
 
-@dataclass(frozen=True, kw_only=True)
-class InspectSettings(ProtocolSettings, DataSettings):
-    """Count a set's images, subjects and pairs, and list unusable and duplicate files."""
+class InspectSettings(shared.ProtocolSettings, shared.DataSettings, shared.OverwriteSettings, topic="Output"):
+    """Count a set's images, subjects and pairs, and list unusable and duplicate files.
 
-    sheet: Path | None = setting(
-        as_path, "FILE", "Write a contact sheet, one subject per row, as .jpg or .png.", None
-    )
-    overwrite: bool = setting(switch, "", "Replace that file.", False)
+    Example: earsweep inspect ears --sheet sheet.jpg
+    """
 
-
-@dataclass(frozen=True, kw_only=True)
-class LayersSettings(Settings):
-    """List a model's layers in execution order, with their shapes and learnables."""
-
-    model: Any = setting(as_model, "MODEL", MODEL, positional=True)
-    size: int | None = setting(as_size, "N", "Side of the model's input. Default: the model's own.", None)
-    random_weights: bool = setting(switch, "", "Download no weights for hf: models either.", False)
+    sheet: Path | None = setting(parse.path, "FILE", "Write a contact sheet, as .jpg or .png.", None)
 
 
-@dataclass(frozen=True, kw_only=True)
-class ExtractSettings(OutputSettings, ClusterSettings, HandcraftedSettings, NetworkSettings, ImageSettings):
-    """Write the raw activations of the chosen layers to a Zarr store."""
+class LayersSettings(shared.WeightsSettings, topic="Model"):
+    """List a model's layers in execution order, with their shapes and parameter counts.
+
+    Example: earsweep layers resnet18.a1_in1k --size 112
+    """
+
+    model: Any = setting(parse.model, "MODEL", MODEL, positional=True)
+    size: int | None = setting(parse.size, "N", f"{SIZE} Default: the model's own.", None)
+
+
+class FeatureSettings(shared.HandcraftedSettings, shared.ClusterSettings, shared.ImageSettings):
+    """What `extract`, `sweep` and `study` share."""
+
+
+class ExtractSettings(shared.DryRunSettings, shared.NetworkSettings, FeatureSettings):
+    """Write the raw activations of the chosen layers to a Zarr store.
+
+    Example: earsweep extract ears --model resnet18.a1_in1k --layers 'layer3.*' --out ears.zarr
+    """
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -66,82 +47,96 @@ class ExtractSettings(OutputSettings, ClusterSettings, HandcraftedSettings, Netw
             raise EarsweepError(f"{self.out}: is DATA itself. Give --out a folder of its own, as x.zarr.")
 
 
-@dataclass(frozen=True, kw_only=True)
+class SiftSettings(Settings, topic="HOG and SIFT"):
+    sift_ratio: float = setting(parse.ratio, "X", "Threshold of SIFT's ratio test.", 0.8)
+    sift_angle: float = setting(parse.positive, "DEGREES", "Tolerance on the angle of a SIFT match.", 4.0)
+    sift_length: float = setting(parse.ratio, "X", "Tolerance on its length, in image sides.", 0.15)
+
+
 class ScoreSettings(
-    ClusterSettings, PageSettings, HandcraftedSettings, ProtocolSettings, RunningSettings, ImageSettings
+    SiftSettings,
+    shared.PageSettings,
+    shared.ProtocolSettings,
+    shared.RunningSettings,
+    FeatureSettings,
+    topic="Scoring",
 ):
     norms: tuple[str, ...] = setting(
-        as_norms, "A,B", f"{', '.join(NORMS)}, or all.", ("channel", "spatial-mean")
+        parse.norms,
+        "A,B",
+        f"How to normalise a layer: {', '.join(NORMS)}, or all.",
+        ("channel", "spatial-mean"),
     )
     centre: bool = setting(switch, "", "Subtract the set's mean template, and renormalise.", False)
-    sift_ratio: float = setting(as_ratio, "X", "SIFT's ratio test.", 0.8)
-    sift_angle: float = setting(as_positive, "DEGREES", "How far a match's line may turn.", 4.0)
-    sift_length: float = setting(as_ratio, "X", "How far its length may differ, over the side.", 0.15)
 
 
-@dataclass(frozen=True, kw_only=True)
-class SweepSettings(OutputSettings, NetworkSettings, ScoreSettings):
-    """Measure the exact EER and AUC of each layer, from images or from a store."""
+class SweepSettings(shared.DryRunSettings, shared.NetworkSettings, ScoreSettings, topic="Scoring"):
+    """Measure the exact EER and AUC of each layer, from images, a feature store or templates.
 
-    data: Path = setting(
-        as_path, "DATA", f"{DATA} Or a store from `extract`, or a template file.", positional=True
-    )
-    screen: bool = setting(
-        switch, "", "Race the rows on samples, and score only the best on all pairs.", False
-    )
-    keep: int = setting(as_count, "N", "With --screen: finalists for each norm.", 3)
+    Example: earsweep sweep ears --model resnet18.a1_in1k --size 112 --orient auto --out runs/resnet18
+    """
+
+    data: Path = setting(parse.path, "DATA", f"{DATA} Or a feature store or template file.", positional=True)
+    screen: bool = setting(switch, "", "Drop weak layers on samples, and score the rest on all pairs.", False)
+    keep: int = setting(parse.count, "N", "With --screen: layers per norm to score on all pairs.", 3)
 
 
-@dataclass(frozen=True, kw_only=True)
-class PictureSettings(DataSettings):
-    data: Path = setting(as_path, "DATA", "A folder of images, or a manifest CSV.", positional=True)
-    out: Path = setting(as_path, "FOLDER", OUT)
-    overwrite: bool = setting(switch, "", OVERWRITE, False)
+class PictureSettings(shared.DataSettings, shared.FolderSettings):
+    data: Path = setting(parse.path, "DATA", "A folder of images, or a manifest CSV.", positional=True)
 
 
-@dataclass(frozen=True, kw_only=True)
-class SegmentSettings(ClusterSettings, SegmenterSettings, PictureSettings):
-    """Write one model-labelled ear mask per image, and a contact sheet."""
+class SegmentSettings(shared.ClusterSettings, shared.SegmenterSettings, PictureSettings):
+    """Write one model-labelled ear mask per image, and a contact sheet.
+
+    Example: earsweep segment ears --distil 400 --out masks
+    """
 
 
-@dataclass(frozen=True, kw_only=True)
-class WarpSettings(PictureSettings, ImageSettings):
-    """Write one 112 x 112 fan canvas per image, and a contact sheet."""
+class WarpSettings(PictureSettings, shared.ImageSettings):
+    """Write one aligned 112 x 112 image per input, by default the fan warp, and a contact sheet.
 
-    align: str = setting(ALIGN, "HOW", "resize, eye, mask or fan.", "fan")
+    Example: earsweep warp ears --masks masks --orient auto --out canvases
+    """
 
-
-@dataclass(frozen=True, kw_only=True)
-class ReportSettings(PageSettings):
-    """Write a run's report.html again, also for a run that is not finished."""
-
-    run: Path = setting(as_path, "RUN", "A folder that holds a report.html.", positional=True)
+    align: str = setting(parse.choice(*METHODS), "HOW", ALIGN, "fan")
 
 
-@dataclass(frozen=True, kw_only=True)
-class DemoSettings(DeviceSettings):
-    """Sweep ResNet-18 over built-in synthetic ears."""
+class ReportSettings(shared.PageSettings):
+    """Write a run's report.html again, also for a sweep that is not finished.
 
-    out: Path = setting(as_path, "FOLDER", "Where to write.", Path("earsweep-demo"))
-    random_weights: bool = setting(switch, "", "Do not try to download the weights.", False)
+    Example: earsweep report runs/resnet18 --no-pictures
+    """
 
-
-@dataclass(frozen=True, kw_only=True)
-class DoctorSettings(DeviceSettings):
-    """Say which back ends are present, and check each against its twin on this hardware."""
+    run: Path = setting(parse.path, "RUN", "The output folder of an earlier command.", positional=True)
 
 
-@dataclass(frozen=True, kw_only=True)
-class BenchSettings(NetworkSettings):
-    """Measure the speed of each stage on this hardware."""
+class DemoSettings(shared.WeightsSettings, shared.DeviceSettings):
+    """Sweep ResNet-18 over built-in synthetic ears.
 
-    data: Path | None = setting(as_path, "DATA", f"{DATA} Default: synthetic ears.", None, positional=True)
-    model: Any = setting(as_model, "MODEL", f"{MODEL} It runs on random weights.", "resnet18")
-    size: int | None = setting(as_size, "N", "Side of the model's input.", 112)
-    images: int | None = setting(
-        as_count, "N", "Templates to score. Default: 28412 on a GPU, else 4096.", None
-    )
-    values: int | None = setting(as_count, "N", "Per template. Default: 200704 on a GPU, else 8192.", None)
+    Example: earsweep demo --out earsweep-demo
+    """
+
+    out: Path = setting(parse.path, "FOLDER", "The folder to write to.", Path("earsweep-demo"))
+
+
+class DoctorSettings(shared.DeviceSettings):
+    """List the installed back ends, and check each kernel against plain torch on this hardware.
+
+    Example: earsweep doctor --device cuda
+    """
+
+
+class BenchSettings(shared.NetworkSettings, topic="Workload"):
+    """Measure the speed of each stage on this hardware.
+
+    Example: earsweep bench ears --model resnet50 --size 224
+    """
+
+    data: Path | None = setting(parse.path, "DATA", f"{DATA} Default: synthetic ears.", None, positional=True)
+    model: Any = setting(parse.model, "MODEL", f"{MODEL} It runs on random weights.", "resnet18")
+    size: int | None = setting(parse.size, "N", SIZE, 112)
+    images: int | None = setting(parse.count, "N", "Templates to score: 28412 on a GPU, else 4096.", None)
+    values: int | None = setting(parse.count, "N", "Template length: 200704 on a GPU, else 8192.", None)
     dense: int | None = setting(
-        as_count, "N", "Side of the plain product. Default: 8192 on a GPU, else 3072.", None
+        parse.count, "N", "Side of the dense product: 8192 on a GPU, else 3072.", None
     )

@@ -1,69 +1,59 @@
-"""The commands that train networks."""
+"""Settings of the commands that train networks."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 from earsweep.core.errors import EarsweepError
+from earsweep.settings import parse
 from earsweep.settings.base import setting
-from earsweep.settings.parse import (
-    as_count,
-    as_names,
-    as_path,
-    as_paths,
-    as_positive,
-    as_ratio,
-    as_share,
-    as_size,
-    as_whole,
-    choices,
-)
-from earsweep.settings.shared import OUT, ImageSettings
+from earsweep.settings.shared import MAPS, SIZE, FolderSettings, ImageSettings
 
-PAPER_ROWS = ("resize", "mask", "segmentation", "landmark", "union", "intersection")
+PAPER_ROWS = ("resize", "mask", *MAPS)
+PAPER_ARCHS = ("vit-t", "vit-s", "vit-b", "vit-l")
 
 
-@dataclass(frozen=True, kw_only=True)
-class RecipeSettings(ImageSettings):
-    out: Path = setting(as_path, "FOLDER", OUT)
-    size: int | None = setting(as_size, "N", "Side of the model's input. Default: 112.", None)
-    epochs: int = setting(as_count, "N", "Passes over the set.", 100)
-    batch: int = setting(as_count, "N", "Images per step, over all processes.", 128)
-    learning_rate: float | None = setting(
-        as_positive, "X", "At its peak. Default: 1e-3, or 3e-4 to fine-tune.", None
-    )
-    weight_decay: float = setting(as_share, "X", "Of AdamW.", 0.1)
-    scale: float = setting(as_positive, "X", "CosFace's s.", 64.0)
-    margin: float = setting(as_share, "X", "CosFace's m.", 0.4)
-    class_share: float = setting(as_ratio, "X", "Of all classes, in each step.", 0.3)
+class RecipeSettings(FolderSettings, ImageSettings, topic="Training"):
+    size: int | None = setting(parse.size, "N", f"{SIZE} Default: 112.", None)
+    epochs: int = setting(parse.count, "N", "Number of epochs.", 100)
+    batch: int = setting(parse.count, "N", "Batch size, over all processes.", 128)
+    learning_rate: float | None = setting(parse.positive, "X", "Peak rate: 1e-3, or 3e-4 to fine-tune.", None)
+    weight_decay: float = setting(parse.share, "X", "AdamW's weight decay.", 0.1)
+    scale: float = setting(parse.positive, "X", "CosFace's scale s.", 64.0)
+    margin: float = setting(parse.share, "X", "CosFace's margin m.", 0.4)
+    class_share: float = setting(parse.ratio, "X", "Share of the classes in each step's softmax.", 0.3)
     augment: tuple[str, ...] = setting(
-        choices("shift", "colour", "erase", "none"), "A,B", "shift, colour, erase, or none.", ("none",)
+        parse.choices("shift", "colour", "erase", "none"), "A,B", "Any of shift, colour and erase.", ("none",)
     )
-    validation: float = setting(as_share, "X", "Share of the people who are held out.", 0.1)
-    seed: int = setting(as_whole, "N", "Of the first training. Default: 0.", 0)
-    repeats: int = setting(as_count, "N", "Trainings, each with the next seed.", 1)
+    validation: float = setting(parse.share, "X", "Share of the people who are held out.", 0.1)
+    seed: int = setting(parse.whole, "N", "Seed of the first training.", 0)
+    repeats: int = setting(parse.count, "N", "Number of trainings, each with the next seed.", 1)
 
 
-@dataclass(frozen=True, kw_only=True)
-class TrainSettings(RecipeSettings):
-    """Train a PaW-ViT, or fine-tune a pretrained model, with CosFace. `torchrun` spreads it over GPUs."""
+class TrainSettings(RecipeSettings, topic="Model"):
+    """Train a PaW-ViT, or fine-tune a pretrained model, with CosFace. `torchrun` spreads it over GPUs.
+
+    Example: earsweep train ears --arch vit-t --align fan --orient auto --out runs/vit-t
+    """
 
     arch: str = setting(str, "NAME", "vit-t, vit-s, vit-b, vit-l, or a MODEL to fine-tune.", "vit-t")
 
 
-@dataclass(frozen=True, kw_only=True)
-class TableSettings(RecipeSettings):
-    """PaW-ViT's table: train each variant on each preprocessing, and give its AUC on each test set."""
+class TableSettings(RecipeSettings, topic="Table"):
+    """Reproduce PaW-ViT's table: train each variant on each preprocessing, and test it on each set.
 
-    archs: tuple[str, ...] = setting(
-        as_names, "A,B", "As --arch of `train`.", ("vit-t", "vit-s", "vit-b", "vit-l")
-    )
+    Example: earsweep table ears --tests others --archs vit-t --rows resize,mask,fan --out runs/table
+    """
+
+    archs: tuple[str, ...] = setting(parse.names, "A,B", "The networks, as --arch of `train`.", PAPER_ARCHS)
     rows: tuple[str, ...] = setting(
-        choices(*PAPER_ROWS, "fan"), "A,B", "resize, mask, fan, or a fan's map.", PAPER_ROWS
+        parse.choices(*PAPER_ROWS, "fan"),
+        "A,B",
+        "Preprocessings: resize, mask, fan, or a fan's map.",
+        PAPER_ROWS,
     )
-    tests: tuple[Path, ...] = setting(as_paths, "DATA...", "The test sets.")
-    test_masks: tuple[Path, ...] = setting(as_paths, "FOLDER...", "One for each test set.", ())
-    test_landmarks: tuple[Path, ...] = setting(as_paths, "FOLDER...", "One for each test set.", ())
-    repeats: int = setting(as_count, "N", "Trainings of each cell, each with the next seed.", 5)
+    tests: tuple[Path, ...] = setting(parse.paths, "DATA...", "The test sets.")
+    test_masks: tuple[Path, ...] = setting(parse.paths, "FOLDER...", "Masks, one folder per test set.", ())
+    test_landmarks: tuple[Path, ...] = setting(parse.paths, "FOLDER...", "Landmarks, likewise.", ())
+    repeats: int = setting(parse.count, "N", "Trainings of each cell, each with the next seed.", 5)
 
     def __post_init__(self) -> None:
         if self.align or self.map:

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +12,10 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
+
 from earsweep.core.errors import EarsweepError
+from earsweep.core.memory import format_bytes
 
 
 @contextmanager
@@ -20,6 +24,7 @@ def atomic_write(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
 
     Without `durable` a power cut may tear the file, which is for files that are checked before reuse.
     """
+    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
@@ -41,6 +46,17 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=1, allow_nan=False) + "\n")
 
 
+def write_arrays(path: Path, /, **arrays: Any) -> None:
+    with atomic_write(path) as file:
+        np.savez(file, allow_pickle=False, **arrays)
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    """Read a whole `.npz`, which verifies its checksums. A damaged one raises many kinds of error."""
+    with path.open("rb") as file, np.load(file) as saved:
+        return dict(saved)
+
+
 def escape_formula(cell: object) -> object:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
@@ -52,8 +68,10 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[object]
     write_text(path, text.getvalue())
 
 
-def require_absent(path: Path, overwrite: bool) -> None:
-    """For an output that is one file or one Zarr group."""
+def require_absent(path: Path, overwrite: bool, *suffixes: str) -> None:
+    """Check an output that is one file or one Zarr group: its suffix, and that it replaces nothing."""
+    if suffixes and path.suffix.lower() not in suffixes:
+        raise EarsweepError(f"{path}: expected a name that ends in {' or '.join(suffixes)}.")
     if path.is_dir() and not (path / "zarr.json").exists():
         raise EarsweepError(f"{path}: is a folder of yours. Choose another --out.")
     if (path / "layers").is_dir():
@@ -70,3 +88,9 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         if path.exists():
             path.rename(Path(scratch, "old"))
         Path(scratch, "new").rename(path)
+
+
+def require_space(folder: Path, needed: int, hint: str = "") -> None:
+    if needed > (free := shutil.disk_usage(folder).free):
+        sizes = f"{format_bytes(needed)} more is needed, and {format_bytes(free)} is free"
+        raise EarsweepError(f"{folder}: the disk would be full: {sizes}. Free some space. {hint}".strip())

@@ -61,7 +61,6 @@ class PictureFolder(OutputFolder):
         notes = PngInfo()
         for key, value in text.items():
             notes.add_text(key, value)
-        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(self.path / name, durable=False) as file:
             Image.fromarray(pixels).save(file, "PNG", pnginfo=notes, compress_level=3)
 

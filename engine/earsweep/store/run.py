@@ -3,60 +3,21 @@
 import json
 import logging
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, astuple, dataclass, field, fields
 from pathlib import Path
 
 import numpy as np
 
 from earsweep.core.errors import EarsweepError, first_line
-from earsweep.store.atomic import atomic_write, write_csv
+from earsweep.store.atomic import atomic_write, read_arrays, write_arrays, write_csv
 from earsweep.store.folder import REPORT, OutputFolder
+from earsweep.store.identity import RunIdentity
+from earsweep.store.rows import Row
 
 log = logging.getLogger(__name__)
 
 _NAMED = ("path", "subject", "person")
-
-
-@dataclass(frozen=True)
-class Row:
-    """The figures of one layer under one norm: a line of `results.csv`."""
-
-    model: str
-    layer: str
-    norm: str
-    eer: float
-    auc: float
-    genuine: int
-    impostor: int
-    depth: int
-    kind: str
-    learnables: int
-    values: int  # per template
-    flat: bool  # the scores differ by no more than rounding, so the figures mean nothing
-    random_weights: bool
-    align: str
-    orient: str
-    centre: bool  # the templates were centred on the mean of these same images
-    exact: bool = True  # whether `genuine` and `impostor` are all the protocol's pairs, or a sample
-    eer_rocch: float | None = None
-    min_cllr: float | None = None
-    d_prime: float | None = None
-    fnmr_at_1e_2: float | None = None
-    fnmr_at_1e_3: float | None = None
-    fnmr_at_1e_4: float | None = None
-    fnmr_at_1e_5: float | None = None
-    rank1: float | None = None
-    rank5: float | None = None
-
-    @property
-    def label(self) -> str:
-        return f"{self.model}:{self.layer}:{self.norm}"
-
-
-def best_rows(rows: Iterable[Row], count: int) -> list[Row]:
-    """By EER, then AUC, then depth. Flat rows come after the others, and estimates last."""
-    return sorted(rows, key=lambda row: (not row.exact, row.flat, row.eer, -row.auc, row.depth))[:count]
 
 
 @dataclass(frozen=True)
@@ -91,30 +52,29 @@ class RunFolder(OutputFolder):
     marker = "run.json"
     contents = ("rows", "trials.npz", "results.csv", "skipped.csv", "fallbacks.csv", *REPORT)
 
+    def identity(self) -> RunIdentity:
+        return RunIdentity.from_json(self.record()["identity"])
+
     def given_path(self, setting: str) -> Path:
         """Where a path among the run's settings is, from wherever this command was started."""
         record = self.record()
         start = self.path.resolve() / record["working_directory"] if "working_directory" in record else Path()
         return Path(os.path.normpath(start / record["settings"][setting]))
 
-    def _row_file(self, number: int) -> Path:
+    def row_file(self, number: int) -> Path:
         return self.path / "rows" / f"{number:05d}.npz"
 
     def save_row(self, number: int, row: Row, scores: RowScores) -> None:
-        path = self._row_file(number)
-        path.parent.mkdir(exist_ok=True)
-        with atomic_write(path) as file:
-            np.savez(file, row=json.dumps(asdict(row)), **vars(scores))
+        write_arrays(self.row_file(number), row=json.dumps(asdict(row)), **vars(scores))
 
     def load_row(self, number: int) -> tuple[Row, RowScores] | None:
         """None for a row that is missing or fails its checksum."""
-        path = self._row_file(number)
+        path = self.row_file(number)
         if not path.exists():
             return None
         try:
-            with path.open("rb") as file, np.load(file) as saved:
-                scores = RowScores(**{name: saved[name] for name in saved if name != "row"})
-                return Row(**json.loads(saved["row"].item())), scores
+            saved = read_arrays(path)
+            return Row(**json.loads(saved.pop("row").item())), RowScores(**saved)
         except Exception as error:  # zipfile and NumPy raise many kinds, by where the damage lies
             log.warning("%s is damaged and counts as not computed (%s).", path, error)
             return None
@@ -139,11 +99,13 @@ class RunFolder(OutputFolder):
 
     def trials(self) -> TrialTable:
         try:
-            with (self.path / "trials.npz").open("rb") as file, np.load(file) as saved:
-                columns = {
-                    n.removeprefix("column:"): saved[n] for n in saved if n not in ("pairs", "genuine")
-                }
-                return TrialTable(saved["pairs"], saved["genuine"], columns)
+            saved = read_arrays(self.path / "trials.npz")
+            columns = {
+                name.removeprefix("column:"): saved[name]
+                for name in saved
+                if name not in ("pairs", "genuine")
+            }
+            return TrialTable(saved["pairs"], saved["genuine"], columns)
         except Exception as error:  # as for a row
             raise EarsweepError(
                 f"{self.path / 'trials.npz'}: is damaged ({first_line(error)}). "

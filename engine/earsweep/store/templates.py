@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from earsweep.core.errors import EarsweepError, first_line, missing_extra
-from earsweep.store.atomic import atomic_folder, atomic_write
+from earsweep.store.atomic import atomic_folder, atomic_write, write_arrays
 from earsweep.store.folder import require_readable
 
 FORMAT, VERSION = "earsweep templates", 1
@@ -48,11 +48,6 @@ def require_library(path: Path) -> None:
             import pyarrow  # noqa: F401
         except ModuleNotFoundError as error:
             raise missing_extra("pyarrow", "parquet") from error
-
-
-def _write_npz(path: Path, content: Content) -> None:
-    with atomic_write(path) as file:
-        np.savez(file, allow_pickle=False, **content)
 
 
 def _read_npz(path: Path) -> Content:
@@ -140,7 +135,7 @@ def _read_mat(path: Path) -> Content:
 
 
 _FORMS: dict[str, tuple[Callable[[Path, Content], None], Callable[[Path], Content]]] = {
-    ".npz": (_write_npz, _read_npz),
+    ".npz": (lambda path, content: write_arrays(path, **content), _read_npz),
     ".zarr": (_write_zarr, _read_zarr),
     ".parquet": (_write_parquet, _read_parquet),
     ".mat": (_write_mat, _read_mat),

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from earsweep.core.batches import map_batches
 from earsweep.core.device import allocate, to_device, to_host
 from earsweep.core.progress import Advance
 from earsweep.core.timing import Stopwatch
-from earsweep.data.protocols import Protocol
-from earsweep.features.capture import NetworkSource
+from earsweep.features.capture import NetworkSource, one_pass
 from earsweep.features.layer import Layer, LayerSource
 from earsweep.scoring.backend import Backend
 from earsweep.scoring.comparator import template_dtype
@@ -20,7 +20,6 @@ from earsweep.scoring.grid import aligned
 from earsweep.scoring.spot_check import SpotCheck
 from earsweep.scoring.tiles import Templates
 from earsweep.sweeping.cost import Rates
-from earsweep.sweeping.feeder import Feeder
 from earsweep.sweeping.plan import Plan
 from earsweep.sweeping.steps import Chain, Item, Step, template_bytes
 
@@ -34,43 +33,78 @@ class TemplateBuffer:
     def __init__(
         self,
         plan: Plan,
-        protocol: Protocol,
         source: LayerSource,
-        backend: Backend,
         checks: Mapping[Item, SpotCheck],
         watch: Stopwatch,
         rates: Rates,
         advance: Advance,
     ) -> None:
-        self._batch, self._protocol, self._source, self._backend = plan.batch, protocol, source, backend
-        self._checks, self._watch, self._rates, self._advance = checks, watch, rates, advance
-        self._buffer = allocate(plan.buffer, backend.device)
-        self._feeder = Feeder(source, plan.batch, protocol.population, self._buffer, watch)
+        self._batch, self._protocol, self._backend = plan.batch, plan.protocol, plan.backend
+        self._source = source
+        self._checks = checks
+        self._watch = watch
+        self._rates = rates
+        self._advance = advance
+        # A cached block's output lies at the front, where a deeper block's overwrites it batch by batch.
+        self._buffer = self._cache = allocate(plan.buffer, plan.backend.device)
+        self._cached: Layer | None = None
 
     def enter(self, step: Step) -> Tensor:
-        """Keep the block that the step starts from, and give the bytes that are the step's own."""
-        self._feeder.move_to(step.start)
+        """Cache the block output that the step starts from, and return the bytes for its templates."""
+        if step.start is not None and step.start != self._cached:
+            self._run_pass([], self._protocol.population, lambda *_: None, step.start)
         return self._buffer[step.kept : step.kept + step.held]
 
-    def _feed(
+    def _run_pass(
         self,
         items: Iterable[Item],
         samples: np.ndarray,
-        take: Callable[[Item, int, Tensor, int], None],
-        keep: Layer | None = None,
+        take: Callable[
+            [Item, int, Tensor, int], None
+        ],  # an item, a batch's offset, activations, channel axis
+        cache: Layer | None = None,  # a block whose output to cache, if the pass runs all images
     ) -> None:
-        """One pass. `take` gets an item, a batch's offset, its activations and their channel axis."""
+        source, population = self._source, self._protocol.population
         items_at = defaultdict(list)
         for item in items:
             items_at[item.layer.tensor].append(item)
+        layers = [sharing[0].layer for sharing in items_at.values()]
+        seconds = self._rates.capture_seconds(layers, self._cached) if layers else 0
+        if cache == self._cached or len(samples) < len(population):
+            cache = None
+        wanted = list(dict.fromkeys([*layers, cache] if cache else layers))
+        cache_view: list[Tensor] = []
 
         def sink(layer: Layer, start: int, activations: Tensor) -> None:
-            for item in items_at[layer.tensor]:
+            if layer == cache:
+                cache_view[:] = cache_view or [self._cache_like(activations)]
+                cache_view[0][start : start + len(activations)] = activations
+            for item in items_at[layer.tensor] if layer in layers or layer != cache else ():
                 take(item, start, activations, layer.channel_axis)
 
-        layers = [sharing[0].layer for sharing in items_at.values()]
-        per_image = self._rates.capture_seconds(layers, self._feeder.start)
-        self._feeder.feed(layers, samples, sink, lambda images: self._advance(per_image * images), keep)
+        def run(rows: range) -> int:
+            batch = samples[rows.start : rows.stop]
+            if self._cached is None:
+                source.feed(wanted, batch, rows.start, sink)
+            else:
+                assert isinstance(source, NetworkSource)
+                source.resume(
+                    self._cached, self._cache, np.searchsorted(population, batch), wanted, rows.start, sink
+                )
+            return len(batch)
+
+        with self._watch.stage("capture"), one_pass(source):
+            # A batch that has overwritten the cache cannot be repeated. The runner retries with a new plan.
+            for images in map_batches(run, range(len(samples)), self._batch, min_size=self._batch):
+                self._advance(seconds * images)
+        if cache:
+            self._cached, self._cache = cache, cache_view[0]
+
+    def _cache_like(self, batch: Tensor) -> Tensor:
+        """[N, *shape] in the buffer, in the batch's memory format, so that no copy has to transpose."""
+        image, count = torch.empty_like(batch[0]), len(self._protocol.population)
+        flat = self._buffer[: count * image.nbytes].view(batch.dtype)
+        return flat.as_strided((count, *image.shape), (image.numel(), *image.stride()))
 
     def _whole(self, item: Item, activations: Tensor, channel_axis: int) -> Tensor:
         out = activations.new_empty(len(activations), item.comparator.width, dtype=torch.float32)
@@ -89,7 +123,7 @@ class TemplateBuffer:
         def add(item: Item, start: int, activations: Tensor, channel_axis: int) -> None:
             sums[item] += self._whole(item, activations, channel_axis).sum(0)
 
-        self._feed(items, self._protocol.population, add)
+        self._run_pass(items, self._protocol.population, add)
         return {item: (total / count).float() for item, total in sums.items()}
 
     def centre(self, templates: Tensor) -> None:
@@ -163,7 +197,7 @@ class TemplateBuffer:
             for target, out in zip(targets, outs, strict=True):
                 target.index_copy_(0, scattered[batch], out)
 
-        self._feed(held, self._protocol.order[positions][rows], take, keep)
+        self._run_pass(held, self._protocol.order[positions][rows], take, keep)
         return held
 
     def _check_last(self, item: Item, activations: Tensor, axis: int, span: range, out: Tensor) -> None:
@@ -189,7 +223,7 @@ class TemplateBuffer:
         self._advance(self._rates.derive_seconds(item.layer) * len(templates.positions))
 
 
-def alike(held: Mapping[Item, Templates]) -> list[list[Item]]:
+def group_equal(held: Mapping[Item, Templates]) -> list[list[Item]]:
     """Group items with equal templates, such as a pooling layer's and the `spatial-mean` before it."""
     shapes = defaultdict(list)
     for item in held:

@@ -9,6 +9,7 @@ import numpy as np
 import psutil
 import torch
 
+from earsweep.core import tuning
 from earsweep.core.timing import Stopwatch, best_seconds
 from earsweep.data.protocols import AllPairs, Protocol
 from earsweep.features.layer import Layer, LayerSource, Sink
@@ -30,14 +31,12 @@ class Rates:
     tally: float  # score
 
     @classmethod
-    def rough(cls, backend: Backend, protocol: Protocol, from_store: bool) -> "Rates":
-        """Orders of magnitude. Only their ratios matter, since the bar measures its own speed."""
-        rates = (
-            cls(1e-11, 2e-9, 7e-12, 1e-8) if backend.device.type == "cpu" else cls(5e-14, 1e-11, 2e-15, 2e-10)
-        )
+    def rough(cls, plan: Plan, from_store: bool = True) -> "Rates":
+        """Orders of magnitude. Only their ratios matter, since the progress bar measures its own speed."""
+        rates = cls(*tuning.ROUGH_RATES(plan.backend.device))
         if from_store:
             rates = replace(rates, network=0.0, value=6e-9)
-        return rates._for(protocol)
+        return rates._for(plan.protocol)
 
     def _for(self, protocol: Protocol) -> "Rates":
         return (
@@ -56,8 +55,9 @@ class Rates:
     def product_seconds(self, pairs: int, values: int) -> float:
         return self.product * 2 * pairs * values
 
-    def seconds(self, plan: Plan, pairs: int) -> dict[str, float]:
+    def seconds(self, plan: Plan) -> dict[str, float]:
         """By stage, for the whole plan."""
+        pairs = plan.protocol.total
         items = [(step, item) for step in plan.steps for item in step.items]
         values = sum(aligned(len(columns)) for step, item in items for columns in step.column_blocks(item))
         captured = sum(s.runs * self.capture_seconds(s.layers, s.start) for s in plan.steps)
@@ -83,20 +83,15 @@ def packing_sink(backend: Backend) -> Sink:
 
 
 def measure_rates(
-    rough: Rates,
-    source: LayerSource,
-    layers: Sequence[Layer],
-    batch: int,
-    protocol: Protocol,
-    backend: Backend,
+    rough: Rates, source: LayerSource, layers: Sequence[Layer], batch: int, plan: Plan
 ) -> Rates:
     """Time one batch of `source`, one product and one sort on this hardware."""
-    device = backend.device
+    backend, device = plan.backend, plan.backend.device
     pack = packing_sink(backend)
     capture = best_seconds(lambda: source.feed(layers, np.arange(batch), 0, pack), device) / batch
     scale = capture / rough.capture_seconds(layers)
 
-    side = 1024 if device.type == "cpu" else 4096
+    side = tuning.TIMED_PRODUCT(device)
     scores = torch.rand(side, side, device=device)
     if backend.pairwise:  # its time depends on the images
         kept: list[torch.Tensor] = []
@@ -108,7 +103,7 @@ def measure_rates(
     # Twice the sort, for the copies and the searches around it.
     tally = 2 * best_seconds(lambda: backend.sort(scores.view(-1).clone()), device) / scores.numel()
     rates = Rates(rough.network * scale, rough.value * scale, product, tally)
-    return rates if backend.pairwise else rates._for(protocol)
+    return rates if backend.pairwise else rates._for(plan.protocol)
 
 
 def seconds_to_start(watch: Stopwatch) -> float:
@@ -116,10 +111,3 @@ def seconds_to_start(watch: Stopwatch) -> float:
     if "earsweep.cli.app" in sys.modules:
         return time.time() - psutil.Process().create_time()
     return watch.seconds()["total"]
-
-
-def total_memory(planned: int, device: torch.device) -> int:
-    """With the libraries and the weights, which are loaded by now."""
-    return planned + (
-        torch.cuda.memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
-    )

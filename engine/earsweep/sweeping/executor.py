@@ -4,7 +4,8 @@ On a GPU the main thread only queues work. A side thread waits, twice per item, 
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import NamedTuple
 
@@ -17,19 +18,19 @@ from earsweep.core.device import to_host
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Advance, ignore
 from earsweep.core.timing import Stopwatch
-from earsweep.data.protocols import AllPairs, Protocol
-from earsweep.data.trials import Trials
+from earsweep.data.protocols import AllPairs
+from earsweep.data.trials import trial_list
 from earsweep.evaluation.metrics import Metrics, measure
 from earsweep.evaluation.roc import Roc
 from earsweep.features.layer import LayerSource
-from earsweep.scoring.backend import Backend, checked_at
+from earsweep.scoring.backend import checked_at
 from earsweep.scoring.comparator import template_dtype
 from earsweep.scoring.grid import positions_of
 from earsweep.scoring.ranks import Ranks, rank_entries
 from earsweep.scoring.reducers import Reducer, Tally, TrialScores
 from earsweep.scoring.spot_check import MAX_ERROR, SpotCheck, spot_pairs
 from earsweep.scoring.tiles import ListTile, Templates, Tile, block_tiles
-from earsweep.sweeping.buffer import TemplateBuffer, alike
+from earsweep.sweeping.buffer import TemplateBuffer, group_equal
 from earsweep.sweeping.cost import Rates
 from earsweep.sweeping.plan import Plan
 from earsweep.sweeping.steps import Item, Step, padded
@@ -56,47 +57,55 @@ class _Tallied(NamedTuple):
 
 
 class Executor:
-    """`advance` is told each piece of finished work, in the seconds that `rates` gives it."""
+    """Carries out one plan. `advance` gets each piece of finished work, in the seconds that `rates` gives it."""
 
     def __init__(
         self,
         plan: Plan,
-        protocol: Protocol,
-        trials: Trials,
         source: LayerSource,
-        backend: Backend,
         watch: Stopwatch,
-        rates: Rates,
+        rates: Rates | None = None,
         advance: Advance = ignore,
     ) -> None:
-        self._plan, self._protocol, self._trials = plan, protocol, trials
-        self._pairs = protocol.count(True) + protocol.count(False)
-        self._watch, self._rates, self._advance = watch, rates, advance
         shapes = {(len(block.rows), len(block.columns)) for block in plan.blocks}
-        self.backend = backend = checked_at(backend, shapes, _widest(plan, len(protocol.order), backend))
+        self.backend = checked_at(plan.backend, shapes, _widest(plan))
+        self._plan = plan = replace(plan, backend=self.backend)
+        self._protocol = protocol = plan.protocol
+        self._trials = trial_list(protocol)
+        self._watch = watch
+        self._rates = rates or Rates.rough(plan)
+        self._advance = advance
         self._tiles: Sequence[Tile] = (
-            block_tiles(protocol, plan.blocks, trials, backend)
+            block_tiles(protocol, plan.blocks, self._trials, self.backend)
             if isinstance(protocol, AllPairs)
-            else [ListTile(protocol, trials, backend)]
+            else [ListTile(protocol, self._trials, self.backend)]
         )
-        pairs = spot_pairs(protocol, trials)
-        self._checks = {item: SpotCheck(pairs, backend) for step in plan.steps for item in step.items}
-        self._held = TemplateBuffer(plan, protocol, source, backend, self._checks, watch, rates, advance)
+        pairs = spot_pairs(protocol, self._trials)
+        self._checks = {item: SpotCheck(pairs, self.backend) for step in plan.steps for item in step.items}
+        self._held = TemplateBuffer(plan, source, self._checks, watch, self._rates, advance)
 
     def __iter__(self) -> Iterator[Scored]:
-        tallied = (self._tally(items, tiles) for items, tiles in self._items())
-        finished = (
-            prefetch_map(self._finish, tallied, self.backend.device)
-            if self._plan.overlap
-            else map(self._finish, tallied)
+        """Each item's metrics. On a GPU, one item's last sort overlaps the next item's products."""
+        return chain.from_iterable(
+            prefetch_map(self._finish, self._tallies(), self.backend.device, self._plan.overlap)
         )
-        return chain.from_iterable(finished)
 
     def send(self, reducers: Mapping[Item, Reducer]) -> None:
-        """Give each item's scores to its own reducer, and measure nothing."""
+        """Give each item's scores to its own reducer, and compute no metrics."""
         for items, tiles in self._items():
             _, errors = self._reduce(items, tiles, [reducers[item] for item in items])
-            self._require_sound(items[0], *to_host(errors))
+            self._require_correct(items[0], *to_host(errors))
+
+    def _tallies(self) -> Iterator[_Tallied]:
+        protocol = self._protocol
+        for items, tiles in self._items():
+            tally = Tally(protocol.count(genuine=True), self._plan.sort_batch, self.backend)
+            with_ranks = isinstance(protocol, AllPairs) and rank_entries(protocol)
+            ranks = Ranks(protocol, self.backend.device) if with_ranks else None  # type: ignore[arg-type]
+            yield _Tallied(
+                items, tally, ranks, *self._reduce(items, tiles, [tally, ranks] if ranks else [tally])
+            )
+            del tally, ranks  # before the next item's are allocated
 
     def _items(self) -> Iterator[_Group]:
         """Groups of items that have the same scores, each with its tiles."""
@@ -111,10 +120,10 @@ class Executor:
     def _whole_items(self, step: Step, memory: Tensor, means: Mapping[Item, Tensor]) -> Iterator[_Group]:
         columns = {each: range(each[0].comparator.width) for each in step.chains}
         held = self._held.capture(columns, np.arange(len(self._protocol.order)), memory, means, step.keep)
-        for items in alike(held):
+        for items in group_equal(held):
             templates = held[items[0]]
-            spared = self._rates.product_seconds(self._pairs, templates.values.shape[1])
-            self._advance((len(items) - 1) * (spared + self._rates.tally * self._pairs))
+            spared = self._rates.product_seconds(self._protocol.total, templates.values.shape[1])
+            self._advance((len(items) - 1) * (spared + self._rates.tally * self._protocol.total))
             if items[0].comparator.centred and not means:
                 self._held.centre(templates.values)
             yield items, self._streamed_tiles(items[0], templates)
@@ -123,9 +132,10 @@ class Executor:
                 self._held.derive(each, item, held[each[0]])
                 yield [item], self._streamed_tiles(item, held[each[0]])
 
-    def _compute(self, tile: Tile, templates: Templates, out: Tensor, add: bool) -> None:
+    @contextmanager
+    def _timed_product(self, tile: Tile, templates: Templates) -> Iterator[None]:
         with self._watch.stage("product"):
-            tile.compute(templates, out, add)
+            yield
         self._advance(self._rates.product_seconds(tile.pairs, templates.values.shape[1]))
 
     def _streamed_tiles(self, item: Item, templates: Templates) -> _Tiles:
@@ -133,7 +143,8 @@ class Executor:
         self._checks[item].add_columns(templates, 0)
         buffer = torch.empty(max(tile.area for tile in self._tiles), device=self.backend.device)
         for tile in self._tiles:
-            self._compute(tile, templates, buffer[: tile.area], add=False)
+            with self._timed_product(tile, templates):
+                tile.compute(templates, buffer[: tile.area], add=False)
             yield tile, buffer[: tile.area]
 
     def _summed_tiles(self, step: Step, memory: Tensor, means: Mapping[Item, Tensor]) -> _Tiles:
@@ -153,7 +164,8 @@ class Executor:
                 templates = self._held.capture({(item,): columns}, positions, rest, means, keep)[item]
                 self._checks[item].add_columns(templates, columns.start)
                 for tile, out in zip(tiles, sums, strict=True):
-                    self._compute(tile, templates, out, add=columns.start > 0)
+                    with self._timed_product(tile, templates):
+                        tile.compute(templates, out, add=columns.start > 0)
             yield from zip(tiles, sums, strict=True)
 
     def _reduce(self, items: list[Item], tiles: _Tiles, reducers: Sequence[Reducer]) -> tuple[Tensor, Tensor]:
@@ -167,14 +179,6 @@ class Executor:
             self._advance(self._rates.tally * tile.pairs)
         return kept.scores, self._checks.pop(items[0]).errors(comparator, kept.scores)
 
-    def _tally(self, items: list[Item], tiles: _Tiles) -> _Tallied:
-        tally, ranks = Tally(self._protocol.count(genuine=True), self._plan.sort_batch, self.backend), None
-        if isinstance(self._protocol, AllPairs) and rank_entries(self._protocol):
-            ranks = Ranks(self._protocol, self.backend.device)
-        return _Tallied(
-            items, tally, ranks, *self._reduce(items, tiles, [tally, *([ranks] if ranks else [])])
-        )
-
     def _finish(self, tallied: _Tallied) -> list[Scored]:
         """The last and usually the only sort, and the figures."""
         items, tally, ranks, *along = tallied
@@ -187,13 +191,11 @@ class Executor:
                 f"Layer `{items[0].layer.name}` holds NaN or infinite values, so its scores are NaN. "
                 "Use --precision fp32, or leave the layer out with --layers. Finished rows are kept."
             ) from error
-        self._require_sound(items[0], errors)
+        self._require_correct(items[0], errors)
         cmc = ranks.cmc(*positions) if ranks else np.empty(0)
-        return [
-            Scored(item, curve, metrics, cmc, trial_scores.copy()) for item in items
-        ]  # out of pinned memory
+        return [Scored(item, curve, metrics, cmc, trial_scores.copy()) for item in items]  # unpinned
 
-    def _require_sound(self, item: Item, errors: np.ndarray) -> None:
+    def _require_correct(self, item: Item, errors: np.ndarray) -> None:
         for op, error in zip(("pack", "product"), errors.tolist(), strict=True):
             if error > MAX_ERROR:
                 raise EarsweepError(
@@ -203,12 +205,12 @@ class Executor:
                 )
 
 
-def _widest(plan: Plan, positions: int, backend: Backend) -> dict[torch.dtype, int]:
+def _widest(plan: Plan) -> dict[torch.dtype, int]:
     """For each type of template, the most columns that a step holds of all places at once."""
     widths: dict[torch.dtype, int] = {}
     for step in plan.steps:
         for item, *_ in step.chains:
-            dtype = template_dtype(item.comparator, backend)
-            columns = min(item.comparator.width, step.held // (positions * dtype.itemsize))
+            dtype = template_dtype(item.comparator, plan.backend)
+            columns = min(item.comparator.width, step.held // (len(plan.protocol.order) * dtype.itemsize))
             widths[dtype] = max(widths.get(dtype, 1), columns)
     return widths

@@ -5,10 +5,12 @@ the score tiles with the batch that is sorted, and templates and a kept block in
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import NamedTuple
 
+from earsweep.core import tuning
+from earsweep.core.batches import activation_bytes, batch_size
 from earsweep.core.errors import EarsweepError
 from earsweep.core.memory import format_bytes
 from earsweep.data.protocols import AllPairs, Protocol
@@ -17,21 +19,15 @@ from earsweep.features.layer import Layer
 from earsweep.scoring.backend import Backend
 from earsweep.scoring.grid import ALIGN, Block, aligned, cut_strips, cut_triangle
 from earsweep.scoring.ranks import rank_entries
-from earsweep.scoring.tiles import PATCH_COLUMNS, PATCH_ROWS, PATCH_VALUES
 from earsweep.sweeping.steps import Chain, Item, Step, StepPlanner, derived_chains, pass_cost
 
 PER_GENUINE = 56  # bytes: its entry, its score, two counts, and the ROC's temporaries
 PER_TRIAL = 24
 PER_LISTED_PAIR = 16
 PER_TILE_SCORE = 9  # bytes: the tile, a product to add to it, and the diagonal's mask
-LIVE_TENSORS = 6  # a block's input, its branches and the pack's temporaries, each as large as the largest
 MAX_STRIPS = 128  # about; with more, the tiles are so many that listing them outlasts computing them
 MAX_SORT_BATCH = 2**30  # scores
 DERIVED_VALUE_COST = 100  # deriving one value, in operations of the network
-MAX_BATCH = {"cpu": 32, "cuda": 256}
-TILE = {"cpu": (4096, 1), "cuda": (1024, 16)}  # the most rows, and how many times as many columns
-# Of a GPU's strips. A lower one would wait for memory, since each column is read for too few rows.
-STRIP_HEIGHTS = range(768, 4097, 256)
 
 
 class Pass(NamedTuple):
@@ -44,6 +40,10 @@ class Pass(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
+    """Which layers to capture in which pass, and in which tiles to score the protocol's pairs."""
+
+    protocol: Protocol = field(compare=False, repr=False)
+    backend: Backend = field(compare=False, repr=False)
     budget: int
     batch: int  # images per forward call
     blocks: list[Block]  # empty for a pair list, which is one tile
@@ -51,6 +51,10 @@ class Plan:
     workspace: int  # bytes beside the buffer
     steps: list[Step]
     overlap: bool = False  # whether one item's tally is finished beside the next one's products
+
+    @property
+    def rows(self) -> set[int]:
+        return {row for step in self.steps for item in step.items for row in item.rows}
 
     @property
     def passes(self) -> int:
@@ -65,7 +69,7 @@ class Plan:
     def peak(self) -> int:
         return self.workspace + self.buffer
 
-    def stretches(self, images: int) -> Iterator[Pass]:
+    def network_passes(self, images: int) -> Iterator[Pass]:
         """All that the network runs. A start that the step before did not keep takes a pass of its own."""
         kept = None
         for step in self.steps:
@@ -79,31 +83,26 @@ class Plan:
             kept = step.keep or step.start
 
 
-def batch_size(per_image: int, share: float, device: str) -> int:
-    """The largest power of two whose activations fit into `share` bytes, but at least 2."""
-    return min(MAX_BATCH[device], 1 << max(2, int(share // per_image)).bit_length() - 1)
-
-
 def plan_passes(
     items: Sequence[Item],
     protocol: Protocol,
     largest: int,
     budget: int,
     backend: Backend,
-    blocks: Callable[[], Mapping[Layer, int]] = dict,
+    cache_points: Callable[[], Mapping[Layer, int]] = dict,
     parents: Mapping[int, int] | None = None,
 ) -> Plan:
     """`largest` is the number of values per image in the largest tensor of a pass.
 
-    `blocks` gives the outputs that a pass can start from, with their bytes per image. `parents` is as for
+    `cache_points` gives the outputs that a pass can start from, with their bytes per image. `parents` is as for
     `derived_chains`. Both are used only where one pass cannot hold all items.
     """
     singles: list[Chain] = [(item,) for item in items]
 
     def plain_plan(budget: int) -> tuple[Plan, StepPlanner] | None:
-        frame = _frame(protocol, largest, budget, backend, len(items))
-        plan = frame and _filled(*frame, protocol, singles, {})
-        return (plan, frame[1]) if frame and plan else None
+        empty = _empty_plan(protocol, largest, budget, backend, len(items))
+        plan = empty and _with_steps(*empty, singles, {})
+        return (plan, empty[1]) if empty and plan else None
 
     if (fitted := plain_plan(budget)) is None:
         enough = max(budget, 10**6)
@@ -113,16 +112,16 @@ def plan_passes(
             f"A memory budget of {format_bytes(budget)} cannot hold the tallies of "
             f"{protocol.count(True):,} genuine pairs. Use --memory {-(-enough // 10**6)}MB or more."
         )
-    plan, room = fitted
+    plan, planner = fitted
     if plan.passes < 2:
         return plan
     images = len(protocol.order)
-    sizes = blocks() if images == len(protocol.population) else {}
+    sizes = cache_points() if images == len(protocol.population) else {}
     choices = product(
         (singles, derived_chains(items, parents or {})),
         (_shrinking_blocks(sizes, most) for most in sorted({0, *sizes.values()})),
     )
-    plans = (_filled(plan, room, protocol, chains, starts) for chains, starts in choices)
+    plans = (_with_steps(plan, planner, chains, starts) for chains, starts in choices)
     return min(filter(None, plans), key=lambda one: _cost(one, images))
 
 
@@ -138,18 +137,18 @@ def _shrinking_blocks(sizes: Mapping[Layer, int], most: int) -> dict[Layer, int]
 def _cost(plan: Plan, images: int) -> int:
     """In operations of the network."""
     derived = sum(item.layer.values for step in plan.steps for chain in step.chains for item in chain[1:])
-    network = sum(runs * pass_cost(start, end) for runs, start, end in plan.stretches(images))
+    network = sum(runs * pass_cost(start, end) for runs, start, end in plan.network_passes(images))
     return network + DERIVED_VALUE_COST * images * derived
 
 
-def _filled(
-    plan: Plan, room: StepPlanner, protocol: Protocol, chains: Sequence[Chain], starts: Mapping[Layer, int]
+def _with_steps(
+    plan: Plan, planner: StepPlanner, chains: Sequence[Chain], starts: Mapping[Layer, int]
 ) -> Plan | None:
     """The plan with these chains as its steps, or None if they do not fit."""
-    if (steps := room.steps(chains, starts)) is None:
+    if (steps := planner.steps(chains, starts)) is None:
         return None
     if any(chain[0].comparator.centred for chain in chains):
-        everyone = len(protocol.population)
+        everyone = len(plan.protocol.population)
         steps = [
             s if s.images == everyone and s.columns is None else replace(s, mean_images=everyone)
             for s in steps
@@ -157,7 +156,7 @@ def _filled(
     return replace(plan, steps=steps)
 
 
-def _frame(
+def _empty_plan(
     protocol: Protocol, largest: int, budget: int, backend: Backend, items: int
 ) -> tuple[Plan, StepPlanner] | None:
     """A plan with no steps yet, and the room that it leaves for them."""
@@ -166,8 +165,8 @@ def _frame(
     fixed = genuine * PER_GENUINE + trials * PER_TRIAL + 4 * rank_entries(protocol)
     left = budget - fixed
 
-    per_image = LIVE_TENSORS * largest * 4
-    batch = batch_size(per_image, left / 8, backend.device.type)
+    per_image = activation_bytes(largest)
+    batch = batch_size(per_image, left / 8, backend.device)
     activations = batch * per_image
     left -= min(activations, left // 2)  # two images must run whatever they take; `peak` then shows it
     if left <= 0:
@@ -177,30 +176,30 @@ def _frame(
         blocks, width, sort_batch, scores = _tiling(protocol, left, backend)
     else:
         blocks, width, sort_batch = [], 0, genuine + impostor
-        gathered = (PATCH_ROWS + PATCH_COLUMNS) * PATCH_VALUES * 4
-        scores = sort_batch * (PER_LISTED_PAIR + 4 + backend.bytes_per_sorted_score) + min(
-            gathered, left // 2
-        )
+        gathered = min((tuning.PATCH_ROWS + tuning.PATCH_COLUMNS) * tuning.PATCH_VALUES * 4, left // 2)
+        scores = sort_batch * (PER_LISTED_PAIR + 4 + backend.bytes_per_sorted_score) + gathered
     # Where a row's scores are one batch, only the side stream sorts, so one sort's space serves both.
     one_batch = sort_batch >= sum(block.area for block in blocks)
     second_tally = fixed + sort_batch * (4 if one_batch else backend.bytes_per_sorted_score)
-    overlap = backend.device.type == "cuda" and items > 1 and second_tally <= (left - scores) / 4
+    overlap = tuning.OVERLAP(backend.device) and items > 1 and second_tally <= (left - scores) / 4
     beside = scores + overlap * second_tally
-    plan = Plan(budget, batch, blocks, sort_batch, fixed + activations + beside, [], overlap)
+    plan = Plan(
+        protocol, backend, budget, batch, blocks, sort_batch, fixed + activations + beside, [], overlap
+    )
     return plan, StepPlanner(left - beside, len(protocol.order), blocks, width, backend)
 
 
 def _tiling(protocol: AllPairs, left: int, backend: Backend) -> tuple[list[Block], int, int, int]:
     """The largest tiles that take a third of `left` at most: blocks, width, sort batch and bytes."""
     count, per_score = len(protocol.ends), backend.bytes_per_sorted_score
-    if backend.device.type == "cuda" and count**2 // 2 <= MAX_SORT_BATCH:
+    if (heights := tuning.STRIP_HEIGHTS(backend.device)) and count**2 // 2 <= MAX_SORT_BATCH:
         # Every strip holds genuine pairs, so all scores have to be one batch.
-        blocks = cut_strips(count, STRIP_HEIGHTS, backend.multiprocessors)
+        blocks = cut_strips(count, heights, backend.multiprocessors)
         areas = [block.area for block in blocks]
         if (size := sum(areas) * per_score + max(areas) * PER_TILE_SCORE) <= left / 3:
             return blocks, aligned(count), sum(areas), size
 
-    height, stretch = TILE[backend.device.type]
+    height, stretch = tuning.TILE(backend.device)
     lowest = max(2 * ALIGN, count // MAX_STRIPS)
     while True:
         blocks = cut_triangle(protocol.ends, height, height * stretch)

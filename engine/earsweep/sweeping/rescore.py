@@ -1,29 +1,35 @@
 """Score rows of a finished run again, keeping every score: for exact fusion and for other tools."""
 
-import shutil
+import logging
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from earsweep.core.batches import retry_on_oom
 from earsweep.core.errors import EarsweepError
-from earsweep.core.memory import format_bytes
 from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch
 from earsweep.data.protocols import NAMED, Protocol
 from earsweep.data.reading import is_store
-from earsweep.data.trials import trial_list
+from earsweep.evaluation.candidates import CandidatePool
 from earsweep.scoring.norms import NORMS
 from earsweep.scoring.reducers import AllScores
+from earsweep.settings.evaluation import FuseSettings
 from earsweep.settings.sweeping import SweepSettings
+from earsweep.store.atomic import require_space
 from earsweep.store.run import RunFolder
 from earsweep.store.templates import is_template_file
 from earsweep.sweeping.executor import Executor
+from earsweep.sweeping.runner import SMALLER
 from earsweep.sweeping.spec import SweepSpec
+from earsweep.sweeping.steps import Item
+
+log = logging.getLogger(__name__)
 
 
 def run_settings(run: RunFolder, changes: Mapping[str, Any]) -> SweepSettings:
@@ -44,41 +50,61 @@ def run_settings(run: RunFolder, changes: Mapping[str, Any]) -> SweepSettings:
 
 
 def reopen(run: RunFolder, changes: Mapping[str, Any], device: torch.device) -> SweepSpec:
-    """The run's job again. Raises if its images, masks or weights are gone or have changed."""
-    job = SweepSpec(run_settings(run, changes), device)
-    if changed := run.changes(job.identity | {"model": run.record()["identity"]["model"]}):  # a file may move
+    """The spec of a finished run. Raises if its images, masks or weights are gone or have changed."""
+    spec = SweepSpec(run_settings(run, changes), device)
+    if changed := run.changes(
+        replace(spec.identity, model=run.identity().model).to_json()
+    ):  # a file may move
         raise EarsweepError(f"{run.path}: its inputs are not as they were ({'; '.join(changed)}).")
-    return job
-
-
-def require_space(folder: Path, scores: int) -> None:
-    if 4 * scores > (free := shutil.disk_usage(folder).free):
-        raise EarsweepError(
-            f"{folder}: the scores need {format_bytes(4 * scores)} of disk, and {format_bytes(free)} is free."
-        )
+    return spec
 
 
 def all_scores(
-    run: RunFolder, job: SweepSpec, numbers: Sequence[int], scratch: Path, progress: Progress
+    run: RunFolder, spec: SweepSpec, numbers: Sequence[int], scratch: Path, progress: Progress
 ) -> tuple[Protocol, dict[int, np.ndarray]]:
     """The pairs that the run scored, and each row's scores in the order of `numbered_pairs`.
 
     The scores lie in nameless files in `scratch`, which the system frees however the process ends.
     """
-    loaded = job.inputs.open(progress, run.record())
-    whole = job.protocol(loaded.samples)
-    protocol, items = job.affordable(whole), job.items(numbers)
-    count = protocol.count(True) + protocol.count(False)
-    require_space(scratch, count * len(items))
-    arrays = {}
-    for item in items:
-        with tempfile.TemporaryFile(dir=scratch) as file:
-            arrays[item] = np.memmap(file, np.float32, "w+", shape=count)
+    spec.use(spec.inputs.load(progress, run.record().get("mirrored")))
 
-    plan, rates, watch = job.plan(items, protocol), job.rates(protocol), Stopwatch(job.backend.device)
-    with progress.task(f"Scoring {run.path.name} again", sum(rates.seconds(plan, count).values())) as advance:
-        passes = Executor(
-            plan, protocol, trial_list(whole), loaded.source, job.backend, watch, rates, advance
-        )
-        passes.send({item: AllScores(array) for item, array in arrays.items()})
-    return protocol, {number: arrays[item] for item in items for number in items[item]}
+    def attempt(budget: int) -> dict[Item, np.ndarray]:
+        spec.budget = budget
+        plan = spec.plan(numbers)
+        items = [item for step in plan.steps for item in step.items]
+        require_space(scratch, 4 * spec.pairs.total * len(items))
+        arrays: dict[Item, np.ndarray] = {}
+        for item in items:
+            with tempfile.TemporaryFile(dir=scratch) as file:
+                arrays[item] = np.memmap(file, np.float32, "w+", shape=spec.pairs.total)
+        with progress.task(f"Scoring {run.path.name} again", spec.cost(plan)) as advance:
+            executor = Executor(
+                plan, spec.loaded.source, Stopwatch(spec.backend.device), spec.rates(plan), advance
+            )
+            executor.send({item: AllScores(array) for item, array in arrays.items()})
+        return arrays
+
+    arrays = retry_on_oom(attempt, spec.budget, SMALLER)
+    return spec.pairs, {number: array for item, array in arrays.items() for number in item.rows}
+
+
+def rescore_candidates(
+    pool: CandidatePool, rows: Sequence[int], settings: FuseSettings, device: torch.device, progress: Progress
+) -> tuple[Protocol, dict[int, np.ndarray]] | None:
+    """As `all_scores`, for some of a fusion's candidates. None, with a warning, if that is not possible."""
+    chosen = {index: pool.candidates[index] for index in rows}
+    runs = list(dict.fromkeys(candidate.run for candidate in chosen.values()))
+    try:
+        require_space(settings.out, 4 * pool.pairs * len(rows))
+        specs = [reopen(run, {"memory": settings.memory}, device) for run in runs]
+        if any(each.row.model == "sift" and not each.row.exact for each in chosen.values()):
+            raise EarsweepError("SIFT scores only the trial list of so large a set.")
+    except EarsweepError as error:
+        log.warning("The metrics rest on the trial list, since all pairs cannot be scored again: %s", error)
+        return None
+    scores: dict[int, np.ndarray] = {}
+    for run in runs:
+        numbers = {index: candidate.number for index, candidate in chosen.items() if candidate.run is run}
+        protocol, arrays = all_scores(run, specs.pop(0), list(numbers.values()), settings.out, progress)
+        scores |= {index: arrays[number] for index, number in numbers.items()}
+    return protocol, scores

@@ -1,124 +1,121 @@
-"""Score some rows of a sweep: in this process, or on a cluster."""
+"""Run a plan and save its rows: in this process, or on a cluster."""
 
 import logging
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
 
-from earsweep.core.device import retry_on_oom
-from earsweep.core.memory import format_bytes
-from earsweep.core.progress import Advance, Progress, ignore
+from earsweep.core.batches import retry_on_oom
+from earsweep.core.device import default_budget
+from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch
 from earsweep.data.protocols import Protocol
-from earsweep.data.trials import trial_list
 from earsweep.pipeline.cluster import Workers
-from earsweep.pipeline.inputs import ImageInput, LoadedInput
+from earsweep.pipeline.inputs import ImageInput
+from earsweep.pipeline.templates import INNER_PRODUCT, TemplateSource
+from earsweep.scoring.backend import choose_backend
+from earsweep.scoring.comparator import RawFeatures
 from earsweep.settings.sweeping import SweepSettings
-from earsweep.store.run import Row, RowScores
-from earsweep.sweeping.executor import Executor
-from earsweep.sweeping.plan import Plan
+from earsweep.store.rows import Row
+from earsweep.store.run import RowScores
+from earsweep.sweeping.executor import Executor, Scored
+from earsweep.sweeping.plan import Plan, plan_passes
 from earsweep.sweeping.spec import SweepSpec
 from earsweep.sweeping.steps import Item
 
 log = logging.getLogger(__name__)
 
-Keep = Callable[[int, Row, RowScores], None]
+Save = Callable[[int, Row, RowScores], None]
 Finished = list[tuple[int, Row, RowScores]]
 
-
-class Scorer:
-    """A job whose images are decoded."""
-
-    def __init__(
-        self, job: SweepSpec, loaded: LoadedInput, watch: Stopwatch, protocol: Protocol | None = None
-    ) -> None:
-        self.job, self.loaded, self.watch = job, loaded, watch
-        self.protocol = protocol or job.protocol(loaded.samples)
-        self.trials, self.pairs = trial_list(self.protocol), job.affordable(self.protocol)
-
-    def plan(self, numbers: Collection[int], pairs: Protocol | None = None) -> Plan:
-        return self.job.plan(self.job.items(numbers), pairs or self.pairs)
-
-    def work(self, numbers: Collection[int], pairs: Protocol | None = None) -> float:
-        """In the units that `score` advances by."""
-        pairs = pairs or self.pairs
-        return sum(
-            self.job.rates(pairs)
-            .seconds(self.plan(numbers, pairs), pairs.count(True) + pairs.count(False))
-            .values()
-        )
-
-    def _passes(self, items: Iterable[Item], sample: Protocol | None, advance: Advance) -> Executor:
-        job, pairs, trials = self.job, sample or self.pairs, trial_list(sample) if sample else self.trials
-        plan, source = job.plan(items, pairs), self.loaded.source
-        passes = Executor(plan, pairs, trials, source, job.backend, self.watch, job.rates(pairs), advance)
-        job.backend = passes.backend  # an op that failed at these tiles stays replaced
-        return passes
-
-    def score(
-        self, numbers: Collection[int], keep: Keep, advance: Advance, sample: Protocol | None = None
-    ) -> None:
-        """On the run's pairs, or on a `sample` of them."""
-        job, left, pairs = self.job, set(numbers), sample or self.pairs
-
-        def attempt(budget: int) -> None:
-            job.budget, items = budget, job.items(left)
-            for scored in self._passes(items, sample, advance):
-                with self.watch.stage("write"):
-                    for number in items[scored.item]:
-                        keep(number, *job.row(number, scored, pairs, exact=pairs is self.protocol))
-                        left.remove(number)
-
-        retry_on_oom(attempt, job.budget, job.budget // 64, "budget, in smaller batches and tiles")
+SMALLER = "budget, in smaller batches and tiles"  # what a retry halves
 
 
-def announce(plan: Plan) -> None:
-    if plan.peak > plan.budget:
-        log.warning("What cannot be split crowds the budget: expect %s.", format_bytes(plan.peak))
-    if plan.passes > 1:
-        log.info("%s of memory holds the layers in %d passes.", format_bytes(plan.budget), plan.passes)
+def score_rows(
+    spec: SweepSpec,
+    plan: Plan,
+    save: Save,
+    watch: Stopwatch,
+    progress: Progress,
+    description: str = "Sweeping",
+) -> None:
+    """Score the plan's rows. If memory runs out, plan the rest again with half the budget."""
+    left = plan.rows
+
+    def attempt(budget: int) -> None:
+        spec.budget = budget
+        current = plan if budget == plan.budget else spec.plan(left, plan.protocol)
+        executor = Executor(current, spec.loaded.source, watch, spec.rates(current), advance)
+        spec.backend = executor.backend  # an op that failed at these tiles stays replaced
+        for scored in executor:
+            with watch.stage("write"):
+                for number in scored.item.rows:
+                    save(number, *spec.row(number, scored, plan.protocol))
+                    left.remove(number)
+
+    with progress.task(description, spec.cost(plan)) as advance:
+        retry_on_oom(attempt, plan.budget, SMALLER)
 
 
-def _set_up(made: tuple[str, list[str]], settings: SweepSettings, device: torch.device) -> Scorer:
-    job = SweepSpec(settings, device)
-    return Scorer(job, job.inputs.open_as(made), Stopwatch(device))
+def score_templates(
+    templates: np.ndarray, protocol: Protocol, device: torch.device, watch: Stopwatch | None = None
+) -> Scored:
+    """The metrics of the inner products of [N, D] fp32 templates."""
+    source = TemplateSource(templates, device)
+    item = Item(source.layer, RawFeatures(INNER_PRODUCT, source.layer.values))
+    backend = choose_backend(device)
+
+    def attempt(budget: int) -> Scored:
+        plan = plan_passes([item], protocol, source.layer.values, budget, backend)
+        (scored,) = Executor(plan, source, watch or Stopwatch(device))
+        return scored
+
+    return retry_on_oom(attempt, default_budget(device), SMALLER)
 
 
-def _score_share(scorer: Scorer, numbers: list[int]) -> Finished:
+def _set_up_worker(
+    expected: str, mirrored: list[str], settings: SweepSettings, device: torch.device
+) -> SweepSpec:
+    spec = SweepSpec(settings, device)
+    spec.use(spec.inputs.load_in_worker(expected, mirrored))
+    return spec
+
+
+def _score_part(spec: SweepSpec, rows: tuple[int, ...]) -> Finished:
     finished: Finished = []
-    scorer.score(numbers, lambda *row: finished.append(row), ignore)
+    score_rows(
+        spec, spec.plan(rows), lambda *row: finished.append(row), Stopwatch(spec.backend.device), Progress()
+    )
     return finished
 
 
-def _shares(scorer: Scorer, numbers: Collection[int], count: int) -> Iterator[list[int]]:
-    """A step of the plan each, with the largest halved until every worker has one."""
-    items = scorer.job.items(numbers)
-    steps = [list(step.chains) for step in scorer.plan(numbers).steps]
-    while len(steps) < count and (several := [step for step in steps if len(step) > 1]):
-        steps.remove(
-            largest := max(several, key=lambda step: sum(len(c) * c[0].comparator.width for c in step))
-        )
-        steps += [largest[::2], largest[1::2]]
-    return ([number for chain in step for item in chain for number in items[item]] for step in steps)
+def _split_plan(plan: Plan, count: int) -> list[Plan]:
+    """A plan for each step, with the largest steps halved until there are `count`."""
+    steps = list(plan.steps)
+    while len(steps) < count and (several := [step for step in steps if len(step.chains) > 1]):
+        largest = max(several, key=lambda step: sum(item.comparator.width for item in step.items))
+        steps.remove(largest)
+        steps += [replace(largest, chains=largest.chains[half::2]) for half in (0, 1)]
+    return [replace(plan, steps=[step]) for step in steps]
 
 
-def score_on(
-    workers: Workers, scorer: Scorer, numbers: Collection[int], keep: Keep, progress: Progress
-) -> None:
-    job, settings = scorer.job, scorer.job.settings
-    if isinstance(job.inputs, ImageInput):
-        settings = job.inputs.preprocessor.settled(settings)
-    memory = settings.memory or workers.share(job.budget, job.inputs.pixel_bytes)
-    job.budget = memory or job.budget
-    shares = {tuple(share): scorer.work(share) for share in _shares(scorer, numbers, workers.count)}
-    setup = partial(_set_up, scorer.loaded.made)
-    costly_first = [list(share) for share in sorted(shares, key=lambda share: -shares[share])]
-    with scorer.watch.stage("workers"), progress.task("Sweeping", sum(shares.values())) as advance:
-        for share, finished in workers.map(
-            replace(settings, memory=memory), setup, _score_share, costly_first
-        ):
+def score_on_cluster(workers: Workers, spec: SweepSpec, plan: Plan, save: Save, progress: Progress) -> None:
+    """As `score_rows`. Each worker takes whole steps of the plan, the most costly first."""
+    settings = spec.settings
+    if isinstance(spec.inputs, ImageInput):
+        settings = spec.inputs.preprocessor.for_workers(settings)
+    memory = settings.memory or workers.memory_per_worker(spec.budget, spec.inputs.pixel_bytes)
+    if memory not in (None, plan.budget):
+        spec.budget = memory
+        plan = spec.plan(plan.rows)
+    costs = {tuple(part.rows): spec.cost(part) for part in _split_plan(plan, workers.count)}
+    set_up = partial(_set_up_worker, *spec.loaded.for_workers)
+    parts = sorted(costs, key=lambda rows: -costs[rows])
+    with progress.task("Sweeping", sum(costs.values())) as advance:
+        for rows, finished in workers.map(replace(settings, memory=memory), set_up, _score_part, parts):
             for row in finished:
-                keep(*row)
-            advance(shares[tuple(share)])
+                save(*row)
+            advance(costs[rows])

@@ -7,11 +7,15 @@ from dataclasses import replace
 import numpy as np
 
 from earsweep.core.progress import Progress
+from earsweep.core.timing import Stopwatch
 from earsweep.data.protocols import AllPairs
 from earsweep.data.trials import trial_list
 from earsweep.evaluation.intervals import Bootstrap
-from earsweep.store.run import Row, RowScores
-from earsweep.sweeping.runner import Keep, Scorer
+from earsweep.store.rows import Row
+from earsweep.store.run import RowScores
+from earsweep.sweeping.resume import SweepRun
+from earsweep.sweeping.runner import score_rows
+from earsweep.sweeping.spec import SweepSpec
 
 log = logging.getLogger(__name__)
 
@@ -50,13 +54,13 @@ def _survivors(rows: Mapping[int, Row], deltas: Mapping[int, np.ndarray], keep: 
     return alive
 
 
-def _best(alive: list[int], scorer: Scorer, keep: int) -> list[int]:
-    norms = [scorer.job.rows[number][1] for number in alive]
+def _best(alive: list[int], spec: SweepSpec, keep: int) -> list[int]:
+    norms = [spec.rows[number][1] for number in alive]
     return [number for position, number in enumerate(alive) if norms[:position].count(norms[position]) < keep]
 
 
 def _round(
-    scorer: Scorer, alive: list[int], sample: AllPairs, progress: Progress
+    spec: SweepSpec, alive: list[int], sample: AllPairs, watch: Stopwatch, progress: Progress
 ) -> tuple[dict[int, tuple[Row, RowScores]], dict[int, np.ndarray]]:
     """Each row on the sample, and how its EER moves when the people are resampled."""
     trials, rows, deltas = trial_list(sample), {}, {}
@@ -64,34 +68,33 @@ def _round(
     classes = map(np.flatnonzero, (trials.genuine, ~trials.genuine))
     used = np.concatenate([own[:: -(-len(own) // MAX_RESAMPLED)] for own in classes])
     resampler = Bootstrap(
-        np.array(scorer.loaded.samples.persons)[trials.pairs[used]], trials.genuine[used], RESAMPLES
+        np.array(spec.loaded.samples.persons)[trials.pairs[used]], trials.genuine[used], RESAMPLES
     )
 
     def note(number: int, row: Row, scores: RowScores) -> None:
         deltas[number] = resampler(scores.trial_scores[used]).eer
         rows[number] = row, replace(scores, trial_scores=np.empty(0, np.float32))  # they are of other pairs
 
-    description = f"Racing {len(alive)} rows on {len(sample.order):,} images"
-    with progress.task(description, scorer.work(alive, sample)) as advance:
-        scorer.score(alive, note, advance, sample)
+    description = f"Screening {len(alive)} rows on {len(sample.order):,} images"
+    score_rows(spec, spec.plan(alive, sample), note, watch, progress, description)
     return rows, deltas
 
 
-def race(scorer: Scorer, finished: Mapping[int, Row], keep: Keep, progress: Progress) -> list[int]:
-    """The finalists. Each other row goes to `keep` as an estimate, once it has dropped out."""
-    protocol, count = scorer.protocol, scorer.job.settings.keep
+def _find_finalists(spec: SweepSpec, run: SweepRun, watch: Stopwatch, progress: Progress) -> list[int]:
+    """The finalists. Each other row is saved as an estimate, once it has dropped out."""
+    protocol, count = spec.protocol, spec.settings.keep
     order, size = sample_order(protocol.subjects), FIRST
-    alive, latest = list(range(len(scorer.job.rows))), dict[int, tuple[Row, RowScores]]()
+    alive, latest = list(range(len(spec.rows))), dict[int, tuple[Row, RowScores]]()
 
     def drop_all_but(staying: list[int]) -> list[int]:
-        for number in set(alive) - set(staying) - finished.keys():
-            keep(number, *latest[number])
+        for number in set(alive) - set(staying) - run.finished.keys():
+            run.save(number, *latest[number])
         return staying
 
-    while len(_best(alive, scorer, count)) < len(alive) and size <= LAST * len(order):
+    while len(_best(alive, spec, count)) < len(alive) and size <= LAST * len(order):
         sample = AllPairs(protocol.subjects, np.sort(order[:size]))
         if sample.count(True) >= FIRST // 4 and sample.count(False):
-            rows, deltas = _round(scorer, alive, sample, progress)
+            rows, deltas = _round(spec, alive, sample, watch, progress)
             latest |= rows
             alive = drop_all_but(_survivors({number: latest[number][0] for number in alive}, deltas, count))
             log.info("After %s images, %d rows are left.", f"{size:,}", len(alive))
@@ -99,4 +102,13 @@ def race(scorer: Scorer, finished: Mapping[int, Row], keep: Keep, progress: Prog
     if not latest:
         log.info("The set is too small to sample, or the rows too few, so all are scored on all pairs.")
         return alive
-    return drop_all_but(_best(alive, scorer, count))
+    return drop_all_but(_best(alive, spec, count))
+
+
+def screen(spec: SweepSpec, run: SweepRun, watch: Stopwatch, progress: Progress) -> set[int]:
+    """The rows that are still to be scored on all pairs. A resumed run keeps its finalists."""
+    if not run.missing:
+        return set()
+    if run.missing - set(finalists := run.folder.record().get("finalists", ())):
+        run.folder.update(finalists=(finalists := _find_finalists(spec, run, watch, progress)))
+    return {number for number in finalists if number not in run.finished or not run.finished[number].exact}

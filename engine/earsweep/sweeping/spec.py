@@ -1,29 +1,37 @@
 """A sweep as far as it is settled before any image is decoded: its rows, comparators and plan."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
 import torch
 
 from earsweep.core.errors import EarsweepError
-from earsweep.data.protocols import NAMED, ListedPairs, Protocol, read_protocol, require_both_classes
+from earsweep.data.protocols import (
+    NAMED,
+    AllPairs,
+    ListedPairs,
+    Protocol,
+    read_protocol,
+    require_both_classes,
+)
 from earsweep.data.reading import is_store
 from earsweep.data.samples import Samples
 from earsweep.data.trials import trial_list
 from earsweep.evaluation.fusion import FLAT
 from earsweep.features.layer import Layer
-from earsweep.pipeline.inputs import ImageInput, StoreInput
-from earsweep.pipeline.templates import NORM, TemplateInput
+from earsweep.pipeline.inputs import ImageInput, Input, LoadedInput, StoreInput
+from earsweep.pipeline.templates import INNER_PRODUCT, TemplateInput
 from earsweep.scoring import sift
-from earsweep.scoring.backend import choose_backend
-from earsweep.scoring.comparator import Comparator, RawFeatures, chi_square_backend
+from earsweep.scoring.backend import chi_square_backend, choose_backend
+from earsweep.scoring.comparator import Comparator, RawFeatures
 from earsweep.scoring.cosine import Cosine
-from earsweep.scoring.norms import HANDCRAFTED, NORMS
+from earsweep.scoring.norms import HANDCRAFTED
 from earsweep.settings.sweeping import SweepSettings
-from earsweep.store.folder import Record
-from earsweep.store.run import Row, RowScores
+from earsweep.store.identity import RunIdentity, merge_fields
+from earsweep.store.rows import Row
+from earsweep.store.run import RowScores
 from earsweep.store.templates import is_template_file
 from earsweep.sweeping.cost import Rates
 from earsweep.sweeping.executor import Scored
@@ -32,71 +40,85 @@ from earsweep.sweeping.steps import Item
 
 
 class SweepSpec:
+    """What to score: the input, a row for each layer and norm, the pairs, and the memory budget."""
+
+    loaded: LoadedInput  # after `use`
+
     def __init__(self, settings: SweepSettings, device: torch.device) -> None:
         self.settings = settings
-        self.inputs: ImageInput | StoreInput | TemplateInput
+        self.inputs: Input
         if is_template_file(settings.data):
             self.inputs = TemplateInput(settings, device)
         else:
             self.inputs = (StoreInput if is_store(settings.data) else ImageInput)(settings, device)
         self.budget = self.inputs.budget()
-        self._model, self.norms, matching = self.inputs.identity["model"], settings.norms, {}
+        self._model = self.inputs.identity.model
+        norms, matching = settings.norms, {}
         if isinstance(self.inputs, TemplateInput):
-            self.norms, self.backend = (NORM,), choose_backend(device)
+            norms, self.backend = (INNER_PRODUCT,), choose_backend(device)
         elif self._model not in HANDCRAFTED:
             self.backend = choose_backend(device)
         elif settings.centre:
             raise EarsweepError(f"--centre is for cosine scores, and {self._model} has none. Leave it out.")
         elif self._model == "sift":
             matching = {name: getattr(settings, name) for name in ("sift_ratio", "sift_angle", "sift_length")}
-            self.norms, self.backend = ("matches",), sift.Matcher(*matching.values()).backend(device)
+            norms, self.backend = ("matches",), sift.Matcher(*matching.values()).backend(device)
         else:
-            self.norms, self.backend = ("chi-square",), chi_square_backend(device)
-        self.rows = [(layer, norm) for layer in self.inputs.layers for norm in self.norms]
-        self.identity: Record = self.inputs.identity | {
-            "norms": self.norms,
-            "protocol": settings.protocol if settings.protocol in NAMED else "pair list",
-            "centre": settings.centre,
-            "finalists": settings.keep if settings.screen else None,
-            **matching,
-        }
+            norms, self.backend = ("chi-square",), chi_square_backend(device)
+        self.rows = [(layer, norm) for layer in self.inputs.layers for norm in norms]
+        self.identity = RunIdentity(
+            **merge_fields(self.inputs.identity, **matching),
+            norms=norms,
+            protocol=settings.protocol if settings.protocol in NAMED else "pair list",
+            centre=settings.centre,
+            finalists=settings.keep if settings.screen else None,
+        )
+        self._read_pairs(self.inputs.samples)
+        if settings.screen and not isinstance(self.protocol, AllPairs):
+            raise EarsweepError("--screen samples all pairs, and a list is quick without it. Leave it out.")
+        for name in settings.by:
+            self.inputs.samples.column(name)  # raises now, and not when the report is written
+
+    def _read_pairs(self, samples: Samples) -> None:
+        """`pairs` are those that get scored: the protocol's, or its trial list where SIFT would take hours."""
+        self.protocol = self.pairs = read_protocol(self.settings.protocol, samples)
+        require_both_classes(self.protocol, self.settings.protocol, samples)
+        if self._model == "sift" and self.protocol.total > sift.MAX_PAIRS:
+            self.pairs = ListedPairs(self.protocol.subjects, trial_list(self.protocol).pairs)
+
+    def use(self, loaded: LoadedInput) -> None:
+        """Take the decoded images. If some were unusable, the pairs change."""
+        self.loaded = loaded
+        if len(loaded.samples) < len(self.inputs.samples):
+            self._read_pairs(loaded.samples)
 
     def _comparator(self, layer: Layer, norm: str) -> Comparator:
-        if norm not in NORMS:
+        if isinstance(self.inputs, TemplateInput) or self._model in HANDCRAFTED:
             return RawFeatures(norm, layer.values, length=0 if self._model == "sift" else 1)
         return Cosine.of(layer, norm, self.settings.centre)
 
-    def protocol(self, samples: Samples) -> Protocol:
-        protocol = read_protocol(self.settings.protocol, samples)
-        require_both_classes(protocol, self.settings.protocol, samples)
-        return protocol
-
-    def affordable(self, protocol: Protocol) -> Protocol:
-        """The pairs that are scored: all, but only the trial list where SIFT would take hours."""
-        if self._model == "sift" and protocol.count(True) + protocol.count(False) > sift.MAX_PAIRS:
-            return ListedPairs(protocol.subjects, trial_list(protocol).pairs)
-        return protocol
-
-    def items(self, numbers: Container[int]) -> dict[Item, list[int]]:
-        """What to score for these rows, and which rows each item fills: two names of a tensor share one."""
-        first: dict[int, Layer] = {}
-        items = defaultdict(list)
+    def plan(self, rows: Container[int], pairs: Protocol | None = None) -> Plan:
+        """Plan these rows, on the run's pairs or on a sample of them."""
+        first: dict[int, Layer] = {}  # of the names for one tensor
+        numbers = defaultdict(list)
         for number, (layer, norm) in enumerate(self.rows):
-            scored = first.setdefault(layer.tensor, layer)
-            if number in numbers:
-                items[Item(scored, self._comparator(scored, norm))].append(number)
-        return items
-
-    def plan(self, items: Iterable[Item], protocol: Protocol) -> Plan:
-        inputs = self.inputs
+            layer = first.setdefault(layer.tensor, layer)
+            if number in rows:
+                numbers[layer, self._comparator(layer, norm)].append(number)
+        items = [Item(*key, tuple(own)) for key, own in numbers.items()]
+        inputs, pairs = self.inputs, pairs or self.pairs
         return plan_passes(
-            list(items), protocol, inputs.largest, self.budget, self.backend, inputs.blocks, inputs.parents()
+            items, pairs, inputs.largest, self.budget, self.backend, inputs.cache_points, inputs.parents()
         )
 
-    def rates(self, protocol: Protocol) -> Rates:
-        return Rates.rough(self.backend, protocol, not isinstance(self.inputs, ImageInput))
+    def rates(self, plan: Plan) -> Rates:
+        return Rates.rough(plan, from_store=not isinstance(self.inputs, ImageInput))
 
-    def row(self, number: int, scored: Scored, protocol: Protocol, exact: bool) -> tuple[Row, RowScores]:
+    def cost(self, plan: Plan) -> float:
+        """Rough seconds, which are the units of the progress bar."""
+        return sum(self.rates(plan).seconds(plan).values())
+
+    def row(self, number: int, scored: Scored, protocol: Protocol) -> tuple[Row, RowScores]:
         (layer, norm), curve, cmc = self.rows[number], scored.roc, scored.cmc
         more: dict[str, Any] = dict(scored.metrics)
         if len(cmc):
@@ -114,11 +136,11 @@ class SweepSpec:
             learnables=layer.learnables,
             values=scored.item.comparator.width,
             flat=bool(np.ptp(scored.trial_scores) < FLAT),
-            random_weights=self.identity["random_weights"],
-            align=self.identity["align"],
-            orient=self.identity["orient"],
+            random_weights=self.identity.random_weights,
+            align=self.identity.align,
+            orient=self.identity.orient,
             centre=self.settings.centre,
-            exact=exact,
+            exact=protocol is self.protocol,
             **more,
         )
         return row, RowScores(curve.fmr, curve.fnmr, curve.thresholds, scored.trial_scores, cmc)

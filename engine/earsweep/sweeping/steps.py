@@ -26,6 +26,7 @@ class Item:
 
     layer: Layer
     comparator: Comparator
+    rows: tuple[int, ...] = ()  # of the run that it fills; two names for one tensor share an item
 
 
 # The first item is captured in a pass. Each other one is derived from the one before it, in the same memory.

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
+from earsweep.core.device import count_gpus, is_gpu
+
 
 @dataclass(frozen=True)
 class ProcessGroup:
@@ -33,7 +35,7 @@ class ProcessGroup:
 
 def local_device(name: str) -> str:
     """Under `torchrun`, each process takes the GPU of its number."""
-    if "LOCAL_RANK" in os.environ and (name == "cuda" or (name == "auto" and torch.cuda.is_available())):
+    if "LOCAL_RANK" in os.environ and count_gpus(name):
         return f"cuda:{os.environ['LOCAL_RANK']}"
     return name
 
@@ -44,7 +46,7 @@ def process_group(device: torch.device) -> Iterator[ProcessGroup]:
         yield ProcessGroup()
         return
     # The others wait while the first process makes masks, which can take hours.
-    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    backend = "cpu:gloo,cuda:nccl" if is_gpu(device) else "gloo"
     distributed.init_process_group(backend, timeout=timedelta(hours=24))
     try:
         yield ProcessGroup(distributed.get_rank(), distributed.get_world_size())

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from earsweep.core import tuning
+from earsweep.core.batches import map_images
 from earsweep.core.device import to_device
 from earsweep.core.progress import Advance
 from earsweep.features.network import Network
@@ -73,7 +75,7 @@ class Trainer:
         self._optimiser = torch.optim.AdamW(
             self._whole.parameters(), weight_decay=schedule.weight_decay, fused=True
         )
-        self._half = device.type == "cuda"
+        self._half = tuning.MIXED_PRECISION(device)
         self._scaler = torch.GradScaler(device.type, growth_interval=100, enabled=self._half)
 
     def _parts(self) -> dict[str, Any]:
@@ -135,7 +137,6 @@ class Trainer:
 def embeddings(network: Network, pixels: Tensor, device: torch.device) -> np.ndarray:
     """[N, width] of unit length."""
     module = network.module.eval().to(device)
-    with torch.no_grad():
-        batches = pixels.split(256 if device.type == "cuda" else 64)
-        values = torch.cat([module(network.normalise(batch.to(device))).cpu() for batch in batches])
-    return nn.functional.normalize(values).numpy()
+    batch = tuning.VALIDATION_BATCH(device)
+    values = map_images(lambda images: module(network.normalise(images)), [pixels], batch, device)
+    return nn.functional.normalize(values.cpu()).numpy()

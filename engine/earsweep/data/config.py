@@ -1,4 +1,4 @@
-"""A YAML file -> a command and its settings."""
+"""Read the YAML file of `earsweep run`: a command and its settings."""
 
 from pathlib import Path
 from typing import Any
@@ -7,9 +7,9 @@ import yaml
 
 from earsweep.core.errors import EarsweepError, suggest
 from earsweep.core.limits import MAX_TEXT_BYTES
-from earsweep.data.table import column_name, read_text
+from earsweep.data.table import read_text
 from earsweep.settings import COMMANDS
-from earsweep.settings.parse import switch
+from earsweep.settings.parse import column_name, switch
 
 
 def _parts(node: yaml.Node) -> list[yaml.Node]:

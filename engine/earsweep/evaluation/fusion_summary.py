@@ -1,0 +1,116 @@
+"""Turn a fusion search into its metrics, `fusion.csv` and `weights.json`."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, astuple, fields
+from typing import Any
+
+import numpy as np
+
+from earsweep.evaluation.all_pairs import AllPairScores
+from earsweep.evaluation.candidates import CandidatePool
+from earsweep.evaluation.fusion import TOP_ROWS, Ranking, ScoreTable
+from earsweep.evaluation.intervals import bootstrap, interval
+from earsweep.evaluation.metrics import all_metrics, cllr
+from earsweep.evaluation.nested import Choice, Folds
+from earsweep.store.atomic import write_arrays, write_csv, write_json
+from earsweep.store.folder import Record
+from earsweep.store.rows import Fusion
+from earsweep.store.summaries import FusionFolder
+
+REFITTED = 20  # the best combinations get an `eer` with weights from other people
+
+
+def _mean_eer(choices: Sequence[Choice]) -> float | None:
+    return float(np.mean([choice.eer for choice in choices])) if choices else None
+
+
+def summarise_fusion(
+    pool: CandidatePool,
+    columns: ScoreTable,
+    folds: Folds,
+    ranking: Ranking,
+    winners: list[Choice],
+    whole: AllPairScores | None,
+    folder: FusionFolder,
+) -> Record:
+    """Measure the top and the folds' winners as exactly as can be, and write the tables."""
+    combinations, weights, genuine = ranking.combinations, ranking.weights, pool.trials.genuine
+    top, on_trials = ranking.order[:TOP_ROWS].tolist(), ranking.eer.copy()
+    exact = np.full(len(combinations), len(genuine) == pool.pairs)
+    measured = {index: whole.metrics(combinations[index], weights[index]) for index in top} if whole else {}
+    for index, (curve, _) in measured.items():
+        ranking.eer[index], exact[index] = curve.eer, True
+    order, best = ranking.order, min(top, key=lambda index: ranking.eer[index])
+
+    refitted = sorted({*order[:REFITTED].tolist(), *top})
+    held_out = dict(zip(refitted, folds.refit(combinations[refitted]), strict=True))
+    if whole:
+        winners = list(map(whole.measured, winners))
+        held_out |= {index: list(map(whole.measured, held_out[index])) for index in top}
+
+    learnables = pool.learnables(combinations)
+    rows = [
+        Fusion(
+            pool.label(combinations[index]),
+            int(learnables[index]),
+            float(ranking.eer[index]),
+            _mean_eer(held_out.get(index, ())),
+            bool(exact[index]),
+            "logistic" if ranking.fitted[index] else "fisher",
+        )
+        for index in order.tolist()
+    ]
+    write_csv(folder.path / "fusion.csv", [entry.name for entry in fields(Fusion)], map(astuple, rows))
+
+    fused = columns.fused(combinations[best], weights[best])
+    curve, metrics = measured.get(best) or all_metrics(fused[genuine], [fused[~genuine]])
+    searched = {"combinations": combinations, "eer": on_trials, "learnables": learnables}
+    write_arrays(
+        folder.path / "search.npz", **searched, scores=fused, genuine=genuine, fmr=curve.fmr, fnmr=curve.fnmr
+    )
+    *factors, offset = columns.raw(combinations[best], weights[best]).tolist()
+    parts = [pool.candidates[index] for index in combinations[best]]
+    terms = [
+        {
+            "run": folder.relative(part.run.path),
+            "number": part.number,
+            "row": part.row.label,
+            "weight": factor,
+        }
+        for part, factor in zip(parts, factors, strict=True)
+    ]
+    header = {"format": "earsweep fusion weights", "format_version": 1}
+    write_json(folder.path / "weights.json", header | {"offset": offset, "rows": terms})
+    return {
+        **_nested(pool, columns, folds, winners),
+        "eer_in_sample": curve.eer,
+        "exact": bool(exact[best]),
+        "best": {"layers": pool.label(combinations[best]), "rows": combinations[best].tolist()}
+        | {"learnables": int(learnables[best]), "weights": factors, "offset": offset}
+        | {"cllr": cllr(fused[genuine], fused[~genuine]), **metrics},
+        "top": [asdict(row) for row in rows[:REFITTED]],
+        "combinations": len(combinations),
+        "candidates": [asdict(candidate.row) for candidate in pool.candidates],
+        "trials": len(genuine),
+        **{name: pool.record[name] for name in ("images", "subjects", "genuine", "impostor")},
+    }
+
+
+def _nested(pool: CandidatePool, columns: ScoreTable, folds: Folds, winners: list[Choice]) -> Record:
+    record: dict[str, Any] = {
+        "eer_nested": _mean_eer(winners),
+        "eer_nested_interval": None,
+        "cllr_nested": None,
+        "folds": [{"layers": pool.label(choice.combination), "eer": choice.eer} for choice in winners],
+    }
+    if winners:
+        people, genuine = pool.trials.people, pool.trials.genuine
+        parts = [(folds.within == w.fold, columns.fused(w.combination, w.weights)) for w in winners]
+        record["cllr_nested"] = float(
+            np.mean([cllr(s[mask & genuine], s[mask & ~genuine]) for mask, s in parts])
+        )
+        resamplers = [bootstrap(people[mask], genuine[mask]) for mask, _ in parts]
+        if all(resamplers):
+            deltas = [each(s[mask]).eer for each, (mask, s) in zip(resamplers, parts, strict=True) if each]
+            record["eer_nested_interval"] = interval(record["eer_nested"], np.mean(deltas, axis=0))
+    return record

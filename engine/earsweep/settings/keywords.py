@@ -1,0 +1,362 @@
+"""The keywords of each command, for editors and type checkers. Written by `make keywords`: do not edit.
+
+None means that a keyword is not given.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from typing import TYPE_CHECKING, Required, TypedDict, Union
+
+if TYPE_CHECKING:
+    from torch import nn
+
+Location = str | PathLike[str]
+Model = Union[Location, "nn.Module"]
+Names = str | Sequence[str]  # a sequence, or one text with commas
+
+
+class WeightsKeywords(TypedDict, total=False):
+    random_weights: bool | None
+    """Use random weights, and download none."""
+
+
+class DeviceKeywords(TypedDict, total=False):
+    device: str | None
+    """Where to compute: auto, cpu, cuda or cuda:N. Default: auto."""
+
+
+class DemoKeywords(WeightsKeywords, DeviceKeywords, total=False):
+    out: Location | None
+    """The folder to write to. Default: earsweep-demo."""
+
+
+class ProtocolKeywords(TypedDict, total=False):
+    protocol: Location | None
+    """The pairs: all-pairs, first-second, or a CSV of path_a and path_b. Default: all-pairs."""
+
+
+class DataKeywords(TypedDict, total=False):
+    where: Names | Mapping[str, object] | Sequence[tuple[str, str]] | None
+    """Keep only these samples. May be repeated."""
+    min_sessions: int | None
+    """Keep only subjects with this many sessions."""
+    strict: bool | None
+    """Stop at the first unusable file, instead of listing it."""
+    subject_pattern: str | None
+    """Take the subject from this pattern's first group in each relative path."""
+
+
+class OverwriteKeywords(TypedDict, total=False):
+    overwrite: bool | None
+    """Replace the output of an earlier command."""
+
+
+class InspectKeywords(ProtocolKeywords, DataKeywords, OverwriteKeywords, total=False):
+    sheet: Location | None
+    """Write a contact sheet, as .jpg or .png."""
+
+
+class LayersKeywords(WeightsKeywords, total=False):
+    size: int | None
+    """Side of the model's input in pixels. Default: the model's own."""
+
+
+class DryRunKeywords(OverwriteKeywords, total=False):
+    out: Location | None
+    """The folder to write to. Running the same command again resumes there."""
+
+
+class DecodeKeywords(WeightsKeywords, DeviceKeywords, total=False):
+    decoder: str | None
+    """Decode with dali or pillow. Default: auto."""
+
+
+class RunningKeywords(DecodeKeywords, total=False):
+    size: int | None
+    """Side of the model's input in pixels. Default: the model's own."""
+    precision: str | None
+    """Precision of network and store. Default: fp32."""
+    mean: str | Sequence[float] | None
+    """Normalisation mean, for pixels in 0..1. Default: the model's."""
+    std: str | Sequence[float] | None
+    """Normalisation standard deviation. Default: the model's."""
+    memory: int | str | None
+    """Budget for activations and scores, as 4GB. Default: most of what is free."""
+
+
+class NetworkKeywords(RunningKeywords, total=False):
+    model: Model | None
+    """A timm name, hf:REPO for a transformers vision model, a checkpoint, lbp, hog or sift."""
+    layers: Names | None
+    """Layers to take. Default: all."""
+
+
+class SiftKeywords(TypedDict, total=False):
+    sift_ratio: float | None
+    """Threshold of SIFT's ratio test. Default: 0.8."""
+    sift_angle: float | None
+    """Tolerance on the angle of a SIFT match. Default: 4.0."""
+    sift_length: float | None
+    """Tolerance on its length, in image sides. Default: 0.15."""
+
+
+class PageKeywords(TypedDict, total=False):
+    by: Names | None
+    """Report the best row per column value."""
+    no_pictures: bool | None
+    """Leave the hardest pairs' images out of the report."""
+
+
+class HandcraftedKeywords(TypedDict, total=False):
+    hog_block: int | None
+    """Cells along a HOG block's side. Default: 2."""
+    hog_overlap: int | None
+    """Cells that neighbouring HOG blocks share. Default: 1."""
+    sift_keypoints: int | None
+    """Maximum number of SIFT keypoints per image. Default: 200."""
+
+
+class ClusterKeywords(DeviceKeywords, total=False):
+    workers: int | None
+    """Start N local Dask workers, one per GPU."""
+    scheduler: Location | None
+    """Use the workers of this Dask scheduler."""
+
+
+class SegmenterKeywords(DecodeKeywords, total=False):
+    segmenter: Location | None
+    """hf:REPO of SAM 2, or a TorchScript, ONNX or distilled file. Default: hf:facebook/sam2.1-hiera-
+    tiny."""
+    distil: int | None
+    """Segment N images, and distil a fast network for the rest."""
+    input_size: int | None
+    """Input side of a segmenter or landmark model (256)."""
+
+
+class MapKeywords(SegmenterKeywords, total=False):
+    map: str | None
+    """The ear's outline: segmentation, landmark, union, intersection. Default: what is given."""
+    masks: Location | None
+    """One PNG mask per image. Default: run `segment`."""
+    landmarks: Location | None
+    """One .txt or .pts file per image, or a TorchScript or ONNX model."""
+
+
+class AlignKeywords(MapKeywords, total=False):
+    align: str | None
+    """How to align each image: resize, eye, mask, fan. Default: resize."""
+    orient: str | None
+    """Mirror images so that all ears face one way: none, labels (by the `side` column) or auto. Default:
+    none, or labels for eyes."""
+    eye_ratio: float | None
+    """The eye's radius over the distance of its corners. Default: 0.2."""
+
+
+class ImageKeywords(AlignKeywords, DataKeywords, OverwriteKeywords, total=False):
+    """No keywords beyond those of its bases."""
+
+
+class FeatureKeywords(HandcraftedKeywords, ClusterKeywords, ImageKeywords, total=False):
+    """No keywords beyond those of its bases."""
+
+
+class ScoreKeywords(
+    SiftKeywords, PageKeywords, ProtocolKeywords, RunningKeywords, FeatureKeywords, total=False
+):
+    norms: Names | None
+    """How to normalise a layer: channel, patch, whole, spatial-mean, channel-mean, or all. Default:
+    channel,spatial-mean."""
+    centre: bool | None
+    """Subtract the set's mean template, and renormalise."""
+
+
+class SweepKeywords(DryRunKeywords, NetworkKeywords, ScoreKeywords, total=False):
+    screen: bool | None
+    """Drop weak layers on samples, and score the rest on all pairs."""
+    keep: int | None
+    """With --screen: layers per norm to score on all pairs. Default: 3."""
+
+
+class ExtractKeywords(DryRunKeywords, NetworkKeywords, FeatureKeywords, total=False):
+    """No keywords beyond those of its bases."""
+
+
+class FolderKeywords(OverwriteKeywords, total=False):
+    out: Required[Location]
+    """The folder to write to. Running the same command again resumes there."""
+
+
+class SearchKeywords(FolderKeywords, total=False):
+    max_learnables: int | str | None
+    """Parameter limit of a fusion, as 2M."""
+    quick: bool | None
+    """Use the stored sample of pairs, and do not score all again."""
+
+
+class FuseKeywords(SearchKeywords, DeviceKeywords, total=False):
+    with_: Location | Sequence[Location] | None
+    """Runs whose best row joins every fusion."""
+    join_last: bool | None
+    """Choose the layers first, and add --with to the best only."""
+    norms: Names | None
+    """Use only rows with these norms."""
+    memory: int | str | None
+    """Budget for scoring all pairs again."""
+
+
+class StudyKeywords(SearchKeywords, ScoreKeywords, total=False):
+    cnns: Required[Names]
+    """The CNNs to sweep."""
+    vits: Required[Names]
+    """The ViTs to sweep."""
+    handcrafted: Names | None
+    """Added to each best fusion. Default: lbp,hog,sift."""
+    fuse_norm: str | None
+    """The norm of the tables and fusions. Default: channel."""
+
+
+class EvaluateKeywords(OverwriteKeywords, DeviceKeywords, total=False):
+    genuine: Location | None
+    """Genuine scores, one per line."""
+    impostor: Location | None
+    """Impostor scores, one per line."""
+    distance: bool | None
+    """The scores are distances: lower means more alike."""
+    out: Location | None
+    """Also write a report to this folder."""
+
+
+class ScoresKeywords(OverwriteKeywords, DeviceKeywords, total=False):
+    row: Location | None
+    """The row to write. Default: the best."""
+    out: Required[Location]
+    """A name that ends in .csv or .zarr."""
+    data: Location | None
+    """Where the run's data is now, if it has moved."""
+    model: Model | None
+    """The run's model, if its name does not find it."""
+    memory: int | str | None
+    """Budget for activations and scores."""
+
+
+class ReportKeywords(PageKeywords, total=False):
+    """No keywords beyond those of its bases."""
+
+
+class FitKeywords(FolderKeywords, ImageKeywords, total=False):
+    model: Model | Sequence[Model] | None
+    """A network; may be repeated. Default: resnet50.a1_in1k at 160 px."""
+    size: int | None
+    """Side of the model's input in pixels. Default: each model's own."""
+    layers: Names | None
+    """Default: three middle layers."""
+    values: int | None
+    """Maximum template length. Default: 512."""
+    from_: Location | None
+    """Reproduce the scores of this sweep or fusion."""
+    best: int | None
+    """With --from a sweep: average the scores of its best N rows. Default: 1."""
+    seed: int | None
+    """Seed of the cross-validation folds. Default: 0."""
+
+
+class EmbedKeywords(ClusterKeywords, ImageKeywords, total=False):
+    encoder: Required[Location]
+    """The folder that `fit` wrote."""
+    out: Required[Location]
+    """A name that ends in .npz, .zarr, .parquet or .mat."""
+    dtype: str | None
+    """Store as fp16, fp32 or int8. Default: fp16."""
+    model: Model | Sequence[Model] | None
+    """From Python only: the modules that the encoder was fitted on."""
+
+
+class MatchKeywords(OverwriteKeywords, DeviceKeywords, total=False):
+    top: int | None
+    """Candidates to list per probe. Default: 5."""
+    fmr: float | None
+    """Decide at an FMR of 1e-2, 1e-3 (default) or 1e-4."""
+    threshold: float | None
+    """Decide at this score instead."""
+    out: Location | None
+    """Also write the matches to this CSV."""
+
+
+class ExportKeywords(OverwriteKeywords, total=False):
+    out: Required[Location]
+    """The .onnx file to write."""
+    model: Model | Sequence[Model] | None
+    """From Python only: the modules that the encoder was fitted on."""
+
+
+class PictureKeywords(DataKeywords, FolderKeywords, total=False):
+    """No keywords beyond those of its bases."""
+
+
+class SegmentKeywords(ClusterKeywords, SegmenterKeywords, PictureKeywords, total=False):
+    """No keywords beyond those of its bases."""
+
+
+class WarpKeywords(PictureKeywords, ImageKeywords, total=False):
+    """No keywords beyond those of its bases."""
+
+
+class RecipeKeywords(FolderKeywords, ImageKeywords, total=False):
+    size: int | None
+    """Side of the model's input in pixels. Default: 112."""
+    epochs: int | None
+    """Number of epochs. Default: 100."""
+    batch: int | None
+    """Batch size, over all processes. Default: 128."""
+    learning_rate: float | None
+    """Peak rate: 1e-3, or 3e-4 to fine-tune."""
+    weight_decay: float | None
+    """AdamW's weight decay. Default: 0.1."""
+    scale: float | None
+    """CosFace's scale s. Default: 64.0."""
+    margin: float | None
+    """CosFace's margin m. Default: 0.4."""
+    class_share: float | None
+    """Share of the classes in each step's softmax. Default: 0.3."""
+    augment: Names | None
+    """Any of shift, colour and erase. Default: none."""
+    validation: float | None
+    """Share of the people who are held out. Default: 0.1."""
+    seed: int | None
+    """Seed of the first training. Default: 0."""
+    repeats: int | None
+    """Number of trainings, each with the next seed. Default: 1."""
+
+
+class TrainKeywords(RecipeKeywords, total=False):
+    arch: Location | None
+    """vit-t, vit-s, vit-b, vit-l, or a MODEL to fine-tune. Default: vit-t."""
+
+
+class TableKeywords(RecipeKeywords, total=False):
+    archs: Names | None
+    """The networks, as --arch of `train`. Default: vit-t,vit-s,vit-b,vit-l."""
+    rows: Names | None
+    """Preprocessings: resize, mask, fan, or a fan's map. Default:
+    resize,mask,segmentation,landmark,union,intersection."""
+    tests: Required[Location | Sequence[Location]]
+    """The test sets."""
+    test_masks: Location | Sequence[Location] | None
+    """Masks, one folder per test set."""
+    test_landmarks: Location | Sequence[Location] | None
+    """Landmarks, likewise."""
+
+
+class DoctorKeywords(DeviceKeywords, total=False):
+    """No keywords beyond those of its bases."""
+
+
+class BenchKeywords(NetworkKeywords, total=False):
+    images: int | None
+    """Templates to score: 28412 on a GPU, else 4096."""
+    values: int | None
+    """Template length: 200704 on a GPU, else 8192."""
+    dense: int | None
+    """Side of the dense product: 8192 on a GPU, else 3072."""

@@ -1,0 +1,111 @@
+"""A sweep's run folder while it is written: which rows an earlier command finished, and which are missing."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from earsweep.core.device import peak_memory, provenance
+from earsweep.core.memory import format_bytes
+from earsweep.core.timing import Stopwatch
+from earsweep.data.trials import trial_list
+from earsweep.store.fingerprint import fingerprint
+from earsweep.store.folder import Record
+from earsweep.store.rows import Row
+from earsweep.store.run import RowScores, RunFolder, TrialTable
+from earsweep.sweeping.plan import Plan
+from earsweep.sweeping.spec import SweepSpec
+
+log = logging.getLogger(__name__)
+
+
+class SweepRun:
+    """Reads the folder at once, and raises if it holds another run. It writes only inside `claim`."""
+
+    def __init__(self, spec: SweepSpec) -> None:
+        self._spec = spec
+        self.folder = RunFolder(spec.settings.out or Path())
+        earlier = (
+            self.folder.earlier(spec.identity.to_json(), spec.settings.overwrite) if spec.settings.out else {}
+        )
+        self.mirrored: list[str] | None = earlier.get("mirrored")
+        self.finished = self.folder.finished_rows(len(spec.rows)) if earlier else {}
+        self.reused = 0
+
+    @property
+    def missing(self) -> set[int]:
+        return range(len(self._spec.rows)) - self.finished.keys()
+
+    @contextmanager
+    def claim(self) -> Iterator[None]:
+        """Lock the folder, and write all that is known before any row is scored."""
+        spec, folder, samples = self._spec, self.folder, self._spec.loaded.samples
+        trials = trial_list(spec.protocol)
+        if spec.pairs is not spec.protocol:
+            log.warning(
+                "SIFT is slow, so it scores only the trial list of %s pairs.", f"{len(trials.pairs):,}"
+            )
+        pairs = fingerprint([list(samples.paths), spec.protocol.fingerprint()])
+        with folder.claim(replace(spec.identity, pairs_fingerprint=pairs).to_json(), spec.settings.overwrite):
+            # They were read before the lock was held.
+            self.finished = {
+                number: row for number, row in self.finished.items() if folder.row_file(number).exists()
+            }
+            self.reused = len(self.finished)
+            if self.reused:
+                log.info("Resuming: %d finished rows are reused.", self.reused)
+            folder.update(**self._description(), rows_reused=self.reused, complete=False)
+            folder.save_list("skipped", samples.skipped)
+            folder.save_list("fallbacks", spec.loaded.fallbacks)
+            columns = {
+                name: np.array(cells)
+                for name, cells in {**samples.columns, "person": samples.persons}.items()
+            }
+            folder.save_trials(TrialTable(trials.pairs, trials.genuine, columns))
+            yield
+
+    def start(self, plan: Plan) -> None:
+        """Record the plan's passes, and tell the user what the budget means for them."""
+        if plan.peak > plan.budget:
+            log.warning("The smallest possible step exceeds the budget: expect %s.", format_bytes(plan.peak))
+        if plan.passes > 1:
+            log.info("%s of memory holds the layers in %d passes.", format_bytes(plan.budget), plan.passes)
+        self.folder.update(passes=plan.passes)
+
+    def save(self, number: int, row: Row, scores: RowScores) -> None:
+        self.folder.save_row(number, row, scores)
+        self.finished[number] = row
+
+    def finish(self, watch: Stopwatch) -> list[Row]:
+        """Write `results.csv`, mark the run as complete, and return its rows."""
+        rows = [self.finished[number] for number in range(len(self._spec.rows))]
+        self.folder.save_results(rows)
+        self.folder.update(backends=self._backends(), timings=watch.seconds())
+        self.folder.update(peak_memory=peak_memory(watch.device), complete=True)
+        return rows
+
+    def _backends(self) -> dict[str, str]:
+        backend = self._spec.backend
+        return {"device": str(backend.device), "decoder": self._spec.loaded.decoder, **backend.names()}
+
+    def _description(self) -> Record:
+        spec, samples = self._spec, self._spec.loaded.samples
+        given, identity = spec.settings.plain(), spec.identity.to_json()
+        resolved = {name: identity[name] for name in given.keys() & identity.keys() - {"protocol", "layers"}}
+        return {
+            "settings": given | resolved | {"memory": spec.budget},
+            **provenance(spec.backend.device),
+            "backends": self._backends(),
+            "images": len(samples),
+            "subjects": len(set(samples.columns["subject"])),
+            "genuine": spec.protocol.count(True),
+            "impostor": spec.protocol.count(False),
+            "skipped": samples.skipped,
+            "fallbacks": len(spec.loaded.fallbacks),
+            "mirrored": spec.loaded.mirrored,
+            "rows": len(spec.rows),
+            "working_directory": self.folder.relative(Path()),
+        }

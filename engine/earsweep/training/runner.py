@@ -1,0 +1,157 @@
+"""Train one seed into its folder: resume, epochs, validation and checkpoints, in one process or several."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from earsweep.core.device import provenance, use_device
+from earsweep.core.errors import EarsweepError
+from earsweep.core.progress import Progress, ignore
+from earsweep.core.timing import Stopwatch
+from earsweep.evaluation.thresholds import held_out_metrics, pair_scores
+from earsweep.features.checkpoint import checkpoint_network, read_checkpoint, save_checkpoint
+from earsweep.features.network import Network
+from earsweep.reporting.training_page import write_training_report
+from earsweep.settings.training import TrainSettings
+from earsweep.store.fingerprint import fingerprint
+from earsweep.store.training import BEST, LAST, TrainingFolder
+from earsweep.training.architectures import from_scratch, initial_network
+from earsweep.training.data import TrainingData, TrainingSet
+from earsweep.training.group import ProcessGroup, local_device, process_group
+from earsweep.training.loop import Schedule, Trainer, embeddings
+
+log = logging.getLogger(__name__)
+
+LEARNING_RATES = {True: 1e-3, False: 3e-4}  # by whether the network starts from scratch
+
+
+def _schedule(settings: TrainSettings) -> Schedule:
+    given = {entry.name: getattr(settings, entry.name) for entry in fields(Schedule)}
+    given["learning_rate"] = settings.learning_rate or LEARNING_RATES[from_scratch(settings.arch)]
+    return Schedule(**given)
+
+
+def _validate(network: Network, split: TrainingSet, device: torch.device) -> dict[str, float | None]:
+    if not len(split.held_subjects):
+        return {"eer": None, "auc": None}
+    metrics = held_out_metrics(
+        [pair_scores(embeddings(network, split.held_pixels, device), split.held_subjects)]
+    )
+    return {name: metrics[name] for name in ("eer", "auc")}
+
+
+def _best(history: list[dict[str, Any]]) -> dict[str, Any]:
+    return max(history, key=lambda entry: (entry["auc"] or 0, entry["epoch"]))
+
+
+@dataclass(frozen=True)
+class TrainingTask:
+    """What the first process sends to the others."""
+
+    network: Network
+    schedule: Schedule
+    pixels: Tensor
+    labels: Tensor
+    first_epoch: int
+    state: dict[str, Any] | None  # of the trainer, when resuming
+
+    def trainer(self, device: torch.device, group: ProcessGroup) -> Trainer:
+        if len(self.labels) < 2 * group.size:
+            raise EarsweepError(f"{group.size} process(es) need {2 * group.size} training images at least.")
+        trainer = Trainer(self.network, self.pixels, self.labels, self.schedule, device, group)
+        if self.state:
+            trainer.restore(self.state)
+        return trainer
+
+
+@contextmanager
+def training_device(name: str) -> Iterator[tuple[torch.device, ProcessGroup]]:
+    """This process's device and its `torchrun` group. The caller's random state is restored afterwards."""
+    with use_device(local_device(name)) as device, process_group(device) as group, torch.random.fork_rng([]):
+        yield device, group
+
+
+def follow(device: torch.device, group: ProcessGroup) -> None:
+    """What every process but the first does: join each training that the first one starts."""
+    while task := group.broadcast(None):
+        trainer = task.trainer(device, group)
+        for number in range(task.first_epoch, task.schedule.epochs):
+            trainer.epoch(number, ignore)
+        _require_agreement(task.network, group)
+
+
+def _require_agreement(network: Network, group: ProcessGroup) -> None:
+    own = fingerprint(weights.detach().cpu().numpy() for weights in network.module.parameters())
+    if group.all_reduce(torch.tensor(own != group.broadcast(own), dtype=torch.int64)):
+        raise RuntimeError("the processes ended with different weights")
+
+
+def train_one(
+    settings: TrainSettings, data: TrainingData, device: torch.device, group: ProcessGroup, progress: Progress
+) -> TrainingFolder:
+    """Train one seed into `settings.out`, unless it is finished there."""
+    folder = TrainingFolder(settings.out)
+    schedule = _schedule(settings)
+    watch = Stopwatch(device)
+    network = initial_network(settings.arch, settings.size, settings.random_weights, settings.seed)
+    identity = {"arch": settings.arch, "size": network.size, "random_weights": settings.random_weights}
+    identity |= asdict(schedule) | data.identity
+    if not from_scratch(settings.arch):
+        identity["weights_fingerprint"] = network.fingerprint()
+    if folder.earlier(identity, settings.overwrite).get("complete") and (folder.path / BEST).exists():
+        return folder
+    with watch.stage("prepare"):
+        split = data.split
+    with folder.claim(identity, settings.overwrite):
+        folder.save_list("skipped", data.pixels.samples.skipped)
+        folder.save_list("fallbacks", data.pixels.fallbacks)
+        network = replace(network, preprocessing=data.preprocessor.preprocessing)
+        last = read_checkpoint(folder.path / LAST) if (folder.path / LAST).exists() else {}
+        if history := last.get("history", []):
+            network.module.load_state_dict(checkpoint_network(last, folder.path / LAST).module.state_dict())
+            log.info("Resuming after epoch %d.", len(history))
+        pixels = split.pixels.cpu() if group.size > 1 else split.pixels
+        task = TrainingTask(network, schedule, pixels, split.labels, len(history), last.get("trainer"))
+        trainer = group.broadcast(task).trainer(device, group)
+        folder.update(
+            settings=settings.plain(), images=len(split.labels), classes=int(split.labels.max()) + 1
+        )
+        folder.update(held_out=len(split.held_subjects), processes=group.size, **provenance(device))
+
+        with progress.task("Training", (schedule.epochs - len(history)) * trainer.steps) as advance:
+            for number in range(len(history), schedule.epochs):
+                try:
+                    with watch.stage("train"):
+                        loss = trainer.epoch(number, advance)
+                except FloatingPointError as error:
+                    raise EarsweepError(
+                        f"{folder.path}: the loss turned NaN in epoch {number + 1}. The checkpoints of "
+                        "earlier epochs are intact. Train again with a lower --learning-rate."
+                    ) from error
+                with watch.stage("validate"):
+                    history.append({"epoch": number + 1, "loss": loss, **_validate(network, split, device)})
+                with watch.stage("write"):  # the best first, since `last.pt` says that an epoch is done
+                    if _best(history) is history[-1]:
+                        save_checkpoint(folder.path / BEST, network, validation=history[-1])
+                    save_checkpoint(folder.path / LAST, network, trainer=trainer.state(), history=history)
+                    folder.update(history=history)
+        _require_agreement(network, group)
+        if not (folder.path / BEST).exists():
+            raise EarsweepError(
+                f"{folder.path / BEST}: is gone. Use {LAST}, or train again with --overwrite."
+            )
+        folder.update(history=history, best=_best(history), timings=watch.seconds())
+        write_training_report(folder)
+        folder.update(complete=True)
+    return folder
+
+
+def repeats(settings: TrainSettings) -> list[TrainSettings]:
+    """The first seed goes into `out` itself, and each other into a folder below it."""
+    seeds = range(settings.seed + 1, settings.seed + settings.repeats)
+    return [settings, *(replace(settings, seed=seed, out=settings.out / f"seed-{seed}") for seed in seeds)]

@@ -1,0 +1,52 @@
+"""Measure trained networks on a test set."""
+
+from pathlib import Path
+
+import torch
+
+from earsweep.core.progress import Progress
+from earsweep.data.protocols import AllPairs, require_both_classes
+from earsweep.data.reading import read_samples
+from earsweep.features.models import load_network
+from earsweep.imaging.pixels import Pixels
+from earsweep.pipeline.preprocess import Preprocessor
+from earsweep.settings.training import TrainSettings
+from earsweep.store.fingerprint import fingerprint
+from earsweep.store.training import BEST, TrainingFolder
+from earsweep.sweeping.runner import score_templates
+from earsweep.training.loop import embeddings
+
+
+class HeldOutSet:
+    """One test set under one preprocessing. Its pixels are made when they are first needed."""
+
+    def __init__(
+        self, settings: TrainSettings, device: torch.device, masks: Path, progress: Progress
+    ) -> None:
+        self._settings, self._device, self._masks, self._progress = settings, device, masks, progress
+        self._samples, self._pixels = read_samples(settings.data), dict[int, Pixels]()
+        require_both_classes(AllPairs(self._samples.subjects), "all-pairs", self._samples)
+        self._key = fingerprint(
+            [
+                self._samples.fingerprint,
+                Preprocessor(settings, self._samples, device, masks).identity.to_json(),
+            ]
+        )
+
+    def metrics(self, folder: TrainingFolder) -> dict[str, float]:
+        """Kept in the training's record, so that a resumed table does not score again."""
+        tested = folder.record().get("tests", {})
+        if self._key not in tested:
+            network = load_network(str(folder.path / BEST), None, False)
+            if network.size not in self._pixels:
+                preprocessor = Preprocessor(
+                    self._settings, self._samples, self._device, self._masks, network.preprocessing
+                )
+                self._pixels[network.size] = preprocessor.pixels(network.size, self._progress)
+            pixels = self._pixels[network.size]
+            templates = embeddings(network, pixels.values, self._device)
+            curve = score_templates(templates, AllPairs(pixels.samples.subjects), self._device).roc
+            tested[self._key] = {"auc": curve.auc, "eer": curve.eer, "images": len(templates)}
+            with folder.locked():
+                folder.update(tests=tested)
+        return tested[self._key]
