@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from earsweep.alignment.compact import BATCH
-from earsweep.core.device import GPU_BUDGET_SHARE
+from earsweep.core import tuning
 from earsweep.data.protocols import AllPairs
 from earsweep.evaluation.metrics import COARSE_HULL
 from earsweep.features.capture import DTYPES, TracedNetwork
@@ -62,7 +61,7 @@ def _host_waits(plan: Plan, model: TracedNetwork, protocol: AllPairs) -> dict[st
     return {
         "figures": rows * (1 + (protocol.count(True) > COARSE_HULL)),
         "looking for equal templates": sum(len(step.chains) > 1 for step in plan.steps),
-        "decoding": -(-len(protocol.order) // BATCH),
+        "decoding": -(-len(protocol.order) // tuning.DECODE_BATCH),
         "moving the weights": len([*module.parameters(), *module.buffers()]),
         "fixed": FIXED_WAITS,
     }
@@ -79,7 +78,7 @@ def modelled(
         [Item(layer, Cosine.of(layer, "channel")) for layer in layers],
         protocol,
         model.largest,
-        budget or int((FREE_MEMORY - pixel_bytes(images, model.size)) * GPU_BUDGET_SHARE),
+        budget or int((FREE_MEMORY - pixel_bytes(images, model.size)) * tuning.BUDGET_SHARE.gpu),
         backend,
         lambda: model.block_bytes(precision),
         model.parents,

@@ -55,11 +55,10 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("encoder", type=Path)
     args = parser.parse_args()
-    graph = EncoderFolder(args.encoder).load().graph
-    bare = sum(bare_seconds(branch.truncated) for branch in graph.branches)
-    bare += (
-        2 * bare_seconds(graph.orienter.truncated) if graph.orienter else 0
-    )  # the image and its mirror image
+    encoder = EncoderFolder(args.encoder).load()
+    bare = sum(bare_seconds(branch.truncated) for branch in encoder.graph.branches)
+    if encoder.orienter:
+        bare += 2 * bare_seconds(encoder.orienter.truncated)  # the image and its mirror image
 
     with tempfile.TemporaryDirectory() as scratch:
         job = {"encoder": args.encoder, "device": "cpu"}
@@ -79,9 +78,8 @@ def main() -> None:
 
         session = onnxruntime.InferenceSession(earsweep.export(args.encoder, out=Path(scratch, "e.onnx")).out)
         rows = evenly_spaced(len(paths), 512)
-        pixels = Reader("pillow", CPU, True, Progress()).decode(
-            read_samples(args.data).take(rows), graph.sizes[0]
-        )[1]
+        reader = Reader("pillow", CPU, True, Progress())
+        pixels = reader.decode(read_samples(args.data).take(rows), encoder.graph.sizes[0]).values
         theirs = np.concatenate([session.run(None, {"pixels": part.numpy()})[0] for part in pixels.split(8)])
         cosine = torch.cosine_similarity(torch.tensor(theirs), torch.tensor(templates[rows])).min().item()
 

@@ -158,7 +158,7 @@ def plain(run: Run) -> Outcome:
 
 
 def tests(run: Run) -> Outcome:
-    chosen = run.sized([], ["tests/scoring/test_backend.py"])
+    chosen = run.sized([], ["tests/core/test_ops.py", "tests/scoring/test_backend.py"])
     done = run.python("-m", "pytest", "-m", "gpu", "-q", "-p", "no:cacheprovider", "--tb=short", *chosen)
     lines = done.stdout.strip().splitlines() or [done.stderr.strip()]
     failures = [line[:100] for line in lines if line.startswith(("FAILED", "ERROR"))]

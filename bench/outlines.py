@@ -9,6 +9,7 @@ import torch
 
 from earsweep.alignment import outlines
 from earsweep.alignment.maps import Maps
+from earsweep.core import tuning
 from earsweep.core.device import hardware
 from earsweep.core.timing import best_seconds
 from earsweep.data.reading import read_samples
@@ -25,7 +26,7 @@ def main() -> None:
     maps = Maps("segmentation", find_sidecars(samples, args.masks, "mask", [".png"]) or {}, {})
     rates = {}
     for name, least in (("one_process", len(samples) + 1), ("processes", 0)):
-        with patch.object(outlines, "MIN_IMAGES_FOR_PROCESSES", least):  # the first round starts them
+        with patch.object(tuning, "MIN_IMAGES_FOR_PROCESSES", least):  # the first round starts them
             seconds = best_seconds(lambda: list(outlines.outlines(samples, maps, (), CANVAS, True)), cpu, 3)
         rates[name] = len(samples) / seconds
     print(json.dumps({"images_per_second": rates, "hardware": hardware(cpu)}))

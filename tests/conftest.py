@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from earsweep.core import tuning
+from earsweep.core.ops import choose_op
 from earsweep.data.synthetic import write_ears
 from tests.simulated_gpu import GPU, simulated_gpu
 from tests.support import TinyNet
@@ -17,6 +19,14 @@ def gpu():
         yield simulated
 
 
+@pytest.fixture
+def rechecked(gpu):
+    """The ops check themselves anew, and a planted one is not remembered."""
+    choose_op.cache_clear()
+    yield
+    choose_op.cache_clear()
+
+
 @pytest.fixture(autouse=True)
 def _a_gpu(request):
     """A test that is marked `gpu` runs on a real one if there is one, and otherwise on the simulated one."""
@@ -31,6 +41,18 @@ def _few_plots(request, monkeypatch):
     """Drawing takes seconds, and most tests that write a report are about something else."""
     if not request.node.get_closest_marker("plots"):
         monkeypatch.setattr("earsweep.reporting.plots.render", lambda plot, folder: "")
+
+
+@pytest.fixture
+def tune(monkeypatch):
+    """Sets values of `core.tuning` for one test, on every device."""
+
+    def set_values(**values):
+        for name, value in values.items():
+            per_device = isinstance(getattr(tuning, name), tuning.PerDevice)
+            monkeypatch.setattr(tuning, name, tuning.PerDevice(value, value) if per_device else value)
+
+    return set_values
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])

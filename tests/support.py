@@ -86,7 +86,7 @@ def plain_scores(layer, norm, centred=False):
     return np.einsum("asv,bsv->ab", unit, unit) / unit.shape[1]
 
 
-def plain_figures(genuine, scores):
+def plain_metrics(genuine, scores):
     fmr, hits, _ = roc_curve(genuine, scores)
     return np.interp(0, fmr - (1 - hits), fmr), roc_auc_score(genuine, scores)
 
@@ -96,7 +96,7 @@ def read_csv(path):
         return list(csv.DictReader(file))
 
 
-def figures(result):
+def metrics(result):
     return np.array([(row.eer, row.auc) for row in result.rows])
 
 

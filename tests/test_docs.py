@@ -44,8 +44,8 @@ def test_the_quick_start_runs():
 
 def test_links_between_pages_lead_somewhere():
     for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
-        for target, anchor in re.findall(r"\]\(([\w/.]*)#?([\w-]*)\)", page.read_text()):
-            text = ((page.parent / target) if target else page).read_text()
+        for target, anchor in re.findall(r"\]\(([\w/.-]*)#?([\w-]*)\)", page.read_text()):
+            text = ((page.parent / target) if target else page).read_text(errors="ignore")  # or a picture
             headings = [
                 re.sub(r"[^\w -]", "", title).lower().replace(" ", "-")
                 for title in re.findall("(?m)^#+ (.*)", text)

@@ -11,7 +11,7 @@ from earsweep.alignment import orient
 from earsweep.core.progress import Progress
 from earsweep.data.synthetic import draw_ear
 from earsweep.features.models import load_network
-from tests.support import figures, need_weights
+from tests.support import metrics, need_weights
 
 
 def sided_ears(folder, mirrored):
@@ -38,15 +38,16 @@ def test_the_smaller_group_is_mirrored_also_beyond_the_sample(tmp_path, job, mon
     ]
     one_sided = sided_ears(tmp_path / "one-sided", set(mirrored) ^ set(expected))
     plain = earsweep.sweep(one_sided, layers="act", **job | {"out": tmp_path / "plain"})
-    np.testing.assert_allclose(figures(result), figures(plain), atol=1e-3)
+    np.testing.assert_allclose(metrics(result), metrics(plain), atol=1e-3)
 
 
 def test_a_resumed_run_keeps_its_flags(tmp_path, job, monkeypatch):
     job |= {"data": sided_ears(tmp_path / "data", [1, 7]), "orient": "auto", "random_weights": True}
     first = earsweep.sweep(**job)
+    assert json.loads((job["out"] / "run.json").read_text())["mirrored"]
     (job["out"] / "rows" / "00000.npz").unlink()
     monkeypatch.setattr(orient.Orienter, "sides", None)
-    np.testing.assert_array_equal(figures(earsweep.sweep(**job)), figures(first))
+    np.testing.assert_array_equal(metrics(earsweep.sweep(**job)), metrics(first))
 
 
 @pytest.mark.parametrize(
@@ -63,7 +64,7 @@ def test_real_ears_give_the_reference_figures(tmp_path, variable, centre, expect
         pytest.skip(f"needs {variable} set to that data set")
     job = {"model": orient.MODEL, "size": 112, "layers": orient.LAYER, "norms": "channel", "out": tmp_path}
     result = earsweep.sweep(os.environ[variable], orient="auto", centre=centre, **job)
-    np.testing.assert_allclose(figures(result)[0], expected, atol=0.01)
+    np.testing.assert_allclose(metrics(result)[0], expected, atol=0.01)
 
 
 def test_the_quick_copy_decides_as_the_stored_network_does_and_leaves_it_alone():
@@ -72,12 +73,12 @@ def test_the_quick_copy_decides_as_the_stored_network_does_and_leaves_it_alone()
         orient.Orienter(load_network(orient.MODEL, orient.SIZE, True)),
         torch.rand(24, 112, 112, 3),
     )
-    for name, tensor in orienter.tapped.module.state_dict().items():
+    for name, tensor in orienter.truncated.module.state_dict().items():
         if tensor.ndim == 1:
             tensor.uniform_(0.5, 1.5) if name.endswith(("weight", "var")) else tensor.normal_(std=0.1)
-    before, pixels = orienter.tapped.model.network.fingerprint(), (pixels * 255).byte()
+    before, pixels = orienter.truncated.model.network.fingerprint(), (pixels * 255).byte()
     learnt = orienter.sides(pixels, Progress())
-    assert 0 < learnt.sum() <= 12 and orienter.tapped.model.network.fingerprint() == before
+    assert 0 < learnt.sum() <= 12 and orienter.truncated.model.network.fingerprint() == before
     assert learnt.tolist() == orienter(pixels).tolist() == orienter.sides(pixels, Progress()).tolist()
 
 

@@ -10,7 +10,7 @@ import earsweep
 from earsweep import EarsweepError
 from earsweep.alignment import compact
 from earsweep.alignment.geometry import ellipse, hull_iou
-from tests.support import figures, load, need_weights, oval, read_csv, save
+from tests.support import load, metrics, need_weights, oval, read_csv, save
 
 
 class Bright(torch.nn.Module):
@@ -138,7 +138,7 @@ def test_a_sweep_segments_first_and_equals_a_sweep_of_the_canvases(tmp_path, mod
         earsweep.sweep(canvases, **job | {"out": tmp_path / "a"}),
         earsweep.sweep(store, out=tmp_path / "b"),
     ):
-        np.testing.assert_allclose(figures(other), figures(direct), atol=1e-3)
+        np.testing.assert_allclose(metrics(other), metrics(direct), atol=1e-3)
     assert json.loads((tmp_path / "b" / "run.json").read_text())["identity"]["align"] == align
     with pytest.raises(EarsweepError, match=f"--align {align}, not eye"):
         earsweep.sweep(store, align="eye", out=tmp_path / "c")

@@ -271,16 +271,18 @@ def test_two_images_that_would_share_a_canvas_are_refused(own_ears, tmp_path):
         earsweep.warp(own_ears, align="resize", out=tmp_path / "out")
 
 
-def test_processes_give_the_canvases_and_the_faults_that_one_process_gives(own_ears, tmp_path, monkeypatch):
+def test_processes_give_the_canvases_and_the_faults_that_one_process_gives(
+    own_ears, tmp_path, monkeypatch, tune
+):
     monkeypatch.chdir(tmp_path)
     for number, file in enumerate(sorted(own_ears.glob("*/*"))):
         mask = oval(*Image.open(file).size, turn=number / 10) & (number != 3)
         save(tmp_path / "masks" / file.relative_to(own_ears).with_suffix(".png"), mask)
     (tmp_path / "masks/002/2.png").write_text("?")
-    monkeypatch.setattr(outlines, "BATCH", 5)
+    tune(DECODE_BATCH=5)
     alone = earsweep.warp("ears", masks="masks", out="alone")
 
-    monkeypatch.setattr(outlines, "MIN_IMAGES_FOR_PROCESSES", 12)
+    tune(MIN_IMAGES_FOR_PROCESSES=12)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     monkeypatch.setattr(outlines.Maps, "make", None)  # in this process
     spread = earsweep.warp("ears", masks="masks", out="spread")

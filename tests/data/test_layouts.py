@@ -12,7 +12,7 @@ import earsweep
 from earsweep import EarsweepError
 from earsweep.core import limits
 from earsweep.data.reading import read_samples
-from tests.support import call, figures
+from tests.support import call, metrics
 
 
 def tree(root, names):
@@ -131,7 +131,7 @@ def test_a_set_in_every_odd_form_gives_the_figures_of_its_clean_copy(ears, job, 
         for n in ("clean", "odd")
     )
     assert len(odd.skipped) == 2
-    np.testing.assert_allclose(figures(odd), figures(clean), atol=1e-4)
+    np.testing.assert_allclose(metrics(odd), metrics(clean), atol=1e-4)
 
 
 def giant_png():

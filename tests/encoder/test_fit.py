@@ -9,11 +9,11 @@ import earsweep
 from earsweep import EarsweepError
 from earsweep.encoder import projection
 from earsweep.encoder.heads import pooling
+from earsweep.encoder.whitening import Statistics
 from earsweep.evaluation.thresholds import thresholds
 from earsweep.features.layer import Layer
-from earsweep.jobs import fit
 from earsweep.store.run import RunFolder
-from tests.support import SMALL_FIT, TinyNet, call, need_weights
+from tests.support import SMALL_FIT, TinyNet, call, need_weights, python
 
 
 def templates(data, encoder, out, **settings):
@@ -41,7 +41,7 @@ def test_statistics_in_batches_equal_the_definition():
     random = np.random.default_rng(0)
     subjects = random.integers(9, size=80)
     values = (random.normal(size=(80, 6)) + random.normal(size=(9, 6))[subjects]).astype(np.float32)
-    statistics = projection.Statistics(subjects, np.arange(9) % 3, 6)
+    statistics = Statistics(subjects, np.arange(9) % 3, 6)
     for rows in np.array_split(np.arange(80), 7):
         statistics.add(rows, values[rows])
     mean, directions, ratios = statistics.directions(0.3, 4, without=1)
@@ -70,7 +70,7 @@ def test_a_class_token_is_left_out_of_the_map():
 def test_images_beyond_the_sample_count_and_bad_ones_are_listed(ears, tmp_path, monkeypatch):
     data = shutil.copytree(ears, tmp_path / "ears")
     (data / "001/0.jpg").write_text("?")
-    monkeypatch.setattr(fit, "SAMPLE", 16)
+    monkeypatch.setattr(projection, "SAMPLE", 16)
     result = earsweep.fit(data, out=tmp_path / "e", **SMALL_FIT)
     assert (result.images, result.skipped) == (60, [("001/0.jpg", "not an image")]) and result.values < 16
     assert result.held_out["genuine"] == 120
@@ -143,7 +143,7 @@ def test_an_encoder_from_a_fusion_gives_its_log_likelihood_ratios(ears, tmp_path
     assert earsweep.export(tmp_path / "e", out=tmp_path / "e.onnx").sizes == [48, 32]
 
 
-def test_a_transformers_model_is_built_again_without_the_hub(own_ears, tmp_path, monkeypatch):
+def test_a_transformers_model_is_built_again_without_the_hub(own_ears, tmp_path):
     need_weights("facebook/dinov2-small")
     models = [
         "--model",
@@ -156,6 +156,10 @@ def test_a_transformers_model_is_built_again_without_the_hub(own_ears, tmp_path,
     call("fit", own_ears, *models, "--size", 28, "--orient", "none", "--out", tmp_path / "e")
     dino, resnet = json.loads((tmp_path / "e/encoder.json").read_text())["models"]
     assert dino["network"]["revision"] and len(dino["heads"]) == 1 and len(resnet["heads"]) == 3
-    monkeypatch.setattr("earsweep.features.models.load_network", None)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    assert earsweep.export(tmp_path / "e", out=tmp_path / "e.onnx").cosine > 0.9999
+
+    no_hub = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "empty")}
+    assert python("-m", "earsweep", "layers", "hf:facebook/dinov2-small", env=no_hub).returncode == 2
+    done = python(
+        "-m", "earsweep", "export", tmp_path / "e", "--out", tmp_path / "e.onnx", "--json", env=no_hub
+    )
+    assert done.returncode == 0 and json.loads(done.stdout)["cosine"] > 0.9999, done.stderr

@@ -7,9 +7,8 @@ from PIL import Image, ImageOps
 
 import earsweep
 from earsweep import EarsweepError
+from earsweep.encoder.embedding import Embedding
 from earsweep.features.blueprints import build, safe_config
-from earsweep.jobs import embed, match
-from earsweep.pipeline import preprocess
 from earsweep.store.templates import read_templates
 from tests.support import SMALL_FIT, call, read_csv
 
@@ -38,9 +37,7 @@ def test_every_form_holds_the_same_templates(make, own_ears, encoder, suffix, dt
     )
 
 
-def test_a_template_depends_on_its_image_alone_and_skips_shift_nothing(
-    make, ears, tmp_path, monkeypatch, device
-):
+def test_a_template_depends_on_its_image_alone_and_skips_shift_nothing(make, ears, tmp_path, tune, device):
     whole = np.load(make("whole.npz", dtype="fp32"))
     flat = tmp_path / "flat"
     flat.mkdir()
@@ -48,7 +45,7 @@ def test_a_template_depends_on_its_image_alone_and_skips_shift_nothing(
         shutil.copy(ears / source, flat / f"{name}.jpg")
     for name in "acd":
         (flat / f"{name}.jpg").write_text("?")
-    monkeypatch.setitem(preprocess.PART, device.type, 2)  # c and d make a part with nothing usable
+    tune(PART=2)  # c and d make a part with nothing usable
     few, one = (
         np.load(make(f"{n}.npz", data, dtype="fp32", device=device))
         for n, data in enumerate((flat, flat / "f.jpg"))
@@ -61,9 +58,9 @@ def test_a_template_depends_on_its_image_alone_and_skips_shift_nothing(
         make("none.npz", flat / "a.jpg")
 
 
-def test_embedding_resumes_and_never_replaces_other_work(make, encoder, ears, tmp_path, monkeypatch):
-    monkeypatch.setitem(preprocess.PART, "cpu", 16)
-    job, real = {"encoder": encoder, "out": tmp_path / "t.npz", "device": "cpu"}, embed.Embedding._decoded
+def test_embedding_resumes_and_never_replaces_other_work(make, encoder, ears, tmp_path, monkeypatch, tune):
+    tune(PART=16)
+    job, real = {"encoder": encoder, "out": tmp_path / "t.npz", "device": "cpu"}, Embedding._decoded
 
     def stopped(self, rows, progress):
         if rows.start == 48:
@@ -71,7 +68,7 @@ def test_embedding_resumes_and_never_replaces_other_work(make, encoder, ears, tm
         return real(self, rows, progress)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(embed.Embedding, "_decoded", stopped)
+        patch.setattr(Embedding, "_decoded", stopped)
         earsweep.embed(ears, **job)
     (tmp_path / ".t.npz.unfinished/parts/0-16.npz").write_bytes(b"torn")
     assert [earsweep.embed(ears, **job).images_reused for _ in range(2)] == [32, 60]
@@ -83,9 +80,9 @@ def test_embedding_resumes_and_never_replaces_other_work(make, encoder, ears, tm
         earsweep.embed(ears, dtype="int8", **job)
 
 
-def test_match_agrees_with_faiss_and_can_say_unknown(make, encoder, tmp_path, monkeypatch):
+def test_match_agrees_with_faiss_and_can_say_unknown(make, encoder, tmp_path, tune):
     faiss = pytest.importorskip("faiss")
-    monkeypatch.setattr(match, "GALLERY_AT_ONCE", 7)
+    tune(MATCH_GALLERY=7, MATCH_PROBES=25)
     gallery, probes = make("g.npz", where=[f"subject=00{n}" for n in range(1, 7)]), make("p.zarr")
     found = json.loads(
         call("match", gallery, probes, "--fmr", "1e-2", "--out", tmp_path / "m.csv", "--json").stdout

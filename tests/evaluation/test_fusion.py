@@ -9,7 +9,7 @@ from earsweep.evaluation import fusion
 from earsweep.evaluation.eer import sorted_eer
 from earsweep.evaluation.fusion import ScoreTable, person_folds, search
 from earsweep.evaluation.nested import Folds, SearchSpace
-from tests.support import plain_figures
+from tests.support import plain_metrics
 
 GENUINE = np.arange(1500) < 300
 
@@ -31,9 +31,9 @@ def test_batched_eer_is_exact_with_ties(seed, device):
     random = np.random.default_rng(seed)
     sizes = random.integers(1, 40, 2)
     a, b = (np.sort(random.normal(random.uniform(-2, 2, (30, 1)), 1, (30, n)).round(seed % 3)) for n in sizes)
-    expected = [plain_figures(np.arange(sizes.sum()) < sizes[0], row)[0] for row in np.hstack([a, b])]
+    expected = [plain_metrics(np.arange(sizes.sum()) < sizes[0], row)[0] for row in np.hstack([a, b])]
     found = sorted_eer(torch.tensor(a, device=device), torch.tensor(b, device=device))
-    np.testing.assert_allclose(found.cpu(), expected, atol=1e-12)
+    np.testing.assert_allclose(found, expected, atol=1e-12)
 
 
 def test_the_search_finds_scikit_learns_winner_and_weights(device, monkeypatch):
@@ -44,7 +44,7 @@ def test_the_search_finds_scikit_learns_winner_and_weights(device, monkeypatch):
     best = ranking.order[0]
     assert ranking.fitted[best] and not ranking.fitted.all()
     assert ranking.eer[best] == pytest.approx(
-        min(plain_figures(GENUINE, plain_fusion(scores[p]))[0] for p in pairs), abs=0.001
+        min(plain_metrics(GENUINE, plain_fusion(scores[p]))[0] for p in pairs), abs=0.001
     )
     *weights, offset = columns.raw(pairs[best], ranking.weights[best])
     np.testing.assert_allclose(
@@ -57,7 +57,7 @@ def test_constant_separable_and_identical_columns_fuse(device):
     scores = np.stack([sound, sound, np.full(1500, 0.3), GENUINE * 1.0, GENUINE + sound]).astype(np.float32)
     pairs = np.array([[0, 1], [0, 2], [2, 2], [3, 3], [0, 3], [2, 4]])
     ranking = search(ScoreTable.of(scores, GENUINE, device), pairs)
-    alone = plain_figures(GENUINE, sound)[0]
+    alone = plain_metrics(GENUINE, sound)[0]
     assert np.isfinite(ranking.weights).all() and ranking.eer == pytest.approx([alone, alone, 0.5, 0, 0, 0])
 
 

@@ -4,7 +4,7 @@ import torch
 
 from earsweep.evaluation.roc import MAX_POINTS, roc
 from earsweep.scoring.reducers import Counts
-from tests.support import REFERENCE, plain_figures
+from tests.support import REFERENCE, plain_metrics
 
 
 def curve(genuine, impostor):
@@ -37,7 +37,7 @@ def test_figures_equal_scikit_learns_and_every_kept_point_is_true(seed):
         for mean, size in zip((random.uniform(-1, 3), 0), sizes, strict=True)
     )
     found = curve(genuine, impostor)
-    expected = plain_figures(np.arange(sizes.sum()) < sizes[0], np.r_[genuine, impostor])
+    expected = plain_metrics(np.arange(sizes.sum()) < sizes[0], np.r_[genuine, impostor])
     assert (found.eer, found.auc) == pytest.approx(expected, abs=1e-12)
 
     assert len(found.fmr) <= MAX_POINTS

@@ -11,7 +11,7 @@ import zarr
 import earsweep
 from earsweep.features.checkpoint import read_checkpoint
 from earsweep.store.templates import read_templates
-from tests.support import figures, load, read_csv
+from tests.support import load, metrics, read_csv
 
 JOB = {"model": "training/model.pt", "layers": "norm,embedding"}
 
@@ -30,7 +30,7 @@ def test_a_run_a_store_and_a_checkpoint_give_their_figures():
     resumed = earsweep.sweep("ears", **JOB, out="run")
     assert resumed.rows_reused == len(saved) == 4
     for result in (resumed, earsweep.sweep("store.zarr", out="a"), earsweep.sweep("ears", **JOB, out="b")):
-        np.testing.assert_allclose(figures(result), saved, atol=0.01)
+        np.testing.assert_allclose(metrics(result), saved, atol=0.01)
     assert earsweep.extract("ears", **JOB, out="store.zarr").images_reused == 18
 
 

@@ -12,10 +12,9 @@ import earsweep
 from earsweep.core.precision import fp32_precision
 from earsweep.data import trials
 from earsweep.jobs import demo as demo_job
-from earsweep.pipeline import preprocess
 from earsweep.settings import COMMANDS
 from earsweep.store.run import RunFolder
-from tests.support import SMALL_FIT, TinyNet, figures, load, need_weights, oval, read_csv, save
+from tests.support import SMALL_FIT, TinyNet, load, metrics, need_weights, oval, read_csv, save
 
 pytestmark = pytest.mark.gpu
 
@@ -69,7 +68,7 @@ def narrow_templates(tmp_path_factory):
     return file
 
 
-def sound_figures(result):
+def sound_metrics(result):
     return [(row.eer, row.auc, row.rank1 or 0) for row in result.rows if not row.flat]
 
 
@@ -91,20 +90,21 @@ def test_no_command_is_left_out():
     ids=str,
 )
 def test_sweep(agree, ears, changes):
-    agree(lambda **on: sound_figures(earsweep.sweep(ears, **TINY | changes, **on)), 1e-3)
+    agree(lambda **on: sound_metrics(earsweep.sweep(ears, **TINY | changes, **on)), 1e-3)
 
 
 @pytest.mark.parametrize("align", ["mask", "fan"])
 def test_sweep_aligned_after_dali(agree, ears, masks, align):
     pytest.importorskip("nvidia.dali")
     job = TINY | {"decoder": "dali", "align": align, "masks": masks, "layers": "act,add", "norms": "channel"}
-    agree(lambda **on: figures(earsweep.sweep(ears, **job, **on)), 0.01)
+    agree(lambda **on: metrics(earsweep.sweep(ears, **job, **on)), 0.01)
 
 
 def test_sweep_dry_run(agree, ears):
     def estimate(device, out):
         found = earsweep.sweep(ears, device=device, dry_run=True, **TINY)
-        return found.rows, found.pairs, found.passes, found.seconds["product"] > 0
+        assert found.seconds["product"] > 0
+        return found.rows, found.pairs, found.passes
 
     agree(estimate, 0)
 
@@ -170,8 +170,8 @@ def test_fit(agree, ears):
     agree(lambda **on: earsweep.fit(ears, **SMALL_FIT, **PILLOW, **on).held_out["auc"], 1e-3)
 
 
-def test_embed(agree, ears, encoder, monkeypatch):
-    monkeypatch.setitem(preprocess.PART, "cuda", 16)
+def test_embed(agree, ears, encoder, tune):
+    tune(PART=16)
     job = {"encoder": encoder, "dtype": "fp32", **PILLOW}
     agree(lambda **on: np.load(earsweep.embed(ears, **job, **on).out)["templates"], 1e-3, ".npz")
 
@@ -211,15 +211,14 @@ def test_warp(agree, ears, masks):
     agree(lambda **on: load(earsweep.warp(ears, masks=masks, **PILLOW, **on).out / "012/5.png"), 1)
 
 
-def test_doctor(agree):
-    agree(lambda device, out: earsweep.doctor(device=device).ok - 1, 0)
+def test_doctor():
+    found = earsweep.doctor(device="cuda")
+    assert found.ok and found.device == "cuda:0"
 
 
-def test_bench(agree, own_ears):
-    def bench(device, out):
-        found = earsweep.bench(
-            own_ears, size=32, layers="conv1", images=64, values=20_000, dense=64, device=device
-        )
-        return found.scoring_tflops * 1e12 / found.pairs_per_second
-
-    agree(bench, 1e-6)
+def test_bench(own_ears):
+    found = earsweep.bench(
+        own_ears, size=32, layers="conv1", images=64, values=20_000, dense=64, device="cuda"
+    )
+    assert [found.backends[name] for name in ("device", "pack", "product")] == ["cuda:0", "triton", "cupy"]
+    assert found.scoring_tflops * 1e12 == pytest.approx(found.pairs_per_second * 2 * 20_000)

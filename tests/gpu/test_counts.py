@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 import earsweep
+from earsweep.core import tuning
+from earsweep.core.ops import choose_op
 from earsweep.data.synthetic import write_ears
-from earsweep.pipeline import preprocess
-from earsweep.scoring.backend import choose_backend
 from earsweep.scoring.grid import cut_strips, cut_triangle, waves
 from earsweep.scoring.tiles import BlockTile
 from earsweep.store.run import RunFolder
@@ -33,9 +33,9 @@ def resnet():
     return model
 
 
-def test_a_row_takes_two_host_waits_however_many_tiles_it_has(gpu, job, tmp_path, monkeypatch):
+def test_a_row_takes_two_host_waits_however_many_tiles_it_has(gpu, job, tmp_path, tune):
     data, job = write_ears(tmp_path / "ears", 2, 66), job | {"device": "cuda", "overwrite": True}
-    monkeypatch.setattr(plan, "STRIP_HEIGHTS", range(16, 17, 16))
+    tune(STRIP_HEIGHTS=range(16, 17, 16))
 
     def counts(layers):
         with simulated_gpu():
@@ -46,19 +46,19 @@ def test_a_row_takes_two_host_waits_however_many_tiles_it_has(gpu, job, tmp_path
     assert (counts("stem,act,conv,add") - counts("stem,act")).tolist() == [2 * 2, 2 * 9]
 
 
-def test_hooks_are_registered_once_for_all_batches_of_a_pass(ears, job, monkeypatch):
+def test_hooks_are_registered_once_for_all_batches_of_a_pass(ears, job, monkeypatch, tune):
     calls, real = [], nn.Module.register_forward_hook
     monkeypatch.setattr(nn.Module, "register_forward_hook", lambda *given: calls.append(1) or real(*given))
-    monkeypatch.setitem(plan.MAX_BATCH, "cpu", 4)
+    tune(SWEEP_BATCH=4)
     for command in (earsweep.sweep, earsweep.extract):
         calls.clear()
         command(ears, **job | {"out": job["out"] / command.__name__})
         assert len(calls) == 2 * len(list(TinyNet().modules()))  # to trace, and for the one pass
 
 
-def test_a_job_builds_one_dali_pipeline_for_all_its_sizes_and_parts(gpu, own_ears, tmp_path, monkeypatch):
+def test_a_job_builds_one_dali_pipeline_for_all_its_sizes_and_parts(gpu, own_ears, tmp_path, tune):
     pytest.importorskip("nvidia.dali")
-    monkeypatch.setitem(preprocess.PART, "cuda", 4)
+    tune(PART=4)
     earsweep.fit(own_ears, device="cuda", out=tmp_path / "e", **SMALL_FIT | {"orient": "auto"})
     assert gpu.counts["DALI pipelines"] == 1
     earsweep.embed(own_ears, encoder=tmp_path / "e", device="cuda", out=tmp_path / "t.npz")
@@ -68,7 +68,7 @@ def test_a_job_builds_one_dali_pipeline_for_all_its_sizes_and_parts(gpu, own_ear
 @pytest.mark.parametrize("count", [5, 793, 14_165, 28_412, 40_000])
 @pytest.mark.parametrize("multiprocessors", [108, 132])
 def test_strips_cover_each_pair_once_in_few_waves(count, multiprocessors):
-    strips = cut_strips(count, plan.STRIP_HEIGHTS, multiprocessors)
+    strips = cut_strips(count, tuning.STRIP_HEIGHTS.gpu, multiprocessors)
     assert [row for strip in strips for row in strip.rows] == list(range(count))
     assert all(strip.columns == range(strip.rows.start, count) for strip in strips)
     ours, blocks = (
@@ -130,7 +130,7 @@ def test_the_models_counts_are_those_of_a_run(gpu, goal, monkeypatch):
     pytest.importorskip("nvidia.dali")
     tiles, real = [], BlockTile.compute
     monkeypatch.setattr(BlockTile, "compute", lambda *given: tiles.append(1) or real(*given))
-    choose_backend.cache_clear()  # a command starts with the self-checks
+    choose_op.cache_clear()  # a command starts with the self-checks
     job = "--model", "test_resnet", "--size", 32, "--images", 32, "--memory", "3MB"
     planned, run = goal("--plan", *job), goal(*job)
     assert planned["derived_rows"] and planned["image_runs_by_depth"] < planned["image_runs"] / 2

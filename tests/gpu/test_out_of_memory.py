@@ -11,7 +11,7 @@ from earsweep.imaging.pixels import dali_decoder
 from earsweep.pipeline.cluster import Workers
 from earsweep.store.run import RunFolder
 from tests.simulated_gpu import environment, simulated_gpu
-from tests.support import figures
+from tests.support import metrics
 
 DALI = (
     "Critical error in pipeline:\nError in MIXED operator:\n{}\nCurrent pipeline object is no longer valid."
@@ -45,7 +45,7 @@ def test_every_form_is_retried_with_half_the_size(error):
             raise error
         return size
 
-    assert retry_on_oom(work, 8, 1, "batch") == 2
+    assert retry_on_oom(work, 8, "batch", 1) == 2
 
 
 def test_other_errors_are_not_taken_for_it():
@@ -57,7 +57,7 @@ def test_cupys_pool_is_freed_before_a_retry(gpu):
     cupy_ops = pytest.importorskip("earsweep_kernels.cupy_ops")
     with simulated_gpu(memory=10_000):
         cupy_ops.sort_cupy(torch.ones(1000, device="cuda"))
-        assert len(retry_on_oom(lambda size: torch.ones(size, device="cuda"), 4000, 1, "batch")) == 2000
+        assert len(retry_on_oom(lambda size: torch.ones(size, device="cuda"), 4000, "batch", 1)) == 2000
 
 
 def test_a_sweep_whose_budget_is_too_large_shrinks_and_keeps_its_figures(gpu, ears, job, tmp_path, caplog):
@@ -66,7 +66,7 @@ def test_a_sweep_whose_budget_is_too_large_shrinks_and_keeps_its_figures(gpu, ea
     with simulated_gpu(memory=20 * 10**6):
         cramped = earsweep.sweep(ears, **job | {"memory": "400MB"})
     assert "half the budget" in caplog.text
-    np.testing.assert_allclose(figures(cramped), figures(roomy), atol=1e-3)
+    np.testing.assert_allclose(metrics(cramped), metrics(roomy), atol=1e-3)
     with (
         simulated_gpu(memory=10**5),
         pytest.raises(earsweep.EarsweepError, match="ran out of memory on cuda:0"),
@@ -108,7 +108,7 @@ def test_pillow_blames_no_file_either(ears, monkeypatch):
 )
 def test_workers_on_one_device_share_its_budget(gpu, device, count, share):
     with simulated_gpu(devices=2):
-        assert Workers(None, count, True, device).share(800, pixels=100) == share
+        assert Workers(None, count, True, device).memory_per_worker(800, pixels=100) == share
 
 
 def test_two_workers_on_the_second_gpu_give_its_figures_within_half_its_memory(
@@ -125,4 +125,4 @@ def test_two_workers_on_the_second_gpu_give_its_figures_within_half_its_memory(
         one = earsweep.sweep(ears, **job | {"device": "cuda:1", "out": tmp_path / "one"})
         two = earsweep.sweep(ears, workers=2, **job | {"device": "cuda:1"})
     assert sent[0].memory <= RunFolder(one.out).record()["settings"]["memory"] / 2
-    np.testing.assert_allclose(figures(two), figures(one), atol=1e-6)
+    np.testing.assert_allclose(metrics(two), metrics(one), atol=1e-6)

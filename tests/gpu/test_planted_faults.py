@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import earsweep
-from earsweep.scoring import backend, comparator, tiles
+from earsweep.scoring import comparator, tiles
 from earsweep.store.run import RunFolder
 from tests.simulated_gpu import Fault
 from tests.support import TinyNet
@@ -34,14 +34,6 @@ def check(on_cpu, ears, tmp_path):
         assert (used["pack"], used["product"], used["sort"]) == ("triton", product, "cupy"), "a twin ran"
 
     return sweep_and_compare
-
-
-@pytest.fixture
-def rechecked(gpu):
-    """The ops check themselves anew, and a planted one is not remembered."""
-    backend.choose_backend.cache_clear()
-    yield
-    backend.choose_backend.cache_clear()
 
 
 def plant_in_gemm(monkeypatch, change):

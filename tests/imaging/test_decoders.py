@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from earsweep import EarsweepError
-from earsweep.alignment.compact import BATCH
+from earsweep.core import tuning
 from earsweep.data.synthetic import draw_ear
 from earsweep.imaging import pixels
 from earsweep.imaging.decoder import Decoded, PillowDecoder
@@ -40,7 +40,7 @@ def decode(decoder, *files):
 
 def test_rows_follow_files_in_batches_of_any_size_and_mirror_where_asked(decoder, ears):
     files = sorted(ears.glob("*/*"))
-    for count in (BATCH, 1, 7):
+    for count in (tuning.DECODE_BATCH, 1, 7):
         batch, mirror = (files * 5)[-count:], [row % 3 == 0 for row in range(count)]
         decoded = decoder.decode(batch, mirror)
         assert decoded.pixels.shape == (count, SIZE, SIZE, 3) and decoded.pixels.dtype == torch.uint8

@@ -10,7 +10,7 @@ import earsweep
 from earsweep import EarsweepError
 from earsweep.features.capture import NetworkSource
 from earsweep.store.features import FeatureStore
-from tests.support import TinyNet, figures, plain_images
+from tests.support import TinyNet, metrics, plain_images
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("fp16", 1e-2)])
@@ -68,12 +68,12 @@ def test_a_damaged_store_is_refused_and_then_mended(ears, job, tmp_path, target,
         earsweep.extract(ears, **job).out,
         {"out": tmp_path / "run", "overwrite": True, "layers": "add"},
     )
-    expected = figures(earsweep.sweep(store, **run))
+    expected = metrics(earsweep.sweep(store, **run))
     damage(store / target)
     with pytest.raises(EarsweepError, match="the store is damaged"):
         earsweep.sweep(store, **run)
     assert earsweep.extract(ears, memory="300kB", **job).images_reused == reused
-    np.testing.assert_allclose(figures(earsweep.sweep(store, **run)), expected, atol=1e-4)
+    np.testing.assert_allclose(metrics(earsweep.sweep(store, **run)), expected, atol=1e-4)
 
 
 def test_an_unfinished_store_holds_nan_and_is_refused(ears, job, tmp_path, monkeypatch):
@@ -95,6 +95,7 @@ def test_an_unfinished_store_holds_nan_and_is_refused(ears, job, tmp_path, monke
 
 def test_a_store_that_cannot_fit_is_refused_before_any_layer_is_computed(ears, job, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
+    monkeypatch.setattr(NetworkSource, "feed", None)
     with pytest.raises(EarsweepError, match=r"needs 1\.1 MB more"):
         earsweep.extract(ears, **job)
 
@@ -110,7 +111,7 @@ def test_a_store_serves_filters_and_other_names_and_refuses_other_settings(ears,
     ask = {"where": ["subject=002", "subject=005", "subject=011"], "layers": "head", "norms": "whole"}
     stored = earsweep.sweep(store, out=tmp_path / "run", device="cpu", **ask)
     assert stored.rows[0].layer == "head" and stored.images == 15
-    np.testing.assert_allclose(figures(stored), figures(earsweep.sweep(ears, **job, **ask)), atol=1e-9)
+    np.testing.assert_allclose(metrics(stored), metrics(earsweep.sweep(ears, **job, **ask)), atol=1e-9)
     for setting, cause in (({"layers": "stem"}, "no layer `stem`"), ({"size": 32}, "--size 24, not 32")):
         with pytest.raises(EarsweepError, match=cause):
             earsweep.sweep(store, out=tmp_path / "other", **setting)

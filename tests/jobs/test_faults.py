@@ -18,7 +18,7 @@ import zarr
 
 import earsweep
 from earsweep.features import capture
-from tests.support import SMALL_FIT, TinyNet, call, environment, figures, need_weights, python
+from tests.support import SMALL_FIT, TinyNet, call, environment, metrics, need_weights, python
 
 SETTINGS = {"size": 48, "device": "cpu", "memory": "1MB"}
 # The slow disk keeps the job alive long enough to be killed anywhere, also between write and rename.
@@ -53,7 +53,7 @@ def test_a_killed_sweep_resumes_to_the_same_figures(ears, tmp_path):
         earsweep.sweep(ears, model=TinyNet(), out=tmp_path / n, **SETTINGS) for n in ("run", "whole")
     )
     assert 4 <= resumed.rows_reused < 16
-    np.testing.assert_array_equal(figures(resumed), figures(whole))
+    np.testing.assert_array_equal(metrics(resumed), metrics(whole))
 
 
 def test_a_killed_extraction_resumes_to_the_same_values(ears, tmp_path):
@@ -131,7 +131,7 @@ def test_running_out_of_gpu_memory_shrinks_the_batch_and_goes_on(ears, job, tmp_
         rows = earsweep.sweep(ears, memory="40MB", **job | {"out": tmp_path / name})
         store = earsweep.extract(ears, **job | {"out": tmp_path / f"{name}.zarr"}).out
         file = earsweep.embed(ears, encoder=encoder, device="cpu", out=tmp_path / f"{name}.npz").out
-        return figures(rows), zarr.open_array(store / "layers/add")[:], np.load(file)["templates"]
+        return metrics(rows), zarr.open_array(store / "layers/add")[:], np.load(file)["templates"]
 
     def cramped(self, layers, images, keep):
         if len(images) > 4:

@@ -9,7 +9,7 @@ import earsweep
 from earsweep import EarsweepError
 from earsweep.data import trials
 from earsweep.store.run import RunFolder
-from tests.support import TinyNet, call, plain_figures, read_csv
+from tests.support import TinyNet, call, plain_metrics, read_csv
 
 RESNET = {
     "model": "resnet18",
@@ -46,7 +46,7 @@ def test_the_saved_weights_give_the_reported_figure(runs, tmp_path):
         (RunFolder(out / part["run"]).load_row(part["number"]), part["weight"]) for part in saved["rows"]
     ]
     fused = saved["offset"] + sum(weight * kept.trial_scores.astype(float) for (_, kept), weight in parts)
-    assert plain_figures(RunFolder(runs[0]).trials().genuine, fused)[0] == pytest.approx(eers[0], abs=1e-3)
+    assert plain_metrics(RunFolder(runs[0]).trials().genuine, fused)[0] == pytest.approx(eers[0], abs=1e-3)
     assert eers[0] < min(row.eer for (row, _), _ in parts)
     record = json.loads((out / "run.json").read_text())
     assert (
@@ -98,6 +98,7 @@ def sampled(ears, tmp_path, monkeypatch):
     earsweep.extract("ears", model="hog", size=32, device="cpu", out="hog.zarr")
     made = sweeps("ears", tmp_path, resnet18=RESNET) + sweeps("hog.zarr", tmp_path, hog={})
     monkeypatch.chdir(tmp_path / "full")
+    assert len(RunFolder(made[0]).trials().pairs) < len(RunFolder(full[0]).trials().pairs)
     return made, full
 
 
@@ -110,7 +111,7 @@ def test_the_leaders_are_scored_again_on_all_pairs(sampled, tmp_path, caplog):
         for p, run in zip(saved, full, strict=True)
     )
     assert result.exact and result.eer_in_sample == pytest.approx(
-        plain_figures(RunFolder(full[0]).trials().genuine, fused)[0], abs=1e-9
+        plain_metrics(RunFolder(full[0]).trials().genuine, fused)[0], abs=1e-9
     )
 
     shutil.copy(tmp_path / "ears/001/1.jpg", tmp_path / "ears/001/2.jpg")

@@ -9,7 +9,7 @@ from earsweep import EarsweepError
 from earsweep.features.handcrafted import sift
 from earsweep.scoring.sift import Matcher
 from earsweep.store.run import RunFolder
-from tests.support import figures
+from tests.support import metrics
 
 
 @pytest.mark.parametrize(("model", "shape"), [("lbp", (8, 8, 59)), ("hog", (7, 7, 36))])
@@ -56,7 +56,7 @@ def test_sift_scores_only_the_trial_list_of_a_large_set(ears, tmp_path, monkeypa
     listed = earsweep.sweep(ears, **job, out=tmp_path / "listed")
     assert whole.rows[0].exact and whole.rows[0].rank1 is not None and not whole.rows[0].flat
     assert not listed.rows[0].exact and "only the trial list" in caplog.text
-    np.testing.assert_array_equal(figures(whole), figures(listed))
+    np.testing.assert_array_equal(metrics(whole), metrics(listed))
 
 
 @pytest.mark.parametrize(

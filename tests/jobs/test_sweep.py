@@ -13,7 +13,7 @@ from earsweep import EarsweepError
 from earsweep.scoring.norms import NORMS
 from earsweep.store.run import RunFolder
 from earsweep.sweeping import executor
-from tests.support import REFERENCE, TinyNet, figures, plain_figures, plain_images, plain_scores, read_csv
+from tests.support import REFERENCE, TinyNet, metrics, plain_images, plain_metrics, plain_scores, read_csv
 
 
 @pytest.mark.parametrize("memory", ["1GB", "300kB"])
@@ -36,7 +36,7 @@ def test_every_row_matches_the_plain_definition(ears, job, tmp_path, device, rou
         kept = np.load(job["out"] / "rows" / f"{number:05d}.npz")["trial_scores"]
         expected = plain_scores(layers[row["layer"]], row["norm"])[tuple(trials["pairs"].T)]
         np.testing.assert_allclose(kept, expected, atol=1e-5)
-        assert (float(row["eer"]), float(row["auc"])) == pytest.approx(plain_figures(trials["genuine"], kept))
+        assert (float(row["eer"]), float(row["auc"])) == pytest.approx(plain_metrics(trials["genuine"], kept))
         assert (row["genuine"], row["impostor"]) == ("120", "1650")
     assert (json.loads((job["out"] / "run.json").read_text())["passes"] > 1) == (memory == "300kB")
 
@@ -44,7 +44,7 @@ def test_every_row_matches_the_plain_definition(ears, job, tmp_path, device, rou
 def test_half_precision_stays_close(ears, job, tmp_path, device):
     job |= {"device": device, "layers": "act,add", "norms": "channel"}
     half = earsweep.sweep(ears, **job | {"precision": "fp16", "out": tmp_path / "half"})
-    np.testing.assert_allclose(figures(half), figures(earsweep.sweep(ears, **job)), atol=0.002)
+    np.testing.assert_allclose(metrics(half), metrics(earsweep.sweep(ears, **job)), atol=0.002)
 
 
 def test_a_shuffled_manifest_and_a_list_of_all_pairs_give_the_folders_figures(ears, job, tmp_path):
@@ -55,10 +55,10 @@ def test_a_shuffled_manifest_and_a_list_of_all_pairs_give_the_folders_figures(ea
         "path_a,path_b\n" + "".join(f"{a},{b}\n" for i, a in enumerate(files) for b in files[:i])
     )
     job |= {"layers": "act,add", "norms": "channel", "overwrite": True}
-    expected = figures(earsweep.sweep(ears, **job))
+    expected = metrics(earsweep.sweep(ears, **job))
     for protocol in ("all-pairs", pairs):
         np.testing.assert_allclose(
-            figures(earsweep.sweep(manifest, protocol=protocol, **job)), expected, atol=1e-4
+            metrics(earsweep.sweep(manifest, protocol=protocol, **job)), expected, atol=1e-4
         )
 
 
@@ -75,7 +75,7 @@ def test_unusable_files_are_listed_and_shift_nothing(own_ears, job):
     (own_ears / "=1+1").mkdir()
     (own_ears / "=1+1" / "<b>.jpg").write_text("no picture")
     (own_ears / "002" / "0.png").touch()
-    np.testing.assert_array_equal(figures(earsweep.sweep(own_ears, overwrite=True, **job)), figures(clean))
+    np.testing.assert_array_equal(metrics(earsweep.sweep(own_ears, overwrite=True, **job)), metrics(clean))
     assert read_csv(job["out"] / "skipped.csv") == [
         {"path": "002/0.png", "reason": "empty file"},
         {"path": "'=1+1/<b>.jpg", "reason": "not an image"},
@@ -111,7 +111,7 @@ def test_a_run_resumes_with_other_memory_and_redoes_only_missing_or_damaged_rows
     file.write_bytes(damaged)
     again = earsweep.sweep(shutil.copytree(ears, tmp_path / "moved"), memory="5MB", **job)
     assert again.rows_reused == json.loads((job["out"] / "run.json").read_text())["rows_reused"] == 14
-    np.testing.assert_allclose(figures(again), figures(first), atol=1e-4)
+    np.testing.assert_allclose(metrics(again), metrics(first), atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -196,6 +196,6 @@ def test_real_ears_give_the_reference_figures(tmp_path, decoder, route, memory):
         data, job = earsweep.extract(Path(data), out=tmp_path / "x.zarr", memory=memory, **job).out, {}
     result = earsweep.sweep(data, norms="all", memory=memory, out=tmp_path / "run", **job)
     shutil.rmtree(tmp_path / "x.zarr", ignore_errors=True)
-    worst = np.abs(figures(result) - [expected[row.layer, row.norm] for row in result.rows]).max()
+    worst = np.abs(metrics(result) - [expected[row.layer, row.norm] for row in result.rows]).max()
     print(f"\n{decoder}, {route}, {memory}: off by {worst:.6f} at most, in {result.seconds['total']:.0f} s")
     assert len(result.rows) == 70 and worst <= 0.002

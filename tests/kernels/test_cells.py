@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 from skimage.feature import local_binary_pattern
 
-from earsweep.core.ops import kernel_op
+from earsweep.core.ops import choose_op, load_kernel
 from earsweep.features import handcrafted
 from earsweep.features.handcrafted import block_axis, cell_axis
 from earsweep.scoring.backend import chi_square_backend
@@ -23,12 +23,12 @@ def noise(size, levels=256, count=2):
 
 def check_cells(form, device="cpu"):
     for name in ("lbp", "hog"):
-        op, twin = kernel_op(f"cells_{form}.{name}_{form}"), kernel_op(f"cells.{name}_torch")
+        op, twin = load_kernel(f"cells_{form}.{name}_{form}"), load_kernel(f"cells.{name}_torch")
         for size, levels, axis in ((19, 256, cell_axis(19)[::3]), (41, 3, block_axis(41, 4, 0)[2:5])):
             pixels = torch.tensor(noise(size, levels))
             found = op(pixels.to(device), axis.to(device)).cpu()
             torch.testing.assert_close(found, twin(pixels, axis), rtol=1e-4, atol=1e-3)
-    check_flat(kernel_op(f"cells_{form}.lbp_{form}"), device)
+    check_flat(load_kernel(f"cells_{form}.lbp_{form}"), device)
 
 
 def check_flat(op, device="cpu"):
@@ -104,9 +104,9 @@ def test_hog_follows_its_definition(device, block, overlap):
 
 def test_cpu_forms_match_their_twins():
     check_cells("numba")
-    check_flat(kernel_op("cells.lbp_torch"))
+    check_flat(load_kernel("cells.lbp_torch"))
     check_chi_square(chi_square_torch)
-    check_chi_square(kernel_op("chi_square_numba.chi_square_numba"))
+    check_chi_square(load_kernel("chi_square_numba.chi_square_numba"))
 
 
 @pytest.mark.parametrize("axis", [0, 1])
@@ -122,7 +122,7 @@ def test_segment_max_matches_its_twin(device, axis):
 def test_the_twins_run_on_a_gpu():
     gpu = torch.device("cuda:0")
     pixels, axis = torch.tensor(noise(16)), cell_axis(16)
-    for twin in (kernel_op("cells.lbp_torch"), kernel_op("cells.hog_torch")):
+    for twin in (load_kernel("cells.lbp_torch"), load_kernel("cells.hog_torch")):
         torch.testing.assert_close(twin(pixels.to(gpu), axis.to(gpu)).cpu(), twin(pixels, axis))
     check_chi_square(chi_square_torch, gpu)
 
@@ -139,8 +139,8 @@ def test_kernels_match_their_twins_on_the_gpu_and_are_chosen():
     check_cells("triton", gpu)
     check_chi_square(chi_square_backend(gpu).product, gpu)
     chosen = [
-        handcrafted.choose_cells("lbp", gpu),
-        handcrafted.choose_cells("hog", gpu),
+        choose_op("lbp", gpu),
+        choose_op("hog", gpu),
         chi_square_backend(gpu).product,
     ]
     assert [op.__name__ for op in chosen] == ["lbp_triton", "hog_triton", "chi_square_triton"]
@@ -172,5 +172,5 @@ def test_kernels_compile_without_spills(capability, aligned, tmp_path):
 
 if __name__ == "__main__":
     check_cells("triton")
-    check_chi_square(kernel_op("chi_square_triton.chi_square_triton"))
+    check_chi_square(load_kernel("chi_square_triton.chi_square_triton"))
     print("equal")

@@ -6,6 +6,7 @@ import torch
 
 from bench.fan import opencv_canvas
 from earsweep.alignment.geometry import fan
+from earsweep.core.ops import choose_op
 from earsweep_kernels.fan import fan_kornia
 from tests.kernels.compiling import assert_compiles_cleanly
 from tests.support import coordinates, oval, python
@@ -42,12 +43,10 @@ def test_kernel_matches_twin_and_opencv_in_the_interpreter():
 
 @pytest.mark.gpu
 def test_kernel_matches_twin_and_opencv_on_the_gpu_and_is_chosen():
-    from earsweep.alignment.warp import choose_warp
-
     from earsweep_kernels.fan_triton import fan_triton
 
     assert max(largest_gaps(fan_triton, "cuda")) <= 1
-    assert choose_warp(torch.device("cuda:0")) is fan_triton
+    assert choose_op("fan", torch.device("cuda:0")) is fan_triton
 
 
 @pytest.mark.parametrize("capability", [80, 90])

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+from earsweep_kernels import pack_numba
 from earsweep_kernels.pack import pack_torch
 from tests.kernels import pack_cases
 from tests.kernels.compiling import assert_compiles_cleanly
@@ -28,6 +29,34 @@ def test_twin_keeps_dead_slices_at_zero_and_faults_as_nan():
 def test_wrong_shapes_are_refused():
     with pytest.raises(ValueError, match="expected"):
         pack_torch(torch.ones(2, 3, 4), torch.empty(2, 11))
+
+
+def test_the_cpu_pack_matches_its_twin(monkeypatch):
+    monkeypatch.setattr(pack_numba, "MIN_VALUES", 0)
+    slices = torch.randn(3, 37, 70)
+    slices[:, 0], slices[0, 1, 0], slices[1, 1, 0] = 0, torch.inf, torch.nan
+    slices[:, 2] *= 1e-40
+    for arranged in (slices, slices.mT.contiguous().mT, slices[:, 1:, :5]):
+        ours, twin = torch.empty(2, 3, arranged[0].numel() + 3)[..., 3:]
+        lengths = torch.empty(2, *arranged.shape[:2])
+        pack_numba.pack_numba(arranged, ours, lengths[0])
+        pack_torch(arranged, twin, lengths[1])
+        torch.testing.assert_close(*lengths.nan_to_num(torch.inf, torch.inf), rtol=1e-5, atol=1e-44)
+        torch.testing.assert_close(ours, twin, equal_nan=True)
+        pack_numba.pack_across(arranged, ours)
+        torch.testing.assert_close(
+            ours.unflatten(1, arranged.shape[:0:-1]).mT.flatten(1), twin, equal_nan=True
+        )
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_the_cpu_centring_matches_its_twin(rows):
+    templates, mean = torch.randn(rows, 70), torch.randn(70)
+    templates[0] = mean
+    twin = torch.empty_like(templates)
+    pack_torch((templates - mean)[:, None], twin)
+    pack_numba.centre_numba(templates, mean)
+    torch.testing.assert_close(templates, twin)
 
 
 def test_kernel_matches_twin_in_the_interpreter():

@@ -12,7 +12,7 @@ import pytest
 import earsweep
 from earsweep import EarsweepError
 from earsweep.store.run import RunFolder
-from tests.support import ROOT, plain_figures, read_csv
+from tests.support import ROOT, plain_metrics, read_csv
 
 NASTY = "=1+1 <script>alert(1)</script> $x_1$ 50% & \\input{a}"
 PROBE = """<script>onload = () => document.body.innerHTML = "<pre>" + JSON.stringify({
@@ -73,7 +73,7 @@ def test_tables_keep_text_as_text_and_pictures_can_be_left_out(manifest, job):
         kept for row, kept in run.all_rows() if (row.layer, row.norm) == (best["layer"], best["norm"])
     ).trial_scores
     inside = (trials.pairs < 30).all(1)
-    assert float(first["eer"]) == pytest.approx(plain_figures(trials.genuine[inside], scores[inside])[0])
+    assert float(first["eer"]) == pytest.approx(plain_metrics(trials.genuine[inside], scores[inside])[0])
     assert best["eer_low"] < best["eer"] < best["eer_high"] and 0 < run.record()["paired_test"]["p"] <= 1
     with pytest.raises(EarsweepError, match="no such column"):
         earsweep.report(out, by="age")

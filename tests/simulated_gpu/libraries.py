@@ -232,10 +232,10 @@ def _image_runs():
 
     run = ForwardTracer.run
 
-    def counted(walk, images, arguments):
+    def counted(tracer, images, arguments):
         if images.is_cuda:
             GPU.count("image runs", len(images))
-        return run(walk, images, arguments)
+        return run(tracer, images, arguments)
 
     yield patch.object(ForwardTracer, "run", counted)
 

@@ -12,12 +12,10 @@ import earsweep
 from earsweep.data.synthetic import write_ears
 from earsweep.features.capture import NetworkSource, TracedNetwork
 from earsweep.features.models import load_network
-from earsweep.scoring import reducers, tiles
+from earsweep.scoring import reducers
 from earsweep.store.run import RunFolder
 from earsweep.sweeping import executor, screen
-from earsweep_kernels import pack_numba
-from earsweep_kernels.pack import pack_torch
-from tests.support import figures, read_csv
+from tests.support import metrics, read_csv
 
 
 def count_calls(monkeypatch, owner, name):
@@ -33,7 +31,7 @@ def test_screening_finds_the_best_row_and_marks_the_rest(job, tmp_path, monkeypa
     raced = earsweep.sweep(data, screen=True, keep=2, **job)
     exact = [row.exact for row in raced.rows]
     assert sum(exact) == 4 and exact[np.argmin([row.eer for row in full.rows])]
-    np.testing.assert_allclose(figures(raced)[exact], figures(full)[exact], atol=1e-6)
+    np.testing.assert_allclose(metrics(raced)[exact], metrics(full)[exact], atol=1e-6)
     for line in read_csv(raced.out / "results.csv"):
         assert int(line["genuine"]) + int(line["impostor"]) in (
             (79800,) if line["exact"] == "True" else (3160, 19900)
@@ -72,7 +70,7 @@ def test_passes_that_start_from_a_kept_block_give_the_same_figures(
     tight = earsweep.sweep(ears, out=tmp_path / "tight", memory="2MB" if "res" in model else "1MB", **job)
     sound = [not row.flat for row in whole.rows]
     assert resumed and RunFolder(tight.out).record()["passes"] > 3
-    np.testing.assert_allclose(figures(tight)[sound], figures(whole)[sound], atol=0.002)
+    np.testing.assert_allclose(metrics(tight)[sound], metrics(whole)[sound], atol=0.002)
 
 
 class Skipping(nn.Module):
@@ -100,44 +98,18 @@ def test_equal_templates_are_scored_once(ears, job, monkeypatch):
 @pytest.mark.gpu
 def test_overlapped_tallies_give_the_same_rows(ears, job, tmp_path, monkeypatch):
     overlapped = earsweep.sweep(ears, **job | {"device": "cuda"})
-    used = []
-    monkeypatch.setattr(executor, "prefetch_map", lambda work, tasks, _: used.append(1) or map(work, tasks))
+    asked = []
+    monkeypatch.setattr(
+        executor, "prefetch_map", lambda work, tasks, _, on: asked.append(on) or map(work, tasks)
+    )
     assert earsweep.sweep(ears, **job | {"out": tmp_path / "plain", "device": "cuda"}).rows == overlapped.rows
-    assert used
+    assert asked == [True]
 
 
-def test_the_cpu_pack_matches_its_twin(monkeypatch):
-    monkeypatch.setattr(pack_numba, "MIN_VALUES", 0)
-    slices = torch.randn(3, 37, 70)
-    slices[:, 0], slices[0, 1, 0], slices[1, 1, 0] = 0, torch.inf, torch.nan
-    slices[:, 2] *= 1e-40
-    for arranged in (slices, slices.mT.contiguous().mT, slices[:, 1:, :5]):
-        ours, twin = torch.empty(2, 3, arranged[0].numel() + 3)[..., 3:]
-        lengths = torch.empty(2, *arranged.shape[:2])
-        pack_numba.pack_numba(arranged, ours, lengths[0])
-        pack_torch(arranged, twin, lengths[1])
-        torch.testing.assert_close(*lengths.nan_to_num(torch.inf, torch.inf), rtol=1e-5, atol=1e-44)
-        torch.testing.assert_close(ours, twin, equal_nan=True)
-        pack_numba.pack_across(arranged, ours)
-        torch.testing.assert_close(
-            ours.unflatten(1, arranged.shape[:0:-1]).mT.flatten(1), twin, equal_nan=True
-        )
-
-
-@pytest.mark.parametrize("rows", [1, 5])
-def test_the_cpu_centring_matches_its_twin(rows):
-    templates, mean = torch.randn(rows, 70), torch.randn(70)
-    templates[0] = mean
-    twin = torch.empty_like(templates)
-    pack_torch((templates - mean)[:, None], twin)
-    pack_numba.centre_numba(templates, mean)
-    torch.testing.assert_close(templates, twin)
-
-
-def test_sorting_in_parts_and_masking_in_strips_give_the_same_rows(ears, job, tmp_path, monkeypatch):
+def test_sorting_in_parts_and_masking_in_strips_give_the_same_rows(ears, job, tmp_path, monkeypatch, tune):
     plain = earsweep.sweep(ears, **job | {"out": tmp_path / "plain"})
     monkeypatch.setattr(reducers, "sorted_parts", lambda *_: 7)
-    monkeypatch.setattr(tiles, "MASKED_ROWS", 16)
+    tune(MASKED_ROWS=16)
     for ours, theirs in zip(earsweep.sweep(ears, **job).rows, plain.rows, strict=True):
         for field, value in asdict(theirs).items():
             assert getattr(ours, field) == (pytest.approx(value, 1e-5) if isinstance(value, float) else value)

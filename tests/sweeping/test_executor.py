@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from earsweep import EarsweepError
+from earsweep.core import tuning
 from earsweep.core.timing import Stopwatch
 from earsweep.data.protocols import AllPairs, ListedPairs, first_second, numbered_pairs
 from earsweep.data.trials import trial_list
@@ -14,11 +15,11 @@ from earsweep.scoring.cosine import Cosine
 from earsweep.scoring.norms import NORMS
 from earsweep.scoring.ranks import rank_entries
 from earsweep.scoring.reducers import AllScores
-from earsweep.sweeping import executor, plan
-from earsweep.sweeping.cost import Rates
+from earsweep.scoring.tiles import ListTile
+from earsweep.sweeping import executor
 from earsweep.sweeping.plan import plan_passes
 from earsweep.sweeping.steps import Item
-from tests.support import plain_figures, plain_scores
+from tests.support import plain_metrics, plain_scores
 
 CPU = choose_backend(torch.device("cpu"))
 
@@ -36,12 +37,7 @@ def prepare(values, protocol, budget, backend=CPU, norms=NORMS, channel_axis=0, 
     layer = Layer("layer", "", values.shape[1:], channel_axis, 0, 0, 1, True, 0)
     items = [Item(layer, Cosine.of(layer, norm, centred)) for norm in norms]
     made, source = plan_passes(items, protocol, layer.values, budget, backend), Fixed(values, backend.device)
-    rates, watch = Rates.rough(backend, protocol, False), Stopwatch(backend.device)
-    return (
-        made,
-        source,
-        executor.Executor(made, protocol, trial_list(protocol), source, backend, watch, rates),
-    )
+    return made, source, executor.Executor(made, source, Stopwatch(backend.device))
 
 
 def people(seed, count, subjects, shape=(11, 5, 7)):
@@ -69,7 +65,7 @@ def check(run, values, protocol, tolerance=2e-6, centred=False):
         norms.append(scored.item.comparator.norm)
         expected = plain_scores(values, norms[-1], centred)[tuple(trials.pairs.T)]
         np.testing.assert_allclose(scored.trial_scores, expected, atol=tolerance)
-        exact = plain_figures(trials.genuine, scored.trial_scores)
+        exact = plain_metrics(trials.genuine, scored.trial_scores)
         assert (scored.roc.eer, scored.roc.auc) == pytest.approx(exact, abs=1e-12)
         a, b = (scored.trial_scores[mask].astype(float) for mask in (trials.genuine, ~trials.genuine))
         d_prime = (a.mean() - b.mean()) / np.sqrt((a.var() + b.var()) / 2)
@@ -89,8 +85,8 @@ def roomier(budget, device):
 
 @pytest.fixture
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(plan, "TILE", {"cpu": (16, 2), "cuda": (16, 2)})
-    monkeypatch.setattr(plan, "STRIP_HEIGHTS", range(16, 49, 8))
+    monkeypatch.setattr(tuning, "TILE", tuning.PerDevice((16, 2), (16, 2)))
+    monkeypatch.setattr(tuning, "STRIP_HEIGHTS", tuning.PerDevice(None, range(16, 49, 8)))
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -99,7 +95,8 @@ def test_tiles_of_any_set_give_the_exact_figures(small_tiles, device, protocol, 
     labels, values = people(
         seed, [9, 16, 65, 130][seed % 4], subjects=[2, 40][seed // 4] if seed % 4 > 1 else 3
     )
-    run = prepare(values, protocol(labels), 10**8, choose_backend(device))[2]
+    made, _, run = prepare(values, protocol(labels), 10**8, choose_backend(device))
+    assert (len(made.blocks) > 1) == (protocol is AllPairs and len(labels) > 16)
     check(run, values, protocol(labels))
 
 
@@ -115,14 +112,14 @@ def test_a_split_layer_gives_the_exact_figures(small_tiles, device, seed, budget
 
 
 @pytest.mark.parametrize("gather_cost", [-1, 10**6])
-def test_a_pair_list_is_split_too_and_runs_only_its_own_images(monkeypatch, gather_cost):
-    monkeypatch.setattr("earsweep.scoring.tiles.GATHER_COST", gather_cost)
-    monkeypatch.setattr("earsweep.scoring.tiles.SQUARE", 100)
+def test_a_pair_list_is_split_too_and_runs_only_its_own_images(tune, gather_cost):
+    tune(GATHER_COST=gather_cost, SQUARE=100)
     labels, values = people(0, 700, 5)
     pairs = np.random.default_rng(0).integers(350, size=(3000, 2)) * 2
     pairs[:600, 0] = 0  # one image with more partners than a patch has columns
     protocol = ListedPairs(labels, pairs[pairs[:, 0] != pairs[:, 1]])
     made, source, run = prepare(values, protocol, 800_000)
+    assert ListTile(protocol, trial_list(protocol), CPU)._gathers == (gather_cost < 0)
     check(run, values, protocol)
     assert any(step.rounds > 1 for step in made.steps) and set(source.fed) == set(pairs.ravel())
 
@@ -139,8 +136,8 @@ def test_wide_channels_last_templates_in_half_precision_give_the_same_scores(bud
 
 def test_equal_scores_of_a_vector_stay_tied_across_tiles(small_tiles):
     labels, values = people(1, 90, 6, (7,))
-    (scored,) = prepare(values, AllPairs(labels), 10**8, norms=["channel"])[2]
-    assert len(np.unique(scored.trial_scores)) <= 15  # -7/7 to 7/7
+    made, _, (scored,) = prepare(values, AllPairs(labels), 10**8, norms=["channel"])
+    assert len(made.blocks) > 1 and len(np.unique(scored.trial_scores)) <= 15  # -7/7 to 7/7
 
 
 @pytest.mark.parametrize("fault", [np.nan, np.inf])

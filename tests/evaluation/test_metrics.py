@@ -12,7 +12,7 @@ from earsweep.evaluation import eer
 from earsweep.evaluation.intervals import Bootstrap, paired_test
 from earsweep.evaluation.metrics import all_metrics
 from earsweep.scoring import reducers
-from tests.support import REFERENCE, plain_figures
+from tests.support import REFERENCE, plain_metrics
 
 
 def drawn(seed):
@@ -35,7 +35,7 @@ def test_figures_agree_with_scikit_learn(seed, tmp_path):
     found = earsweep.evaluate(
         **write_lists(tmp_path, genuine, -scores if distance else scores), distance=distance
     )
-    assert (found.eer, found.auc) == pytest.approx(plain_figures(genuine, scores), abs=1e-12)
+    assert (found.eer, found.auc) == pytest.approx(plain_metrics(genuine, scores), abs=1e-12)
 
     fmr, hits, _ = roc_curve(genuine, scores, drop_intermediate=False)
     facets = ConvexHull(np.c_[np.r_[fmr, 1], np.r_[1 - hits, 1]], qhull_options="QJ").equations
@@ -127,7 +127,7 @@ def test_a_resample_weighs_people_as_defined():
     for index, counts in enumerate(resampler._weights.numpy().T[1:].astype(int)):
         repeats = np.where(a == b, counts[a], counts[a] * counts[b])
         expected = np.subtract(
-            plain_figures(genuine.repeat(repeats), scores.repeat(repeats)), plain_figures(genuine, scores)
+            plain_metrics(genuine.repeat(repeats), scores.repeat(repeats)), plain_metrics(genuine, scores)
         )
         assert (moved.eer[index], moved.auc[index]) == pytest.approx(expected, abs=1e-9)
 
@@ -138,7 +138,7 @@ def test_the_paired_test_tells_a_better_row_and_seldom_an_equal_one():
         people, genuine, scores = simulated_set(random, 30, 5)
         rows = [scores, *(scores + 2 * scores.std() * random.normal(size=(2, len(scores))))]
         resampler = Bootstrap(people, genuine, resamples=200)
-        eer, moves = [plain_figures(genuine, row)[0] for row in rows], [resampler(row).eer for row in rows]
+        eer, moves = [plain_metrics(genuine, row)[0] for row in rows], [resampler(row).eer for row in rows]
         better.append(paired_test(eer[1] - eer[0], moves[1] - moves[0])["p"] < 0.05)
         equal.append(paired_test(eer[2] - eer[1], moves[2] - moves[1])["p"] < 0.05)
     assert all(better) and sum(equal) <= 3
@@ -150,7 +150,7 @@ def test_the_eer_alone_is_exact(seed, sample, monkeypatch):
     monkeypatch.setattr(eer, "SAMPLE", sample)
     genuine, scores = drawn(seed)
     assert eer.exact_eer(scores[genuine], scores[~genuine]) == pytest.approx(
-        plain_figures(genuine, scores)[0], abs=1e-12
+        plain_metrics(genuine, scores)[0], abs=1e-12
     )
     with pytest.raises(FloatingPointError):
         eer.exact_eer(scores[genuine], np.r_[scores[~genuine], np.nan])
@@ -160,7 +160,7 @@ def test_the_eer_alone_is_exact(seed, sample, monkeypatch):
 def test_the_eer_takes_scores_as_users_hold_them(kind):
     genuine, scores = drawn(4)  # whole numbers, which every kind holds exactly
     found = earsweep.eer(kind(scores[genuine]), kind(scores[~genuine]))
-    assert type(found) is float and found == pytest.approx(plain_figures(genuine, scores)[0], abs=1e-12)
+    assert type(found) is float and found == pytest.approx(plain_metrics(genuine, scores)[0], abs=1e-12)
 
 
 @pytest.mark.parametrize(
@@ -179,10 +179,10 @@ def test_the_eer_refuses_what_is_no_score(impostor, message):
         earsweep.eer([0.5], impostor)
 
 
-def test_impostors_that_are_sorted_in_parts_give_the_same_figures(monkeypatch):
+def test_impostors_that_are_sorted_in_parts_give_the_same_figures(tune):
     random = np.random.default_rng(0)
     genuine, impostor = random.normal(1, 1, 40).round(1), random.normal(0, 1, 5000).round(1)
     whole = all_metrics(genuine, [impostor])[1]
-    monkeypatch.setattr(reducers, "MIN_PART", 1)
+    tune(MIN_SORT_PART=1)
     assert reducers.sorted_parts(len(impostor), len(genuine)) > 1
     assert all_metrics(genuine, [impostor])[1] == pytest.approx(whole, abs=1e-12)

@@ -13,8 +13,8 @@ import zarr
 
 import earsweep
 from earsweep.data.synthetic import write_ears
-from earsweep.pipeline import preprocess
-from tests.support import SMALL_FIT, TinyNet, call, figures, load
+from earsweep.pipeline.cluster import Workers
+from tests.support import SMALL_FIT, TinyNet, call, load, metrics
 
 distributed = pytest.importorskip("distributed")
 
@@ -50,7 +50,7 @@ def test_two_local_workers_give_the_same_figures_though_one_is_killed(ears, job,
     two = earsweep.sweep(ears, workers=2, progress=progress, **job | {"model": Fatal(tmp_path / "killed")})
     assert (tmp_path / "killed").exists() and progress.hosts == {"127.0.0.1"}
     assert dict(os.environ) == environment
-    np.testing.assert_allclose(figures(two), figures(one), atol=1e-4)
+    np.testing.assert_allclose(metrics(two), metrics(one), atol=1e-4)
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +68,15 @@ def scheduler():
         yield made.scheduler_address
 
 
-def test_extract_and_embed_use_an_existing_cluster(scheduler, job, tmp_path, monkeypatch):
+@pytest.fixture
+def parts(monkeypatch):
+    """How many parts each job sent to its workers."""
+    counts, real = [], Workers.map
+    monkeypatch.setattr(Workers, "map", lambda *given: counts.append(len(given[-1])) or real(*given))
+    return counts
+
+
+def test_extract_and_embed_use_an_existing_cluster(scheduler, parts, job, tmp_path, monkeypatch, tune):
     monkeypatch.chdir(tmp_path)
     write_ears(Path("ears"), 30, 9)
     Path("ears/002/0.jpg").write_text("?")
@@ -78,7 +86,7 @@ def test_extract_and_embed_use_an_existing_cluster(scheduler, job, tmp_path, mon
     ]
     np.testing.assert_allclose(*(zarr.open_array(store / "layers/add")[:] for store in stores), atol=1e-5)
 
-    monkeypatch.setitem(preprocess.PART, "cpu", 100)
+    tune(PART=100)
     encoder = earsweep.fit("ears", out="e", where=["subject=001", "subject=003"], **SMALL_FIT).out
     one, two = (
         np.load(earsweep.embed("ears", encoder=encoder, scheduler=on, out=f"{n}.npz").out)
@@ -86,6 +94,7 @@ def test_extract_and_embed_use_an_existing_cluster(scheduler, job, tmp_path, mon
     )
     assert one["paths"].tolist() == two["paths"].tolist() and len(one["paths"]) == 270
     np.testing.assert_allclose(one["templates"], two["templates"], atol=1e-3)
+    assert parts == [2, 3]
 
 
 class Bright(torch.nn.Module):
@@ -94,7 +103,7 @@ class Bright(torch.nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
-def test_masks_are_made_on_workers_and_serve_their_sweep(scheduler, own_ears, job, tmp_path):
+def test_masks_are_made_on_workers_and_serve_their_sweep(scheduler, parts, own_ears, job, tmp_path):
     torch.jit.trace(Bright(), torch.rand(2, 3, 8, 8)).save(model := tmp_path / "bright.pt")
     (own_ears / "002/0.jpg").write_text("?")
     one, two = (
@@ -105,7 +114,8 @@ def test_masks_are_made_on_workers_and_serve_their_sweep(scheduler, own_ears, jo
     np.testing.assert_array_equal(load(one.out / "004/3.png"), load(two.out / "004/3.png"))
     spread = earsweep.sweep(own_ears, align="fan", segmenter=model, scheduler=scheduler, **job)
     alone = earsweep.sweep(own_ears, align="fan", masks=one.out, **job | {"out": tmp_path / "alone"})
-    np.testing.assert_allclose(figures(spread), figures(alone), atol=1e-4)
+    np.testing.assert_allclose(metrics(spread), metrics(alone), atol=1e-4)
+    assert len(parts) == 3  # `segment`, and the sweep's masks and rows
 
 
 def test_a_malformed_address_is_named(ears, tmp_path):
