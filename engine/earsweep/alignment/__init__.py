@@ -1,1 +1,1 @@
-"""Orientation, masks, the eye crop and the fan. `prepare.prepare` is the way in."""
+"""Orientation, masks, the eye crop and the fan warp. `methods.py` lists the alignments."""

@@ -25,9 +25,8 @@ class CompactNet(nn.Module):
 
     def __init__(self, pretrained: bool) -> None:
         super().__init__()
-        resnet = dict(
-            load_network(BACKBONE, SIZE, not pretrained).module.requires_grad_(True).named_children()
-        )
+        backbone = load_network(BACKBONE, SIZE, not pretrained).module.requires_grad_(True)
+        resnet = dict(backbone.named_children())
         stem = nn.Sequential(*(resnet[name] for name in ("conv1", "bn1", "act1", "maxpool", "layer1")))
         self.stages = nn.ModuleList([stem, resnet["layer2"], resnet["layer3"]])
         self.lateral = nn.ModuleList(
@@ -51,10 +50,13 @@ class CompactNet(nn.Module):
 
 
 class Compact:
+    """The `Segmenter` that runs a `CompactNet`, and stores it as one safetensors file."""
+
     size, batch = SIZE, 32
 
     def __init__(self, net: CompactNet, device: torch.device) -> None:
-        self._network, self._device = Network(FORMAT, net.eval(), SIZE, IMAGENET_MEAN, IMAGENET_STD), device
+        self._network = Network(FORMAT, net.eval(), SIZE, IMAGENET_MEAN, IMAGENET_STD)
+        self._device = device
         self.fingerprint = self._network.fingerprint()
         net.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
@@ -63,9 +65,7 @@ class Compact:
         return self._network.module(self._network.normalise(pixels.to(self._device)))[:, 0].cpu().numpy()
 
     def save(self, path: Path) -> None:
-        tensors = {
-            name: value.cpu().contiguous() for name, value in self._network.module.state_dict().items()
-        }
+        tensors = {key: value.cpu().contiguous() for key, value in self._network.module.state_dict().items()}
         with atomic_write(path) as file:
             file.write(save(tensors, {"format": FORMAT, "format_version": str(VERSION)}))
 
@@ -74,16 +74,15 @@ class Compact:
         net = CompactNet(pretrained=False)
         try:
             with safe_open(path, "pt") as file:
-                facts = file.metadata() or {}
-                if facts.get("format") != FORMAT:
+                metadata = file.metadata() or {}
+                if metadata.get("format") != FORMAT:
                     raise ValueError("it was not written by `segment --distil`")
-                if int(facts["format_version"]) > VERSION:
+                if int(metadata["format_version"]) > VERSION:
                     raise ValueError("it was written by a newer release")
                 net.load_state_dict({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
         except Exception as error:
-            raise EarsweepError(
-                f"{path}: is no usable segmenter ({first_line(error)}). Distil it again."
-            ) from error
+            reason = first_line(error)
+            raise EarsweepError(f"{path}: is no usable segmenter ({reason}). Distil it again.") from error
         return cls(net, device)
 
 
@@ -94,12 +93,8 @@ def distil(
     pretrained: bool,
     progress: Progress,
 ) -> Compact:
-    """Seeded, so the same masks give the same network on one machine."""
-    with (
-        torch.random.fork_rng(devices=[]),
-        torch.enable_grad(),
-        progress.task("Distilling", STEPS) as advance,
-    ):
+    """Train a compact segmenter on a teacher's masks. It is seeded, so one machine always gives the same."""
+    with torch.random.fork_rng([]), torch.enable_grad(), progress.task("Distilling", STEPS) as advance:
         torch.default_generator.manual_seed(0)
         net = CompactNet(pretrained).to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         network = Network(FORMAT, net, SIZE, IMAGENET_MEAN, IMAGENET_STD)
@@ -118,16 +113,15 @@ def distil(
 
 
 def _augmented(pairs: Tensor) -> tuple[Tensor, Tensor]:
-    """[B, 4, S, S], the mask last: mirror, turn, zoom and shift both, then recolour the image."""
+    """Flip, rotate, zoom and shift [B, 4, S, S] images with the mask as last channel; recolour the images."""
 
-    def spread(*shape: int) -> Tensor:
+    def uniform(*shape: int) -> Tensor:
         return (torch.rand(len(pairs), *shape) * 2 - 1).to(pairs.device)
 
-    moves = torch.eye(2, 3, device=pairs.device) + 0.12 * spread(2, 3)
-    moves[:, 0] *= spread(1).sign()
-    grid = functional.affine_grid(moves, list(pairs.shape), align_corners=False)
-    images, masks = functional.grid_sample(pairs, grid, padding_mode="border", align_corners=False).split(
-        [3, 1], 1
-    )
-    images = images * (1 + 0.3 * spread(1, 1, 1)) + 0.4 * spread(1, 1, 1) + 0.15 * spread(3, 1, 1)
+    affine = torch.eye(2, 3, device=pairs.device) + 0.12 * uniform(2, 3)
+    affine[:, 0] *= uniform(1).sign()
+    grid = functional.affine_grid(affine, list(pairs.shape), align_corners=False)
+    moved = functional.grid_sample(pairs, grid, padding_mode="border", align_corners=False)
+    images, masks = moved.split([3, 1], 1)
+    images = images * (1 + 0.3 * uniform(1, 1, 1)) + 0.4 * uniform(1, 1, 1) + 0.15 * uniform(3, 1, 1)
     return images.contiguous(memory_format=torch.channels_last), masks

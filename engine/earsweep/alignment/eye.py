@@ -20,6 +20,8 @@ MAX_OVERHANG = 4  # a crop of this many times the image's longer side is a mista
 
 
 class EyeCrop(Alignment):
+    """`--align eye`: crops a square around the eye whose position the manifest gives."""
+
     def __init__(self, settings: AlignSettings, samples: Samples, device: torch.device) -> None:
         super().__init__(settings, samples, device)
         for name in ("x", "y", "corner_distance" if "corner_distance" in samples.columns else "radius"):
@@ -38,7 +40,10 @@ class EyeCrop(Alignment):
 
 
 def eye_box(samples: Samples, row: int, ratio: float) -> Box:
-    """`ratio` turns the distance between the eye's corners into a radius, where none is given."""
+    """Return a sample's crop as left, top, right and bottom, in fractions of the image.
+
+    `ratio` turns the distance between the eye's corners into a radius, where none is given.
+    """
     cells = {name: samples.columns[name][row] for name in COLUMNS if name in samples.columns}
 
     def number(name: str) -> float:

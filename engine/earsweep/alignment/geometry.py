@@ -1,4 +1,4 @@
-"""A map of the ear -> its hull and its fan. A map is a bool array, and points are (x, y) of pixel centres."""
+"""The convex hull and the fan of an ear map. A map is a bool array; points are (x, y) of pixel centres."""
 
 from collections.abc import Sequence
 
@@ -19,12 +19,13 @@ def stretch(scores: np.ndarray, width: int, height: int) -> np.ndarray:
 
 
 def largest_part(region: np.ndarray) -> np.ndarray:
-    count, labels, facts, _ = cv2.connectedComponentsWithStats(region.astype(np.uint8))
-    return labels == 1 + facts[1:, cv2.CC_STAT_AREA].argmax() if count > 1 else region
+    """Keep only the largest connected component of a map."""
+    count, labels, stats, _ = cv2.connectedComponentsWithStats(region.astype(np.uint8))
+    return labels == 1 + stats[1:, cv2.CC_STAT_AREA].argmax() if count > 1 else region
 
 
 def hull(region: np.ndarray) -> np.ndarray:
-    """[K, 2] vertices, clockwise on screen; none for an empty map."""
+    """Return the convex hull's [K, 2] vertices, clockwise on screen. An empty map has none."""
     contours, _ = cv2.findContours(region.astype(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
     if not contours:
         return np.zeros((0, 2), np.int32)
@@ -32,6 +33,7 @@ def hull(region: np.ndarray) -> np.ndarray:
 
 
 def filled_hull(points: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Draw the filled convex hull of [K, 2] points as a bool array of `shape`."""
     canvas = np.zeros(shape, np.uint8)
     if len(points):
         sixteenths = np.rint(np.clip(points, -10_000, 10_000) * 16).astype(np.int32)
@@ -40,7 +42,7 @@ def filled_hull(points: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def hull_iou(a: np.ndarray, b: np.ndarray) -> float:
-    """How alike two maps are to the fan, which sees only their hulls."""
+    """Return the IoU of two maps' convex hulls, which are all that the fan warp uses of a map."""
     a, b = (filled_hull(hull(largest_part(region)), region.shape) for region in (a, b))
     return float((a & b).sum() / max(1, (a | b).sum()))
 
@@ -58,15 +60,17 @@ def ellipse(width: int = CANVAS, height: int = CANVAS) -> np.ndarray:
 
 
 def fan(region: np.ndarray) -> np.ndarray:
-    """[17, 2] fp32: the centre P0, then the anchors P1 to P16, clockwise on screen."""
+    """Return a map's fan as [17, 2] fp32: the centre P0, then the anchors P1 to P16, clockwise on screen."""
     return fans([hull(region)])[0]
 
 
 def fans(hulls: Sequence[np.ndarray]) -> np.ndarray:
-    """[B, 17, 2]: `fan` for a batch of hulls. One by one, NumPy's many small calls would hold the GIL."""
+    """Return the [B, 17, 2] fans of a batch of hulls. One by one, small NumPy calls would hold the GIL."""
     counts = np.array([len(vertices) for vertices in hulls])[:, None]
-    vertices, first = np.concatenate(hulls).astype(np.float64), np.cumsum(counts)[:, None] - counts
-    batch, steps = np.arange(len(hulls))[:, None], np.arange(counts.max() + 1)
+    vertices = np.concatenate(hulls).astype(np.float64)
+    first = np.cumsum(counts)[:, None] - counts
+    batch = np.arange(len(hulls))[:, None]
+    steps = np.arange(counts.max() + 1)
     top = np.lexsort(vertices[first + steps % counts].transpose(2, 0, 1))[:, :1]  # least y, then least x
     ring = vertices[first + (top + np.minimum(steps, counts)) % counts]  # closed; then its end repeats
     edges = np.diff(ring, axis=1)

@@ -16,7 +16,7 @@ from earsweep.imaging.image import UnusableImage
 
 
 def _numbers(line: str) -> list[float]:
-    """`12.5 30`, `12.5,30`, `12.5, 30` and `12,5;30` are one point. Empty if the line is no numbers."""
+    """Parse a line such as `12.5 30`, `12.5,30` or `12,5;30`. Returns [] if it holds anything but numbers."""
     cells = [cell for piece in re.split(r"[;|\s]+", line) if (cell := piece.strip(",\"'"))]
     cells = cells[0].split(",") if len(cells) == 1 else [cell.replace(",", ".") for cell in cells]
     try:
@@ -26,19 +26,15 @@ def _numbers(line: str) -> list[float]:
 
 
 def read_landmarks(file: Path) -> np.ndarray:
-    """[K, 2] x and y. A file may also hold an `x y` header, a count, comments and `.pts` framing."""
+    """Read [K, 2] x and y. The file may also hold an `x y` header, a count, comments and `.pts` framing."""
     try:
         text = read_text(file, MAX_TEXT_BYTES)
     except (OSError, EarsweepError) as error:
-        raise UnusableImage(
-            f"landmarks {file.name}: "
-            f"{getattr(error, 'strerror', None) or str(error).removeprefix(f'{file}: is ')}"
-        ) from error
+        reason = getattr(error, "strerror", None) or str(error).removeprefix(f"{file}: is ")
+        raise UnusableImage(f"landmarks {file.name}: {reason}") from error
+    text = normalize("NFKC", text)
     # A comment starts with #, but so do a spreadsheet's #N/A and #DIV/0!, which must not pass for one.
-    lines = [
-        re.sub(r"#(?![A-Z]+[/!?]).*", "", line).strip("{}; ,\t")
-        for line in normalize("NFKC", text).splitlines()
-    ]
+    lines = [re.sub(r"#(?![A-Z]+[/!?]).*", "", line).strip("{}; ,\t") for line in text.splitlines()]
     names = ["".join(re.findall(r"\w", line.lower())) for line in lines]
     header = next((index for index, name in enumerate(names) if name in ("xy", "yx")), -1)
     points: list[list[float]] = []
@@ -57,7 +53,7 @@ def read_landmarks(file: Path) -> np.ndarray:
 
 
 def predict_landmarks(model: UserModel, pixels: Tensor) -> np.ndarray:
-    """[B, K, 2] x and y as fractions of the frame, from the model's points or its heat maps."""
+    """Return [B, K, 2] x and y as fractions of the frame, from the model's points or its heat maps."""
     output = model(pixels).cpu()
     if output.ndim == 4:
         height, width = output.shape[2:]

@@ -1,4 +1,4 @@
-"""The four maps of an ear, and what stands in for one that has no shape."""
+"""An ear's map from its mask, its landmarks, or their union or intersection, with fallbacks for bad ones."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from earsweep.store.pictures import FALLBACK_KEY
 
 
 def read_mask(file: Path) -> tuple[np.ndarray, str]:
-    """Any value but zero is ear. Also gives the note that `segment` left if this mask is a fallback."""
+    """Read a mask, in which any value but zero is ear, and the note that `segment` left on a fallback."""
     with opened_image(file) as image:
         ImageOps.exif_transpose(image, in_place=True)
         values, note = np.atleast_3d(np.asarray(image)), image.info.get(FALLBACK_KEY, "")
@@ -37,22 +37,23 @@ class Maps:
     landmarks: Mapping[str, Path | np.ndarray | None]  # an array holds fractions of the frame
 
     def make(self, path: str, file: Path, side: int) -> tuple[np.ndarray, list[str]]:
-        """The map at side x side, and notes on any fallback. An unreadable file is `UnusableImage`."""
+        """Return the side x side map and notes on any fallback. An unreadable file raises `UnusableImage`."""
         notes: list[str] = []
-        size, parts = upright_size(file), {}
+        size = upright_size(file)
+        parts = {}
         if self.kind != "landmark":
             parts["mask"] = _mask_map(self.masks[path], size, side, notes)
         if self.kind != "segmentation":
             parts["landmark map"] = _landmark_map(self.landmarks[path], size, side)
 
-        sound = {name: region for name, region in parts.items() if thickness(region) >= THINNEST}
-        for name in (name for name in parts if name not in sound):
+        valid = {name: region for name, region in parts.items() if thickness(region) >= THINNEST}
+        for name in (name for name in parts if name not in valid):
             fault = "has no inside" if parts[name].any() else "is empty"
-            notes.append(f"the {name} {fault}: used the {next(iter(sound), 'ellipse')}")
-        if len(sound) < 2:
-            return next(iter(sound.values())) if sound else ellipse(side, side), notes
+            notes.append(f"the {name} {fault}: used the {next(iter(valid), 'ellipse')}")
+        if len(valid) < 2:
+            return next(iter(valid.values())) if valid else ellipse(side, side), notes
 
-        mask, landmarks = sound.values()
+        mask, landmarks = valid.values()
         if self.kind == "intersection":
             if thickness(shared := largest_part(mask & landmarks)) >= THINNEST:
                 return shared, notes

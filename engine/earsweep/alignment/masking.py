@@ -61,10 +61,8 @@ class Mask(Alignment):
             predicted = model and fingerprint([file_fingerprint(Path(model.name)), model.size])
             self.identity["landmarks_fingerprint"] = predicted or _files_fingerprint(landmarks or {})
         if self.needs_masks:
-            segmenter = [settings.segmenter, file_fingerprint(Path(settings.segmenter))]
-            self.identity["masks_fingerprint"] = fingerprint(
-                [*segmenter, settings.input_size, settings.distil]
-            )
+            source = [settings.segmenter, file_fingerprint(Path(settings.segmenter))]
+            self.identity["masks_fingerprint"] = fingerprint([*source, settings.input_size, settings.distil])
         elif masks:
             self.identity["masks_fingerprint"] = _files_fingerprint(masks)
 
@@ -79,22 +77,21 @@ class Mask(Alignment):
         maps = self._maps
         if model := self._landmark_model:
             unusable: dict[int, str] = {}
-            found = reader.map(
-                partial(predict_landmarks, model), samples, model.size, unusable, "Finding landmarks"
-            )
+            predict = partial(predict_landmarks, model)
+            found = reader.map(predict, samples, model.size, unusable, "Finding landmarks")
             maps = replace(maps, landmarks={samples.paths[row]: points for row, points in found})
             samples = require_usable(samples, unusable, reader.strict)
         return self._apply(reader.decode(samples, self.default_size or size, mirrored), maps, size, reader)
 
-    def _apply(self, plain: Pixels, maps: Maps, size: int, reader: Reader) -> Pixels:
+    def _apply(self, decoded: Pixels, maps: Maps, size: int, reader: Reader) -> Pixels:
         """Compute each image's geometry and transform it, once. Every later pass reads the result."""
-        samples, side = plain.samples, plain.values.shape[1]
-        mirrored, as_fan = set(plain.mirrored), isinstance(self, Fan)
-        out = plain.values  # rows only move up, so the result can overwrite its source
+        samples = decoded.samples
+        side = decoded.values.shape[1]
+        mirrored = set(decoded.mirrored)
+        as_fan = isinstance(self, Fan)
+        out = decoded.values  # rows only move up, so the result can overwrite its source
         if side != size:
-            out = out.new_empty(
-                len(samples), size, size, 3, device=pixel_device(len(samples), size, reader.device)
-            )
+            out = out.new_empty(len(out), size, size, 3, device=pixel_device(len(out), size, reader.device))
         fans = np.zeros((len(samples), ANCHORS + 1, 2), np.float32)
         shown = set(evenly_spaced(len(samples), EXAMPLES))
         unusable: dict[int, str] = {}
@@ -104,7 +101,7 @@ class Mask(Alignment):
             for batch in outlines(samples, maps, mirrored, side, as_fan):
                 unusable |= batch.unusable
                 if len(rows := batch.rows):
-                    images = to_device(plain.values[to_device(rows, plain.values.device)], reader.device)
+                    images = to_device(decoded.values[to_device(rows, decoded.values.device)], reader.device)
                     results = self._transform(images, batch)
                     out[filled : filled + len(rows)] = _resized(results, size)
                     filled += len(rows)
@@ -119,13 +116,11 @@ class Mask(Alignment):
                 advance(len(rows) + len(batch.unusable))
 
         pairs = torch.stack(pictures).cpu().numpy() if pictures else ()
-        examples = [
-            Example(image, *shape, result) for (image, result), shape in zip(pairs, shapes, strict=True)
-        ]
+        examples = [Example(pair[0], *shape, pair[1]) for pair, shape in zip(pairs, shapes, strict=True)]
         usable = require_usable(samples, unusable, reader.strict)
-        kept_fans = np.delete(fans, list(unusable), 0) if as_fan else None
-        kept_mirrored = [path for path in usable.paths if path in mirrored]
-        return Pixels(usable, out[:filled], plain.decoder, kept_mirrored, fallbacks, kept_fans, examples)
+        usable_fans = np.delete(fans, list(unusable), 0) if as_fan else None
+        flipped = [path for path in usable.paths if path in mirrored]
+        return Pixels(usable, out[:filled], decoded.decoder, flipped, fallbacks, usable_fans, examples)
 
 
 class Fan(Mask):
@@ -142,7 +137,6 @@ class Fan(Mask):
 def _resized(pixels: Tensor, size: int) -> Tensor:
     if pixels.shape[1] == size:
         return pixels
-    larger = torch.nn.functional.interpolate(
-        pixels.permute(0, 3, 1, 2).float(), size, mode="bilinear", antialias=True
-    )
-    return larger.round_().permute(0, 2, 3, 1).to(torch.uint8)
+    images = pixels.permute(0, 3, 1, 2).float()
+    resized = torch.nn.functional.interpolate(images, size, mode="bilinear", antialias=True)
+    return resized.round_().permute(0, 2, 3, 1).to(torch.uint8)

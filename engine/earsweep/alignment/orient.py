@@ -51,7 +51,7 @@ def _fold_norms(resnet: nn.Module) -> None:
 
 
 class Shrink(nn.Module):
-    """Resizes [B, side, side, 3] to `SIZE`, with antialiasing. As a matrix product, it is the same in ONNX."""
+    """Resizes [B, side, side, 3] to `SIZE` with antialiasing, as matrix products that ONNX reproduces."""
 
     matrix: Tensor
 
@@ -89,24 +89,25 @@ class Orienter(nn.Module):
 
     @cached_property
     def _folded(self) -> TruncatedModel:
-        """A faster copy. An encoder stores and exports the network as it was published."""
-        _fold_norms((folded := copy.deepcopy(self.truncated)).module)
+        """A faster copy with its batch norms folded. An encoder stores and exports the original."""
+        folded = copy.deepcopy(self.truncated)
+        _fold_norms(folded.module)
         return folded
 
     def _differences(self, model: TruncatedModel, pixels: Tensor) -> Tensor:
-        cosine, axis = Cosine.of(self._layer, "channel"), self._layer.channel_axis
-        (templates,) = model(
-            torch.cat([pixels, pixels.flip(2)]), lambda _, found: cosine.templates(found, axis)
-        )
+        """Return each image's template minus that of its mirror image."""
+        cosine = Cosine.of(self._layer, "channel")
+        both = torch.cat([pixels, pixels.flip(2)])
+        (templates,) = model(both, lambda _, found: cosine.templates(found, self._layer.channel_axis))
         own, mirrored = templates.unflatten(0, (2, -1))
         return own - mirrored
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """[B, SIZE, SIZE, 3] -> [B] bool: whether to mirror. This is the form that ONNX holds."""
+        """Tell which of [B, SIZE, SIZE, 3] images to mirror, as [B] bool. The ONNX export traces this."""
         return self._differences(self.truncated, pixels) @ self.axis < 0
 
     def _measure(self, pixels: Tensor, rows: np.ndarray, axis: Tensor | None, advance: Advance) -> Tensor:
-        """These rows' differences from their mirror images: whole, or projected on `axis`."""
+        """Compute `_differences` for these rows in batches, projected on `axis` if one is given."""
         device = self.axis.device
         shrink = nn.Identity() if pixels.shape[1] == SIZE else Shrink(pixels.shape[1]).to(device)
 
@@ -120,25 +121,28 @@ class Orienter(nn.Module):
 
     @torch.no_grad()
     def sides(self, pixels: Tensor, progress: Progress) -> np.ndarray:
-        """[N] bool: which of [N, S, S, 3] to mirror. The first call learns the axis, unless one was given."""
+        """Tell which of [N, S, S, 3] images to mirror. The first call learns the axis, if none was given."""
         with progress.task("Orienting", len(pixels)) as advance:
             if not self.has_axis:
                 return self._learn(pixels, advance)
             return self._measure(pixels, np.arange(len(pixels)), self.axis, advance).cpu().numpy() < 0
 
     def _learn(self, pixels: Tensor, advance: Advance) -> np.ndarray:
-        """The axis is the first singular vector of a sample's differences. The commoner side is kept."""
+        """Learn the axis, and tell which images to mirror: those of the rarer side.
+
+        The axis is the first singular vector of a sample's differences.
+        """
         sample = np.array(evenly_spaced(len(pixels), SAMPLE))
-        leaning = np.zeros(len(pixels))
-        held = self._measure(pixels, sample, None, advance)
-        products = (held @ held.T).double().cpu().numpy()
-        _, largest = eigh(products, subset_by_index=[len(held) - 1] * 2)
-        axis = held.T @ torch.from_numpy(largest[:, 0]).to(held)
-        leaning[sample] = (held @ axis).cpu().numpy()
+        margins = np.zeros(len(pixels))
+        differences = self._measure(pixels, sample, None, advance)
+        products = (differences @ differences.T).double().cpu().numpy()
+        _, largest = eigh(products, subset_by_index=[len(differences) - 1] * 2)
+        axis = differences.T @ torch.from_numpy(largest[:, 0]).to(differences)
+        margins[sample] = (differences @ axis).cpu().numpy()
         if len(rest := np.setdiff1d(np.arange(len(pixels)), sample)):
-            leaning[rest] = self._measure(pixels, rest, axis, advance).cpu().numpy()
+            margins[rest] = self._measure(pixels, rest, axis, advance).cpu().numpy()
         # The vector's own sign is arbitrary. In a tie, the first image's side stays.
-        majority = float(np.sign(np.sign(leaning).sum()) or np.sign(leaning[0]))
+        majority = float(np.sign(np.sign(margins).sum()) or np.sign(margins[0]))
         self.axis = nn.functional.normalize(axis * majority, dim=0)
         self.has_axis = majority != 0
-        return leaning * majority < 0
+        return margins * majority < 0

@@ -1,4 +1,4 @@
-"""Masks and landmarks -> each image's map and fan, a batch at a time.
+"""Compute each image's map and fan from its mask and landmarks, a batch at a time.
 
 An ear's mask is so small that opening it is mostly Python, which threads cannot share. So a large job gives
 its batches to processes.
@@ -25,7 +25,7 @@ from earsweep.imaging.decoder import map_usable
 
 @dataclass(frozen=True)
 class Outlines:
-    """Of one batch. All but `unusable` hold its usable rows."""
+    """The maps and fans of one batch's usable rows, and the reasons why its other rows are unusable."""
 
     rows: np.ndarray
     regions: list[np.ndarray]  # [S, S] bool, mirrored where the image is
@@ -35,7 +35,7 @@ class Outlines:
 
 
 def _outline(maps: Maps, images: Mapping[int, tuple[str, Path, bool]], side: int, as_fan: bool) -> Outlines:
-    """`images` has each row's path, its file, and whether it is mirrored."""
+    """Compute one batch. `images` gives each row's path, its file, and whether it is mirrored."""
     if multiprocessing.parent_process():  # OpenCV's own threads would compete with the other processes
         cv2.setNumThreads(1)
 
@@ -54,7 +54,7 @@ def _outline(maps: Maps, images: Mapping[int, tuple[str, Path, bool]], side: int
 def outlines(
     samples: Samples, maps: Maps, mirrored: Container[str], side: int, as_fan: bool
 ) -> Iterator[Outlines]:
-    """In the samples' order. Later batches are worked on while the caller uses one."""
+    """Yield the batches in the samples' order. Later ones are computed while the caller uses one."""
 
     def task(rows: range) -> Any:
         # Files are named in full, since a process may have started in another working directory.
@@ -63,15 +63,15 @@ def outlines(
             for row in rows
         }
 
-        def own(sources: Mapping[str, Any]) -> dict[str, Any]:
+        def for_batch(sources: Mapping[str, Any]) -> dict[str, Any]:
             found = {path: sources[path] for path, _, _ in images.values() if path in sources}
             return {path: each.absolute() if isinstance(each, Path) else each for path, each in found.items()}
 
-        own_maps = replace(maps, masks=own(maps.masks), landmarks=own(maps.landmarks))
-        return delayed(_outline)(own_maps, images, side, as_fan)
+        batch_maps = replace(maps, masks=for_batch(maps.masks), landmarks=for_batch(maps.landmarks))
+        return delayed(_outline)(batch_maps, images, side, as_fan)
 
-    job = max(len(maps.masks), len(maps.landmarks))  # its images, of which the samples may be one part
+    job_size = max(len(maps.masks), len(maps.landmarks))  # the samples may be only a part of the job
     may_start = not multiprocessing.current_process().daemon  # Dask's workers are daemons
-    alone = job < tuning.MIN_IMAGES_FOR_PROCESSES or not may_start
+    alone = job_size < tuning.MIN_IMAGES_FOR_PROCESSES or not may_start
     pool = Parallel(1 if alone else min(torch.get_num_threads(), tuning.MAX_PROCESSES), return_as="generator")
     return pool(map(task, split_rows(range(len(samples)), tuning.DECODE_BATCH)))

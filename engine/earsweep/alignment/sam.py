@@ -27,12 +27,15 @@ TEMPERATURE = 0.35
 
 
 class Sam:
+    """The `Segmenter` that prompts SAM 2 with boxes."""
+
     def __init__(self, repo: str, size: int | None, device: torch.device) -> None:
         try:
             import transformers
         except ModuleNotFoundError as error:
             raise missing_extra("transformers, which SAM needs,", "hf") from error
-        self._side, self._device = size or DEFAULT_SIZE, device
+        self._side = size or DEFAULT_SIZE
+        self._device = device
         if self._side % 64:
             raise EarsweepError(f"--input-size {size}: SAM needs a multiple of 64, such as 512.")
         self._border = int(self._side * BORDER)
@@ -61,30 +64,26 @@ class Sam:
 
     @torch.no_grad()
     def _candidates(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        images = functional.pad(
-            self._network.normalise(pixels.to(self._device)), [self._border] * 4, "replicate"
-        )
-        boxes = (
-            torch.tensor([[i, i, 1 - i, 1 - i] for i in INSETS], device=self._device) * self.size
-            + self._border
-        )
+        """Return the logits of each image's candidate masks, and SAM's predictions of their IoU."""
+        images = self._network.normalise(pixels.to(self._device))
+        images = functional.pad(images, [self._border] * 4, "replicate")
+        fractions = torch.tensor([[i, i, 1 - i, 1 - i] for i in INSETS], device=self._device)
+        boxes = fractions * self.size + self._border
         found = self._network.module(images.contiguous(), input_boxes=boxes.repeat(len(images), 1, 1))
         inner = slice(self._border // 4, -self._border // 4)  # masks come at a quarter of the size
-        logits = functional.interpolate(
-            found.pred_masks.flatten(1, 2)[..., inner, inner], CANVAS, mode="bilinear"
-        )
-        return logits.cpu(), found.iou_scores.flatten(1).cpu()
+        masks = found.pred_masks.flatten(1, 2)[..., inner, inner]
+        return functional.interpolate(masks, CANVAS, mode="bilinear").cpu(), found.iou_scores.flatten(1).cpu()
 
 
 def vote(logits: np.ndarray, confidence: np.ndarray) -> np.ndarray:
-    """[K, S, S] masks and SAM's [K] guesses of their IoU -> [S, S], above zero on the ear."""
+    """Merge [K, S, S] mask logits and SAM's [K] predicted IoUs into [S, S] scores above zero on the ear."""
     merit = confidence + np.array([_earlike(candidate) for candidate in logits])
     weights = np.exp((merit - merit.max()) / TEMPERATURE)
     return np.average(np.tanh(logits / 2), 0, weights)  # 2 p - 1
 
 
 def _earlike(logits: np.ndarray) -> float:
-    """An ear takes a fair part of its crop, fills its hull, is crisp, is no box, and stays off the frame."""
+    """Score a mask: an ear covers much of its crop, fills its hull, is crisp, is no box, avoids the frame."""
     region = logits > 0
     outline = filled_hull(hull(largest_part(region)), region.shape)
     plausible = PLAUSIBLE_AREA[0] < outline.mean() < PLAUSIBLE_AREA[1]

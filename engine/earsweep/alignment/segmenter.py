@@ -32,7 +32,9 @@ class Segmenter(Protocol):
 class UserSegmenter:
     def __init__(self, file: Path, size: int | None, device: torch.device) -> None:
         self._model = UserModel(file, size, device)
-        self.size, self.batch, self.fingerprint = self._model.size, self._model.batch, file_fingerprint(file)
+        self.size = self._model.size
+        self.batch = self._model.batch
+        self.fingerprint = file_fingerprint(file)
 
     def __call__(self, pixels: Tensor) -> np.ndarray:
         output = self._model(pixels).cpu().numpy()
@@ -50,6 +52,7 @@ class UserSegmenter:
 
 
 def load_segmenter(name: str, size: int | None, device: torch.device) -> Segmenter:
+    """Load what `--segmenter` names: SAM 2, a distilled network, or the user's own model."""
     if name.startswith("hf:"):
         return Sam(name.removeprefix("hf:"), size, device)
     if not Path(name).is_file():
@@ -60,7 +63,7 @@ def load_segmenter(name: str, size: int | None, device: torch.device) -> Segment
 
 
 def checked_mask(scores: np.ndarray, size: tuple[int, int]) -> tuple[np.ndarray, str]:
-    """One solid piece at the image's size or, with the reason, the inscribed ellipse."""
+    """Turn scores into one solid mask of `size`. An implausible one becomes an ellipse, with a note why."""
     scores = np.nan_to_num(scores, nan=-1, posinf=1, neginf=-1)
     region = _solid(stretch(scores, CANVAS, CANVAS) > 0)
     if region.mean() > MAX_AREA:
@@ -75,7 +78,7 @@ def checked_mask(scores: np.ndarray, size: tuple[int, int]) -> tuple[np.ndarray,
 
 
 def _solid(region: np.ndarray) -> np.ndarray:
-    contours, _ = cv2.findContours(
-        largest_part(region).astype(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE
-    )
+    """Keep the largest connected component, and fill its holes."""
+    part = largest_part(region).astype(np.uint8)
+    contours, _ = cv2.findContours(part, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
     return cv2.drawContours(np.zeros(region.shape, np.uint8), contours, -1, (1,), cv2.FILLED) > 0

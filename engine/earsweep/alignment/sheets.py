@@ -13,7 +13,8 @@ GAP = 6
 OUTLINE, FIRST, FALLBACK = "#00E0FF", "#FFE000", "#FF3030"
 
 
-def _grid(cells: Sequence[np.ndarray | Image.Image], columns: int) -> Image.Image:
+def contact_sheet(cells: Sequence[np.ndarray | Image.Image], columns: int = 10) -> Image.Image:
+    """Arrange pictures of one size in a grid on white."""
     pictures = [Image.fromarray(cell) if isinstance(cell, np.ndarray) else cell for cell in cells]
     width, height = (side + GAP for side in pictures[0].size)
     rows = -(-len(cells) // columns)
@@ -24,45 +25,42 @@ def _grid(cells: Sequence[np.ndarray | Image.Image], columns: int) -> Image.Imag
 
 
 def mask_sheet(entries: Sequence[tuple[np.ndarray, np.ndarray, bool]]) -> Image.Image:
-    """Each image, dimmed outside its mask, with the hull drawn: in red if the mask is a fallback."""
+    """Draw each image, dimmed outside its mask, with the mask's hull: in red if the mask is a fallback."""
     cells = []
     for image, region, is_fallback in entries:
         cell = Image.fromarray(np.where(region[..., None], image, image // 2))
         if len(vertices := hull(largest_part(region))) > 1:
-            ImageDraw.Draw(cell).polygon(
-                vertices.ravel().tolist(), outline=FALLBACK if is_fallback else OUTLINE
-            )
+            colour = FALLBACK if is_fallback else OUTLINE
+            ImageDraw.Draw(cell).polygon(vertices.ravel().tolist(), outline=colour)
         cells.append(cell)
-    return _grid(cells, 10)
+    return contact_sheet(cells)
 
 
 def warp_sheet(examples: Sequence[Example]) -> Image.Image:
-    """Image, map, fan and canvas side by side. The spoke to P1 is yellow."""
+    """Draw each example's image, map, fan and result side by side. The spoke to P1 is yellow."""
     cells = []
     for example in examples:
         drawn = Image.fromarray(example.image)
         if example.fan is not None:
-            pen, (centre, *anchors) = ImageDraw.Draw(drawn), map(tuple, example.fan.tolist())
+            pen = ImageDraw.Draw(drawn)
+            centre, *anchors = map(tuple, example.fan.tolist())
             pen.polygon(anchors, outline=OUTLINE)
             for anchor in anchors:
                 pen.line([centre, anchor], OUTLINE)
             pen.line([centre, anchors[0]], FIRST, width=2)
         region = np.dstack([example.region * np.uint8(255)] * 3)
         cells.append(np.hstack([example.image, region, np.asarray(drawn), example.result]))
-    return _grid(cells, 4)
-
-
-def plain_sheet(images: Sequence[np.ndarray]) -> Image.Image:
-    return _grid(images, 10)
+    return contact_sheet(cells, 4)
 
 
 def subject_sheet(subjects: Mapping[str, np.ndarray]) -> Image.Image:
-    """One row of [K, S, S, 3] for each subject, under its name."""
-    rows, font = [], ImageFont.truetype(findfont("DejaVu Sans"), 12)  # matplotlib's, which has Vietnamese
+    """Draw each subject's [K, S, S, 3] images as one row, under the subject's name."""
+    rows = []
+    font = ImageFont.truetype(findfont("DejaVu Sans"), 12)  # matplotlib's font, which covers Vietnamese
     columns = max(map(len, subjects.values()))
     for name, images in subjects.items():
         side = images.shape[1] + GAP
         rows.append(row := Image.new("RGB", (columns * side + GAP, side + 20), "white"))
-        row.paste(_grid(list(images), columns), (0, 14))
+        row.paste(contact_sheet(list(images), columns), (0, 14))
         ImageDraw.Draw(row).text((GAP, 2), name, "black", font)
-    return _grid(rows, 2)
+    return contact_sheet(rows, 2)

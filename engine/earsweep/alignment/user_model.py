@@ -15,10 +15,12 @@ DEFAULT_SIZE = 256
 
 
 class UserModel:
-    """It takes [B, 3, S, S] fp32 RGB in 0..1. An ONNX file's fixed batch and side are respected."""
+    """Runs a model that takes [B, 3, S, S] fp32 RGB in 0..1. An ONNX file's fixed batch and side are used."""
 
     def __init__(self, file: Path, size: int | None, device: torch.device) -> None:
-        self.name, self.size, self.batch = str(file), size or DEFAULT_SIZE, 16
+        self.name = str(file)
+        self.size = size or DEFAULT_SIZE
+        self.batch = 16
         if not file.is_file():
             raise EarsweepError(f"{file}: no such file or folder. Check the path.")
         try:
@@ -44,7 +46,8 @@ class UserModel:
         session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
         (entry,) = session.get_inputs()
         fixed, _, _, side = (axis if isinstance(axis, int) else 0 for axis in entry.shape)
-        self.size, self.batch = side or self.size, fixed or self.batch
+        self.size = side or self.size
+        self.batch = fixed or self.batch
 
         def run(images: Tensor) -> Tensor:
             filled = images.cpu()[torch.arange(fixed or len(images)) % len(images)]
@@ -54,7 +57,7 @@ class UserModel:
 
     @torch.no_grad()
     def __call__(self, pixels: Tensor) -> Tensor:
-        """[B, S, S, 3] uint8 -> the model's first output, in fp32."""
+        """Return the model's first output for [B, S, S, 3] uint8 pixels, in fp32."""
         images = pixels.permute(0, 3, 1, 2).div(255).contiguous()
         try:
             output = torch.cat([self._run(part) for part in images.split(self.batch)]).float()

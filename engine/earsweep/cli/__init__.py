@@ -1,1 +1,1 @@
-"""Flags -> settings -> one job. Printing lives here alone."""
+"""The command line: turns flags into settings, runs one job, and does all of the printing."""

@@ -28,16 +28,7 @@ _JSON = Annotated[bool, typer.Option("--json", help="Print the result as JSON.",
 _FIELDS = {entry.name: entry for settings in COMMANDS.values() for entry in fields(settings)}
 _MANY = {option(name) for name, entry in _FIELDS.items() if entry.metadata["parse"] is paths}
 # The order of the headings in `--help`. Any other topic is a command's own, and comes first.
-_TOPICS = (
-    "Data",
-    "Model",
-    "Scoring",
-    "Output",
-    "Alignment",
-    "Masks and landmarks",
-    "HOG and SIFT",
-    "Hardware",
-)
+_TOPICS = "Data", "Model", "Scoring", "Output", "Alignment", "Masks and landmarks", "HOG and SIFT", "Hardware"
 
 
 def _version(asked: bool) -> None:
@@ -57,6 +48,7 @@ def _root(
 
 
 def _execute(job: Callable[[Terminal], Any], as_json: bool) -> None:
+    """Run a job and print its result. Exits with 1 for a failed check, 2 for an error and 130 for Ctrl-C."""
     with Terminal() as terminal:
         try:
             result = job(terminal)
@@ -75,8 +67,10 @@ def _execute(job: Callable[[Terminal], Any], as_json: bool) -> None:
 
 
 def _parameter(entry: Field[Any], topic: str | None, as_option: bool = False) -> Parameter:
-    """A field as an argument or a flag, hidden if it has no topic. Values reach the settings as text."""
-    parse, metavar, text = entry.metadata["parse"], entry.metadata["metavar"], help_text(entry)
+    """Turn a field into an argument or a flag, hidden if it has no topic. Its value is passed on as text."""
+    parse = entry.metadata["parse"]
+    metavar = entry.metadata["metavar"]
+    text = help_text(entry)
     kind: Any = bool | None if parse is switch else list[str] | None if parse in REPEATABLE else str | None
     if entry.metadata["positional"] and not as_option:
         default = typer.Argument(... if entry.default is MISSING else None, metavar=metavar, help=text)
@@ -106,15 +100,15 @@ class _Command(TyperCommand):
         return super().parse_args(ctx, spread)
 
 
-def _register(
-    name: str, task: str, text: str | None, body: Callable[..., None], flags: list[Parameter]
-) -> None:
+def _register(name: str, task: str, doc: str | None, body: Callable, flags: list[Parameter]) -> None:
+    """Add a subcommand, under the heading `task`, that calls `body` with the flags that were given."""
+
     def command(**given: Any) -> None:
         body(**{key: value for key, value in given.items() if value not in (None, [])})
 
     json = Parameter("json", Parameter.KEYWORD_ONLY, default=False, annotation=_JSON)
     command.__signature__ = Signature([*flags, json])  # type: ignore[attr-defined]
-    app.command(name, help=text, cls=_Command, rich_help_panel=task)(command)
+    app.command(name, help=doc, cls=_Command, rich_help_panel=task)(command)
 
 
 def _perform(command: str, /, json: bool, **given: Any) -> None:
@@ -130,20 +124,18 @@ def _run(config: str, json: bool, **given: Any) -> None:
     """
     from earsweep.data.config import asks_for_json
 
-    _execute(
-        lambda terminal: api.run(config, progress=terminal, **given), json or asks_for_json(Path(config))
-    )
+    as_json = json or asks_for_json(Path(config))
+    _execute(lambda terminal: api.run(config, progress=terminal, **given), as_json)
 
 
 def _register_all() -> None:
     for task, commands in TASKS.items():
         for name, settings in commands.items():
             _register(name, task, settings.__doc__, partial(_perform, name), _parameters(settings))
-    sweep, file = COMMANDS["sweep"], typer.Argument(metavar="CONFIG.yaml")
-    flags = [
-        Parameter("config", Parameter.KEYWORD_ONLY, default=file, annotation=str),
-        *_parameters(sweep, True),
-    ]
+    sweep = COMMANDS["sweep"]
+    file = typer.Argument(metavar="CONFIG.yaml")
+    flags = [Parameter("config", Parameter.KEYWORD_ONLY, default=file, annotation=str)]
+    flags += _parameters(sweep, as_options=True)
     flags += [_parameter(entry, None, True) for name, entry in _FIELDS.items() if name not in sweep.topics]
     _register("run", "Get started", _run.__doc__, _run, flags)
 

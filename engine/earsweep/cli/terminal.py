@@ -1,4 +1,4 @@
-"""Progress and warnings, on standard error."""
+"""Prints progress and warnings to standard error."""
 
 import logging
 import time
@@ -21,7 +21,7 @@ def duration(seconds: float) -> str:
 
 
 class Terminal(Progress, logging.Handler):
-    """Inside `with`, it also prints what the jobs log."""
+    """Shows a job's progress bars and, inside `with`, prints what the job logs."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -57,9 +57,11 @@ class Terminal(Progress, logging.Handler):
             def advance(amount: float) -> None:
                 nonlocal logged, done
                 bar.advance(task, amount)
-                done, now = done + amount, time.monotonic()
+                done += amount
+                now = time.monotonic()
                 if bar.disable and done and now - logged > LOG_EVERY:
-                    logged, left = now, (now - start) * max(0, total / done - 1)
+                    logged = now
+                    left = (now - start) * max(0, total / done - 1)
                     self.say(f"{description}: {done / total:.0%}, about {duration(left)} left")
 
             yield advance

@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import replace
-from typing import Any
 
 from earsweep.core.errors import EarsweepError, first_line
 from earsweep.core.timing import Stopwatch
@@ -22,7 +21,7 @@ from earsweep.sweeping.rescore import run_settings
 
 
 def _weighted_rows(settings: FitSettings) -> tuple[list[tuple[RunFolder, Row, float]], float | None]:
-    """The rows with their runs and weights, and a fusion's offset."""
+    """Return the run, row and weight of each row that `--from` names, and the offset if it names a fusion."""
     assert settings.from_
     if FusionFolder(settings.from_).find_record() is None:
         run = RunFolder(settings.from_)
@@ -30,11 +29,11 @@ def _weighted_rows(settings: FitSettings) -> tuple[list[tuple[RunFolder, Row, fl
     try:
         saved = json.loads((settings.from_ / "weights.json").read_bytes())
         runs = [RunFolder(settings.from_ / part["run"]) for part in saved["rows"]]
-        rows = [
-            next(r for r, _ in run.all_rows() if r.label == p["row"])
-            for run, p in zip(runs, saved["rows"], strict=True)
-        ]
-        return list(zip(runs, rows, (part["weight"] for part in saved["rows"]), strict=True)), saved["offset"]
+        parts = []
+        for run, part in zip(runs, saved["rows"], strict=True):
+            row = next(row for row, _ in run.all_rows() if row.label == part["row"])
+            parts.append((run, row, part["weight"]))
+        return parts, saved["offset"]
     except (ValueError, KeyError, StopIteration) as error:
         raise EarsweepError(
             f"{settings.from_}: no longer fits its runs ({first_line(error)}). Run `fuse` again."
@@ -42,6 +41,8 @@ def _weighted_rows(settings: FitSettings) -> tuple[list[tuple[RunFolder, Row, fl
 
 
 class CopiedProjection(Projection):
+    """Copies the rows of a sweep or a fusion, so that its templates reproduce their scores."""
+
     measured_on = "a sample of these images"
 
     def __init__(self, settings: FitSettings) -> None:
@@ -51,33 +52,26 @@ class CopiedProjection(Projection):
         for _, row, weight in parts:
             if row.norm not in NORMS or weight < 0:
                 cause = "has a negative weight" if row.norm in NORMS else "is not scored by cosine"
-                raise EarsweepError(
-                    f"{settings.from_}: {row.label} {cause}, so no inner product of templates gives its scores."
-                )
-        total, modules = (
-            sum(weight for *_, weight in parts) or 1.0,
-            [m for m in settings.model if not isinstance(m, str)],
-        )
+                reason = f"{cause}, so no inner product of templates gives its scores"
+                raise EarsweepError(f"{settings.from_}: {row.label} {reason}.")
+        total = sum(weight for *_, weight in parts) or 1.0
+        modules = [m for m in settings.model if not isinstance(m, str)]
         branches, preprocessings = [], []
         for run in {run.path.resolve(): run for run, _, _ in parts}.values():
-            made = run.identity()
-            own: Any = next((module for module in modules if type(module).__name__ == made.model), None)
-            model = TracedNetwork(network := chosen_network(run_settings(run, {"model": own})))
-            if network.fingerprint() != made.weights_fingerprint:
+            identity = run.identity()
+            module = next((each for each in modules if type(each).__name__ == identity.model), None)
+            network = chosen_network(run_settings(run, {"model": module}))
+            model = TracedNetwork(network)
+            if network.fingerprint() != identity.weights_fingerprint:
                 raise EarsweepError(
                     f"{run.path}: the weights of {network.name} have changed since. Sweep it again."
                 )
-            heads = [
-                CosineHead(
-                    model.layer(row.layer),
-                    {"kind": "normed", "norm": row.norm, "share": weight / total, "centred": row.centre},
-                    {},
-                )
-                for other, row, weight in parts
-                if other.path.resolve() == run.path.resolve()
-            ]
+            heads = []
+            for other, row, weight in parts:
+                if other.path.resolve() == run.path.resolve():
+                    heads.append(CosineHead.of(model.layer(row.layer), row.norm, weight / total, row.centre))
             branches.append(Branch(model, heads))
-            named = {name: value for name, value in made.to_json().items() if name in Preprocessing().named}
+            named = {key: value for key, value in identity.to_json().items() if key in Preprocessing().named}
             preprocessings.append(replace(network.preprocessing or Preprocessing(), **named))
         if any(each.named != preprocessings[0].named for each in preprocessings):
             raise EarsweepError(
@@ -90,12 +84,15 @@ class CopiedProjection(Projection):
     def fit(self, features: FeatureReader, watch: Stopwatch) -> Fitted:
         """Nothing is learned but the mean of a centred row."""
         with watch.stage("features"):
-            rows, held, rest = features.sample()
-            total, count, heads = held.sum(0).double(), len(rows), features.graph.heads
+            rows, sample, rest = features.sample()
+            total = sample.sum(0).double()
+            count = len(rows)
+            heads = features.graph.heads
             if rest and any(head.config["centred"] for head in heads):
                 for usable, values in features.read(rest, "Reading the rest"):
-                    total, count = total + values.sum(0), count + len(usable)
+                    total = total + values.sum(0)
+                    count += len(usable)
             for head, mean in zip(heads, (total / count).float().split(features.widths), strict=True):
                 head.fit(mean[None])
-        scores = pair_scores(features.finish(held).numpy(), features.samples.subjects[rows], unit=False)
-        return Fitted([scores] if all(map(len, scores)) else [], held, {})
+        scores = pair_scores(features.finish(sample).numpy(), features.samples.subjects[rows], unit=False)
+        return Fitted([scores] if all(map(len, scores)) else [], sample, {})

@@ -1,7 +1,6 @@
 """Embed a set a part at a time: in this process or on a cluster, with finished parts kept for resuming."""
 
 import json
-import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -16,8 +15,7 @@ from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch
 from earsweep.data.reading import read_data
-from earsweep.data.samples import Samples
-from earsweep.encoder.folder import Encoder, EncoderFolder
+from earsweep.encoder.folder import EncoderFolder
 from earsweep.pipeline.cluster import cluster
 from earsweep.pipeline.preprocess import MASK_FOLDER, Part, Preprocessor
 from earsweep.settings.encoding import EmbedSettings
@@ -25,8 +23,6 @@ from earsweep.store.atomic import read_arrays, write_arrays
 from earsweep.store.fingerprint import fingerprint
 from earsweep.store.folder import OutputFolder
 from earsweep.store.templates import DTYPES, TemplateFile
-
-log = logging.getLogger(__name__)
 
 
 class _Unfinished(OutputFolder):
@@ -45,7 +41,7 @@ class _Unfinished(OutputFolder):
         write_arrays(self._file(rows), templates=part.templates, rest=rest)
 
     def load(self, rows: range) -> TemplateFile | None:
-        """None for a part that is missing or fails its checksum."""
+        """Read a finished part. Returns None if it is missing or fails its checksum."""
         with suppress(Exception):
             saved = read_arrays(self._file(rows))
             return TemplateFile(saved["templates"], *json.loads(saved["rest"].item()))
@@ -53,6 +49,7 @@ class _Unfinished(OutputFolder):
 
 
 def _stored(templates: torch.Tensor, dtype: str, scale: float) -> np.ndarray:
+    """Convert templates to the file's dtype. `scale` applies to int8 only."""
     if not templates.isfinite().all():
         raise EarsweepError("The encoder gives NaN or infinite values. Check its model.")
     values = (templates * scale).round().clamp(-127, 127) if dtype == "int8" else templates
@@ -60,15 +57,16 @@ def _stored(templates: torch.Tensor, dtype: str, scale: float) -> np.ndarray:
 
 
 class Embedding:
-    """All that is needed to embed any rows of the samples."""
+    """One `embed` job: its encoder, samples and preprocessor. Each worker builds its own."""
 
     def __init__(self, settings: EmbedSettings, device: torch.device) -> None:
-        self._settings, self._device, out = settings, device, settings.out
+        self._settings = settings
+        self._device = device
         self.watch = Stopwatch(device)
-        self.unfinished = _Unfinished(out.with_name(f".{out.name}.unfinished"))
-        self.encoder: Encoder = EncoderFolder(settings.encoder).load(settings.model)
-        self.samples: Samples = read_data(settings, labelled=False)
-        masks, encoder = self.unfinished.path / MASK_FOLDER, self.encoder
+        self.unfinished = _Unfinished(settings.out.with_name(f".{settings.out.name}.unfinished"))
+        self.encoder = encoder = EncoderFolder(settings.encoder).load(settings.model)
+        self.samples = read_data(settings, labelled=False)
+        masks = self.unfinished.path / MASK_FOLDER
         self._preprocessor = Preprocessor(
             settings, self.samples, device, masks, encoder.preprocessing, encoder.orienter
         )
@@ -89,7 +87,8 @@ class Embedding:
 
     def _encoded(self, part: Part) -> TemplateFile:
         samples, pixels, fallbacks = part
-        graph, values = self.encoder.graph, torch.empty(0, self.encoder.record["values"])
+        graph = self.encoder.graph
+        values = torch.empty(0, self.encoder.record["values"])
         if pixels:
             with self.watch.stage("encode"):  # the projection is large, so it is read once for the whole part
                 values = graph.project(graph.batched_features(pixels, self._device)).cpu()
@@ -98,7 +97,7 @@ class Embedding:
         return TemplateFile(stored, samples.paths, samples.columns["subject"], about=about)
 
     def parts(self, todo: list[range], progress: Progress) -> Iterator[tuple[range, TemplateFile]]:
-        """On a GPU, the next part is decoded while the networks run."""
+        """Yield each range of rows with its templates. On a GPU, decoding overlaps the networks."""
         settings = self._preprocessor.for_workers(self._settings, progress) if todo else self._settings
         with cluster(settings, needed=bool(todo)) as workers:
             if workers:
@@ -108,26 +107,22 @@ class Embedding:
                 yield from zip(todo, map(self._encoded, decoded), strict=True)
 
     def join(self, parts: list[TemplateFile]) -> TemplateFile:
-        """The whole template file."""
+        """Join all parts, given in order, into the whole template file."""
         record = self.encoder.record
-        return TemplateFile(
-            np.concatenate([part.templates for part in parts]),
-            [path for part in parts for path in part.paths],
-            [subject for part in parts for subject in part.subjects],
-            record["fingerprint"],
-            {
-                "scale": self.scale,
-                "thresholds": record["thresholds"],
-                "random_weights": any(model["network"]["random_weights"] for model in record["models"]),
-                "made": self.fingerprint,
-                **{name: self.identity[name] for name in ("align", "orient")},
-                "skipped": [
-                    *self.samples.skipped,
-                    *(entry for part in parts for entry in part.about["skipped"]),
-                ],
-                "fallbacks": [entry for part in parts for entry in part.about["fallbacks"]],
-            },
-        )
+        skipped = [entry for part in parts for entry in part.about["skipped"]]
+        about = {
+            "scale": self.scale,
+            "thresholds": record["thresholds"],
+            "random_weights": any(model["network"]["random_weights"] for model in record["models"]),
+            "made": self.fingerprint,
+            **{name: self.identity[name] for name in ("align", "orient")},
+            "skipped": [*self.samples.skipped, *skipped],
+            "fallbacks": [entry for part in parts for entry in part.about["fallbacks"]],
+        }
+        templates = np.concatenate([part.templates for part in parts])
+        paths = [path for part in parts for path in part.paths]
+        subjects = [subject for part in parts for subject in part.subjects]
+        return TemplateFile(templates, paths, subjects, record["fingerprint"], about)
 
 
 def _set_up_worker(identity: dict[str, Any], settings: EmbedSettings, device: torch.device) -> Embedding:

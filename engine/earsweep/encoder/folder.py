@@ -28,6 +28,8 @@ _DEFINING = ("models", "orienter", "preprocessing")  # with the weights, all tha
 
 @dataclass(frozen=True)
 class Encoder:
+    """An encoder in memory: its graph, the preprocessing that its inputs need, and its `encoder.json`."""
+
     graph: EncoderGraph
     preprocessing: Preprocessing
     orienter: Orienter | None
@@ -35,16 +37,16 @@ class Encoder:
 
     @property
     def orients_its_input(self) -> bool:
-        """Whether the orienter looks at the graph's own input, as it must in ONNX, and not at its own resize."""
+        """Whether the orienter sees the graph's input, as it must in ONNX, and not a resize of its own."""
         return self.orienter is not None and self.preprocessing.align == "resize"
 
     def read(self, preprocessor: Preprocessor, rows: Sequence[int], progress: Progress) -> Part:
-        """The graph's inputs for some of the preprocessor's samples."""
+        """Decode and align these rows of the preprocessor's samples into the graph's inputs."""
         sizes = self.graph.sizes
         return preprocessor.part(rows, sizes, sizes[0] if self.orients_its_input else orient.SIZE, progress)
 
 
-def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _with_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
 
 
@@ -57,7 +59,8 @@ class EncoderFolder(OutputFolder):
     def _fingerprint(self, record: Record) -> str:
         return fingerprint([file_fingerprint(self.path / WEIGHTS), *(record.get(key) for key in _DEFINING)])
 
-    def save(self, encoder: Encoder, **facts: Any) -> None:
+    def save(self, encoder: Encoder, **entries: Any) -> None:
+        """Write the weights and `encoder.json`, which also gets `entries`, and mark the folder complete."""
         graph, orienter = encoder.graph, encoder.orienter
         modules: dict[str, nn.Module | None] = {"projection": graph.projection}
         for number, branch in enumerate(graph.branches):
@@ -78,48 +81,46 @@ class EncoderFolder(OutputFolder):
             ],
             orienter=orienter and orienter.truncated.model.network.config,
             preprocessing=encoder.preprocessing.named | {"sizes": graph.sizes},
-            **facts,
+            **entries,
         )
         self.update(fingerprint=self._fingerprint(self.record()), complete=True)
 
     def valid_record(self) -> Record | None:
-        """None if the encoder is unfinished or damaged."""
+        """Return the contents of `encoder.json`, or None if the encoder is unfinished or damaged."""
         record = self.record()
-        return (
-            record if record["complete"] and record.get("fingerprint") == self._fingerprint(record) else None
-        )
+        valid = record["complete"] and record.get("fingerprint") == self._fingerprint(record)
+        return record if valid else None
 
     def load(self, modules: Sequence[Any] = ()) -> Encoder:
-        """`modules` stand in, in order, for the networks that were given as Python objects."""
+        """Load the encoder. `modules` stand in, in order, for networks that were given as Python objects."""
         if (record := self.valid_record()) is None:
             raise EarsweepError(
                 f"{self.path}: the encoder is unfinished or damaged. Run its `fit` command again."
             )
-        tensors, spare, branches = safetensors.torch.load_file(self.path / WEIGHTS), list(modules), []
+        tensors = safetensors.torch.load_file(self.path / WEIGHTS)
+        spare = list(modules)
+        branches = []
         for number, entry in enumerate(record["models"]):
-            config, module = entry["network"], None
+            config = entry["network"]
+            module = None
             if config["blueprint"] is None:
                 if not spare or not isinstance(spare[0], nn.Module):
                     raise EarsweepError(
-                        f"{self.path}: was fitted on a Python module, {config['name']}, "
-                        f"and holds its weights but "
-                        "no code. Pass such a module as `model`."
+                        f"{self.path}: was fitted on a Python module, {config['name']}, and holds its "
+                        "weights but no code. Pass such a module as `model`."
                     )
                 module = copy.deepcopy(spare.pop(0)).to("cpu")
-            model = TracedNetwork(
-                rebuild(config, _under(f"model.{number}.", tensors), self.path, module=module)
-            )
-            heads = [
-                HEADS[head["kind"]](
-                    model.layer(head["layer"]), head, _under(f"head.{number}.{index}.", tensors)
-                )
-                for index, head in enumerate(entry["heads"])
-            ]
+            weights = _with_prefix(f"model.{number}.", tensors)
+            model = TracedNetwork(rebuild(config, weights, self.path, module=module))
+            heads = []
+            for index, head in enumerate(entry["heads"]):
+                buffers = _with_prefix(f"head.{number}.{index}.", tensors)
+                heads.append(HEADS[head["kind"]](model.layer(head["layer"]), head, buffers))
             branches.append(Branch(model, heads))
 
         orienter = projection = None
         if record["orienter"]:
-            network = rebuild(record["orienter"], _under("orienter.", tensors), self.path)
+            network = rebuild(record["orienter"], _with_prefix("orienter.", tensors), self.path)
             orienter = Orienter(network, tensors["orientation"])
         if "projection.weight" in tensors:
             projection = linear(tensors["projection.weight"], tensors["projection.bias"])
@@ -129,8 +130,8 @@ class EncoderFolder(OutputFolder):
 
 
 def linear(weight: Tensor, bias: Tensor) -> nn.Linear:
+    """Make a frozen fp32 linear layer of these values, without drawing random numbers."""
     layer = nn.Linear(weight.shape[1], len(weight), device="meta")
-    layer.weight, layer.bias = (
-        nn.Parameter(values.float(), requires_grad=False) for values in (weight, bias)
-    )
+    layer.weight = nn.Parameter(weight.float(), requires_grad=False)
+    layer.bias = nn.Parameter(bias.float(), requires_grad=False)
     return layer

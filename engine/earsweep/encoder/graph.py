@@ -1,6 +1,6 @@
 """An encoder as one module, from resized 8-bit pixels to the template. `embed` and ONNX run the same ops."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -13,22 +13,20 @@ from earsweep.encoder.heads import Head
 from earsweep.features.capture import TracedNetwork
 from earsweep.features.truncated import TruncatedModel, hooked
 
-Reduce = Callable[[Head, Tensor], Tensor]
-
 
 class Branch(nn.Module):
     """One network, and a head on each of some layers."""
 
     def __init__(self, model: TracedNetwork, heads: Sequence[Head]) -> None:
         super().__init__()
-        self.model, self.heads = model, list(heads)
-        self.truncated, self.head = (
-            TruncatedModel(model, [head.layer for head in heads]),
-            nn.ModuleList(heads),
-        )
+        self.model = model
+        self.heads = list(heads)
+        self.truncated = TruncatedModel(model, [head.layer for head in heads])
+        self.head = nn.ModuleList(heads)
 
-    def forward(self, pixels: Tensor, reduce: Reduce) -> list[Tensor]:
-        return self.truncated(pixels, lambda index, activations: reduce(self.heads[index], activations))
+    def forward(self, pixels: Tensor, fitted: bool) -> list[Tensor]:
+        heads = [head if fitted else head.gather for head in self.heads]
+        return self.truncated(pixels, lambda index, activations: heads[index](activations))
 
 
 class EncoderGraph(nn.Module):
@@ -45,12 +43,11 @@ class EncoderGraph(nn.Module):
     def heads(self) -> list[Head]:
         return [head for branch in self.branches for head in branch.heads]
 
-    def features(self, *pixels: Tensor, reduce: Reduce = lambda head, found: head(found)) -> Tensor:
-        """The heads' outputs side by side."""
+    def features(self, *pixels: Tensor, fitted: bool = True) -> Tensor:
+        """Run the networks and concatenate their heads' outputs. Until `fitted`, heads only `gather`."""
         inputs = dict(zip(self.sizes, pixels, strict=True))
-        return torch.cat(
-            [part for each in self.branches for part in each(inputs[each.model.size], reduce)], 1
-        )
+        parts = [part for branch in self.branches for part in branch(inputs[branch.model.size], fitted)]
+        return torch.cat(parts, 1)
 
     def project(self, features: Tensor) -> Tensor:
         return features if self.projection is None else normalize(self.projection(features))
@@ -58,7 +55,8 @@ class EncoderGraph(nn.Module):
     def forward(self, *pixels: Tensor) -> Tensor:
         return self.project(self.features(*pixels))
 
-    def batched_features(self, pixels: Sequence[Tensor], device: torch.device, **options: Reduce) -> Tensor:
-        """`features` of any number of images, on the device."""
+    def batched_features(self, pixels: Sequence[Tensor], device: torch.device, fitted: bool = True) -> Tensor:
+        """Compute `features` for any number of images, in batches. The result stays on the device."""
+        run = partial(self.features, fitted=fitted)
         with hooked(self):
-            return map_images(partial(self.features, **options), pixels, tuning.ENCODER_BATCH(device), device)
+            return map_images(run, pixels, tuning.ENCODER_BATCH(device), device)

@@ -16,7 +16,7 @@ BLUR = 0.65  # the deviation of a cell's Gaussian, in cells; overlapping cells f
 
 
 def pooling(layer: Layer, grid: int) -> Tensor:
-    """[positions, cells]: a weighted mean around each cell. Class tokens, at the front, get no weight."""
+    """Return [positions, cells] weights for a Gaussian mean around each cell. Class tokens get no weight."""
     positions = layer.values // layer.channels
     side = isqrt(positions)
     cells = min(grid, side)
@@ -26,20 +26,22 @@ def pooling(layer: Layer, grid: int) -> Tensor:
 
 
 class Head(nn.Module):
-    """`described` is JSON. With the buffers, it is all that the head is.
+    """Turns one layer's activations into a part of a template. Its JSON `config` and its buffers define it.
 
-    `gather` needs no fitting. `fit` sees a sample of what it gives, and then `finish` completes it.
+    `gather` needs no fitting. `fit` learns from a sample of its output, and `finish` applies what was
+    learned.
     """
 
     def __init__(self, layer: Layer, config: Mapping[str, Any], buffers: Mapping[str, Tensor]) -> None:
         super().__init__()
-        self.layer, self.config = layer, {**config, "layer": layer.name}
-        self.register_buffer("home", torch.empty(0), persistent=False)
-        self._keep(**buffers)
+        self.layer = layer
+        self.config = {**config, "layer": layer.name}
+        self.register_buffer("device_marker", torch.empty(0), persistent=False)  # follows `.to()`
+        self._set_buffers(**buffers)
 
-    def _keep(self, **buffers: Tensor) -> None:
+    def _set_buffers(self, **buffers: Tensor) -> None:
         for name, values in buffers.items():
-            self.register_buffer(name, values.to(self.get_buffer("home").device))
+            self.register_buffer(name, values.to(self.get_buffer("device_marker").device))
 
     @property
     def width(self) -> int:
@@ -59,7 +61,7 @@ class Head(nn.Module):
 
 
 class PooledHead(Head):
-    """A coarse map of each channel, standardised, and then of unit length."""
+    """Pools each channel to a coarse grid, standardises the result and scales it to unit length."""
 
     pooling: Tensor  # [positions, cells]
     mean: Tensor  # [width]
@@ -80,7 +82,7 @@ class PooledHead(Head):
         deviation = variance.view(-1, self.layer.channels).mean(0).sqrt()
         # The floor keeps a channel that is nearly dead from being blown up.
         scale = 1 / (deviation + 0.1 * deviation.mean()).clamp(min=1e-6)
-        self._keep(mean=mean, scale=scale.repeat(self.pooling.shape[1]))
+        self._set_buffers(mean=mean, scale=scale.repeat(self.pooling.shape[1]))
 
     def finish(self, gathered: Tensor) -> Tensor:
         return normalize((gathered - self.mean) * self.scale)
@@ -90,6 +92,11 @@ class CosineHead(Head):
     """A sweep's own template, scaled so that inner products add up to the weighted mean of the scores."""
 
     mean: Tensor  # [width], if centred
+
+    @classmethod
+    def of(cls, layer: Layer, norm: str, share: float, centred: bool) -> "CosineHead":
+        """Make the head of a row that has this share of the total weight."""
+        return cls(layer, {"kind": "normed", "norm": norm, "share": share, "centred": centred}, {})
 
     @property
     def _cosine(self) -> Cosine:
@@ -104,7 +111,7 @@ class CosineHead(Head):
 
     def fit(self, gathered: Tensor) -> None:
         if self.config["centred"]:
-            self._keep(mean=gathered.mean(0))
+            self._set_buffers(mean=gathered.mean(0))
 
     def finish(self, gathered: Tensor) -> Tensor:
         if self.config["centred"]:

@@ -30,20 +30,19 @@ MAX_FEATURES = 2**17  # per image, before the projection
 
 
 def _default_layers(model: TracedNetwork) -> list[str]:
+    """Name the layers to pool where `--layers` gives none for this model."""
     if model.name.removeprefix("timm/") == MODEL:
         return [*LAYERS]
     listed = [layer for layer in model.layers if layer.listed]
     if listed[-1].name == "embedding":
         return ["embedding"]
     sums = [layer for layer in listed if layer.kind == "Add"] or listed
-    return [
-        min(sums, key=lambda layer: abs(layer.operations - share * listed[-1].operations)).name
-        for share in DEPTHS
-    ]
+    targets = [share * listed[-1].operations for share in DEPTHS]
+    return [min(sums, key=lambda layer: abs(layer.operations - target)).name for target in targets]
 
 
 def _asked_layers(models: Sequence[TracedNetwork], patterns: Sequence[str]) -> list[list[Layer]]:
-    """Each pattern applies to the models that have such a layer."""
+    """Select each model's layers. Each pattern must match a layer of at least one model."""
     chosen: list[list[Layer]] = [[] for _ in models]
     for pattern in patterns:
         errors = []
@@ -58,32 +57,30 @@ def _asked_layers(models: Sequence[TracedNetwork], patterns: Sequence[str]) -> l
 
 
 class LearnedProjection(Projection):
+    """Pools a few layers, and learns a whitening projection whose settings are cross-validated by person."""
+
     measured_on = "held-out people"
 
     def __init__(self, settings: FitSettings) -> None:
         self._settings = settings
-        if odd := [name for name in settings.model if str(name).lower() in HANDCRAFTED]:
-            raise EarsweepError(f"--model {odd[0]}: an encoder is made of networks. Choose one.")
+        if handcrafted := [name for name in settings.model if str(name).lower() in HANDCRAFTED]:
+            raise EarsweepError(f"--model {handcrafted[0]}: an encoder is made of networks. Choose one.")
         size = settings.size or (None if settings.model else SIZE)
-        models = [
-            TracedNetwork(load_network(name, size, settings.random_weights))
-            for name in settings.model or [MODEL]
-        ]
-        asked = _asked_layers(models, settings.layers or ())
-        chosen = [
-            own or _asked_layers([model], _default_layers(model))[0]
-            for model, own in zip(models, asked, strict=True)
-        ]
+        names = settings.model or [MODEL]
+        models = [TracedNetwork(load_network(name, size, settings.random_weights)) for name in names]
+        chosen = _asked_layers(models, settings.layers or ())
+        for model, layers in zip(models, chosen, strict=True):
+            if not layers:
+                layers += _asked_layers([model], _default_layers(model))[0]
         for grid in range(GRID, 0, -1):
             heads = [
-                [PooledHead(layer, {"kind": "pooled"}, {"pooling": pooling(layer, grid)}) for layer in own]
-                for own in chosen
+                [PooledHead(layer, {"kind": "pooled"}, {"pooling": pooling(layer, grid)}) for layer in layers]
+                for layers in chosen
             ]
-            if sum(head.width for own in heads for head in own) <= MAX_FEATURES:
+            if sum(head.width for layers in heads for head in layers) <= MAX_FEATURES:
                 self.branches = list(map(Branch, models, heads))
-                self.preprocessing = next(
-                    (each for model in models if (each := model.network.preprocessing)), None
-                )
+                stored = (model.network.preprocessing for model in models)
+                self.preprocessing = next(filter(None, stored), None)
                 return
         raise EarsweepError(
             f"These layers have more than {MAX_FEATURES:,} channels together. Choose fewer --layers."
@@ -92,32 +89,30 @@ class LearnedProjection(Projection):
     def fit(self, features: FeatureReader, watch: Stopwatch) -> Fitted:
         samples, graph = features.samples, features.graph
         with watch.stage("features"):
-            rows, held, rest = features.sample()
-            for head, part in zip(graph.heads, held.split(features.widths, 1), strict=True):
+            rows, sample, rest = features.sample()
+            for head, part in zip(graph.heads, sample.split(features.widths, 1), strict=True):
                 head.fit(part)
-            span = SampleBasis(features.finish(held))
-            if not span.of_sample.numel():
+            basis = SampleBasis(features.finish(sample))
+            if not basis.of_sample.numel():
                 raise EarsweepError(
                     f"{samples.source}: all images give the same features, so there is nothing to learn."
                 )
             folds = np.zeros(samples.subjects.max() + 1, np.int64)
             folds[samples.subjects] = person_folds(np.array(samples.persons), self._settings.seed)
-            statistics = Statistics(samples.subjects, folds, span.of_sample.shape[1])
-            statistics.add(rows, span.of_sample.numpy())
+            statistics = Statistics(samples.subjects, folds, basis.of_sample.shape[1])
+            statistics.add(rows, basis.of_sample.numpy())
             for usable, values in features.read(rest, "Reading the rest") if rest else ():
-                statistics.add(usable, span(features.finish(values)).numpy())
+                statistics.add(usable, basis(features.finish(values)).numpy())
         if not statistics.can_fit():
             raise EarsweepError(
                 f"{samples.source}: `fit` needs usable images of two subjects, and two of one of them."
             )
-        with (
-            watch.stage("projection"),
-            features.progress.task("Choosing settings", statistics.rounds) as advance,
-        ):
+        task = features.progress.task("Choosing settings", statistics.rounds)
+        with watch.stage("projection"), task as advance:
             choice, scores = whitening.choose(statistics, self._settings.values, advance)
-            graph.projection = linear(*weight_and_bias(statistics, span, choice))
+            graph.projection = linear(*weight_and_bias(statistics, basis, choice))
         if not scores:
             log.warning(
-                "There are too few subjects to hold any out, so the encoder has no figures and no thresholds."
+                "There are too few subjects to hold any out, so the encoder has no metrics and no thresholds."
             )
-        return Fitted(scores, graph.project(held), {"projection": asdict(choice)})
+        return Fitted(scores, graph.project(sample), {"projection": asdict(choice)})

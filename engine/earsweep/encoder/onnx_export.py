@@ -33,8 +33,8 @@ class _Oriented(nn.Module):
         return self.graph(*(torch.where(mirror, each.float().flip(2), each.float()) for each in pixels))
 
 
-def to_onnx(encoder: Encoder, facts: Mapping[str, Any]) -> tuple[bytes, float]:
-    """The model, with `facts` as its metadata, and its least cosine with the graph on drawn ears."""
+def to_onnx(encoder: Encoder, metadata: Mapping[str, Any]) -> tuple[bytes, float]:
+    """Return the serialised model, and the minimum cosine of its templates with torch's on synthetic ears."""
     try:
         import onnxruntime
         import onnxscript  # noqa: F401 (torch's exporter needs it)
@@ -46,10 +46,8 @@ def to_onnx(encoder: Encoder, facts: Mapping[str, Any]) -> tuple[bytes, float]:
     if encoder.orienter and encoder.orients_its_input:
         graph = _Oriented(encoder.graph, encoder.orienter).eval()
     names = ["pixels"] if len(sizes) == 1 else [f"pixels_{size}" for size in sizes]
-    ears = [
-        np.stack([np.asarray(draw_ear(subject, 1).resize((size, size))) for subject in range(5)])
-        for size in sizes
-    ]
+    drawn = [draw_ear(subject, 1) for subject in range(5)]
+    ears = [np.stack([np.asarray(ear.resize((size, size))) for ear in drawn]) for size in sizes]
     for pixels in ears:
         pixels[::2] = pixels[::2, :, ::-1]
     examples = tuple(torch.from_numpy(pixels[:3]) for pixels in ears)
@@ -71,15 +69,14 @@ def to_onnx(encoder: Encoder, facts: Mapping[str, Any]) -> tuple[bytes, float]:
             del node.metadata_props[:]  # stack traces, with this machine's paths
         for value in (*model.graph.input, *model.graph.output):
             value.type.tensor_type.shape.dim[0].dim_param = "batch"
-        for key, fact in facts.items():
-            model.metadata_props.add(key=key, value=fact if isinstance(fact, str) else json.dumps(fact))
+        for key, entry in metadata.items():
+            model.metadata_props.add(key=key, value=entry if isinstance(entry, str) else json.dumps(entry))
         data = model.SerializeToString()
         session = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"])
         (theirs,) = session.run(None, dict(zip(names, ears, strict=True)))
     except Exception as error:  # the exporter raises many kinds
-        raise EarsweepError(
-            f"This model cannot be exported to ONNX ({first_line(error.__cause__ or error)})."
-        ) from error
+        reason = first_line(error.__cause__ or error)
+        raise EarsweepError(f"This model cannot be exported to ONNX ({reason}).") from error
 
     with torch.no_grad():
         ours = graph(*map(torch.from_numpy, ears))

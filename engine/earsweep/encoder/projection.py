@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,72 +23,66 @@ from earsweep.imaging.pixels import require_usable
 from earsweep.pipeline.preprocess import Preprocessor
 from earsweep.store.rows import Skipped
 
-SAMPLE, SAMPLE_BYTES = 2048, 6 * 10**8  # the most images, and bytes, whose features are held at once
+SAMPLE, SAMPLE_BYTES = 2048, 6 * 10**8  # limits on the images and bytes of features in memory at once
 
 
+@dataclass
 class FeatureReader:
     """Reads a set's features a part at a time. An image's features are its heads' `gather`, side by side."""
 
-    def __init__(
-        self,
-        samples: Samples,
-        encoder: Encoder,
-        preprocessor: Preprocessor,
-        device: torch.device,
-        progress: Progress,
-    ) -> None:
-        self.samples = samples
-        self.graph = encoder.graph
-        self.progress = progress
+    samples: Samples
+    encoder: Encoder
+    preprocessor: Preprocessor
+    device: torch.device
+    progress: Progress
+
+    def __post_init__(self) -> None:
+        self.graph = self.encoder.graph
         self.widths = [head.width for head in self.graph.heads]
         self.skipped: list[Skipped] = []
         self.fallbacks: list[tuple[str, str]] = []
-        self._read_part = partial(encoder.read, preprocessor, progress=progress)
-        self._device = device
-        self._rows = {path: row for row, path in enumerate(samples.paths)}
+        self._rows = {path: row for row, path in enumerate(self.samples.paths)}
 
     def read(self, rows: Sequence[int], description: str) -> Iterator[tuple[list[int], Tensor]]:
-        """The usable rows of each part, with their features."""
+        """Yield the usable rows of each part, with their features on the CPU."""
+        read_part = partial(self.encoder.read, self.preprocessor, progress=self.progress)
         with self.progress.task(description, len(rows)) as advance:
-            for part in map_batches(self._read_part, rows, tuning.PART(self._device), advance):
+            for part in map_batches(read_part, rows, tuning.PART(self.device), advance):
                 self.skipped += part.samples.skipped
                 self.fallbacks += part.fallbacks
-                if part.pixels:
-                    gathered = self.graph.batched_features(
-                        part.pixels, self._device, reduce=lambda h, x: h.gather(x)
-                    )
-                    if not (values := gathered.cpu()).isfinite().all():
-                        raise EarsweepError(
-                            "A chosen layer holds NaN or infinite values. Choose other --layers."
-                        )
-                    del gathered
-                    yield [self._rows[path] for path in part.samples.paths], values
+                if not part.pixels:
+                    continue
+                values = self.graph.batched_features(part.pixels, self.device, fitted=False).cpu()
+                if not values.isfinite().all():
+                    raise EarsweepError("A chosen layer holds NaN or infinite values. Choose other --layers.")
+                yield [self._rows[path] for path in part.samples.paths], values
 
     def sample(self) -> tuple[list[int], Tensor, list[int]]:
-        """The usable rows of a spread of the set, their features, and the rows that are left."""
-        chosen = evenly_spaced(
-            len(self.samples), max(16, min(SAMPLE, SAMPLE_BYTES // (4 * sum(self.widths))))
-        )
-        rows, held = list[int](), torch.empty(len(chosen), sum(self.widths))
+        """Read an evenly spaced sample. Returns its usable rows, their features, and the rows outside it."""
+        width = sum(self.widths)
+        chosen = evenly_spaced(len(self.samples), max(16, min(SAMPLE, SAMPLE_BYTES // (4 * width))))
+        rows: list[int] = []
+        features = torch.empty(len(chosen), width)
         for usable, values in self.read(chosen, "Reading a sample"):
-            held[len(rows) : len(rows) + len(usable)] = values
+            features[len(rows) : len(rows) + len(usable)] = values
             rows += usable
         if len(rows) < 2:
-            require_usable(
-                self.samples.take(chosen), dict(enumerate(reason for _, reason in self.skipped)), False
-            )
+            reasons = dict(enumerate(reason for _, reason in self.skipped))
+            require_usable(self.samples.take(chosen), reasons, strict=False)
             raise EarsweepError(f"{self.samples.source}: has only one usable image.")
-        return rows, held[: len(rows)], sorted(set(range(len(self.samples))) - set(chosen))
+        return rows, features[: len(rows)], sorted(set(range(len(self.samples))) - set(chosen))
 
     def finish(self, values: Tensor) -> Tensor:
-        """In place, once the heads are fitted."""
+        """Apply each fitted head's `finish` to its columns of `values`, in place."""
         for head, part in zip(self.graph.heads, values.split(self.widths, 1), strict=True):
             for block in part.split(256):
-                block.copy_(head.finish(block.to(self._device)))
+                block.copy_(head.finish(block.to(self.device)))
         return values
 
 
 class Fitted(NamedTuple):
+    """What fitting a projection gives."""
+
     scores: HeldOut  # from which the encoder's metrics and thresholds are taken
     templates: Tensor  # of a sample, for the int8 scale
     record: dict[str, Any]  # further entries for `encoder.json`

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -39,8 +39,10 @@ MAX_WRITTEN = 10**9  # bytes
 
 
 def bench(settings: BenchSettings, progress: Progress) -> Benchmark:
+    """Measure the speed of decoding, the network, packing and scoring, and of a plain matrix product."""
     with use_device(settings.device) as device, tempfile.TemporaryDirectory() as scratch:
-        backend, budget = choose_backend(device), settings.memory or default_budget(device)
+        backend = choose_backend(device)
+        budget = settings.memory or default_budget(device)
         pictures, images, values, side, repeats = tuning.BENCH_SCALE(device)
         images, values = settings.images or images, settings.values or values
         side = settings.dense or side
@@ -55,13 +57,14 @@ def bench(settings: BenchSettings, progress: Progress) -> Benchmark:
             a, b = torch.randn(2, side, side, device=device).to(backend.dtype)
             dense = 2 * side**3 / best_seconds(lambda: a @ b.T, device, repeats)
             advance(1)
-        pairs, scoring = images * (images - 1) // 2, seconds["product"] + seconds["tally"]
+        pairs = images * (images - 1) // 2
+        scoring = seconds["product"] + seconds["tally"]
+        used |= {"data": str(settings.data or "synthetic ears"), "images": images, "values": values}
         return Benchmark(
             hardware=hardware(device),
             versions=versions(),
             backends={"device": str(device), "decoder": used.pop("decoder"), **backend.names()},
-            settings=used
-            | {"data": str(settings.data or "synthetic ears"), "images": images, "values": values},
+            settings=used,
             images_per_second=rates,
             pairs_per_second=pairs / scoring,
             scoring_tflops=2 * pairs * values / scoring / 1e12,
@@ -74,7 +77,9 @@ def bench(settings: BenchSettings, progress: Progress) -> Benchmark:
 def _image_rates(
     settings: BenchSettings, data: Path, count: int, budget: int, backend: Backend
 ) -> tuple[dict[str, float], dict]:
-    device, precision = backend.device, settings.precision or "fp32"
+    """Return the images per second of each stage that reads images, and the settings that were used."""
+    device = backend.device
+    precision = settings.precision or "fp32"
     samples = read_samples(data)
     samples = samples.only(evenly_spaced(len(samples), count))
     network = chosen_network(replace(settings, random_weights=True))
@@ -82,7 +87,8 @@ def _image_rates(
     layers = select_layers(traced.layers, settings.layers, network.name)
     reader = Reader(settings.decoder, device, False, Progress())
     pixels = reader.decode(samples, network.size)
-    samples, count = pixels.samples, len(pixels.samples)
+    samples = pixels.samples
+    count = len(pixels.samples)
     source = NetworkSource(network, traced, pixels.values, device, precision)
     batch = batch_size(activation_bytes(traced.largest), budget / 8, device)
 
@@ -102,18 +108,18 @@ def _image_rates(
     return rates, used | {"decoder": pixels.decoder}
 
 
+@dataclass
 class _Noise:
     """A source of one layer of random values."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    device: torch.device
 
     def feed(self, layers: Sequence[Layer], samples: np.ndarray, start: int, sink: Sink) -> None:
-        sink(layers[0], start, torch.randn(len(samples), layers[0].values, device=self._device))
+        sink(layers[0], start, torch.randn(len(samples), layers[0].values, device=self.device))
 
 
 def _scoring_seconds(images: int, values: int, budget: int, backend: Backend) -> dict[str, float]:
-    """The stages of one row over all pairs; the faster of two runs."""
+    """Time the stages of scoring one row over all pairs, and return the faster of two runs."""
     layer = Layer("noise", "Noise", (values,), 0, learnables=0, tensor=0, depth=1, listed=True, operations=0)
     protocol = AllPairs(np.arange(images) // min(PER_SUBJECT, images // 2))
     plan = plan_passes([Item(layer, Cosine.of(layer, "whole"))], protocol, values, budget, backend)

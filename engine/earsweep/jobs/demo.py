@@ -18,7 +18,9 @@ SUBJECTS, SHOTS = 30, 6
 
 
 def demo(settings: DemoSettings, progress: Progress) -> SweepResult | Estimate:
-    ears, run = settings.out / "synthetic-ears", RunFolder(settings.out)
+    """Draw a small set of synthetic ears, and sweep ResNet-18 over it."""
+    ears = settings.out / "synthetic-ears"
+    run = RunFolder(settings.out)
     # An earlier demo is replaced, but never a real run.
     if run.find_record() is not None and not ears.is_dir():
         raise EarsweepError(f"{settings.out}: holds a run that is not the demo's. Choose another --out.")

@@ -33,6 +33,7 @@ OPTIONAL = (  # library, use, extra
 
 
 def doctor(settings: DoctorSettings, progress: Progress) -> Diagnosis:
+    """List the installed back ends, and check each one that can run here against a reference."""
     with use_device(settings.device) as device:
         driver = find_driver()
         extra = fitting_extra(driver, torch.version.cuda)
@@ -48,9 +49,8 @@ def doctor(settings: DoctorSettings, progress: Progress) -> Diagnosis:
             checks.append(_absent("dali", dali_extra(torch.version.cuda)))
         checks.append(_measure("zarr", _store_error, 0, "what was written"))
     for library, use, name in OPTIONAL:
-        checks.append(
-            Check(library, True, None, f"for {use}") if find_spec(library) else _absent(library, name)
-        )
+        present = Check(library, True, None, f"for {use}")
+        checks.append(present if find_spec(library) else _absent(library, name))
     ok = all(check.ok is not False for check in checks)
     version, cuda = driver or (None, None)
     return Diagnosis(ok, str(device), machine, versions(), checks, version, cuda, extra)
@@ -72,12 +72,10 @@ def _op_checks(device: torch.device, extra: str) -> Iterator[Check]:
             yield measured(name, op.cpu)
         if op.gpu and not find_spec(library := library_of(op.gpu)):
             yield _absent(f"{library} {name}", extra)
+        elif op.gpu and is_gpu(device):
+            yield measured(name, op.gpu)
         elif op.gpu:
-            yield (
-                measured(name, op.gpu)
-                if is_gpu(device)
-                else Check(f"{library} {name}", True, None, "needs a GPU to run")
-            )
+            yield Check(f"{library} {name}", True, None, "needs a GPU to run")
     if is_gpu(device) and find_spec("cupy"):
         limit = MAX_PRODUCT_ERROR[torch.float32]
         yield _measure("cupy product in fp32", partial(_fp32_error, device), limit, "float64")
@@ -94,6 +92,7 @@ def _absent(name: str, extra: str) -> Check:
 
 
 def _measure(name: str, error: Callable[[], float], limit: float, against: str) -> Check:
+    """Run one check. It passes if `error()` is within `limit`; `against` names the reference."""
     try:
         found = error()
     except Exception as fault:  # reporting it is this command's job

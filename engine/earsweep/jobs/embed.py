@@ -27,15 +27,15 @@ log = logging.getLogger(__name__)
 
 
 def _warn_of_rounding(encoder: Encoder, dtype: str) -> None:
-    """An encoder from `fit --from` gives a sweep's own templates, whose scores may all lie near 1."""
+    """Warn if `dtype` is too coarse for a `fit --from` encoder, whose scores may all lie near 1."""
     heads = encoder.graph.heads if encoder.graph.projection is None else []
     if dtype != "fp32" and any(head.width <= MAX_NARROW and not head.config["centred"] for head in heads):
-        log.warning(
-            "These templates are narrow and not centred, so %s can spoil them. Use --dtype fp32.", dtype
-        )
+        message = "These templates are narrow and not centred, so %s can spoil them. Use --dtype fp32."
+        log.warning(message, dtype)
 
 
 def embed(settings: EmbedSettings, progress: Progress) -> EmbedResult:
+    """Write one template per image to a file, and resume where an earlier run stopped."""
     out = settings.out
     require_library(out)
     with use_device(settings.device) as device:
@@ -50,20 +50,19 @@ def embed(settings: EmbedSettings, progress: Progress) -> EmbedResult:
         _warn_of_rounding(job.encoder, settings.dtype)
 
         with job.unfinished.claim(job.identity, settings.overwrite):
-            spans = split_rows(range(len(job.samples)), tuning.PART(device))
-            done = {rows: part for rows in spans if (part := job.unfinished.load(rows))}
-            reused, todo = (
-                sum(len(part.paths) for part in done.values()),
-                [rows for rows in spans if rows not in done],
-            )
+            ranges = split_rows(range(len(job.samples)), tuning.PART(device))
+            done = {rows: part for rows in ranges if (part := job.unfinished.load(rows))}
+            reused = sum(len(part.paths) for part in done.values())
+            todo = [rows for rows in ranges if rows not in done]
             if reused:
                 log.info("Resuming: %d finished images are reused.", reused)
             with progress.task("Embedding", sum(map(len, todo))) as advance:
-                for rows, done[rows] in job.parts(todo, progress):
-                    job.unfinished.save(rows, done[rows])
+                for rows, part in job.parts(todo, progress):
+                    job.unfinished.save(rows, part)
+                    done[rows] = part
                     advance(len(rows))
             with watch.stage("write"):
-                file = job.join([done[rows] for rows in spans])
+                file = job.join([done[rows] for rows in ranges])
                 if len(file.paths):
                     write_templates(out, file)
         shutil.rmtree(job.unfinished.path)
@@ -75,7 +74,7 @@ def embed(settings: EmbedSettings, progress: Progress) -> EmbedResult:
 
 
 def _result(out: Path, file: TemplateFile, reused: int, watch: Stopwatch) -> EmbedResult:
-    skipped, (images, values) = [Skipped(*entry) for entry in file.about["skipped"]], file.templates.shape
-    return EmbedResult(
-        out, file.encoder, images, reused, values, values * file.templates.itemsize, skipped, watch.seconds()
-    )
+    skipped = [Skipped(*entry) for entry in file.about["skipped"]]
+    images, values = file.templates.shape
+    size = values * file.templates.itemsize
+    return EmbedResult(out, file.encoder, images, reused, values, size, skipped, watch.seconds())

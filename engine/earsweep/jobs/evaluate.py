@@ -1,4 +1,4 @@
-"""`evaluate`: the figures of another system's scores."""
+"""`evaluate`: the metrics of another system's scores."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -32,18 +32,20 @@ def _read(settings: EvaluateSettings) -> Scores:
 
 
 def _template_scores(path: Path, device_name: str) -> tuple[Scores, Roc, Metrics, tuple[int, int]]:
-    """The figures are those of all pairs, and the scores those of the trial list."""
+    """Score a template file. Returns the trial list's scores, and all pairs' ROC, metrics and counts."""
     file = read_templates(path)
     samples, rows = labelled_samples(file, path)
     require_both_classes(protocol := AllPairs(samples.subjects), "all-pairs", samples)
     with use_device(device_name) as device:
-        scored, trials = score_templates(file.floats(rows), protocol, device), trial_list(protocol)
+        scored = score_templates(file.floats(rows), protocol, device)
+        trials = trial_list(protocol)
     metrics = {"eer": scored.roc.eer, "auc": scored.roc.auc, **scored.metrics}
     scores = Scores(scored.trial_scores, trials.genuine, samples.subjects[trials.pairs])
     return scores, scored.roc, metrics, (protocol.count(True), protocol.count(False))
 
 
 def evaluate(settings: EvaluateSettings, progress: Progress) -> Evaluation:
+    """Compute the verification metrics of score files or of a template file, and write a report if asked."""
     if settings.scores and is_template_file(settings.scores):
         if settings.distance:
             raise EarsweepError(f"{settings.scores}: templates are compared by cosine. Leave out --distance.")
@@ -56,9 +58,8 @@ def evaluate(settings: EvaluateSettings, progress: Progress) -> Evaluation:
         counts = int(scores.genuine.sum()), int((~scores.genuine).sum())
     genuine, impostor = values[scores.genuine], values[~scores.genuine]
     resampler = None if scores.people is None else bootstrap(scores.people, scores.genuine)
-    metrics: dict[str, Any] = found | with_intervals(
-        curve.eer, curve.auc, resampler(values) if resampler else None
-    )
+    resampled = resampler(values) if resampler else None
+    metrics: dict[str, Any] = found | with_intervals(curve.eer, curve.auc, resampled)
     result = Evaluation(genuine=counts[0], impostor=counts[1], cllr=cllr(genuine, impostor), **metrics)
 
     if settings.out:

@@ -22,28 +22,27 @@ log = logging.getLogger(__name__)
 def _checkpoint_encoder(path: Path) -> Encoder:
     """An encoder whose template is the checkpoint's embedding at unit length."""
     network = checkpoint_network(read_checkpoint(path), path)
-    model, made = TracedNetwork(network), network.preprocessing or Preprocessing()
-    whole = {"kind": "normed", "norm": "whole", "share": 1.0, "centred": False}
-    graph = EncoderGraph([Branch(model, [CosineHead(model.layer("embedding"), whole, {})])]).eval()
-    orienter = (
-        Orienter.pretrained(False, made.axis) if (made.align, made.orient) == ("resize", "auto") else None
-    )
-    return Encoder(graph, made, orienter, {"fingerprint": network.fingerprint()})
+    model = TracedNetwork(network)
+    head = CosineHead.of(model.layer("embedding"), "whole", share=1.0, centred=False)
+    graph = EncoderGraph([Branch(model, [head])]).eval()
+    preprocessing = network.preprocessing or Preprocessing()
+    orients = preprocessing.align == "resize" and preprocessing.orient == "auto"
+    orienter = Orienter.pretrained(False, preprocessing.axis) if orients else None
+    return Encoder(graph, preprocessing, orienter, {"fingerprint": network.fingerprint()})
 
 
 def export(settings: ExportSettings, progress: Progress) -> ExportResult:
+    """Write an encoder or a checkpoint as an ONNX model, after checking it against onnxruntime."""
     require_absent(settings.out, settings.overwrite, ".onnx")
     path = settings.encoder
     encoder = _checkpoint_encoder(path) if path.is_file() else EncoderFolder(path).load(settings.model)
-    made, record = encoder.preprocessing, encoder.record
-    if made.align != "resize" or made.orient == "labels":
-        log.warning(
-            "The graph takes pixels as `warp --align %s --orient %s` makes them.", made.align, made.orient
-        )
-    thresholds = {"thresholds": record["thresholds"]} if "thresholds" in record else {}
-    data, cosine = to_onnx(
-        encoder, {"encoder": record["fingerprint"], **thresholds, "preprocessing": made.named}
-    )
+    align, orient = encoder.preprocessing.align, encoder.preprocessing.orient
+    if align != "resize" or orient == "labels":
+        log.warning("The graph takes pixels as `warp --align %s --orient %s` makes them.", align, orient)
+    metadata = {"encoder": encoder.record["fingerprint"]}
+    if "thresholds" in encoder.record:
+        metadata["thresholds"] = encoder.record["thresholds"]
+    data, cosine = to_onnx(encoder, metadata | {"preprocessing": encoder.preprocessing.named})
     with atomic_write(settings.out) as file:
         file.write(data)
     return ExportResult(settings.out, encoder.graph.sizes, len(data), cosine)

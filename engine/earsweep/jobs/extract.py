@@ -11,17 +11,8 @@ from earsweep.core.device import provenance, use_device, used_memory
 from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch, best_seconds
 from earsweep.jobs.results import Estimate, ExtractResult
+from earsweep.pipeline import extraction
 from earsweep.pipeline.cluster import cluster
-from earsweep.pipeline.extraction import (
-    STORED,
-    Written,
-    count_missing,
-    stored_bytes,
-    working_bytes,
-    write_layers,
-    write_on_cluster,
-    write_scratch,
-)
 from earsweep.pipeline.inputs import ImageInput
 from earsweep.settings.sweeping import ExtractSettings
 from earsweep.store.atomic import require_space
@@ -33,12 +24,13 @@ log = logging.getLogger(__name__)
 
 
 def extract(settings: ExtractSettings, progress: Progress) -> ExtractResult | Estimate:
+    """Write the chosen layers' activations to a feature store, and resume where an earlier run stopped."""
     with use_device(settings.device) as device:
         watch = Stopwatch(device)
         with watch.stage("setup"):
             inputs = ImageInput(settings, device)
             budget = inputs.budget()
-            batch = batch_size(working_bytes(inputs), budget, device)
+            batch = batch_size(extraction.working_bytes(inputs), budget, device)
             store = FeatureStore(settings.out) if settings.out else None
             earlier = store.earlier(inputs.identity.to_json(), settings.overwrite) if store else {}
         if settings.dry_run or store is None:
@@ -46,39 +38,39 @@ def extract(settings: ExtractSettings, progress: Progress) -> ExtractResult | Es
 
         with watch.stage("decode"):
             loaded = inputs.load(progress, earlier.get("mirrored"))
-        samples, count = loaded.samples, len(loaded.samples)
+        samples = loaded.samples
+        count = len(loaded.samples)
         identity = inputs.identity.to_json() | {"samples_fingerprint": fingerprint([dict(samples.columns)])}
         with store.claim(identity, settings.overwrite):
             store.update(complete=False, mirrored=loaded.mirrored, fallbacks=loaded.fallbacks)
             store.save_columns(samples.columns)
             with watch.stage("check"):
                 written = _prepare_layers(store, inputs, count, batch, progress)
-            if reused := count - count_missing(written):
+            if reused := count - extraction.count_missing(written):
                 log.info("Resuming: %d finished images are reused.", reused)
-            with (
-                watch.stage("capture"),
-                progress.task("Extracting", count - reused) as advance,
-                cluster(settings, needed=reused < count) as workers,
-            ):
+            task = progress.task("Extracting", count - reused)
+            with watch.stage("capture"), task as advance, cluster(settings, needed=reused < count) as workers:
                 if workers:
                     memory = settings.memory or workers.memory_per_worker(budget, inputs.pixel_bytes)
-                    theirs = replace(inputs.preprocessor.for_workers(settings), memory=memory)
-                    write_on_cluster(workers, theirs, loaded, written, advance)
+                    for_workers = replace(inputs.preprocessor.for_workers(settings), memory=memory)
+                    extraction.write_on_cluster(workers, for_workers, loaded, written, advance)
                     store.remove_partial_chunks()  # of a worker that died
                 else:
-                    write_layers(loaded.source, store, written, batch, advance)
+                    extraction.write_layers(loaded.source, store, written, batch, advance)
             store.update(layers=[asdict(layer) for layer in inputs.known], decoder=loaded.decoder)
             store.update(skipped=samples.skipped, filtered=sorted(samples.filtered), images_reused=reused)
             store.update(**provenance(device), complete=True)
-    names, size = [layer.name for layer in inputs.layers], stored_bytes(inputs) * count
+    names = [layer.name for layer in inputs.layers]
+    size = extraction.stored_bytes(inputs) * count
     return ExtractResult(store.path, names, count, reused, list(samples.skipped), size, watch.seconds())
 
 
 def _prepare_layers(
     store: FeatureStore, inputs: ImageInput, count: int, batch: int, progress: Progress
-) -> Written:
+) -> extraction.Written:
     """Create or check each layer's array, and make sure that the disk can take the missing rows."""
-    dtype, written = STORED[inputs.precision], {}
+    dtype = extraction.STORED[inputs.precision]
+    written = {}
     with progress.task("Checking", len(inputs.layers)) as advance:
         for layer in inputs.layers:
             written[layer] = store.prepare_layer(layer.name, (count, *layer.shape), dtype, batch)
@@ -89,14 +81,17 @@ def _prepare_layers(
 
 
 def _estimate(inputs: ImageInput, budget: int, batch: int, watch: Stopwatch) -> Estimate:
-    start, peak = seconds_to_start(watch), batch * working_bytes(inputs)
+    """Estimate the time, memory and disk space for `--dry-run`, by timing one batch."""
+    start = seconds_to_start(watch)
+    peak = batch * extraction.working_bytes(inputs)
     total = peak + inputs.pixel_bytes + used_memory(watch.device)
     loaded, loading = inputs.time_sample(256)
-    count, images = min(batch, len(loaded.samples)), len(inputs.samples)
-    write = partial(write_scratch, loaded.source, inputs.layers, STORED[inputs.precision], count, count)
+    count = min(batch, len(loaded.samples))
+    images = len(inputs.samples)
+    dtype = extraction.STORED[inputs.precision]
+    write = partial(extraction.write_scratch, loaded.source, inputs.layers, dtype, count, count)
     seconds = {"start": start, **loading, "capture": best_seconds(write, watch.device) / count * images}
     seconds["total"] = sum(seconds.values())
     memory = budget, peak, inputs.pixel_bytes, total
-    return Estimate(
-        images, len(inputs.layers), 0, 0, 1, 0, batch, *memory, stored_bytes(inputs) * images, seconds
-    )
+    disk = extraction.stored_bytes(inputs) * images
+    return Estimate(images, len(inputs.layers), 0, 0, 1, 0, batch, *memory, disk, seconds)

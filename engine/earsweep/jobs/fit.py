@@ -23,6 +23,7 @@ from earsweep.store.rows import Skipped
 
 
 def fit(settings: FitSettings, progress: Progress) -> FitResult:
+    """Fit an encoder and save it, unless the output folder already holds the same one."""
     with use_device(settings.device) as device:
         watch = Stopwatch(device)
         folder = EncoderFolder(settings.out)
@@ -61,15 +62,15 @@ def fit(settings: FitSettings, progress: Progress) -> FitResult:
 
 def _describe(projection: Projection, fitted: Fitted, features: FeatureReader) -> Record:
     """The entries of `encoder.json` that say what the encoder was fitted on, and how well it does."""
-    samples, lost = features.samples, dict(features.skipped)
+    samples = features.samples
+    lost = dict(features.skipped)
     usable = samples.take([row for row, path in enumerate(samples.paths) if path not in lost])
+    held_out = {"on": projection.measured_on, **held_out_metrics(fitted.scores)} if fitted.scores else None
     return {
         "values": fitted.templates.shape[1],
         "int8_scale": 127 / min(1.0, 1.25 * fitted.templates.abs().max().item() or 1.0),
         "thresholds": thresholds(fitted.scores),
-        "held_out": {"on": projection.measured_on, **held_out_metrics(fitted.scores)}
-        if fitted.scores
-        else None,
+        "held_out": held_out,
         "calibration": projection.calibration,
         "images": len(usable),
         "subjects": len(set(usable.columns["subject"])),

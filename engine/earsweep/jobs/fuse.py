@@ -23,7 +23,9 @@ log = logging.getLogger(__name__)
 
 
 def fuse(settings: FuseSettings, progress: Progress) -> FusionResult:
-    pool, folder = CandidatePool(settings), FusionFolder(settings.out)
+    """Search combinations of the runs' rows for the best fusion, and cross-validate that choice by person."""
+    pool = CandidatePool(settings)
+    folder = FusionFolder(settings.out)
     space = pool.space()
     identity = {
         "scores_fingerprint": fingerprint(candidate.scores for candidate in pool.candidates),
@@ -34,29 +36,29 @@ def fuse(settings: FuseSettings, progress: Progress) -> FusionResult:
     }
     with use_device(settings.device) as device, folder.claim(identity, settings.overwrite):
         if not folder.record()["complete"]:
-            watch, trials = Stopwatch(device), pool.trials
+            watch = Stopwatch(device)
+            trials = pool.trials
             with watch.stage("search"):
                 columns = ScoreTable.of([each.scores for each in pool.candidates], trials.genuine, device)
                 sample_folds = person_folds(trials.columns["person"])
                 folds = Folds(columns, sample_folds[trials.pairs], trials.genuine)
                 with progress.task("Fusing", len(space.combinations) * (1 + len(folds.usable))) as advance:
-                    ranking, winners = space.search(columns, advance), folds.choose(space, advance)
+                    ranking = space.search(columns, advance)
+                    winners = folds.choose(space, advance)
             if not winners:
-                log.warning("There are too few people for folds, so only the in-sample figure is given.")
+                log.warning("There are too few people for folds, so only the in-sample EER is given.")
             with watch.stage("exact"):
                 wanted = [*ranking.combinations[ranking.order[:TOP_ROWS]], *(w.combination for w in winners)]
-                whole = None
+                all_pairs = None
                 if not settings.quick and len(trials.pairs) < pool.pairs:
-                    rescored = rescore_candidates(
-                        pool, np.unique(wanted).tolist(), settings, device, progress
-                    )
-                    whole = AllPairScores(*rescored, columns, sample_folds) if rescored else None
-                record = summarise_fusion(pool, columns, folds, ranking, winners, whole, folder)
+                    needed = np.unique(wanted).tolist()
+                    rescored = rescore_candidates(pool, needed, settings, device, progress)
+                    all_pairs = AllPairScores(*rescored, columns, sample_folds) if rescored else None
+                record = summarise_fusion(pool, columns, folds, ranking, winners, all_pairs, folder)
             folder.update(**record, **provenance(device), settings=settings.plain(), timings=watch.seconds())
             write_fusion_report(folder)
             folder.update(complete=True)
         record = folder.record()
-    stored = {
-        name: record[name] for name in ("combinations", "eer_in_sample", "eer_nested", "exact", "timings")
-    }
+    keys = ("combinations", "eer_in_sample", "eer_nested", "exact", "timings")
+    stored = {key: record[key] for key in keys}
     return FusionResult(folder.path, [Fusion(**row) for row in record["top"]], **stored)

@@ -19,7 +19,7 @@ from earsweep.store.atomic import atomic_write, require_absent
 SHEET_SUBJECTS, SHEET_IMAGES, SHEET_SIZE = 20, 10, 80
 
 
-def _span(values: Collection[int]) -> dict[str, int]:
+def _spread(values: Collection[int]) -> dict[str, int]:
     ends = np.quantile([*values] or [0], [0, 0.5, 1], method="lower").tolist()
     return dict(zip(("least", "median", "most"), ends, strict=True))
 
@@ -34,19 +34,25 @@ def _sheet_rows(samples: Samples, reader: Reader) -> dict[str, np.ndarray]:
 
 
 def inspect(settings: InspectSettings, progress: Progress) -> Inspection:
+    """Read every image of a set, count its subjects and pairs, and find unusable and duplicate files."""
     if sheet := settings.sheet:
         require_absent(sheet, settings.overwrite, ".jpg", ".png", ".jpeg")
-    listed, unusable, cpu = read_data(settings), dict[int, str](), torch.device("cpu")
+    listed = read_data(settings)
+    unusable: dict[int, str] = {}
+    cpu = torch.device("cpu")
     found = Reader("pillow", cpu, settings.strict, progress).survey(listed, unusable)
-    samples, alike = listed.without(unusable), defaultdict(list)
+    samples = listed.without(unusable)
+    by_digest = defaultdict(list)
     for row, image in found.items():
-        alike[image.digest].append(row)
-    groups = [rows for rows in alike.values() if len(rows) > 1]
+        by_digest[image.digest].append(row)
+    groups = [rows for rows in by_digest.values() if len(rows) > 1]
+    across = [rows for rows in groups if np.ptp(listed.subjects[rows])]
     if sheet and len(samples):
         with atomic_write(sheet) as file:
             picture = subject_sheet(_sheet_rows(samples, Reader("pillow", cpu, False, Progress())))
             picture.save(file, "PNG" if sheet.suffix.lower() == ".png" else "JPEG", quality=90)
-    protocol, subjects = read_protocol(settings.protocol, samples), Counter(samples.columns["subject"])
+    protocol = read_protocol(settings.protocol, samples)
+    subjects = Counter(samples.columns["subject"])
     return Inspection(
         layout=samples.layout,
         images=len(samples),
@@ -55,12 +61,10 @@ def inspect(settings: InspectSettings, progress: Progress) -> Inspection:
         impostor=protocol.count(False),
         skipped=list(samples.skipped),
         duplicates=[[listed.paths[row] for row in rows] for rows in groups],
-        duplicates_across=[
-            [listed.paths[row] for row in rows] for rows in groups if np.ptp(listed.subjects[rows])
-        ],
+        duplicates_across=[[listed.paths[row] for row in rows] for rows in across],
         columns=list(samples.columns),
-        images_per_subject=_span(subjects.values()),
-        width=_span([image.width for image in found.values()]),
-        height=_span([image.height for image in found.values()]),
+        images_per_subject=_spread(subjects.values()),
+        width=_spread([image.width for image in found.values()]),
+        height=_spread([image.height for image in found.values()]),
         sheet=sheet if len(samples) else None,
     )

@@ -10,11 +10,12 @@ from earsweep.settings.sweeping import LayersSettings
 
 
 def layers(settings: LayersSettings, progress: Progress) -> list[LayerInfo]:
+    """List the layers of a model that can be swept, in execution order."""
     if (name := str(settings.model).lower()) in HANDCRAFTED:
         found = Handcrafted(name, settings.size or DEFAULT_SIZE).layers
     else:  # A timm model's layers follow from its name. A transformers model's depend on its checkpoint.
-        bare = settings.random_weights or not name.startswith("hf:")
-        found = trace(load_network(settings.model, settings.size, bare)).layers
+        skip_weights = settings.random_weights or not name.startswith("hf:")
+        found = trace(load_network(settings.model, settings.size, skip_weights)).layers
     return [
         LayerInfo(layer.name, layer.kind, layer.shape, layer.learnables, layer.channels, layer.depth)
         for layer in found

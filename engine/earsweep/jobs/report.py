@@ -1,4 +1,4 @@
-"""`report`: a folder's page, again."""
+"""`report`: write an output folder's report again."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -31,6 +31,7 @@ def _is_finished(folder: OutputFolder) -> bool:
 
 
 def report(settings: ReportSettings, progress: Progress) -> Path:
+    """Write the report of a sweep, fusion, study, training or table again, from what its folder holds."""
     for kind, write in _PAGES.items():
         if _is_finished(folder := kind(settings.run)):
             with folder.locked():

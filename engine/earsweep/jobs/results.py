@@ -11,6 +11,12 @@ from earsweep.store.rows import Skipped as Skipped
 
 @dataclass(frozen=True)
 class SweepResult:
+    """The result of `sweep` and `demo`, with one row of metrics for each layer and norm.
+
+    `rows_reused` counts the rows that an earlier run had finished. `seconds` gives the time of each stage,
+    and the `total`.
+    """
+
     out: Path
     rows: list[Row]  # in execution order, as in results.csv
     rows_reused: int
@@ -21,6 +27,11 @@ class SweepResult:
 
 @dataclass(frozen=True)
 class ExtractResult:
+    """The result of `extract`.
+
+    `images_reused` counts the images that an earlier run had stored. `bytes` is the size of all activations.
+    """
+
     out: Path
     layers: list[str]
     images: int
@@ -32,6 +43,12 @@ class ExtractResult:
 
 @dataclass(frozen=True)
 class PictureResult:
+    """The result of `segment` and `warp`, which write one picture per image.
+
+    `kind` says in words what the pictures are. `fallbacks` lists the images whose mask or map needed a
+    substitute or a repair.
+    """
+
     out: Path
     kind: str
     images: int
@@ -44,7 +61,11 @@ class PictureResult:
 
 @dataclass(frozen=True)
 class Estimate:
-    """The answer of `--dry-run`. It takes every listed image to be usable."""
+    """The result of `--dry-run`. It assumes that every listed image is usable.
+
+    `passes` counts the passes through the network, and `split_rows` the rows that are too wide to score in
+    one piece. `batch` is in images. Memory and disk space are in bytes.
+    """
 
     images: int
     layers: int
@@ -54,7 +75,7 @@ class Estimate:
     split_rows: int
     batch: int
     memory_budget: int
-    memory_peak: int  # within the budget's scope: activations and scores
+    memory_peak: int  # of what the budget covers: activations and scores
     memory_pixels: int
     memory_total: int  # the peak on the compute device, with everything
     disk: int
@@ -63,6 +84,8 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Inspection:
+    """The result of `inspect`. `genuine` and `impostor` count the protocol's pairs."""
+
     layout: str
     images: int
     subjects: int
@@ -72,7 +95,7 @@ class Inspection:
     duplicates: list[list[str]]  # groups of paths whose images have the same pixels
     duplicates_across: list[list[str]]  # those of them that span several subjects
     columns: list[str]
-    images_per_subject: dict[str, int]  # least, median, most
+    images_per_subject: dict[str, int]  # the keys are least, median and most, as for the next two
     width: dict[str, int]
     height: dict[str, int]
     sheet: Path | None
@@ -80,6 +103,12 @@ class Inspection:
 
 @dataclass(frozen=True)
 class LayerInfo:
+    """One layer, as `layers` lists it.
+
+    `shape` is that of one image's activations. `learnables` counts the parameters needed to compute the
+    layer, and `depth` is its position in execution order.
+    """
+
     name: str
     kind: str
     shape: tuple[int, ...]
@@ -90,6 +119,8 @@ class LayerInfo:
 
 @dataclass(frozen=True)
 class Check:
+    """One back end in the result of `doctor`. `present` says whether it is installed."""
+
     name: str
     present: bool
     ok: bool | None  # None if it was not run
@@ -98,18 +129,22 @@ class Check:
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """The result of `doctor`. `ok` is False if any check that ran has failed."""
+
     ok: bool
     device: str
     hardware: dict[str, Any]
     versions: dict[str, str]
     checks: list[Check]
-    driver: str | None = None  # NVIDIA's
-    cuda: str | None = None  # the newest version that the driver runs
-    extra: str | None = None  # the one whose CuPy and DALI fit the driver and torch
+    driver: str | None = None  # the version of NVIDIA's driver
+    cuda: str | None = None  # the newest CUDA version that the driver runs
+    extra: str | None = None  # the pip extra whose CuPy and DALI fit the driver and torch
 
 
 @dataclass(frozen=True)
 class Benchmark:
+    """The result of `bench`. `images_per_second` is keyed by stage, and `peak_memory` is in bytes."""
+
     hardware: dict[str, Any]
     versions: dict[str, str]
     backends: dict[str, str]
@@ -124,7 +159,12 @@ class Benchmark:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """A figure is None where the scores are too few for it, or name no people to resample."""
+    """The result of `evaluate`. Rates are fractions, and `genuine` and `impostor` count scores.
+
+    `eer_rocch` is the EER of the ROC's convex hull, and `fnmr_at_1e_3` the FNMR at an FMR of 0.001. The
+    `_low` and `_high` fields bound 95% bootstrap intervals. A metric is None where the scores are too few for
+    it, or name no people to resample.
+    """
 
     eer: float
     auc: float
@@ -146,6 +186,13 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class FusionResult:
+    """The result of `fuse`. `top` holds the best of the `combinations` that were tried.
+
+    `eer_in_sample` is fitted, selected and measured on the same pairs, so it is optimistic. `eer_nested` is
+    measured on people that the choice never saw, and is None if they are too few for folds. `exact` is False
+    if the EERs come from a sample of the pairs.
+    """
+
     out: Path
     top: list[Fusion]
     combinations: int
@@ -157,12 +204,14 @@ class FusionResult:
 
 @dataclass(frozen=True)
 class FitResult:
+    """The result of `fit`. `values` is the length of a template. A threshold is None for too few pairs."""
+
     out: Path
-    encoder: str  # its fingerprint
+    encoder: str  # the encoder's fingerprint
     images: int
     subjects: int
     values: int
-    held_out: dict[str, Any] | None  # figures on people that the projection never saw
+    held_out: dict[str, Any] | None  # metrics on people that the projection never saw
     thresholds: dict[str, float | None]  # by FMR
     skipped: list[Skipped]
     seconds: dict[str, float]
@@ -170,6 +219,12 @@ class FitResult:
 
 @dataclass(frozen=True)
 class EmbedResult:
+    """The result of `embed`.
+
+    `encoder` is the encoder's fingerprint, and `values` the length of a template. `images_reused` counts the
+    images that an earlier run had embedded.
+    """
+
     out: Path
     encoder: str
     images: int
@@ -182,6 +237,8 @@ class EmbedResult:
 
 @dataclass(frozen=True)
 class Candidate:
+    """A gallery entry, with its score against a probe."""
+
     path: str
     subject: str
     score: float
@@ -189,6 +246,8 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Match:
+    """The result of `match` for one probe."""
+
     probe: str
     matched: bool | None  # None where there is no threshold
     decision: str | None  # the best entry's subject, or else its path; "unknown" below the threshold
@@ -197,23 +256,29 @@ class Match:
 
 @dataclass(frozen=True)
 class ExportResult:
+    """The result of `export`. `bytes` is the size of the ONNX file."""
+
     out: Path
-    sizes: list[int]  # of its inputs
+    sizes: list[int]  # the side of each input, in pixels
     bytes: int
-    cosine: float  # the least between onnxruntime's templates and ours, on drawn ears
+    cosine: float  # the minimum between onnxruntime's templates and ours, on synthetic ears
 
 
 @dataclass(frozen=True)
 class Training:
+    """One seed's training. `model` is the path of its best checkpoint."""
+
     model: Path
     seed: int
-    epoch: int  # the best, which `model` holds
+    epoch: int  # the best epoch, which `model` holds
     eer: float | None  # on the held-out people
     auc: float | None
 
 
 @dataclass(frozen=True)
 class TrainResult:
+    """The result of `train`."""
+
     out: Path
     trainings: list[Training]  # one for each seed
     seconds: dict[str, float]

@@ -19,21 +19,23 @@ _PAIRS_AT_ONCE = 2**18
 
 
 def find_row(rows: list[Row], name: str | None, owner: Path) -> int:
-    """`name` is LAYER or LAYER:NORM. Of several rows that match, the best."""
+    """Return the index of the best row that `name`, which is LAYER or LAYER:NORM, matches."""
     matching = [row for row in rows if name in (None, row.layer, f"{row.layer}:{row.norm}", row.label)]
     if not matching:
-        raise EarsweepError(
-            f"{owner}: has no row `{name}`.{suggest(str(name), [f'{r.layer}:{r.norm}' for r in rows])}"
-        )
+        hint = suggest(str(name), [f"{row.layer}:{row.norm}" for row in rows])
+        raise EarsweepError(f"{owner}: has no row `{name}`.{hint}")
     return rows.index(best_rows(matching, 1)[0])
 
 
 def scores(settings: ScoresSettings, progress: Progress) -> Path:
-    out, run = settings.out, RunFolder(settings.run)
+    """Write every score of one row as CSV or Zarr. It is scored again if the run stored only a sample."""
+    out = settings.out
+    run = RunFolder(settings.run)
     require_absent(out, settings.overwrite, ".csv", ".zarr")
     saved = run.all_rows()
     rows = [row for row, _ in saved]
-    number, trials = find_row(rows, settings.row, run.path), run.trials()
+    number = find_row(rows, settings.row, run.path)
+    trials = run.trials()
     out.parent.mkdir(parents=True, exist_ok=True)
 
     protocol: Protocol
@@ -42,9 +44,8 @@ def scores(settings: ScoresSettings, progress: Progress) -> Path:
         values = saved[number][1].trial_scores
     else:
         with use_device(settings.device) as device:
-            spec = reopen(
-                run, {name: getattr(settings, name) for name in ("data", "model", "memory")}, device
-            )
+            given = {name: getattr(settings, name) for name in ("data", "model", "memory")}
+            spec = reopen(run, given, device)
             protocol, arrays = all_scores(run, spec, [number], out.parent, progress)
         values = arrays[number]
 

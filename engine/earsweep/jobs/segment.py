@@ -10,11 +10,11 @@ from earsweep.settings.sweeping import SegmentSettings
 
 
 def segment(settings: SegmentSettings, progress: Progress) -> PictureResult:
+    """Write a mask for each image, and a contact sheet to check them by."""
     with use_device(settings.device) as device:
         reader = Reader(settings.decoder, device, settings.strict, progress)
         writer = MaskWriter(read_data(settings, labelled=False), settings.out, reader)
         writer.write(settings, settings.overwrite)
     counts = len(writer.usable), writer.reused, list(writer.usable.skipped), writer.fallbacks
-    return PictureResult(
-        settings.out, "model-labelled masks", *counts, writer.watch.seconds(), writer.hull_iou
-    )
+    seconds = writer.watch.seconds()
+    return PictureResult(settings.out, "model-labelled masks", *counts, seconds, writer.hull_iou)

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -16,51 +17,46 @@ from earsweep.store.summaries import StudyFolder
 
 log = logging.getLogger(__name__)
 
+_NETWORK_ONLY: dict[str, Any] = {"centre": False, "precision": None, "mean": None, "std": None}
+
 
 def _folder_name(*models: str) -> str:
     return "+".join(re.sub(r"[^\w.-]+", "-", model).strip(".-") for model in models)
 
 
 def study(settings: StudySettings, progress: Progress) -> Path:
-    """Each step is a command of its own, with its own folder, so the study resumes as they do."""
-    folder, handcrafted = StudyFolder(settings.out), [name for name in settings.handcrafted if name != "none"]
+    """Sweep every model, fuse each CNN with each ViT, and write the tables and plots of the paper.
+
+    Each step is a command with its own folder, so the study resumes as those commands do.
+    """
+    folder = StudyFolder(settings.out)
+    handcrafted = [name for name in settings.handcrafted if name != "none"]
     runs = {model: f"runs/{_folder_name(model)}" for model in (*handcrafted, *settings.cnns, *settings.vits)}
 
-    def fused(name: str, models: list[str], **changes: Any) -> str:
+    def fused(name: str, models: Sequence[str], limit: int | None = None, **more: Any) -> str:
         log.info("Fusing %s.", name)
-        paths, out = tuple(folder.path / runs[model] for model in models), f"fusions/{name}"
-        given = {
-            "runs": paths,
-            "out": folder.path / out,
-            "norms": (settings.fuse_norm,),
-            "max_learnables": None,
-        }
-        fuse(FuseSettings.taken_from(settings, **given | changes), progress)
+        out = f"fusions/{name}"
+        paths = tuple(folder.path / runs[model] for model in models)
+        given = {"runs": paths, "norms": (settings.fuse_norm,), "max_learnables": limit, **more}
+        fuse(FuseSettings.taken_from(settings, out=folder.path / out, **given), progress)
         return out
 
     with folder.claim({}, settings.overwrite):
         for model, out in runs.items():
             log.info("Sweeping %s.", model)
-            plain = (
-                {"centre": False, "precision": None, "mean": None, "std": None}
-                if model in handcrafted
-                else {}
-            )
-            sweep(SweepSettings.taken_from(settings, model=model, out=folder.path / out, **plain), progress)
+            unset = _NETWORK_ONLY if model in handcrafted else {}
+            sweep(SweepSettings.taken_from(settings, model=model, out=folder.path / out, **unset), progress)
 
-        fusions, joining = [], tuple(folder.path / runs[model] for model in handcrafted)
-        for limit, pair in product(
-            dict.fromkeys((None, settings.max_learnables)), product(settings.cnns, settings.vits)
-        ):
+        fusions = []
+        joining = tuple(folder.path / runs[model] for model in handcrafted)
+        limits = dict.fromkeys((None, settings.max_learnables))
+        for limit, pair in product(limits, product(settings.cnns, settings.vits)):
             name = _folder_name(*pair) + ("-small" if limit else "")
-            entry = {"models": pair, "limit": limit, "alone": fused(name, [*pair], max_learnables=limit)}
+            entry = {"models": pair, "limit": limit, "alone": fused(name, pair, limit)}
             if joining:
-                entry["joined"] = fused(
-                    f"{name}+handcrafted", [*pair], max_learnables=limit, with_=joining, join_last=True
-                )
+                entry["joined"] = fused(f"{name}+handcrafted", pair, limit, with_=joining, join_last=True)
             fusions.append(entry)
         together = fused("handcrafted", handcrafted) if len(handcrafted) > 1 else None
-        folder.update(
-            settings=settings.plain(), runs=runs, fusions=fusions, handcrafted=together, complete=True
-        )
+        outcome = {"runs": runs, "fusions": fusions, "handcrafted": together}
+        folder.update(settings=settings.plain(), **outcome, complete=True)
         return write_study_report(folder)

@@ -30,7 +30,7 @@ def sweep(settings: SweepSettings, progress: Progress) -> SweepResult | Estimate
         with watch.stage("setup"):
             spec = SweepSpec(settings, device)
             run = SweepRun(spec)
-            plan = spec.plan(run.missing)  # too small a budget shows now, before --overwrite clears anything
+            plan = spec.plan(run.missing)  # too small a budget fails here, before --overwrite deletes
         if settings.dry_run:
             return _estimate(spec, plan, watch)
         with watch.stage("decode"):
@@ -51,17 +51,14 @@ def sweep(settings: SweepSettings, progress: Progress) -> SweepResult | Estimate
             with watch.stage("report"):
                 write_sweep_report(run.folder, run.finished, settings.by, not settings.no_pictures)
     samples = spec.loaded.samples
-    return SweepResult(
-        run.folder.path, results, run.reused, len(samples), [*samples.skipped], watch.seconds()
-    )
+    skipped = list(samples.skipped)
+    return SweepResult(run.folder.path, results, run.reused, len(samples), skipped, watch.seconds())
 
 
 def _estimate(spec: SweepSpec, plan: Plan, watch: Stopwatch) -> Estimate:
-    """The answer of `--dry-run`, from small pieces of the work that are timed now."""
+    """Estimate the time, memory and disk space for `--dry-run`, by timing small pieces of the work."""
     if spec.settings.screen or spec.settings.workers or spec.settings.scheduler:
-        log.info(
-            "The estimate is for all rows and pairs in one process. Screening and workers take less time."
-        )
+        log.info("The estimate is for all rows and pairs in one process, without screening or workers.")
     seconds = {"start": seconds_to_start(watch), **estimate_seconds(spec, plan), "report": report_seconds()}
     return Estimate(
         images=len(spec.inputs.samples),

@@ -28,32 +28,29 @@ log = logging.getLogger(__name__)
 
 
 def _for_row(settings: TrainSettings, row: str) -> TrainSettings:
-    """Any row but the first two is a fan on that map. `fan` alone takes the map that is given."""
+    """Return the settings of a table row: `resize`, `mask`, `fan`, or the name of a map for the fan warp."""
     if row == "resize":
         unused = ("map", "masks", "landmarks", "distil", "segmenter")
         return replace(settings, align=row, **{name: getattr(AlignSettings, name) for name in unused})
-    return replace(
-        settings, align="mask" if row == "mask" else "fan", map=None if row in ("mask", "fan") else row
-    )
+    if row in ("mask", "fan"):
+        return replace(settings, align=row, map=None)
+    return replace(settings, align="fan", map=row)
 
 
 def _shared_images(settings: TableSettings, names: list[str], progress: Progress) -> Iterator[str]:
+    """Yield a notice for each test set that has images in common with the training set."""
     reader = Reader("pillow", torch.device("cpu"), False, progress)
     trained = set(reader.survey(read_data(settings), {}).values())
     for name, test in zip(names, settings.tests, strict=True):
         samples = read_samples(test)
         if shared := [row for row, image in reader.survey(samples, {}).items() if image in trained]:
-            yield (
-                f"{name} shares {len(shared):,} image(s) with the training set, "
-                f"such as {samples.paths[shared[0]]}."
-            )
+            example = samples.paths[shared[0]]
+            yield f"{name} shares {len(shared):,} image(s) with the training set, such as {example}."
 
 
 def _test_names(settings: TableSettings) -> list[str]:
-    for flag, folders in (
-        ("--test-masks", settings.test_masks),
-        ("--test-landmarks", settings.test_landmarks),
-    ):
+    per_test = {"--test-masks": settings.test_masks, "--test-landmarks": settings.test_landmarks}
+    for flag, folders in per_test.items():
         if len(folders) not in (0, len(settings.tests)):
             raise EarsweepError(f"{flag}: give one for each of --tests, in the same order.")
     names = [test.resolve().name.removesuffix(".csv") for test in settings.tests]
@@ -61,47 +58,45 @@ def _test_names(settings: TableSettings) -> list[str]:
 
 
 def table(settings: TableSettings, progress: Progress) -> Path | None:
+    """Train each architecture on each preprocessing with each seed, and test it on each test set.
+
+    Returns the report's path. Under `torchrun`, the other processes only help to train, and return None.
+    """
     with training_device(settings.device) as (device, group):
         if group.rank:
             follow(device, group)
             return None
-        folder, names, base = (
-            TableFolder(settings.out),
-            _test_names(settings),
-            TrainSettings.taken_from(settings),
-        )
+        folder = TableFolder(settings.out)
+        names = _test_names(settings)
+        base = TrainSettings.taken_from(settings)
         masks = folder.path / ".masks"
+        landmark_model = settings.landmarks if settings.landmarks and settings.landmarks.is_file() else None
 
         def test_sets(row: str) -> Iterator[HeldOutSet]:
             for number, test in enumerate(settings.tests):
-                maps = (
-                    each[number] if each else None for each in (settings.test_masks, settings.test_landmarks)
-                )
-                own = replace(
-                    base, data=test, overwrite=False, masks=next(maps), landmarks=next(maps) or model
-                )
-                yield HeldOutSet(
-                    _for_row(own, row), device, masks / fingerprint([test.resolve().as_posix()]), progress
-                )
+                test_masks = settings.test_masks[number] if settings.test_masks else None
+                landmarks = settings.test_landmarks[number] if settings.test_landmarks else landmark_model
+                own = replace(base, data=test, overwrite=False, masks=test_masks, landmarks=landmarks)
+                cache = masks / fingerprint([test.resolve().as_posix()])
+                yield HeldOutSet(_for_row(own, row), device, cache, progress)
 
         def training_set(row: str, network: Network) -> TrainingData:
             return TrainingData(_for_row(base, row), network, device, masks / "training", progress)
 
-        # A row that lacks its landmarks must show now, and not after the rows before it are trained.
-        model = settings.landmarks if settings.landmarks and settings.landmarks.is_file() else None
-        networks = {
-            arch: initial_network(arch, settings.size, settings.random_weights, 0) for arch in settings.archs
-        }
+        networks = {arch: initial_network(arch, base.size, base.random_weights, 0) for arch in settings.archs}
+        # A row that lacks its landmarks must fail now, and not after the rows before it are trained.
         for row in settings.rows:
             training_set(row, networks[settings.archs[0]])
             list(test_sets(row))
 
         with folder.claim({}, settings.overwrite):
-            notices, cells = list(_shared_images(settings, names, progress)), list[dict[str, Any]]()
+            notices = list(_shared_images(settings, names, progress))
+            cells: list[dict[str, Any]] = []
             for notice in notices:
-                log.warning("%s Its figures are too good.", notice)
+                log.warning("%s Its metrics are too good.", notice)
             for row in settings.rows:
-                tests, sets = list(test_sets(row)), dict[int, TrainingData]()
+                tests = list(test_sets(row))
+                sets: dict[int, TrainingData] = {}  # by input size
                 for arch, network in networks.items():
                     data = sets[network.size] = sets.get(network.size) or training_set(row, network)
                     out = folder.path / "runs" / re.sub(r"[^\w.-]+", "-", f"{arch}-{row}").strip(".-")
@@ -111,9 +106,7 @@ def table(settings: TableSettings, progress: Progress) -> Path | None:
                         cell = {"model": arch, "row": row, "seed": each.seed}
                         for name, test in zip(names, tests, strict=True):
                             cells.append({**cell, "test": name, **test.metrics(training)})
-            trained = training.record()["images"]
-            folder.update(
-                settings=settings.plain(), cells=cells, notices=notices, images=trained, complete=True
-            )
+            outcome = {"cells": cells, "notices": notices, "images": training.record()["images"]}
+            folder.update(settings=settings.plain(), **outcome, complete=True)
             group.broadcast(None)
             return write_table_report(folder)

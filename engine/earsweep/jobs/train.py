@@ -12,7 +12,7 @@ from earsweep.training.runner import follow, repeats, train_one, training_device
 
 
 def train(settings: TrainSettings, progress: Progress) -> TrainResult | None:
-    """None in all processes but the first."""
+    """Train one network for each seed. Under `torchrun`, all processes but the first return None."""
     with training_device(settings.device) as (device, group):
         if group.rank:
             follow(device, group)

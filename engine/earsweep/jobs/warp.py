@@ -3,7 +3,7 @@
 import numpy as np
 
 from earsweep.alignment.masking import EXAMPLES
-from earsweep.alignment.sheets import plain_sheet, warp_sheet
+from earsweep.alignment.sheets import contact_sheet, warp_sheet
 from earsweep.core.device import use_device
 from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch
@@ -20,8 +20,10 @@ from earsweep_kernels.fan import CANVAS
 
 
 def warp(settings: WarpSettings, progress: Progress) -> PictureResult:
+    """Write each image as it looks after orientation and alignment. Pictures of an earlier run are reused."""
     with use_device(settings.device) as device:
-        watch, folder = Stopwatch(device), PictureFolder(settings.out)
+        watch = Stopwatch(device)
+        folder = PictureFolder(settings.out)
         samples = read_data(settings, labelled=False)
         names = dict(zip(samples.paths, relative_names(samples, ".png"), strict=True))
         preprocessor = Preprocessor(settings, samples, device, settings.out / MASK_FOLDER)
@@ -32,7 +34,9 @@ def warp(settings: WarpSettings, progress: Progress) -> PictureResult:
         with watch.stage("align"):
             pixels = preprocessor.pixels(CANVAS, progress, earlier.get("mirrored"))
 
-        paths, canvases, reused = pixels.samples.paths, pixels.values.cpu().numpy(), 0
+        paths = pixels.samples.paths
+        canvases = pixels.values.cpu().numpy()
+        reused = 0
         with folder.claim_pictures(identity, list(names.values()), settings.overwrite):
             folder.update(mirrored=pixels.mirrored)
             with watch.stage("write"), progress.task("Writing", len(paths)) as advance:
@@ -47,9 +51,7 @@ def warp(settings: WarpSettings, progress: Progress) -> PictureResult:
             folder.save_list("skipped", pixels.samples.skipped)
             folder.save_list("fallbacks", pixels.fallbacks)
             some = [canvases[row] for row in evenly_spaced(len(paths), EXAMPLES)]
-            folder.save_sheet(warp_sheet(pixels.examples) if pixels.examples else plain_sheet(some))
+            folder.save_sheet(warp_sheet(pixels.examples) if pixels.examples else contact_sheet(some))
             folder.update(versions=versions(), complete=True)
-    skipped = [*pixels.samples.skipped]
-    return PictureResult(
-        folder.path, "canvases", len(paths), reused, skipped, pixels.fallbacks, watch.seconds()
-    )
+    counts = len(paths), reused, list(pixels.samples.skipped), pixels.fallbacks
+    return PictureResult(folder.path, "canvases", *counts, watch.seconds())

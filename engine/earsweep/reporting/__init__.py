@@ -1,1 +1,1 @@
-"""Figures -> plots and one HTML page."""
+"""Turns metrics into plots, tables and one HTML page."""

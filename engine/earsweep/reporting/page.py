@@ -34,21 +34,22 @@ class Page:
     facts: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
     def write(self, folder: Path) -> Path:
+        """Write `report.html` into the folder, with its `tables/` and `figures/`, and return its path."""
         drawn = {}
         for part in (part for section in self.sections for part in section.parts):
             if isinstance(part, Table):
                 part.save(folder / "tables")
             elif isinstance(part, plots.Plot):
                 drawn[part.name] = plots.render(part, folder / "figures")
-        pages = Environment(
-            loader=PackageLoader("earsweep.reporting", "."), autoescape=True, undefined=StrictUndefined
-        )
+        loader = PackageLoader("earsweep.reporting", ".")
+        pages = Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
         pages.filters["kind"] = lambda part: type(part).__name__
         write_text(folder / "report.html", pages.get_template("page.html").render(page=self, drawn=drawn))
         return folder / "report.html"
 
 
 def record_facts(record: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
+    """Pick the settings, timings, versions and hardware from a folder's record, for the end of its page."""
     machine = record.get("backends", {}) | record.get("hardware", {})
     titles = {"Settings": "settings", "Seconds per stage": "timings", "Versions": "versions"}
     return {title: record.get(key, {}) for title, key in titles.items()} | {"Back ends and hardware": machine}

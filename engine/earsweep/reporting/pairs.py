@@ -21,13 +21,17 @@ def _picture(file: Path) -> str:
 
 
 def hardest_pairs(scores: np.ndarray, trials: TrialTable, data: Path) -> list[Gallery]:
-    """No image is shown twice, or one bad image would fill the page. Images that are gone are left out."""
-    root, galleries = data if data.is_dir() else data.parent, []
-    for title, mask, sign in (
-        ("Lowest genuine scores", trials.genuine, 1),
-        ("Highest impostor scores", ~trials.genuine, -1),
-    ):
-        numbers, seen, pairs = np.flatnonzero(mask), set[str](), list[tuple[str, str, str]]()
+    """Picture the lowest genuine and the highest impostor pairs, without images that are gone.
+
+    No image is shown twice, or one bad image would fill the page.
+    """
+    root = data if data.is_dir() else data.parent
+    galleries = []
+    kinds = ("Lowest genuine scores", trials.genuine, 1), ("Highest impostor scores", ~trials.genuine, -1)
+    for title, mask, sign in kinds:
+        numbers = np.flatnonzero(mask)
+        seen: set[str] = set()
+        pairs: list[tuple[str, str, str]] = []
         for number in numbers[np.argsort(sign * scores[numbers], kind="stable")[:2000]]:
             a, b = trials.columns["path"][trials.pairs[number]].tolist()
             if len(pairs) < SHOWN and not seen & {a, b}:

@@ -53,7 +53,7 @@ class Plot:
 
 
 def render(plot: Plot, folder: Path) -> str:
-    """Save it as PDF and PNG, and return it as SVG that goes straight into a page."""
+    """Save a plot as PDF and PNG, and return it as SVG that goes straight into a page."""
     columns = min(plot.columns, len(plot.panels))
     rows = -(-len(plot.panels) // columns)
     with matplotlib.rc_context(_STYLE):
@@ -80,19 +80,13 @@ def _depth_axis(axes: Axes, label: str = "Depth (layers in execution order)") ->
 
 
 def eer_against_depth(rows: Sequence[Row], axes: Axes, title: str = "") -> None:
-    """One line per norm, with a ring on its best layer. An estimate is a hollow dot."""
+    """Draw one line per norm, with a ring on its best layer. An estimate is a hollow dot."""
     for norm in dict.fromkeys(row.norm for row in rows):
         if line := [row for row in rows if row.norm == norm and not row.flat]:
-            (best,), colour = best_rows(line, 1), COLOURS.get(norm, PALETTE[-1])
-            label = f"{norm}: {best.eer:.2%} at {best.layer}"
-            axes.plot(
-                [row.depth for row in line],
-                [100 * row.eer for row in line],
-                ".-",
-                c=colour,
-                ms=3,
-                label=label,
-            )
+            (best,) = best_rows(line, 1)
+            colour = COLOURS.get(norm, PALETTE[-1])
+            depths, eers = [row.depth for row in line], [100 * row.eer for row in line]
+            axes.plot(depths, eers, ".-", c=colour, ms=3, label=f"{norm}: {best.eer:.2%} at {best.layer}")
             if estimates := [(row.depth, 100 * row.eer) for row in line if not row.exact]:
                 axes.plot(*zip(*estimates, strict=True), "o", c=colour, ms=3.5, mfc="white", mew=0.8)
             axes.plot(best.depth, 100 * best.eer, "o", c=colour, ms=9, mfc="none", mew=1.5)
@@ -110,16 +104,17 @@ def learnables_against_depth(models: Mapping[str, Sequence[Row]], axes: Axes) ->
     _legend(axes)
 
 
-def front(learnables: np.ndarray, eer: np.ndarray) -> np.ndarray:
-    """The points that no smaller one beats, the smallest first."""
+def pareto_front(learnables: np.ndarray, eer: np.ndarray) -> np.ndarray:
+    """Return the indices of the points that no smaller model beats in EER, the smallest first."""
     order = np.lexsort((eer, learnables))
     return order[eer[order] < np.r_[np.inf, np.minimum.accumulate(eer[order])[:-1]]]
 
 
 def eer_against_learnables(learnables: np.ndarray, eer: np.ndarray, axes: Axes) -> None:
-    best, millions = front(learnables, eer), learnables / 1e6
+    best = pareto_front(learnables, eer)
+    millions = learnables / 1e6
     axes.plot(millions, 100 * eer, ".", c="#b8b8b8", ms=3, rasterized=len(eer) > 1000)
-    axes.plot(millions[best], 100 * eer[best], "o-", drawstyle="steps-post", ms=4, label="the front")
+    axes.plot(millions[best], 100 * eer[best], "o-", drawstyle="steps-post", ms=4, label="Pareto front")
     if len(eer) and millions.max() > 100 * millions.min() > 0:
         axes.set_xscale("log")
         axes.xaxis.set_major_formatter("{x:g}")
@@ -135,16 +130,17 @@ def roc_curves(curves: Curves, axes: Axes) -> None:
 
 
 def det_curves(curves: Curves, axes: Axes) -> None:
-    """On normal deviates."""
+    """Draw FNMR against FMR, both on a normal deviate scale."""
     lowest = np.array([0.01, 0.05])
     for rates in curves.values():
         axes.plot(*ndtri(np.clip(rates, 1e-9, 1 - 1e-9)))
         lowest = np.minimum(lowest, [rate[rate > 0].min() for rate in rates])
-    for axis, low in zip((axes.xaxis, axes.yaxis), np.maximum(lowest, [1e-5, 1e-4]), strict=True):
+    lowest = np.maximum(lowest, [1e-5, 1e-4])
+    for axis, low in zip((axes.xaxis, axes.yaxis), lowest, strict=True):
         ticks = _DET_TICKS[100 * low <= _DET_TICKS]
         crowded = 0.01 if len(ticks) == len(_DET_TICKS) else None  # its label would touch the next
         axis.set_ticks(ndtri(ticks / 100), ["" if tick == crowded else f"{tick:g}" for tick in ticks])
-    low, high = ndtri(np.maximum(lowest, [1e-5, 1e-4])), ndtri(0.995)
+    low, high = ndtri(lowest), ndtri(0.995)
     axes.axline((0, 0), slope=1, c="#b8b8b8", lw=0.8)
     axes.set(xlabel="FMR (%)", ylabel="FNMR (%)", xlim=(low[0], high), ylim=(low[1], high), title="DET")
 
@@ -153,15 +149,14 @@ def histograms(scores: np.ndarray, genuine: np.ndarray, label: str, axes: Axes) 
     ends = [np.quantile(scores[mask].astype(float), [0.0005, 0.9995]) for mask in (genuine, ~genuine)]
     edges = np.linspace(np.min(ends), max(np.max(ends), np.min(ends) + 1e-6), 61)
     for name, mask in (("impostor", ~genuine), ("genuine", genuine)):
-        axes.stairs(
-            100 * np.histogram(scores[mask], edges)[0] / mask.sum(), edges, fill=True, alpha=0.55, label=name
-        )
+        shares = 100 * np.histogram(scores[mask], edges)[0] / mask.sum()
+        axes.stairs(shares, edges, fill=True, alpha=0.55, label=name)
     axes.set(xlabel=label, ylabel="Share of the class (%)", title="Scores")
     _legend(axes)
 
 
 def lines(series: Mapping[str, tuple[Any, Any]], across: str, up: str, axes: Axes, title: str = "") -> None:
-    """Against whole numbers, such as ranks, depths or epochs."""
+    """Draw labelled lines over whole numbers, such as ranks or epochs. `across` and `up` label the axes."""
     for label, (x, y) in series.items():
         axes.plot(x, y, ".-", ms=3, label=label)
     axes.set(ylabel=up, title=title)
@@ -170,11 +165,9 @@ def lines(series: Mapping[str, tuple[Any, Any]], across: str, up: str, axes: Axe
 
 
 def heat_map(eer: np.ndarray, depths: Sequence[Sequence[int]], names: Sequence[str], axes: Axes) -> None:
-    """Dark is good, as in the paper. The scale ends where nine tenths of the cells are darker."""
+    """Draw the EER of each pair of layers. Dark is good, and the scale ends at the 90th percentile."""
     top = 100 * np.nanquantile(eer, 0.9)
-    picture = axes.imshow(
-        100 * eer, cmap="viridis", vmax=top, aspect="auto", interpolation="none", origin="lower"
-    )
+    image = axes.imshow(100 * eer, "viridis", vmax=top, aspect="auto", interpolation="none", origin="lower")
     row, column = np.unravel_index(np.nanargmin(eer), eer.shape)
     axes.plot(column, row, "o", c=PALETTE[0], ms=9, mfc="none", mew=1.5)
     for axis, values, name in zip((axes.yaxis, axes.xaxis), depths, names, strict=True):
@@ -182,4 +175,4 @@ def heat_map(eer: np.ndarray, depths: Sequence[Sequence[int]], names: Sequence[s
         axis.set_ticks(places, [str(values[place]) for place in places])
         axis.set_label_text(f"Depth in {name}")
     axes.grid(False)
-    axes.figure.colorbar(picture, ax=axes, label="EER (%)", extend="max")
+    axes.figure.colorbar(image, ax=axes, label="EER (%)", extend="max")

@@ -16,16 +16,13 @@ from earsweep.store.summaries import EvaluationFolder
 def write_scores_report(
     folder: EvaluationFolder, curve: Roc, scores: np.ndarray, genuine: np.ndarray
 ) -> Path:
+    """Write the `report.html` of `evaluate`, with its tables and plots, and return its path."""
     record = folder.record()
     metrics = record["figures"]
     keys = ("eer", "eer_low", "eer_high", "auc", "auc_low", "auc_high", *MORE_METRICS)
+    note = "Cllr reads the scores as natural-log likelihood ratios."
+    numbers = Section("Metrics", [Table("figures", [metrics], keys), note])
     histograms = plots.Plot("scores", [partial(plots.histograms, scores, genuine, "Score")])
-    sections = [
-        Section(
-            "Metrics",
-            [Table("figures", [metrics], keys), "Cllr reads the scores as natural-log likelihood ratios."],
-        ),
-        Section("Curves", [curve_plot({"scores": (curve.fmr, curve.fnmr)}), histograms]),
-    ]
+    curves = Section("Curves", [curve_plot({"scores": (curve.fmr, curve.fnmr)}), histograms])
     lead = f"{metrics['genuine']:,} genuine and {metrics['impostor']:,} impostor scores."
-    return Page("Evaluation of scores", lead, [], sections, record_facts(record)).write(folder.path)
+    return Page("Evaluation of scores", lead, [], [numbers, curves], record_facts(record)).write(folder.path)

@@ -18,35 +18,27 @@ from earsweep.store.run import RunFolder
 from earsweep.store.summaries import FusionFolder, StudyFolder
 
 
-def _fusion_line(home: Path, entry: Record) -> dict[str, Any]:
-    alone = FusionFolder(home / entry["alone"]).record()
+def _fusion_line(root: Path, entry: Record) -> dict[str, Any]:
+    """Make the line of Table III for one CNN and one ViT."""
+    alone = FusionFolder(root / entry["alone"]).record()
     cnn, vit = (Row(**alone["candidates"][index]) for index in alone["best"]["rows"])
-    line: dict[str, Any] = {
-        "cnn": short_name(cnn.model),
-        "vit": short_name(vit.model),
-        "cnn_layer": cnn.layer,
-        "vit_layer": vit.layer,
-    }
-    line |= {"learnables": alone["best"]["learnables"], "cnn_eer": cnn.eer, "vit_eer": vit.eer}
-    line |= {
-        "fused_eer": alone["eer_in_sample"],
-        "fused_eer_nested": alone["eer_nested"],
-        "exact": alone["exact"],
-    }
+    line: dict[str, Any] = {"cnn": short_name(cnn.model), "vit": short_name(vit.model)}
+    line |= {"cnn_layer": cnn.layer, "vit_layer": vit.layer, "learnables": alone["best"]["learnables"]}
+    line |= {"cnn_eer": cnn.eer, "vit_eer": vit.eer}
+    line |= {"fused_eer": alone["eer_in_sample"], "fused_eer_nested": alone["eer_nested"]}
+    exact = alone["exact"]
     if "joined" in entry:
-        joined = FusionFolder(home / entry["joined"]).record()
-        line |= {
-            "with_handcrafted_eer": joined["eer_in_sample"],
-            "with_handcrafted_eer_nested": joined["eer_nested"],
-        }
-        line["exact"] = line.pop("exact") and joined["exact"]
-    return line
+        joined = FusionFolder(root / entry["joined"]).record()
+        line["with_handcrafted_eer"] = joined["eer_in_sample"]
+        line["with_handcrafted_eer_nested"] = joined["eer_nested"]
+        exact = exact and joined["exact"]
+    return line | {"exact": exact}
 
 
 def _slices(
     grids: Mapping[tuple[str, str], Grid], best: Mapping[str, Row], vits: Sequence[str]
 ) -> list[plots.Draw]:
-    """Each CNN's best layer, fused with every layer of each ViT."""
+    """Make one panel per ViT: the EER of each CNN's best layer when fused with each of that ViT's layers."""
     panels: list[plots.Draw] = []
     for vit in vits:
         series = {}
@@ -59,80 +51,49 @@ def _slices(
 
 
 def write_study_report(folder: StudyFolder) -> Path:
-    record, home = folder.record(), folder.path
-    settings, runs = (
-        record["settings"],
-        {model: RunFolder(home / out) for model, out in record["runs"].items()},
-    )
+    """Write a study's `report.html` from the folders of its sweeps and fusions, and return its path."""
+    record = folder.record()
+    root = folder.path
+    settings = record["settings"]
+    runs = {model: RunFolder(root / out) for model, out in record["runs"].items()}
     rows = {model: [row for row, _ in run.all_rows()] for model, run in runs.items()}
     networks = {model: rows[model] for model in (*settings["cnns"], *settings["vits"])}
-    best = {
-        model: best_rows(
-            [row for row in found if row.norm == settings["fuse_norm"] or row.norm not in NORMS], 1
-        )[0]
-        for model, found in rows.items()
-    }
-    singles: list[dict[str, Any]] = [
-        {"system": short_name(model), "eer": row.eer, "exact": row.exact}
-        | (
-            {"layer": row.layer, "depth": row.depth, "learnables": row.learnables}
-            if model in networks
-            else {}
-        )
-        for model, row in best.items()
-    ]
+    best = {}
+    singles: list[dict[str, Any]] = []
+    for model, found in rows.items():
+        fusable = [row for row in found if row.norm == settings["fuse_norm"] or row.norm not in NORMS]
+        best[model] = row = best_rows(fusable, 1)[0]
+        singles.append({"system": short_name(model), "eer": row.eer, "exact": row.exact})
+        if model in networks:
+            singles[-1] |= {"layer": row.layer, "depth": row.depth, "learnables": row.learnables}
     if record["handcrafted"]:
-        together = FusionFolder(home / record["handcrafted"]).record()
+        together = FusionFolder(root / record["handcrafted"]).record()
         line = {"system": "handcrafted, fused", "eer": together["eer_in_sample"], "exact": together["exact"]}
         singles.insert(len(rows) - len(networks), line | {"eer_nested": together["eer_nested"]})
 
     keys = ("system", "eer", "eer_nested", "layer", "depth", "learnables", "exact")
-    sections = [
-        Section(
-            f"Table II: each system's best layer under {settings['fuse_norm']}",
-            [Table("table-2", singles, keys)],
-        )
-    ]
+    title = f"Table II: each system's best layer under {settings['fuse_norm']}"
+    sections = [Section(title, [Table("table-2", singles, keys)])]
+    note = "Nested EERs are on people that the choice never saw. The others are in-sample, as in the paper."
     for limit in dict.fromkeys(entry["limit"] for entry in record["fusions"]):
-        lines = [_fusion_line(home, entry) for entry in record["fusions"] if entry["limit"] == limit]
-        title = (
-            f"Table III: the best fusions of at most {limit:,} learnables"
-            if limit
-            else "Table III: the best fusions"
-        )
-        note = (
-            "Nested figures are on people that the choice never saw. The others are in-sample, "
-            "as in the paper."
-        )
+        lines = [_fusion_line(root, entry) for entry in record["fusions"] if entry["limit"] == limit]
+        title = "Table III: the best fusions" + (f" of at most {limit:,} learnables" if limit else "")
         sections.append(Section(title, [Table("table-3-small" if limit else "table-3", lines), note]))
 
-    grids = {
-        tuple(e["models"]): Grid.of(FusionFolder(home / e["alone"]))
-        for e in record["fusions"]
-        if not e["limit"]
-    }
-    depth = [
-        partial(plots.eer_against_depth, found, title=short_name(model)) for model, found in networks.items()
-    ]
-    sizes = [
-        partial(
-            plots.learnables_against_depth, {short_name(model): rows[model] for model in settings[family]}
-        )
-        for family in ("cnns", "vits")
-    ]
+    unlimited = [entry for entry in record["fusions"] if not entry["limit"]]
+    grids = {tuple(entry["models"]): Grid.of(FusionFolder(root / entry["alone"])) for entry in unlimited}
+    depth = [partial(plots.eer_against_depth, rows[model], title=short_name(model)) for model in networks]
+    families = [{short_name(model): rows[model] for model in settings[key]} for key in ("cnns", "vits")]
+    sizes = [partial(plots.learnables_against_depth, family) for family in families]
+    slices = Plot("figure-6", _slices(grids, best, settings["vits"]), 3)
     maps = Plot("figure-5", [grid.panel for grid in grids.values()], len(settings["vits"]), 3)
     sections += [
         Section("Figure 3: EER against depth", [Plot("figure-3", depth)]),
         Section("Figure 4: learnables against depth", [Plot("figure-4", sizes)]),
         Section("Figure 5: every pair of layers", [maps]),
-        Section(
-            "Figure 6: each CNN's best layer with every ViT layer",
-            [Plot("figure-6", _slices(grids, best, settings["vits"]), 3)],
-        ),
+        Section("Figure 6: each CNN's best layer with every ViT layer", [slices]),
     ]
-    lead = (
-        counts(next(iter(runs.values())).record())
-        + " Each sweep and fusion has its own report, in runs/ and fusions/."
-    )
+    first_run = next(iter(runs.values())).record()
+    lead = f"{counts(first_run)} Each sweep and fusion has its own report, in runs/ and fusions/."
     notices = list(row_notices([row for found in rows.values() for row in found]))
-    return Page("Layer-sweep study", lead, notices, sections, record_facts(record)).write(home)
+    return Page("Layer-sweep study", lead, notices, sections, record_facts(record)).write(root)

@@ -37,7 +37,7 @@ def counts(record: Record) -> str:
 
 def row_notices(rows: Sequence[Row]) -> Iterator[str]:
     if models := sorted({row.model for row in rows if row.random_weights}):
-        yield f"{', '.join(models)} ran on random weights. These figures say nothing about the trained model."
+        yield f"{', '.join(models)} ran on random weights. These metrics say nothing about the trained model."
     if any(row.centre for row in rows):
         yield (
             "Templates are centred on the mean of these same images. That reads no labels, "
@@ -52,7 +52,7 @@ def _notices(record: Record, identity: RunIdentity, rows: Sequence[Row]) -> Iter
     if estimates := sum(not row.exact for row in rows):
         yield (
             f"{estimates} row(s) are estimates from a sample of the pairs, and hollow in the plot. "
-            f"The tables give each row's pairs."
+            "The tables give each row's pairs."
         )
     if identity.segmenter:
         yield f"The masks are model-labelled, by {identity.segmenter}."
@@ -63,41 +63,37 @@ def _notices(record: Record, identity: RunIdentity, rows: Sequence[Row]) -> Iter
 
 
 def _verdict(test: Mapping[str, Any] | None) -> list[str]:
+    """Say in words whether the best row beats the runner-up, if there is a paired test."""
     if test is None:
         return []
     verdict = "beats" if test["p"] < 0.05 else "cannot be told from"
+    gap, low, high = (100 * test[key] for key in ("gap", "low", "high"))
     return [
         f"The best row {verdict} the runner-up, {test['runner_up']}. On the same resamples of people, "
-        f"the gap in "
-        f"EER is {100 * test['gap']:.2f} points ({100 * test['low']:.2f} to {100 * test['high']:.2f}), "
-        f"p = {test['p']:.3f}. The test does not allow for the best having been picked from many."
+        f"the gap in EER is {gap:.2f} points ({low:.2f} to {high:.2f}), p = {test['p']:.3f}. "
+        "The test does not allow for the best having been picked from many."
     ]
 
 
 def _depth_section(rows: Sequence[Row]) -> Section:
-    sound = [row for row in rows if not row.flat]
-    learnables, eer = (np.array([getattr(row, name) for row in sound]) for name in ("learnables", "eer"))
-    sizes = [
-        partial(plots.learnables_against_depth, {rows[0].model: rows}),
-        partial(plots.eer_against_learnables, learnables, eer),
-    ]
-    parts: list[Any] = [
-        Plot("eer-against-depth", [partial(plots.eer_against_depth, rows)]),
-        Plot("learnables", sizes),
-    ]
-    if not all(row.exact for row in sound):
-        parts.append("The front of EER against learnables includes the estimates.")
-    if len(sound) < len(rows):
+    valid = [row for row in rows if not row.flat]
+    learnables, eer = (np.array([getattr(row, name) for row in valid]) for name in ("learnables", "eer"))
+    sizes = partial(plots.learnables_against_depth, {rows[0].model: rows})
+    front = partial(plots.eer_against_learnables, learnables, eer)
+    by_depth = Plot("eer-against-depth", [partial(plots.eer_against_depth, rows)])
+    parts: list[Any] = [by_depth, Plot("learnables", [sizes, front])]
+    if not all(row.exact for row in valid):
+        parts.append("The Pareto front of EER against learnables includes the estimates.")
+    if len(valid) < len(rows):
         parts.append("Flat rows are left out of the plots: their scores differ by no more than rounding.")
     return Section("Depth and size", parts)
 
 
-def _curves_section(best: Sequence[Row], kept: Sequence[RowScores], trials: TrialTable) -> Section:
-    named = {f"{row.layer}, {row.norm}": scores for row, scores in zip(best[:3], kept, strict=False)}
+def _curves_section(best: Sequence[Row], stored: Sequence[RowScores], trials: TrialTable) -> Section:
+    named = {f"{row.layer}, {row.norm}": scores for row, scores in zip(best[:3], stored, strict=False)}
     curves = {name: (scores.fmr, scores.fnmr) for name, scores in named.items()}
-    panels = [
-        partial(plots.histograms, kept[0].trial_scores, trials.genuine, f"Score of {next(iter(named))}")
-    ]
+    label = f"Score of {next(iter(named))}"
+    panels = [partial(plots.histograms, stored[0].trial_scores, trials.genuine, label)]
     if cmc := {name: (np.arange(len(s.cmc)) + 1, 100 * s.cmc) for name, s in named.items() if len(s.cmc)}:
         panels.append(partial(plots.lines, cmc, "Rank", "Identified (%)", title="CMC"))
     return Section("Curves", [curve_plot(curves), Plot("scores", panels)])
@@ -110,67 +106,61 @@ def curve_plot(curves: plots.Curves) -> Plot:
 def write_sweep_report(
     run: RunFolder, finished: Mapping[int, Row], by: Sequence[str], pictures: bool
 ) -> Path:
-    """It also adds `leaders` and `paired_test` to the run's record."""
+    """Write a sweep's `report.html`, with its tables and plots, and return its path.
+
+    It also stores the top rows' metrics, as `leaders`, and their `paired_test` in the run's record.
+    """
     record, trials = run.record(), run.trials()
-    rows, numbers = [finished[number] for number in sorted(finished)], {row: n for n, row in finished.items()}
+    rows = [finished[number] for number in sorted(finished)]
+    numbers = {row: n for n, row in finished.items()}
     loaded = [run.load_row(numbers[row]) for row in best_rows(rows, TOP_ROWS)]
     if not (scored := [each for each in loaded if each and len(each[1].trial_scores)]):
         raise EarsweepError(f"{run.path}: has no row on all pairs yet. Run its `sweep` command again.")
-    best, kept = zip(*scored, strict=True)
-    judged, test = top_row_metrics(best, [scores.trial_scores for scores in kept], trials)
-    leaders = [asdict(row) | metrics for row, metrics in zip(best, judged, strict=True)]
-    run.update(leaders=leaders, paired_test=test)
+    best, stored = zip(*scored, strict=True)
+    extra_metrics, test = top_row_metrics(best, [scores.trial_scores for scores in stored], trials)
+    top_rows = [asdict(row) | metrics for row, metrics in zip(best, extra_metrics, strict=True)]
+    run.update(leaders=top_rows, paired_test=test)
 
     sampled = len(trials.pairs) < record["genuine"] + record["impostor"]
     basis = f"the trial list, a sample of {len(trials.pairs):,} pairs" if sampled else "all pairs"
     top: list[Any] = [
-        Table("best", leaders, ("layer", "norm", *_INTERVALS, "rank1", "rank5", "learnables")),
-        Table("best-more", leaders, ("layer", "norm", *MORE_METRICS)),
-        f"The intervals are 95%, from resampling people. They and Cllr, "
-        f"which is after a linear calibration, rest on {basis}. "
+        Table("best", top_rows, ("layer", "norm", *_INTERVALS, "rank1", "rank5", "learnables")),
+        Table("best-more", top_rows, ("layer", "norm", *MORE_METRICS)),
+        "The intervals are 95%, from resampling people. "
+        f"They and Cllr, which is after a linear calibration, rest on {basis}. "
         "The best layer is chosen on the pairs that measure it, so its EER is optimistic for new people.",
         *_verdict(test),
     ]
     sections = [Section("Best rows", top)]
     sections += [_depth_section(rows)] if len({row.depth for row in rows}) > 1 else []
-    sections.append(_curves_section(best, kept, trials))
+    sections.append(_curves_section(best, stored, trials))
     for column in by:
-        lines = breakdown(kept[0].trial_scores, trials, column)
-        table = Table(
-            "by-" + re.sub(r"\W", "-", column), lines, ("value", "genuine", "impostor", *_INTERVALS)
-        )
+        lines = breakdown(stored[0].trial_scores, trials, column)
+        name = "by-" + re.sub(r"\W", "-", column)
+        table = Table(name, lines, ("value", "genuine", "impostor", *_INTERVALS))
         sections.append(Section(f"The best row by {column}", [table, f"From {basis}."]))
-    if pictures and (galleries := hardest_pairs(kept[0].trial_scores, trials, run.given_path("data"))):
+    if pictures and (galleries := hardest_pairs(stored[0].trial_scores, trials, run.given_path("data"))):
         note = f"Of the best row, among {basis}. --no-pictures leaves them out."
         sections.append(Section("Hardest pairs", [note, *galleries]))
     if record["skipped"]:
         skipped = [{"path": path, "reason": reason} for path, reason in record["skipped"]]
         sections.append(Section("Skipped files", [Table("skipped", skipped)]))
     keys = ("layer", "norm", "eer", "auc", "rank1", "depth", "kind", "learnables", "values", "flat", "exact")
-    sections.append(
-        Section(
-            f"All {len(rows)} rows",
-            [Table("rows", [*map(asdict, rows)], (*keys, "genuine", "impostor"))],
-            folded=True,
-        )
-    )
+    table = Table("rows", [*map(asdict, rows)], (*keys, "genuine", "impostor"))
+    sections.append(Section(f"All {len(rows)} rows", [table], folded=True))
 
-    made = run.identity()
-    lead = (
-        f"{counts(record)} Protocol {made.protocol}"
-        + f", {made.size} px" * bool(made.size)
-        + f", alignment {made.align}"
-        + (f" on the {made.map} map" if made.map else "")
-        + f", orientation {made.orient}"
-        + f" ({len(record['mirrored']):,} mirrored)" * bool(made.size)
-        + "."
-    )
-    notices = list(_notices(record, made, rows))
-    return Page(f"Layer sweep of {made.model}", lead, notices, sections, record_facts(record)).write(run.path)
+    identity = run.identity()
+    size = f", {identity.size} px" if identity.size else ""
+    alignment = f"{identity.align}" + (f" on the {identity.map} map" if identity.map else "")
+    orientation = f"{identity.orient}" + (f" ({len(record['mirrored']):,} mirrored)" if identity.size else "")
+    method = f"Protocol {identity.protocol}{size}, alignment {alignment}, orientation {orientation}."
+    notices = list(_notices(record, identity, rows))
+    title = f"Layer sweep of {identity.model}"
+    return Page(title, f"{counts(record)} {method}", notices, sections, record_facts(record)).write(run.path)
 
 
 def report_seconds() -> float:
-    """For `--dry-run`: a report takes about as long as four plots of two panels."""
+    """Estimate a report's time for `--dry-run`, as that of four plots of two panels."""
     plot = Plot("timed", [lambda axes: axes.plot([0, 1])] * 2)
     with tempfile.TemporaryDirectory() as scratch:
         return 4 * timeit(lambda: plots.render(plot, Path(scratch)), number=1)

@@ -41,15 +41,12 @@ def heading(key: str) -> str:
 
 
 def format_cell(key: str, value: Any) -> str:
-    """A cell as people read it. Its key says whether a fraction is a rate."""
+    """Format a value for people to read. Its key says whether a float is a rate, shown in per cent."""
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, float):
-        return (
-            f"{value:.2%}"
-            if key.startswith("rank") or {"eer", "fnmr"} & {*key.split("_")}
-            else f"{value:.4f}"
-        )
+        is_rate = key.startswith("rank") or {"eer", "fnmr"} & {*key.split("_")}
+        return f"{value:.2%}" if is_rate else f"{value:.4f}"
     return "" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
 
 
@@ -61,10 +58,9 @@ class Table:
 
     @property
     def columns(self) -> list[str]:
-        """A column with nothing in it is left out."""
-        return [
-            key for key in self.keys or self.rows[0] if any(row.get(key) is not None for row in self.rows)
-        ]
+        """The keys to show, without those that no row has a value for."""
+        keys = self.keys or self.rows[0]
+        return [key for key in keys if any(row.get(key) is not None for row in self.rows)]
 
     @property
     def numeric(self) -> list[bool]:
@@ -72,15 +68,13 @@ class Table:
 
     @property
     def lines(self) -> list[list[str]]:
-        """The headings first."""
+        """The formatted cells of each line, starting with the headings."""
         columns = self.columns
-        return [
-            [*map(heading, columns)],
-            *([format_cell(key, row.get(key)) for key in columns] for row in self.rows),
-        ]
+        body = [[format_cell(key, row.get(key)) for key in columns] for row in self.rows]
+        return [[heading(key) for key in columns], *body]
 
     def latex(self) -> str:
-        """A `tabular` for the booktabs package."""
+        """Return the table as a `tabular` for the booktabs package."""
         head, *body = (" & ".join(cell.translate(_LATEX) for cell in line) + r" \\" for line in self.lines)
         layout = "".join("r" if numeric else "l" for numeric in self.numeric)
         lines = [rf"\begin{{tabular}}{{{layout}}}", r"\toprule", head, r"\midrule", *body, r"\bottomrule"]

@@ -18,8 +18,10 @@ _ROWS = {"resize": "None (baseline)", "mask": "Background masking", "fan": "Fan"
 
 
 def write_training_report(folder: TrainingFolder) -> Path:
+    """Write a training's `report.html`, with its curves by epoch, and return its path."""
     record = folder.record()
-    history, made = record["history"], record["identity"]
+    history = record["history"]
+    identity = record["identity"]
     epochs = [entry["epoch"] for entry in history]
     panels = [
         partial(plots.lines, {label: (epochs, [entry[key] for entry in history])}, "Epoch", name)
@@ -27,53 +29,50 @@ def write_training_report(folder: TrainingFolder) -> Path:
         if history[0][key] is not None
     ]
     lead = (
-        f"{record['images']:,} images of {record['classes']:,} classes, alignment {made['align']}, "
-        f"orientation "
-        f"{made['orient']}, seed {made['seed']}. {record['held_out']:,} images of other people validate."
+        f"{record['images']:,} images of {record['classes']:,} classes, alignment {identity['align']}, "
+        f"orientation {identity['orient']}, seed {identity['seed']}. "
+        f"{record['held_out']:,} images of other people validate."
     )
-    best = (
-        f"model.pt is epoch {record['best']['epoch']}. It was chosen on the held-out people, "
-        f"so test it on others."
-    )
-    sections = [
-        Section("Curves", [plots.Plot("curves", panels), best]),
-        Section("Epochs", [Table("history", history)], folded=True),
-    ]
-    return Page(f"Training of {made['arch']}", lead, [], sections, record_facts(record)).write(folder.path)
+    epoch = record["best"]["epoch"]
+    best = f"model.pt is epoch {epoch}. It was chosen on the held-out people, so test it on others."
+    curves = Section("Curves", [plots.Plot("curves", panels), best])
+    sections = [curves, Section("Epochs", [Table("history", history)], folded=True)]
+    title = f"Training of {identity['arch']}"
+    return Page(title, lead, [], sections, record_facts(record)).write(folder.path)
 
 
 def mean_and_margin(values: Sequence[float]) -> tuple[float, float | None]:
-    """Half the width of Student's 95% interval of the mean; None for one value."""
+    """Return the mean, and half the width of its 95% Student interval, which is None for one value."""
     count = len(values)
     margin = float(stdtrit(count - 1, 0.975) * np.std(values, ddof=1) / count**0.5) if count > 1 else None
     return float(np.mean(values)), margin
 
 
 def write_table_report(folder: TableFolder) -> Path:
-    record, aucs = folder.record(), defaultdict(list)
+    """Write the `report.html` of `table`, with the mean AUC over seeds, and return its path."""
+    record = folder.record()
+    aucs = defaultdict(list)
     for cell in record["cells"]:
         aucs[cell["model"], cell["row"], cell["test"]].append(cell["auc"])
-    settings, tests = record["settings"], list(dict.fromkeys(test for _, _, test in aucs))
+    settings = record["settings"]
+    tests = list(dict.fromkeys(test for _, _, test in aucs))
     lines, means = [], []
     for model, row in product(settings["archs"], settings["rows"]):
         lines.append({"model": model, "map_type": _ROWS.get(row, f"{row.capitalize()} maps")})
         for test in tests:
             mean, margin = mean_and_margin(aucs[model, row, test])
-            lines[-1][f"AUC on {test}"] = f"{mean:.4f}" + (
-                "" if margin is None else f" \N{PLUS-MINUS SIGN} {margin:.4f}"
-            )
+            interval = "" if margin is None else f" \N{PLUS-MINUS SIGN} {margin:.4f}"
+            lines[-1][f"AUC on {test}"] = f"{mean:.4f}{interval}"
             means.append({"model": model, "row": row, "test": test, "auc": mean, "margin": margin})
     note = (
         f"The mean all-pairs AUC of {settings['repeats']} seed(s), with Student's 95% interval of that mean. "
-        "It shows the chance in training, not that in the choice of test people."
+        "It reflects the randomness of training, not that of the choice of test people."
     )
     sections = [
         Section("Table I", [Table("table-1", lines), note]),
         Section("The same, as numbers", [Table("means", means)], folded=True),
         Section("Every training", [Table("trainings", record["cells"])], folded=True),
     ]
-    lead = (
-        f"Trained on {record['images']:,} images for {settings['epochs']} epochs. "
-        f"Each training has its own report, in runs/."
-    )
+    lead = f"Trained on {record['images']:,} images for {settings['epochs']} epochs. "
+    lead += "Each training has its own report, in runs/."
     return Page("PaW-ViT table", lead, record["notices"], sections, record_facts(record)).write(folder.path)

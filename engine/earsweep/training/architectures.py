@@ -1,6 +1,7 @@
-"""`--arch` -> a network that ends in `embedding`, ready to be trained."""
+"""Builds the network that `--arch` names. It ends in `embedding`, ready to be trained."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -24,10 +25,8 @@ def initial_network(arch: str, size: int | None, random_weights: bool, seed: int
         if size % pawvit.PATCH:
             raise EarsweepError(f"--size {size}: {arch} needs a multiple of its patch, {pawvit.PATCH} px.")
         width, depth, drop_path = pawvit.VARIANTS[arch.lower().replace("_", "-")]
-        blueprint = {
-            "library": "vit",
-            "options": {"width": width, "depth": depth, "drop_path": drop_path, "size": size},
-        }
+        options: dict[str, Any] = {"width": width, "depth": depth, "drop_path": drop_path, "size": size}
+        blueprint: dict[str, Any] = {"library": "vit", "options": options}
         return Network(arch, build(blueprint), size, HALF, HALF, blueprint=blueprint)
 
     is_file = arch.lower().endswith((".pt", ".pth"))
@@ -38,15 +37,9 @@ def initial_network(arch: str, size: int | None, random_weights: bool, seed: int
         backbone.module.reset_classifier(0)  # type: ignore[operator]
     with torch.no_grad():
         output = backbone.module(torch.zeros(2, 3, backbone.size, backbone.size), **backbone.arguments)
-    width, arguments = pawvit.pooled(output).shape[1], dict(backbone.arguments)
-    return replace(
-        backbone,
-        module=pawvit.Embedder(backbone.module, width, arguments),
-        arguments={},
-        random_weights=False,
-        blueprint={
-            "library": "embedder",
-            "backbone": backbone.blueprint,
-            "options": {"width": width, "arguments": arguments},
-        },
-    )
+    width = pawvit.pooled(output).shape[1]
+    arguments = dict(backbone.arguments)
+    module = pawvit.Embedder(backbone.module, width, arguments)
+    options = {"width": width, "arguments": arguments}
+    blueprint = {"library": "embedder", "backbone": backbone.blueprint, "options": options}
+    return replace(backbone, module=module, arguments={}, random_weights=False, blueprint=blueprint)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 
 class Augment:
-    """Nothing mirrors, since that would undo `--orient`."""
+    """Applies the chosen random augmentations. None of them mirrors, since that would undo `--orient`."""
 
     def __init__(self, kinds: Sequence[str]) -> None:
         steps = {
@@ -22,7 +22,7 @@ class Augment:
         self._steps = nn.Sequential(*(step for kind, some in steps.items() if kind in kinds for step in some))
 
     def __call__(self, pixels: Tensor) -> Tensor:
-        """[B, S, S, 3] in 0..255, both ways."""
+        """Augment [B, S, S, 3] pixels in 0..255. The result has the same shape and range."""
         if not len(self._steps):
             return pixels
         return self._steps(pixels.permute(0, 3, 1, 2) / 255).permute(0, 2, 3, 1) * 255

@@ -21,7 +21,7 @@ class ProcessGroup:
     size: int = 1
 
     def broadcast(self, value: Any) -> Any:
-        """The first process's value."""
+        """Return the first process's `value` in every process."""
         box = [value]
         if self.size > 1:
             distributed.broadcast_object_list(box, device=torch.device("cpu"))

@@ -37,11 +37,10 @@ def _schedule(settings: TrainSettings) -> Schedule:
 
 
 def _validate(network: Network, split: TrainingSet, device: torch.device) -> dict[str, float | None]:
-    if not len(split.held_subjects):
+    if not len(split.validation_subjects):
         return {"eer": None, "auc": None}
-    metrics = held_out_metrics(
-        [pair_scores(embeddings(network, split.held_pixels, device), split.held_subjects)]
-    )
+    templates = embeddings(network, split.validation_pixels, device)
+    metrics = held_out_metrics([pair_scores(templates, split.validation_subjects)])
     return {name: metrics[name] for name in ("eer", "auc")}
 
 
@@ -77,7 +76,7 @@ def training_device(name: str) -> Iterator[tuple[torch.device, ProcessGroup]]:
 
 
 def follow(device: torch.device, group: ProcessGroup) -> None:
-    """What every process but the first does: join each training that the first one starts."""
+    """Join each training that the first process starts, until it sends None. The other processes run this."""
     while task := group.broadcast(None):
         trainer = task.trainer(device, group)
         for number in range(task.first_epoch, task.schedule.epochs):
@@ -86,6 +85,7 @@ def follow(device: torch.device, group: ProcessGroup) -> None:
 
 
 def _require_agreement(network: Network, group: ProcessGroup) -> None:
+    """Raise in every process unless all of them ended with the same weights."""
     own = fingerprint(weights.detach().cpu().numpy() for weights in network.module.parameters())
     if group.all_reduce(torch.tensor(own != group.broadcast(own), dtype=torch.int64)):
         raise RuntimeError("the processes ended with different weights")
@@ -118,10 +118,9 @@ def train_one(
         pixels = split.pixels.cpu() if group.size > 1 else split.pixels
         task = TrainingTask(network, schedule, pixels, split.labels, len(history), last.get("trainer"))
         trainer = group.broadcast(task).trainer(device, group)
-        folder.update(
-            settings=settings.plain(), images=len(split.labels), classes=int(split.labels.max()) + 1
-        )
-        folder.update(held_out=len(split.held_subjects), processes=group.size, **provenance(device))
+        classes = int(split.labels.max()) + 1
+        folder.update(settings=settings.plain(), images=len(split.labels), classes=classes)
+        folder.update(held_out=len(split.validation_subjects), processes=group.size, **provenance(device))
 
         with progress.task("Training", (schedule.epochs - len(history)) * trainer.steps) as advance:
             for number in range(len(history), schedule.epochs):
@@ -141,10 +140,8 @@ def train_one(
                     save_checkpoint(folder.path / LAST, network, trainer=trainer.state(), history=history)
                     folder.update(history=history)
         _require_agreement(network, group)
-        if not (folder.path / BEST).exists():
-            raise EarsweepError(
-                f"{folder.path / BEST}: is gone. Use {LAST}, or train again with --overwrite."
-            )
+        if not (best := folder.path / BEST).exists():
+            raise EarsweepError(f"{best}: is gone. Use {LAST}, or train again with --overwrite.")
         folder.update(history=history, best=_best(history), timings=watch.seconds())
         write_training_report(folder)
         folder.update(complete=True)
@@ -152,6 +149,6 @@ def train_one(
 
 
 def repeats(settings: TrainSettings) -> list[TrainSettings]:
-    """The first seed goes into `out` itself, and each other into a folder below it."""
+    """Return each seed's settings. The first seed trains into `out`, each other into a folder below it."""
     seeds = range(settings.seed + 1, settings.seed + settings.repeats)
     return [settings, *(replace(settings, seed=seed, out=settings.out / f"seed-{seed}") for seed in seeds)]

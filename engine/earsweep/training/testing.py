@@ -1,5 +1,6 @@
 """Measure trained networks on a test set."""
 
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -23,25 +24,21 @@ class HeldOutSet:
     def __init__(
         self, settings: TrainSettings, device: torch.device, masks: Path, progress: Progress
     ) -> None:
-        self._settings, self._device, self._masks, self._progress = settings, device, masks, progress
-        self._samples, self._pixels = read_samples(settings.data), dict[int, Pixels]()
+        self._device = device
+        self._progress = progress
+        self._samples = read_samples(settings.data)
+        self._pixels: dict[int, Pixels] = {}  # by input size
         require_both_classes(AllPairs(self._samples.subjects), "all-pairs", self._samples)
-        self._key = fingerprint(
-            [
-                self._samples.fingerprint,
-                Preprocessor(settings, self._samples, device, masks).identity.to_json(),
-            ]
-        )
+        self._make_preprocessor = partial(Preprocessor, settings, self._samples, device, masks)
+        self._key = fingerprint([self._samples.fingerprint, self._make_preprocessor().identity.to_json()])
 
     def metrics(self, folder: TrainingFolder) -> dict[str, float]:
-        """Kept in the training's record, so that a resumed table does not score again."""
+        """Return a training's AUC and EER on this set. Its record caches them for a resumed table."""
         tested = folder.record().get("tests", {})
         if self._key not in tested:
             network = load_network(str(folder.path / BEST), None, False)
             if network.size not in self._pixels:
-                preprocessor = Preprocessor(
-                    self._settings, self._samples, self._device, self._masks, network.preprocessing
-                )
+                preprocessor = self._make_preprocessor(network.preprocessing)
                 self._pixels[network.size] = preprocessor.pixels(network.size, self._progress)
             pixels = self._pixels[network.size]
             templates = embeddings(network, pixels.values, self._device)
