@@ -129,7 +129,7 @@ def test_the_headline_plan_keeps_to_its_waits_and_its_modelled_time(goal):
 def test_the_models_counts_are_those_of_a_run(gpu, goal, monkeypatch):
     pytest.importorskip("nvidia.dali")
     tiles, real = [], BlockTile.compute
-    monkeypatch.setattr(BlockTile, "compute", lambda *given: tiles.append(1) or real(*given))
+    monkeypatch.setattr(BlockTile, "compute", lambda *given, add: tiles.append(1) or real(*given, add))
     choose_op.cache_clear()  # a command starts with the self-checks
     job = "--model", "test_resnet", "--size", 32, "--images", 32, "--memory", "3MB"
     planned, run = goal("--plan", *job), goal(*job)

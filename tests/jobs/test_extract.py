@@ -96,7 +96,7 @@ def test_an_unfinished_store_holds_nan_and_is_refused(ears, job, tmp_path, monke
 def test_a_store_that_cannot_fit_is_refused_before_any_layer_is_computed(ears, job, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
     monkeypatch.setattr(NetworkSource, "feed", None)
-    with pytest.raises(EarsweepError, match=r"needs 1\.1 MB more"):
+    with pytest.raises(EarsweepError, match=r"1\.1 MB more is needed"):
         earsweep.extract(ears, **job)
 
 
