@@ -18,6 +18,8 @@ MAX_COMBINATIONS = 2_000_000
 
 @dataclass(frozen=True)
 class Candidate:
+    """One row of a run that may take part in a fusion."""
+
     run: RunFolder
     number: int  # of the row in its run
     row: Row
@@ -26,12 +28,12 @@ class Candidate:
 
 
 def _difference(ours: TrialTable, theirs: TrialTable) -> str | None:
+    """Describe how two runs' samples or trial lists differ, or return None if they agree."""
     a, b = (table.columns["path"].tolist() for table in (ours, theirs))
     if a != b:
         odd = sorted(set(a) ^ set(b))
-        return f"{len(a):,} and {len(b):,} samples; " + (
-            f"only one has {odd[0]}" if odd else "their order differs"
-        )
+        detail = f"only one has {odd[0]}" if odd else "their order differs"
+        return f"{len(a):,} and {len(b):,} samples; {detail}"
     for name in ("subject", "person"):
         for row in np.flatnonzero(ours.columns[name] != theirs.columns[name])[:1]:
             return f"the {name} of {a[row]} is {ours.columns[name][row]} and {theirs.columns[name][row]}"
@@ -41,8 +43,11 @@ def _difference(ours: TrialTable, theirs: TrialTable) -> str | None:
 
 
 class CandidatePool:
+    """The rows of all runs to fuse, in one group per run. The runs must share their trial list."""
+
     def __init__(self, settings: FuseSettings) -> None:
-        self._settings, self.candidates = settings, list[Candidate]()
+        self._settings = settings
+        self.candidates: list[Candidate] = []
         self.runs = [RunFolder(path) for path in (*settings.runs, *settings.with_)]
         self.record = self.runs[0].record()  # its counts of images and pairs hold for all runs
         self.pairs = self.record["genuine"] + self.record["impostor"]
@@ -50,31 +55,31 @@ class CandidatePool:
         for run in self.runs[1:]:
             if difference := _difference(self.trials, run.trials()):
                 protocols = [each.identity().protocol for each in (self.runs[0], run)]
+                note = f" (protocols {' and '.join(protocols)})" if protocols[0] != protocols[1] else ""
                 raise EarsweepError(
-                    f"{self.runs[0].path} and {run.path} cannot be fused: {difference}"
-                    + f" (protocols {' and '.join(protocols)})" * (protocols[0] != protocols[1])
-                    + ". Sweep both over the same DATA, with the same filters and --protocol."
+                    f"{self.runs[0].path} and {run.path} cannot be fused: {difference}{note}. "
+                    "Sweep both over the same DATA, with the same filters and --protocol."
                 )
         self.groups = [self._add(run) for run in self.runs]
         self._learnables = np.array([candidate.row.learnables for candidate in self.candidates])
         _, self._networks = np.unique([each.network for each in self.candidates], return_inverse=True)
 
     def _add(self, run: RunFolder) -> np.ndarray:
+        """Add a run's rows that have the chosen norms, and return their indices in the pool."""
         first = len(self.candidates)
         identity = run.identity()
-        for number, (row, kept) in enumerate(run.all_rows()):
+        for number, (row, stored) in enumerate(run.all_rows()):
             wanted = row.norm not in NORMS or row.norm in (self._settings.norms or NORMS)
-            if wanted and len(kept.trial_scores):
+            if wanted and len(stored.trial_scores):
                 network = identity.weights_fingerprint or row.model
-                self.candidates.append(Candidate(run, number, row, kept.trial_scores, network))
+                self.candidates.append(Candidate(run, number, row, stored.trial_scores, network))
         if first == len(self.candidates):
-            raise EarsweepError(
-                f"{run.path}: has no row with those --norms; it has {', '.join(identity.norms)}."
-            )
+            norms = ", ".join(identity.norms)
+            raise EarsweepError(f"{run.path}: has no row with those --norms; it has {norms}.")
         return np.arange(first, len(self.candidates))
 
     def learnables(self, combinations: np.ndarray) -> np.ndarray:
-        """[C]. Two layers of one network cost only as much as the deeper."""
+        """Count each combination's parameters. Two layers of one network cost as much as the deeper."""
         counts, networks = self._learnables[combinations], self._networks[combinations]
         return np.sum([(counts * (networks == each)).max(1) for each in np.unique(self._networks)], axis=0)
 
@@ -82,10 +87,12 @@ class CandidatePool:
         return "+".join(self.candidates[index].row.label for index in combination)
 
     def space(self) -> SearchSpace:
+        """List the combinations to try: one row from each run, or any two rows of a single run."""
         settings = self._settings
         groups, joining = self.groups[: len(settings.runs)], self.groups[len(settings.runs) :]
         sizes = list(map(len, groups))
-        if (count := prod(sizes) if len(sizes) > 1 else sizes[0] * (sizes[0] - 1) // 2) > MAX_COMBINATIONS:
+        count = prod(sizes) if len(sizes) > 1 else sizes[0] * (sizes[0] - 1) // 2
+        if count > MAX_COMBINATIONS:
             raise EarsweepError(
                 f"These runs give {count:,} combinations, and the limit is {MAX_COMBINATIONS:,}. "
                 "Use --norms, or give some of the runs to --with."
@@ -96,14 +103,11 @@ class CandidatePool:
             combinations = np.stack(np.meshgrid(*groups, indexing="ij"), -1).reshape(-1, len(groups))
         if combinations.shape[1] + len(joining) < 2:
             raise EarsweepError(f"{self.runs[0].path}: has one row, so there is nothing to fuse. Add a run.")
-        if settings.max_learnables is not None:
+        if (limit := settings.max_learnables) is not None:
             # Which row joins depends on the fold, so each group counts with its largest.
             largest = np.array([rows[self._learnables[rows].argmax()] for rows in joining], np.int64)
             learnables = self.learnables(np.hstack([combinations, np.tile(largest, (len(combinations), 1))]))
-            if learnables.min() > settings.max_learnables:
-                raise EarsweepError(
-                    f"--max-learnables {settings.max_learnables}: "
-                    f"the smallest combination has {learnables.min():,}."
-                )
-            combinations = combinations[learnables <= settings.max_learnables]
+            if (smallest := learnables.min()) > limit:
+                raise EarsweepError(f"--max-learnables {limit}: the smallest combination has {smallest:,}.")
+            combinations = combinations[learnables <= limit]
         return SearchSpace(combinations, joining, settings.join_last)

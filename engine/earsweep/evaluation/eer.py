@@ -13,14 +13,14 @@ from torch import Tensor
 from earsweep.core.errors import EarsweepError
 from earsweep_kernels.threads import in_threads
 
-SAMPLE = 2**17
+SAMPLE = 2**17  # impostor scores that locate the EER point roughly
 MARGIN = 0.005  # of FMR + FNMR, to either side; over three times a sample's standard error
 _IN_CACHE = 2**16
 SIDES: tuple[Literal["left", "right"], ...] = ("left", "right")  # a threshold at a score, and just above it
 
 
 def eer_of_curve(fmr: np.ndarray, fnmr: np.ndarray) -> np.ndarray:  # [..., points] both -> [...]
-    """Where a ROC crosses FMR = FNMR, by linear interpolation. Its points come in order of threshold.
+    """Interpolate linearly where a ROC crosses FMR = FNMR. Its points come in order of threshold.
 
     If the FNMR is at or above the FMR at the first point already, that point's FNMR is the EER.
     """
@@ -33,7 +33,7 @@ def eer_of_curve(fmr: np.ndarray, fnmr: np.ndarray) -> np.ndarray:  # [..., poin
 
 
 def sorted_eer(genuine: Tensor, impostor: Tensor) -> np.ndarray:  # [B, G] and [B, I], ascending -> [B]
-    """The exact EER of each row, by bisection for the genuine score at which the ROC crosses."""
+    """Compute each row's exact EER, by bisection for the genuine score at the EER point."""
     total, impostors = genuine.shape[1], impostor.shape[1]
     low = torch.zeros(len(genuine), 1, dtype=torch.int64, device=genuine.device)
     high = low + total - 1
@@ -49,9 +49,9 @@ def sorted_eer(genuine: Tensor, impostor: Tensor) -> np.ndarray:  # [B, G] and [
 
 
 def _split(impostor: np.ndarray, low: float, high: float) -> tuple[int, np.ndarray]:
-    """How many scores lie under `low`, and those from `low` to `high`, ascending."""
+    """Count the scores under `low`, and return those from `low` to `high` in ascending order."""
 
-    def look(part: np.ndarray) -> tuple[int, np.ndarray]:
+    def scan(part: np.ndarray) -> tuple[int, np.ndarray]:
         under, inside = 0, []
         for start in range(0, len(part), _IN_CACHE):
             scores = part[start : start + _IN_CACHE]
@@ -60,17 +60,18 @@ def _split(impostor: np.ndarray, low: float, high: float) -> tuple[int, np.ndarr
             inside.append(scores[~(below | (scores > high))])  # a NaN stays
         return under, np.concatenate(inside)
 
-    counts, parts = zip(*in_threads(look, np.array_split(impostor, -(-len(impostor) // 2**22))), strict=True)
+    counts, parts = zip(*in_threads(scan, np.array_split(impostor, -(-len(impostor) // 2**22))), strict=True)
     return sum(counts), np.sort(np.concatenate(parts))
 
 
 def exact_eer(genuine: np.ndarray, impostor: np.ndarray) -> float:
-    """The exact EER, without sorting the impostor scores. Raises `FloatingPointError` if a score is NaN.
+    """Compute the exact EER without sorting all impostor scores. A NaN raises `FloatingPointError`.
 
-    A sample says roughly where the ROC crosses. One pass then counts the impostor scores below that range,
-    and only the few inside it are sorted.
+    A sample locates the EER point roughly. One pass then counts the impostor scores below that range, and
+    only the few inside it are sorted.
     """
-    ordered, sample = np.sort(genuine), np.sort(impostor[:: -(-len(impostor) // SAMPLE)])
+    ordered = np.sort(genuine)
+    sample = np.sort(impostor[:: -(-len(impostor) // SAMPLE)])
     total, impostors = len(ordered), len(impostor)
     guess = np.arange(1, total + 1) / total + np.searchsorted(sample, ordered, "right") / len(sample) - 1
     first, last = np.searchsorted(guess, [-MARGIN, MARGIN]).clip(1, total) - [1, 0]
@@ -101,7 +102,7 @@ def _flat_scores(name: str, given: ArrayLike) -> np.ndarray:
 
 
 def checked_eer(genuine: ArrayLike, impostor: ArrayLike) -> float:
-    """Of a user's scores, in any shape."""
+    """Validate a user's scores, which may have any shape, and compute their exact EER."""
     try:
         return exact_eer(_flat_scores("genuine", genuine), _flat_scores("impostor", impostor))
     except FloatingPointError as error:

@@ -43,21 +43,19 @@ class ScoreTable:
         return cls(classes[0].to(device), classes[1].to(device), mean, scale)
 
     def only(self, genuine: np.ndarray, impostor: np.ndarray) -> "ScoreTable":
-        """The trials that the two masks keep."""
-        a, b = (
-            torch.as_tensor(np.flatnonzero(mask), device=self.genuine.device) for mask in (genuine, impostor)
-        )
-        return ScoreTable(
-            self.genuine.index_select(1, a), self.impostor.index_select(1, b), self.mean, self.scale
-        )
+        """Select the genuine and impostor trials that the two masks mark."""
+        device = self.genuine.device
+        a, b = (torch.as_tensor(np.flatnonzero(mask), device=device) for mask in (genuine, impostor))
+        selected = self.genuine.index_select(1, a), self.impostor.index_select(1, b)
+        return ScoreTable(*selected, self.mean, self.scale)
 
     def raw(self, combination: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """The same fusion as weights on the scores themselves."""
+        """Convert weights on standardised scores into weights on the raw scores."""
         scaled = weights[:-1] * self.scale[combination]
         return np.r_[scaled, weights[-1] - scaled @ self.mean[combination]]
 
     def fused(self, combination: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """[G + I] log likelihood ratios."""
+        """Fuse the trial scores into [G + I] log likelihood ratios."""
         scores = torch.cat([self.genuine[combination], self.impostor[combination]], 1).cpu().numpy()
         return weights[:-1] @ scores + weights[-1]
 
@@ -75,9 +73,8 @@ class ScoreTable:
     def _fisher(self, chosen: Tensor) -> Tensor:
         gap, middle, within = self._statistics
         ridge = RIDGE * torch.eye(chosen.shape[1], device=chosen.device)
-        weights = torch.linalg.solve(
-            within[chosen[:, :, None], chosen[:, None, :]] + ridge, gap[chosen][..., None]
-        )[..., 0]
+        covariance = within[chosen[:, :, None], chosen[:, None, :]] + ridge
+        weights = torch.linalg.solve(covariance, gap[chosen][..., None])[..., 0]
         return torch.cat([weights, -(weights * middle[chosen]).sum(1, keepdim=True)], 1)
 
     def _logistic(self, chosen: Tensor) -> np.ndarray:
@@ -85,22 +82,17 @@ class ScoreTable:
         return fit_logistic(scores, self.genuine.shape[1], self._fisher(chosen)).cpu().numpy()
 
     def _eer(self, chosen: Tensor, weights: Tensor) -> np.ndarray:
-        fuse = partial(
-            embedding_bag, chosen, per_sample_weights=weights[:, :-1].float().contiguous(), mode="sum"
-        )
+        factors = weights[:, :-1].float().contiguous()
+        fuse = partial(embedding_bag, chosen, per_sample_weights=factors, mode="sum")
         fused = fuse(self.genuine), fuse(self.impostor)
         for scores in fused:
             choose_op("sort rows", chosen.device)(scores)
         return sorted_eer(*fused)
 
     def _batched(
-        self,
-        work: Callable[..., np.ndarray],
-        arrays: Sequence[np.ndarray],
-        cost: int,
-        advance: Advance = ignore,
+        self, work: Callable[..., np.ndarray], *arrays: np.ndarray, cost: int, advance: Advance = ignore
     ) -> np.ndarray:
-        """Run `work` on slices of the arrays. It holds `cost` values per trial and combination."""
+        """Run `work` on slices of the arrays. It needs `cost` values per trial and combination."""
         device = self.genuine.device
         trials = self.genuine.shape[1] + self.impostor.shape[1]
         step = max(1, min(4096, tuning.FUSION_SCORES(device) // (trials * cost)))
@@ -115,22 +107,26 @@ class ScoreTable:
         return np.concatenate(list(map_batches(batch, range(len(arrays[0])), size, advance)))
 
     def fisher(self, combinations: np.ndarray) -> np.ndarray:  # [C, K] -> [C, K + 1]
+        """Compute each combination's weights by Fisher's linear discriminant."""
         chosen = torch.tensor(combinations, device=self.genuine.device)
         return torch.cat([self._fisher(part) for part in chosen.split(2**16)]).cpu().numpy()
 
     def logistic(self, combinations: np.ndarray) -> np.ndarray:
-        return self._batched(self._logistic, [combinations], 2 * (combinations.shape[1] + 1))
+        """Fit each combination's weights by logistic regression."""
+        return self._batched(self._logistic, combinations, cost=2 * (combinations.shape[1] + 1))
 
     def eer(self, combinations: np.ndarray, weights: np.ndarray, advance: Advance = ignore) -> np.ndarray:
-        return self._batched(self._eer, [combinations, weights], 1, advance)
+        return self._batched(self._eer, combinations, weights, cost=1, advance=advance)
 
     def best_single(self, rows: np.ndarray) -> int:
-        """Of these rows, the one with the lowest EER as it is."""
+        """Find which of these rows has the lowest EER on its own."""
         return int(rows[self.eer(rows[:, None], np.tile([1.0, 0.0], (len(rows), 1))).argmin()])
 
 
 @dataclass(frozen=True)
 class Ranking:
+    """The weights and the EER of every combination that a search tried."""
+
     combinations: np.ndarray  # [C, K] rows
     weights: np.ndarray  # [C, K + 1]
     eer: np.ndarray  # [C]
@@ -138,25 +134,25 @@ class Ranking:
 
     @property
     def order(self) -> np.ndarray:
-        """Among equals, the earlier combination wins."""
+        """The combinations' indices by EER. A tie goes to a logistic fit, then to the earlier one."""
         return np.lexsort((~self.fitted, self.eer))
 
 
 def search(columns: ScoreTable, combinations: np.ndarray, advance: Advance = ignore) -> Ranking:
-    """Fisher weights rank all combinations. The best are then fitted, until the leaders are all fits."""
+    """Rank all combinations with Fisher weights, then fit the best until the top rows are all fitted."""
     weights = columns.fisher(combinations)
     eer = columns.eer(combinations, weights, advance)
     ranking = Ranking(combinations, weights, eer, np.zeros(len(combinations), bool))
     while not ranking.fitted[(order := ranking.order)[:TOP_ROWS]].all():
         chosen = order[~ranking.fitted[order]][:FITTED]
         weights[chosen] = columns.logistic(combinations[chosen])
-        eer[chosen], ranking.fitted[chosen] = columns.eer(combinations[chosen], weights[chosen]), True
+        eer[chosen] = columns.eer(combinations[chosen], weights[chosen])
+        ranking.fitted[chosen] = True
     return ranking
 
 
 def person_folds(persons: np.ndarray, seed: int = 0) -> np.ndarray:
-    """[N] each sample's fold. A fold has at least two people, so a small set has fewer folds."""
+    """Assign each sample to a fold by its person. A fold has at least two people, so there may be fewer."""
     names, numbers = np.unique(persons, return_inverse=True)
-    return (np.random.RandomState(seed).permutation(len(names)) % max(1, min(FOLDS, len(names) // 2)))[
-        numbers
-    ]
+    count = max(1, min(FOLDS, len(names) // 2))
+    return np.random.RandomState(seed).permutation(len(names))[numbers] % count

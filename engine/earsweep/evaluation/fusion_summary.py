@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, astuple, fields
-from typing import Any
 
 import numpy as np
 
@@ -33,14 +32,22 @@ def summarise_fusion(
     whole: AllPairScores | None,
     folder: FusionFolder,
 ) -> Record:
-    """Measure the top and the folds' winners as exactly as can be, and write the tables."""
-    combinations, weights, genuine = ranking.combinations, ranking.weights, pool.trials.genuine
-    top, on_trials = ranking.order[:TOP_ROWS].tolist(), ranking.eer.copy()
+    """Write the fusion's tables and return its record.
+
+    The top rows and the folds' winners are measured on all pairs if `whole` is given, and otherwise on the
+    trial list.
+    """
+    combinations, weights = ranking.combinations, ranking.weights
+    genuine = pool.trials.genuine
+    top = ranking.order[:TOP_ROWS].tolist()
+    on_trials = ranking.eer.copy()
     exact = np.full(len(combinations), len(genuine) == pool.pairs)
     measured = {index: whole.metrics(combinations[index], weights[index]) for index in top} if whole else {}
     for index, (curve, _) in measured.items():
-        ranking.eer[index], exact[index] = curve.eer, True
-    order, best = ranking.order, min(top, key=lambda index: ranking.eer[index])
+        ranking.eer[index] = curve.eer
+        exact[index] = True
+    order = ranking.order
+    best = min(top, key=lambda index: ranking.eer[index])
 
     refitted = sorted({*order[:REFITTED].tolist(), *top})
     held_out = dict(zip(refitted, folds.refit(combinations[refitted]), strict=True))
@@ -49,35 +56,24 @@ def summarise_fusion(
         held_out |= {index: list(map(whole.measured, held_out[index])) for index in top}
 
     learnables = pool.learnables(combinations)
-    rows = [
-        Fusion(
-            pool.label(combinations[index]),
-            int(learnables[index]),
-            float(ranking.eer[index]),
-            _mean_eer(held_out.get(index, ())),
-            bool(exact[index]),
-            "logistic" if ranking.fitted[index] else "fisher",
-        )
-        for index in order.tolist()
-    ]
+    rows = []
+    for index in order.tolist():
+        label = pool.label(combinations[index])
+        eers = float(ranking.eer[index]), _mean_eer(held_out.get(index, ()))  # in sample, and held out
+        method = "logistic" if ranking.fitted[index] else "fisher"
+        rows.append(Fusion(label, int(learnables[index]), *eers, bool(exact[index]), method))
     write_csv(folder.path / "fusion.csv", [entry.name for entry in fields(Fusion)], map(astuple, rows))
 
     fused = columns.fused(combinations[best], weights[best])
     curve, metrics = measured.get(best) or all_metrics(fused[genuine], [fused[~genuine]])
     searched = {"combinations": combinations, "eer": on_trials, "learnables": learnables}
-    write_arrays(
-        folder.path / "search.npz", **searched, scores=fused, genuine=genuine, fmr=curve.fmr, fnmr=curve.fnmr
-    )
+    of_best = {"scores": fused, "genuine": genuine, "fmr": curve.fmr, "fnmr": curve.fnmr}
+    write_arrays(folder.path / "search.npz", **searched, **of_best)
     *factors, offset = columns.raw(combinations[best], weights[best]).tolist()
     parts = [pool.candidates[index] for index in combinations[best]]
     terms = [
-        {
-            "run": folder.relative(part.run.path),
-            "number": part.number,
-            "row": part.row.label,
-            "weight": factor,
-        }
-        for part, factor in zip(parts, factors, strict=True)
+        {"run": folder.relative(one.run.path), "number": one.number, "row": one.row.label, "weight": factor}
+        for one, factor in zip(parts, factors, strict=True)
     ]
     header = {"format": "earsweep fusion weights", "format_version": 1}
     write_json(folder.path / "weights.json", header | {"offset": offset, "rows": terms})
@@ -97,7 +93,8 @@ def summarise_fusion(
 
 
 def _nested(pool: CandidatePool, columns: ScoreTable, folds: Folds, winners: list[Choice]) -> Record:
-    record: dict[str, Any] = {
+    """Average the held-out metrics of the folds' winners, and give the EER a confidence interval."""
+    record: Record = {
         "eer_nested": _mean_eer(winners),
         "eer_nested_interval": None,
         "cllr_nested": None,
@@ -106,9 +103,8 @@ def _nested(pool: CandidatePool, columns: ScoreTable, folds: Folds, winners: lis
     if winners:
         people, genuine = pool.trials.people, pool.trials.genuine
         parts = [(folds.within == w.fold, columns.fused(w.combination, w.weights)) for w in winners]
-        record["cllr_nested"] = float(
-            np.mean([cllr(s[mask & genuine], s[mask & ~genuine]) for mask, s in parts])
-        )
+        costs = [cllr(scores[mask & genuine], scores[mask & ~genuine]) for mask, scores in parts]
+        record["cllr_nested"] = float(np.mean(costs))
         resamplers = [bootstrap(people[mask], genuine[mask]) for mask, _ in parts]
         if all(resamplers):
             deltas = [each(s[mask]).eer for each, (mask, s) in zip(resamplers, parts, strict=True) if each]

@@ -17,14 +17,14 @@ _TRIALS_AT_ONCE = 256
 
 @dataclass(frozen=True)
 class BootstrapDeltas:
-    """How far a figure moves in each resample of the people."""
+    """How far the EER and AUC of each resample differ from those of the whole set."""
 
     eer: np.ndarray  # [resamples]; NaN where a resample lacks a class
     auc: np.ndarray
 
 
 class Bootstrap:
-    """The same resamples serve every row, so that two rows can be compared pair by pair."""
+    """Resamples the people. Every row gets the same resamples, so that rows can be compared in pairs."""
 
     def __init__(
         self,
@@ -33,7 +33,8 @@ class Bootstrap:
         resamples: int = RESAMPLES,
     ) -> None:
         names, numbers = np.unique(people, return_inverse=True)
-        self.people, self._genuine = len(names), genuine
+        self.people = len(names)
+        self._genuine = genuine
         # Seeded by who is in the set, so that the folds of one set draw independently.
         random = np.random.RandomState(zlib.crc32(names.tobytes()))
         draws = random.multinomial(self.people, np.full(self.people, 1 / self.people), resamples)
@@ -44,7 +45,7 @@ class Bootstrap:
         self._a, self._b = torch.tensor(a), torch.tensor(np.where(a == b, self.people, b))
 
     def __call__(self, scores: np.ndarray) -> BootstrapDeltas:
-        """Each resample's ROC is taken at about 600 thresholds, dense in both tails."""
+        """Measure each resample's ROC at about 600 thresholds, which are dense in both tails."""
         shares = np.r_[np.linspace(0, 1, _GRID), np.geomspace(1e-5, 0.5, _GRID)]
         ranked = np.sort(scores[self._genuine]), np.sort(scores[~self._genuine])[::-1]
         marks = np.unique([values[(shares * (len(values) - 1)).astype(int)] for values in ranked])
@@ -64,26 +65,27 @@ class Bootstrap:
         return BootstrapDeltas(np.where(np.isnan(auc), np.nan, eer)[1:] - eer[0], auc[1:] - auc[0])
 
 
-def interval(value: float, deltas: np.ndarray, least: float = 0.0) -> tuple[float, float]:
-    """The percentile interval, placed on the figure that all pairs gave."""
-    low, high = np.clip(value + np.nanquantile(deltas, [(1 - LEVEL) / 2, (1 + LEVEL) / 2]), least, 1)
+def interval(value: float, deltas: np.ndarray, minimum: float = 0.0) -> tuple[float, float]:
+    """Compute the percentile interval around `value`, the metric that all pairs gave."""
+    low, high = np.clip(value + np.nanquantile(deltas, [(1 - LEVEL) / 2, (1 + LEVEL) / 2]), minimum, 1)
     return float(low), float(high)
 
 
 def paired_test(gap: float, deltas: np.ndarray) -> dict[str, float]:
-    """`gap` is one row's EER minus another's, and `moves` the same difference of their resamples."""
+    """Test whether two rows' EERs differ. `gap` is that difference, and `deltas` that of their deltas."""
     gaps = gap + deltas[~np.isnan(deltas)]
-    low, high = interval(gap, deltas, least=-1)
+    low, high = interval(gap, deltas, minimum=-1)
     tail = min((gaps <= 0).sum(), (gaps >= 0).sum())
     return {"gap": gap, "low": low, "high": high, "p": min(1.0, 2 * (int(tail) + 1) / (len(gaps) + 1))}
 
 
 def with_intervals(eer: float, auc: float, resampled: BootstrapDeltas | None) -> dict[str, float | None]:
+    """Give the interval ends of the EER and AUC by column name. Without resamples they are None."""
     ends = (*interval(eer, resampled.eer), *interval(auc, resampled.auc)) if resampled else (None,) * 4
     return dict(zip(("eer_low", "eer_high", "auc_low", "auc_high"), ends, strict=True))
 
 
 def bootstrap(people: np.ndarray, genuine: np.ndarray) -> Bootstrap | None:
-    """None where there are too few people to resample."""
+    """Make a `Bootstrap`, or return None if there are too few people to resample."""
     resampler = Bootstrap(people, genuine)
     return resampler if resampler.people >= MIN_PEOPLE else None

@@ -15,34 +15,36 @@ def fit_logistic(
     genuine: int,
     start: Tensor | None = None,  # [B, K + 1] float64
 ) -> Tensor:  # [B, K + 1] float64: the weights, then the offset
-    """Newton steps, halved wherever one raised the loss."""
+    """Fit B regressions by Newton's method, halving any step that raised the loss."""
     count, size, trials = scores.shape
     signs = torch.where(torch.arange(trials, device=scores.device) < genuine, 1.0, -1.0)
     shares = torch.where(signs > 0, 0.5 / genuine, 0.5 / (trials - genuine))
     signed = torch.cat([scores, scores.new_ones(count, 1, trials)], 1).mul_(signs)
     ridge = torch.tensor([RIDGE] * size + [0], dtype=torch.float64, device=scores.device)
-    steady = torch.diag(ridge + 1e-10)
+    damping = torch.diag(ridge + 1e-10)
 
     weights = ridge.new_zeros(count, size + 1) if start is None else start.clone()
-    best, least = torch.zeros_like(weights), ridge.new_full((count,), float(np.log(2)))  # zero weights' loss
+    best = torch.zeros_like(weights)
+    min_loss = ridge.new_full((count,), float(np.log(2)))  # the loss of zero weights
     for _ in range(MAX_STEPS):
         against = (-weights.float()[:, None] @ signed)[:, 0]  # [B, T]: minus each trial's margin
         loss = (softplus(against) * shares).sum(1) + (ridge * weights**2).sum(1) / 2
         wrong = against.sigmoid_()
         pull = wrong * shares
-        slope = ridge * weights - (signed * pull[:, None]).sum(2)
-        curvature = ((signed * (pull * (1 - wrong))[:, None]) @ signed.mT).double() + steady
-        step = torch.linalg.solve(curvature, slope)
-        better = loss <= least + 1e-6  # fp32 sums are that noisy
-        best, least = torch.where(better[:, None], weights, best), torch.where(better, loss, least)
-        if (better & ((slope * step).sum(1).abs() < _CONVERGED)).all():
+        gradient = ridge * weights - (signed * pull[:, None]).sum(2)
+        hessian = ((signed * (pull * (1 - wrong))[:, None]) @ signed.mT).double() + damping
+        step = torch.linalg.solve(hessian, gradient)
+        better = loss <= min_loss + 1e-6  # fp32 sums are that noisy
+        best = torch.where(better[:, None], weights, best)
+        min_loss = torch.where(better, loss, min_loss)
+        if (better & ((gradient * step).sum(1).abs() < _CONVERGED)).all():
             break
         weights = torch.where(better[:, None], weights - step, (weights + best) / 2)
     return best
 
 
 def calibrated(scores: np.ndarray, genuine: int) -> np.ndarray:
-    """One column of scores, the genuine first -> log likelihood ratios, fitted on those same scores."""
+    """Calibrate scores, the genuine first, into log likelihood ratios by a fit on those same scores."""
     standard = ((scores - scores.mean()) / (scores.std() or 1)).astype(np.float32)
     weight, offset = fit_logistic(torch.from_numpy(standard)[None, None], genuine)[0].tolist()
     return weight * standard + offset

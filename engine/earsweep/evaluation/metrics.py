@@ -1,4 +1,4 @@
-"""Counts -> the figures beyond EER and AUC. All are exact."""
+"""Exact metrics beyond the EER and AUC: ROCCH-EER, minCllr, d' and the FNMR at fixed FMRs."""
 
 from collections.abc import Iterable
 from itertools import chain
@@ -22,14 +22,13 @@ COARSE_HULL = 4096  # points of a first hull, which rules most others out on the
 
 
 def count_scores(genuine: np.ndarray, impostor_batches: Iterable[np.ndarray]) -> Counts:
-    """The counts of scores that are at hand, in their own precision."""
+    """Tally scores that are already in host memory, in their own precision."""
     ordered, impostors = np.sort(genuine), 0
     below, up_to = np.zeros((2, len(ordered)), np.int64)
     scores = torch.from_numpy(ordered)
     has_nan, sums = scores[-1].isnan(), torch.zeros(2, dtype=torch.float64)
-    parts = (
-        np.array_split(one, sorted_parts(len(one), len(ordered))) for one in impostor_batches if len(one)
-    )
+    batches = (batch for batch in impostor_batches if len(batch))
+    parts = (np.array_split(batch, sorted_parts(len(batch), len(ordered))) for batch in batches)
     for batch in chain.from_iterable(in_threads(np.sort, together) for together in parts):
         below += np.searchsorted(batch, ordered, "left")
         up_to += np.searchsorted(batch, ordered, "right")
@@ -40,14 +39,14 @@ def count_scores(genuine: np.ndarray, impostor_batches: Iterable[np.ndarray]) ->
 
 
 def _lower_hull(points: np.ndarray) -> np.ndarray:
-    """Of [K, 2] points that rise in both coordinates. Pooling adjacent violators finds the same corners."""
+    """Find the lower convex hull of [K, 2] points that rise in both coordinates, by isotonic regression."""
     points = points[np.r_[True, np.diff(points, axis=0).any(1)]]
     steps = np.diff(points, axis=0)
     return points[isotonic_regression(steps[:, 1] / steps.sum(1), weights=steps.sum(1)).blocks]
 
 
 def _hull(counts: Counts, coarse: np.ndarray) -> np.ndarray:
-    """[K, 2] the corners of the ROC's convex hull, as shares of impostor and genuine scores rejected.
+    """Find the [K, 2] corners of the ROC's convex hull, as shares of impostor and genuine scores rejected.
 
     `coarse` is [2, K]: the impostor and genuine scores below every few genuine scores.
     """
@@ -65,10 +64,11 @@ def _hull(counts: Counts, coarse: np.ndarray) -> np.ndarray:
     return corners / end
 
 
-def measure(counts: Counts, *along: Tensor) -> tuple[Roc, Metrics, list[np.ndarray]]:
-    """The ROC and the figures beyond EER and AUC, for two waits at most. `along` comes to the host with them.
+def measure(counts: Counts, *extras: Tensor) -> tuple[Roc, Metrics, list[np.ndarray]]:
+    """Compute the ROC and the other metrics, with two host waits at most.
 
-    Raises `FloatingPointError` if any score was NaN.
+    `extras` are copied to the host in the same wait, and returned last. Raises `FloatingPointError` if any
+    score was NaN.
     """
     total, impostors, below = len(counts.genuine), counts.impostors, counts.below
     step = -(-total // COARSE_HULL)
@@ -79,12 +79,14 @@ def measure(counts: Counts, *along: Tensor) -> tuple[Roc, Metrics, list[np.ndarr
         torch.stack([below[::step], torch.arange(0, total, step, device=below.device)]),
         torch.stack([moments(counts.genuine, counts.genuine) / total, counts.moments / impostors], 1),
         torch.searchsorted(below, to_device(rejected, below.device)),
-        *along,
+        *extras,
     )
-    curve, corners = roc_of(counts, has_nan, reduced), _hull(counts, coarse)
+    curve = roc_of(counts, has_nan, reduced)
+    corners = _hull(counts, coarse)
 
     fmr, fnmr = 1 - corners[:, 0], corners[:, 1]
-    steps, spread = np.diff(corners, axis=0), (squares - means**2).mean()
+    steps = np.diff(corners, axis=0)
+    spread = (squares - means**2).mean()
     metrics: Metrics = {
         "eer_rocch": float(eer_of_curve(fmr, fnmr)),
         "min_cllr": abs(float(xlogy(steps, steps / steps.sum(1, keepdims=True)).sum() / 2 / np.log(2))),
@@ -96,11 +98,12 @@ def measure(counts: Counts, *along: Tensor) -> tuple[Roc, Metrics, list[np.ndarr
 
 
 def all_metrics(genuine: np.ndarray, impostor_batches: Iterable[np.ndarray]) -> tuple[Roc, Metrics]:
+    """Compute the ROC and every metric, with the EER and AUC, from scores in host memory."""
     curve, metrics, _ = measure(count_scores(genuine, impostor_batches))
     return curve, {"eer": curve.eer, "auc": curve.auc, **metrics}
 
 
 def cllr(genuine: np.ndarray, impostor: np.ndarray) -> float:
-    """Of scores that are natural-log likelihood ratios."""
+    """Compute the Cllr of scores that are natural-log likelihood ratios."""
     costs = np.logaddexp(0, -genuine).mean(dtype=float) + np.logaddexp(0, impostor).mean(dtype=float)
     return float(costs / 2 / np.log(2))

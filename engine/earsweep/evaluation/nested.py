@@ -11,7 +11,7 @@ from earsweep.evaluation.fusion import Ranking, ScoreTable, search
 
 @dataclass(frozen=True)
 class SearchSpace:
-    """What the search may choose."""
+    """The combinations of rows that a search may choose from."""
 
     combinations: np.ndarray  # [C, K] rows
     joining: Sequence[np.ndarray] = ()  # the best row of each of these groups joins every combination
@@ -28,7 +28,7 @@ class SearchSpace:
 
 @dataclass(frozen=True)
 class Choice:
-    """What the other folds chose, and how it did on this one."""
+    """The fusion that the other folds chose, and its EER on this fold."""
 
     fold: int
     combination: np.ndarray
@@ -37,38 +37,40 @@ class Choice:
 
 
 class Folds:
-    """Pairs that cross folds are neither fitted nor measured. A fold that lacks a class is left out."""
+    """Cross-validates fusions over folds of people.
+
+    Pairs that cross folds are neither fitted nor measured. A fold that lacks a class is left out.
+    """
 
     def __init__(self, columns: ScoreTable, folds: np.ndarray, genuine: np.ndarray) -> None:
         """`folds` is [T, 2]: the folds of each trial's two samples."""
-        self._columns, self._genuine = columns, genuine
+        self._columns = columns
+        self._genuine = genuine
         self.within = np.where(folds[:, 0] == folds[:, 1], folds[:, 0], -1)  # [T]
         self._training = {int(fold): (self.within >= 0) & (self.within != fold) for fold in np.unique(folds)}
-        self.usable = [
-            fold
-            for fold, training in self._training.items()
-            if all(0 < genuine[mask].sum() < mask.sum() for mask in (training, self.within == fold))
-        ]
+        self.usable = []
+        for fold, training in self._training.items():
+            if all(0 < genuine[mask].sum() < mask.sum() for mask in (training, self.within == fold)):
+                self.usable.append(fold)
 
     def _split(self, fold: int) -> list[ScoreTable]:
         masks = self._training[fold], self.within == fold
         return [self._columns.only(mask[self._genuine], mask[~self._genuine]) for mask in masks]
 
     def choose(self, space: SearchSpace, advance: Advance = ignore) -> list[Choice]:
+        """For each fold, search on the other folds and measure the winner on this one."""
         choices = []
         for fold in self.usable:
             training, held_out = self._split(fold)
             ranking = space.search(training, advance)
-            combination, weights = (
-                array[ranking.order[:1]] for array in (ranking.combinations, ranking.weights)
-            )
-            choices.append(
-                Choice(fold, combination[0], weights[0], float(held_out.eer(combination, weights)[0]))
-            )
+            best = ranking.order[:1]
+            combination, weights = ranking.combinations[best], ranking.weights[best]
+            eer = float(held_out.eer(combination, weights)[0])
+            choices.append(Choice(fold, combination[0], weights[0], eer))
         return choices
 
     def refit(self, combinations: np.ndarray) -> list[list[Choice]]:
-        """For each of the given combinations, the weights of each fold."""
+        """For each combination and fold, fit weights on the other folds and measure them on this one."""
         by_fold = []
         for fold in self.usable:
             training, held_out = self._split(fold)

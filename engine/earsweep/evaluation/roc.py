@@ -1,7 +1,7 @@
-"""Counts -> the exact EER and AUC, and a ROC small enough to keep.
+"""Compute the exact EER and AUC from counts, with a ROC that is small enough to store.
 
-Each distinct genuine score gives the ROC two corners: one with the threshold at the score, and one with
-the threshold just above it. From one score's second corner to the next one's first, only the FMR moves.
+Each distinct genuine score gives the ROC two corners: one with the threshold at the score, and one with the
+threshold just above it. From one score's second corner to the next one's first, only the FMR moves.
 """
 
 from dataclasses import dataclass
@@ -11,15 +11,17 @@ import torch
 from torch import Tensor
 
 from earsweep.core.device import to_device, to_host
-from earsweep.evaluation.eer import eer_of_curve
+from earsweep.evaluation.eer import SIDES, eer_of_curve
 from earsweep.scoring.reducers import Counts
 
 MAX_POINTS = 2000
-_PER_GRID = (MAX_POINTS // 2 - 2) // 3  # scores kept by each of three grids, beside the crossing and the ends
+_PER_GRID = (MAX_POINTS // 2 - 2) // 3  # scores kept by each of three grids, beside the EER point and ends
 
 
 @dataclass(frozen=True)
 class Roc:
+    """The exact EER and AUC, with at most `MAX_POINTS` points of the curve."""
+
     eer: float
     auc: float
     fmr: np.ndarray  # [points] true corners of the curve, from FMR 1 to FMR 0
@@ -28,13 +30,17 @@ class Roc:
 
 
 def reduce_counts(counts: Counts) -> Tensor:
-    """On the device: [6, K] float64 facts about K chosen genuine scores, the crossing first."""
+    """Choose K genuine scores on the device, the EER point first, and gather their counts.
+
+    The [6, K] float64 result holds the scores, the genuine scores below and up to each, the impostor scores
+    below and up to each, and the numerator of the AUC.
+    """
     genuine, total, impostors = counts.genuine, len(counts.genuine), counts.impostors
     device = genuine.device
 
     # The first genuine score at whose second corner the FNMR has reached the FMR.
     fnmr = torch.arange(1, total + 1, dtype=torch.float64, device=device).div_(total)
-    crossing = (fnmr < counts.up_to.double().neg_().add_(impostors).div_(impostors)).sum()
+    eer_point = (fnmr < counts.up_to.double().neg_().add_(impostors).div_(impostors)).sum()
 
     if total <= 3 * _PER_GRID:
         spread = torch.arange(total, device=device)
@@ -44,27 +50,22 @@ def reduce_counts(counts: Counts) -> Tensor:
         by_fmr = torch.searchsorted(counts.below, to_device(rejected.astype(np.int64), device))
         spread = torch.cat([to_device(ranks.astype(np.int64), device), by_fmr.clamp(max=total - 1)])
 
-    chosen = torch.cat([crossing[None], spread]).clamp_(max=total - 1)  # with a NaN, there may be no crossing
+    chosen = torch.cat([eer_point[None], spread]).clamp_(max=total - 1)  # a NaN may leave no EER point
     scores = genuine.index_select(0, chosen)
     wins = (counts.below + counts.up_to).sum(dtype=torch.float64) / 2  # a tie counts half
-    facts = (
-        scores,
-        torch.searchsorted(genuine, scores, side="left"),
-        torch.searchsorted(genuine, scores, side="right"),
-        counts.below.index_select(0, chosen),
-        counts.up_to.index_select(0, chosen),
-        wins.expand(len(chosen)),
-    )
+    genuine_counts = [torch.searchsorted(genuine, scores, side=side) for side in SIDES]
+    impostor_counts = [each.index_select(0, chosen) for each in (counts.below, counts.up_to)]
+    facts = scores, *genuine_counts, *impostor_counts, wins.expand(len(chosen))
     return torch.stack([fact.double() for fact in facts])
 
 
 def roc(counts: Counts) -> Roc:
-    """Raises `FloatingPointError` if any score was NaN."""
+    """Compute the ROC. Raises `FloatingPointError` if any score was NaN."""
     return roc_of(counts, *to_host(counts.has_nan, reduce_counts(counts)))
 
 
 def roc_of(counts: Counts, has_nan: np.ndarray, reduced: np.ndarray) -> Roc:
-    """As `roc`, once the result of `reduce_counts` is on the host."""
+    """Finish `roc` from the result of `reduce_counts`, once that is on the host."""
     if has_nan:
         raise FloatingPointError("a score is NaN")
     scores, *tallies, wins = reduced

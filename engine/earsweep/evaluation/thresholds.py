@@ -1,4 +1,4 @@
-"""Figures and decision thresholds from the templates of a few thousand held-out images."""
+"""Metrics and decision thresholds from the templates of a few thousand held-out images."""
 
 from typing import Any
 
@@ -7,27 +7,24 @@ import numpy as np
 from earsweep.evaluation.metrics import count_scores
 from earsweep.evaluation.roc import roc
 
-HeldOut = list[tuple[np.ndarray, np.ndarray]]  # the genuine and the impostor scores of each fold
+Scores = tuple[np.ndarray, np.ndarray]  # genuine and impostor
+HeldOut = list[Scores]  # of each fold
 
 FMR_POWERS = (2, 3, 4)
 
 
-def pair_scores(
-    templates: np.ndarray, subjects: np.ndarray, unit: bool = True
-) -> tuple[np.ndarray, np.ndarray]:
-    """Of all pairs: the cosines, or without `unit` the plain inner products."""
+def pair_scores(templates: np.ndarray, subjects: np.ndarray, unit: bool = True) -> Scores:
+    """Return the genuine and impostor cosines of all pairs, or their inner products if not `unit`."""
     if unit:
         templates = templates / np.linalg.norm(templates, axis=1, keepdims=True).clip(1e-30)
-    scores, upper, same = (
-        templates @ templates.T,
-        ~np.tri(len(subjects), dtype=bool),
-        subjects[:, None] == subjects,
-    )
+    scores = templates @ templates.T
+    upper = ~np.tri(len(subjects), dtype=bool)
+    same = subjects[:, None] == subjects
     return scores[upper & same], scores[upper & ~same]
 
 
 def held_out_metrics(folds: HeldOut) -> dict[str, Any]:
-    """EER and AUC are means over the folds."""
+    """Average the EER and AUC over the folds, and count their pairs."""
     curves = [roc(count_scores(genuine, [impostor])) for genuine, impostor in folds]
     return {
         "eer": float(np.mean([curve.eer for curve in curves])),
@@ -38,11 +35,7 @@ def held_out_metrics(folds: HeldOut) -> dict[str, Any]:
 
 
 def thresholds(folds: HeldOut) -> dict[str, float | None]:
-    """By FMR, the lowest score that keeps to it. None with fewer than 10 / FMR impostor pairs."""
+    """Find the lowest threshold that keeps to each FMR. It is None with under 10 / FMR impostor pairs."""
     impostor = np.sort(np.concatenate([np.empty(0, np.float32), *(scores for _, scores in folds)]))[::-1]
-    return {
-        f"1e-{power}": float(np.nextafter(impostor[allowed], np.inf))
-        if (allowed := len(impostor) // 10**power) >= 10
-        else None
-        for power in FMR_POWERS
-    }
+    allowed = {f"1e-{power}": len(impostor) // 10**power for power in FMR_POWERS}  # false matches
+    return {fmr: float(np.nextafter(impostor[n], np.inf)) if n >= 10 else None for fmr, n in allowed.items()}

@@ -1,7 +1,6 @@
-"""What is worked out for a run's best rows only, from their scores on the trial list."""
+"""Confidence intervals, Cllr and breakdowns for a run's top rows, from their scores on the trial list."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from earsweep.evaluation.intervals import BootstrapDeltas, bootstrap, paired_tes
 from earsweep.evaluation.logistic import calibrated
 from earsweep.evaluation.metrics import cllr, count_scores
 from earsweep.evaluation.roc import roc
+from earsweep.store.folder import Record
 from earsweep.store.rows import Row
 from earsweep.store.run import TrialTable
 
@@ -19,9 +19,13 @@ ACROSS = "(across values)"
 
 def top_row_metrics(
     rows: Sequence[Row], scores: Sequence[np.ndarray], trials: TrialTable
-) -> tuple[list[dict[str, Any]], dict[str, Any] | None]:
-    """Each row's intervals and calibrated Cllr, and the paired test of the first against the runner-up."""
-    resampler, genuine = bootstrap(trials.people, trials.genuine), int(trials.genuine.sum())
+) -> tuple[list[Record], Record | None]:
+    """Compute each row's intervals and calibrated Cllr, and test the first row against the runner-up.
+
+    The runner-up is the next row whose scores differ from the first's.
+    """
+    resampler = bootstrap(trials.people, trials.genuine)
+    genuine = int(trials.genuine.sum())
     deltas: list[BootstrapDeltas | None] = [resampler(each) if resampler else None for each in scores]
     metrics = [
         with_intervals(row.eer, row.auc, resampled)
@@ -29,30 +33,25 @@ def top_row_metrics(
         for row, each, resampled in zip(rows, scores, deltas, strict=True)
     ]
     for row, each, resampled in zip(rows, scores, deltas, strict=True):
-        if (
-            deltas[0] and resampled and not np.allclose(each, scores[0], rtol=0, atol=1e-6)
-        ):  # a twin is no rival
+        if deltas[0] and resampled and not np.allclose(each, scores[0], rtol=0, atol=1e-6):
             test = paired_test(row.eer - rows[0].eer, resampled.eer - deltas[0].eer)
             return metrics, {"best": rows[0].label, "runner_up": row.label, **test}
     return metrics, None
 
 
-def breakdown(scores: np.ndarray, trials: TrialTable, column: str) -> list[dict[str, Any]]:
-    """The figures of the pairs whose two images share each value, and of those whose images differ."""
+def breakdown(scores: np.ndarray, trials: TrialTable, column: str) -> list[Record]:
+    """Measure the pairs whose two images share each value of `column`, and those whose images differ."""
     if column not in trials.columns:
         raise EarsweepError(f"--by {column}: the run has no such column; it has {', '.join(trials.columns)}.")
     values, numbers = np.unique(trials.columns[column], return_inverse=True)
     a, b = numbers[trials.pairs].T
-    group, lines = np.where(a == b, a, len(values)), []
+    group = np.where(a == b, a, len(values))
     order = np.argsort(group, kind="stable")
     parts = np.split(order, np.searchsorted(group[order], np.arange(1, len(values) + 1)))
+    lines = []
     for name, chosen in zip([*values.tolist(), ACROSS], parts, strict=True):
         genuine, found = trials.genuine[chosen], scores[chosen]
-        line: dict[str, Any] = {
-            "value": name,
-            "genuine": int(genuine.sum()),
-            "impostor": int((~genuine).sum()),
-        }
+        line: Record = {"value": name, "genuine": int(genuine.sum()), "impostor": int((~genuine).sum())}
         if line["genuine"] and line["impostor"]:
             curve = roc(count_scores(found[genuine], [found[~genuine]]))
             resampler = bootstrap(trials.people[chosen], genuine) if len(values) <= MAX_GROUPS else None

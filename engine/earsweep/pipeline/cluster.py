@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 from unittest.mock import patch
@@ -63,13 +64,16 @@ def _forget(name: str) -> None:
 
 
 class Workers:
+    """The workers of a Dask cluster, which run a job's parts."""
+
     def __init__(self, client: Any, count: int, local: bool, device: str) -> None:
-        self._client, self.count = client, count
+        self._client = client
+        self.count = count
         self._threads = max(1, torch.get_num_threads() // count) if local else None
         self._per_device = -(-count // (count_gpus(device) or 1))
 
     def memory_per_worker(self, budget: int, pixels: int) -> int | None:
-        """A worker's part of this machine's default budget. Elsewhere, each worker finds its own.
+        """Divide this machine's default budget among local workers. Remote workers get None.
 
         The budget leaves room for this process's `pixels`, and each worker decodes as many bytes again.
         """
@@ -83,17 +87,15 @@ class Workers:
         work: Callable[[Any, Part], Result],
         parts: Sequence[Part],
     ) -> Iterator[tuple[Part, Result]]:
-        """Each part with its result, as they finish. A worker calls `setup(settings, device)` once."""
+        """Yield each part with its result as it finishes. A worker calls `setup(settings, device)` once."""
         from distributed import KilledWorker, as_completed
 
         alone = replace(settings, workers=None, scheduler=None)
         job = _Job(uuid.uuid4().hex, alone, setup, Path.cwd(), self._threads)
-        futures = {
-            self._client.submit(
-                _run_part, job, work, part, key=f"earsweep-{job.name}-{number}", priority=-number
-            ): part
-            for number, part in enumerate(parts)
-        }
+        submit = partial(self._client.submit, _run_part, job, work)
+        futures = {}
+        for number, part in enumerate(parts):
+            futures[submit(part, key=f"earsweep-{job.name}-{number}", priority=-number)] = part
         try:
             for future in as_completed(list(futures), loop=self._client.loop):
                 yield futures.pop(future), future.result()
@@ -101,8 +103,7 @@ class Workers:
         except KilledWorker as error:
             raise EarsweepError(
                 "Several workers died on the same part, most likely for lack of memory. "
-                "Finished work is kept: "
-                "run again with a smaller --memory."
+                "Finished work is kept: run again with a smaller --memory."
             ) from error
         finally:
             self._client.cancel(list(futures))
@@ -111,7 +112,7 @@ class Workers:
 
 @contextmanager
 def cluster(settings: ClusterSettings, needed: bool = True) -> Iterator[Workers | None]:
-    """None if the job is to run in this process."""
+    """Start or connect to the cluster that the settings name. Yields None for a job in this process."""
     if not needed or not (settings.scheduler or (settings.workers or 1) > 1):
         yield None
         return
@@ -130,7 +131,7 @@ def cluster(settings: ClusterSettings, needed: bool = True) -> Iterator[Workers 
                 threads_per_worker=1,
                 host=LOOPBACK,
                 dashboard_address=None,
-                # The scheduler serves HTTP even without a dashboard, and by default to everyone.
+                # The scheduler serves HTTP even without a dashboard, and by default on all interfaces.
                 scheduler_kwargs={"dashboard_address": f"{LOOPBACK}:0"},
                 worker_dashboard_address=f"{LOOPBACK}:0",
                 memory_limit=0,  # the plan keeps the budget; Dask's own watch would pause a full worker

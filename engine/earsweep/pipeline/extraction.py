@@ -29,17 +29,17 @@ Written = dict[Layer, np.ndarray]  # for each layer, [N] bool: the rows that are
 
 
 def stored_bytes(inputs: ImageInput) -> int:
-    """Per image."""
+    """Count the bytes that one image's layers take in the store."""
     return sum(layer.values for layer in inputs.layers) * np.dtype(STORED[inputs.precision]).itemsize
 
 
 def working_bytes(inputs: ImageInput) -> int:
-    """Per image of a batch: the network's own tensors, a copy of the layers, and Zarr's copy of that."""
+    """Count the bytes per image of a batch: the network's tensors, a copy of the layers, and Zarr's copy."""
     return activation_bytes(inputs.largest) + 2 * stored_bytes(inputs)
 
 
 def count_missing(written: Written, rows: slice | range = slice(None)) -> int:
-    """How many of these images lack at least one layer."""
+    """Count the images among `rows` that lack at least one layer."""
     return int((~np.all([own[rows] for own in written.values()], axis=0)).sum())
 
 
@@ -80,9 +80,7 @@ def write_scratch(source: LayerSource, layers: Sequence[Layer], dtype: str, coun
     """Write the first `count` samples to a store that is thrown away, to be timed."""
     with tempfile.TemporaryDirectory() as folder:
         store = FeatureStore(Path(folder))
-        empty = {
-            layer: store.prepare_layer(layer.name, (count, *layer.shape), dtype, batch) for layer in layers
-        }
+        empty = {one: store.prepare_layer(one.name, (count, *one.shape), dtype, batch) for one in layers}
         write_layers(source, store, empty, batch)
 
 
@@ -97,7 +95,8 @@ def _set_up_worker(
 
 
 def _write_part(worker: tuple[Callable[[Written], None], int], part: tuple[range, Written]) -> None:
-    (write, count), (rows, written) = worker, part
+    write, count = worker
+    rows, written = part
     others = (rows.start, count - rows.stop)  # these count as written, so they are left alone
     write({layer: np.pad(own, others, constant_values=True) for layer, own in written.items()})
 
@@ -105,11 +104,10 @@ def _write_part(worker: tuple[Callable[[Written], None], int], part: tuple[range
 def write_on_cluster(
     workers: Workers, settings: ExtractSettings, loaded: LoadedInput, written: Written, advance: Advance
 ) -> None:
-    """Each worker writes its own rows. A part is whole chunks, so that no chunk has two writers."""
+    """Have workers write the missing rows. A part is whole chunks, so that no chunk has two writers."""
     spans = split_rows(range(len(loaded.samples)), max(vars(tuning.SWEEP_BATCH).values()))
     missing = [rows for rows in spans if count_missing(written, rows)]
     parts = [(rows, {layer: own[rows] for layer, own in written.items()}) for rows in missing]
-    for (_, own), _ in workers.map(
-        settings, partial(_set_up_worker, *loaded.for_workers), _write_part, parts
-    ):
+    set_up = partial(_set_up_worker, *loaded.for_workers)
+    for (_, own), _ in workers.map(settings, set_up, _write_part, parts):
         advance(count_missing(own))

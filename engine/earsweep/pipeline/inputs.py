@@ -36,6 +36,8 @@ _NETWORK_FLAGS = ("model", "size", "precision", "mean", "std", "random_weights")
 
 @dataclass(frozen=True)
 class LoadedInput:
+    """The samples that could be decoded, and the source that gives their activations."""
+
     samples: Samples  # the usable ones
     source: LayerSource
     decoder: str
@@ -56,19 +58,22 @@ class Input:
     largest: int  # values per image in the largest tensor of a pass
     identity: InputIdentity
     pixel_bytes = 0
-    _settings: SweepSettings | ExtractSettings
-    _device: torch.device
     _loaded: LoadedInput
 
+    def __init__(self, settings: SweepSettings | ExtractSettings, device: torch.device) -> None:
+        self._settings = settings
+        self._device = device
+
     def budget(self) -> int:
+        """Choose the memory budget in bytes: `--memory`, or a default for the device."""
         return self._settings.memory or default_budget(self._device)
 
     def cache_points(self) -> dict[Layer, int]:
-        """The outputs that a pass can start from, with their bytes per image."""
+        """List the block outputs that a pass can start from, with their bytes per image."""
         return {}
 
     def parents(self) -> dict[int, int]:
-        """For each tensor that can be derived from another without a pass, that other one."""
+        """Map each tensor that can be derived without a pass to the tensor that it is derived from."""
         return {}
 
     def load(self, progress: Progress, mirrored: list[str] | None = None) -> LoadedInput:
@@ -76,19 +81,20 @@ class Input:
         return self._loaded
 
     def load_in_worker(self, expected: str, mirrored: list[str]) -> LoadedInput:
+        """Load the images in a worker, and check that their fingerprint is the `expected` one."""
         loaded = self.load(Progress(), mirrored)
         if loaded.samples.fingerprint != expected:
-            raise EarsweepError(
-                f"{self._settings.data}: a worker sees other images there. All need the same files."
-            )
+            data = self._settings.data
+            raise EarsweepError(f"{data}: a worker sees other images there. All need the same files.")
         return loaded
 
     def time_sample(self, count: int) -> tuple[LoadedInput, dict[str, float]]:
-        """For `--dry-run`: about `count` images, and the seconds that loading all would take."""
+        """Load about `count` images for `--dry-run`, and estimate the seconds that all would take."""
         return self._loaded, {}
 
 
 def chosen_network(settings: NetworkSettings) -> Network:
+    """Load the network that `--model` names, with any `--mean` and `--std` applied."""
     if settings.model is None:
         raise EarsweepError("--model is missing. Give a timm name such as resnet18.a1_in1k, or hf:REPO.")
     network = load_network(settings.model, settings.size, settings.random_weights)
@@ -96,6 +102,7 @@ def chosen_network(settings: NetworkSettings) -> Network:
 
 
 def chosen_model(settings: SweepSettings | ExtractSettings) -> Model:
+    """Make the model that `--model` names: a traced network, or LBP, HOG or SIFT."""
     if str(settings.model).lower() not in HANDCRAFTED:
         return TracedNetwork(chosen_network(settings))
     if settings.precision not in (None, "fp32") or settings.mean or settings.std:
@@ -106,17 +113,17 @@ def chosen_model(settings: SweepSettings | ExtractSettings) -> Model:
 
 
 class ImageInput(Input):
-    """Knows its samples and layers at once, so that mistakes show before any image is decoded."""
+    """Images with a model. The settings are checked at once, before any image is decoded."""
 
     def __init__(self, settings: SweepSettings | ExtractSettings, device: torch.device) -> None:
-        self._settings, self._device = settings, device
+        super().__init__(settings, device)
         self.samples = read_data(settings)
         self._model = model = chosen_model(settings)
         trained = model.network.preprocessing if isinstance(model, TracedNetwork) else None
-        self.preprocessor = Preprocessor(
-            settings, self.samples, device, settings.out and settings.out / MASK_FOLDER, trained
-        )
-        self.known, self.largest = model.layers, model.largest
+        mask_folder = settings.out and settings.out / MASK_FOLDER
+        self.preprocessor = Preprocessor(settings, self.samples, device, mask_folder, trained)
+        self.known = model.layers
+        self.largest = model.largest
         self.layers = select_layers(self.known, settings.layers, model.name)
         self.pixel_bytes = pixel_bytes(len(self.samples), model.size)
         self.precision = settings.precision or "fp32"
@@ -129,9 +136,7 @@ class ImageInput(Input):
         if settings.precision == "tf32" and not tuning.HAS_TF32(device):
             log.warning("TF32 needs a GPU, so the network runs in fp32 here.")
         if self.identity.random_weights:
-            log.warning(
-                "%s runs on random weights: the figures say nothing about the trained model.", model.name
-            )
+            log.warning("%s runs on random weights: metrics say nothing about the trained model.", model.name)
 
     def cache_points(self) -> dict[Layer, int]:
         model = self._model
@@ -141,7 +146,7 @@ class ImageInput(Input):
         return self._model.parents if isinstance(self._model, TracedNetwork) else {}
 
     def budget(self) -> int:
-        """Ask before `load`, since the pixels are set aside here."""
+        """Choose a budget that leaves room for the pixels. Call it before `load` allocates them."""
         on_device = pixel_device(len(self.samples), self._model.size, self._device) == self._device
         return self._settings.memory or default_budget(self._device, self.pixel_bytes * on_device)
 
@@ -158,41 +163,40 @@ class ImageInput(Input):
 
 
 class StoreInput(Input):
-    """A store brings its own model and settings."""
+    """A feature store, which fixes the model and the preprocessing."""
 
     def __init__(self, settings: SweepSettings, device: torch.device) -> None:
-        self._settings, self._device = settings, device
+        super().__init__(settings, device)
         store = FeatureStore(settings.data)
         record = store.finished_record()
-        made, identity = record["identity"], InputIdentity.from_json(record["identity"])
+        made = record["identity"]
+        identity = InputIdentity.from_json(made)
         for name in (*_NETWORK_FLAGS, "align", "orient", "subject_pattern", *MAP_FLAGS):
             given = getattr(settings, name)
             given = type(given).__name__ if isinstance(given, torch.nn.Module) else given
             if given and (list(given) if isinstance(given, tuple) else given) != made.get(name):
                 flag = option(name)
-                raise EarsweepError(
-                    f"{settings.data}: was extracted with {flag} {made.get(name)}, not {given}. "
-                    f"Leave {flag} out."
-                )
+                problem = f"was extracted with {flag} {made.get(name)}, not {given}"
+                raise EarsweepError(f"{settings.data}: {problem}. Leave {flag} out.")
 
         known = [Layer(**entry | {"shape": tuple(entry["shape"])}) for entry in record["layers"]]
         stored = {layer.name: layer for layer in known if layer.name in (identity.layers or ())}
         by_tensor = {layer.tensor: layer for layer in stored.values()}
-        arrays = {
-            layer.name: by_tensor[layer.tensor] for layer in known if layer.tensor in by_tensor
-        } | stored
+        aliases = {layer.name: by_tensor[layer.tensor] for layer in known if layer.tensor in by_tensor}
+        arrays = aliases | stored
         known = [replace(layer, listed=layer.name in stored) for layer in known if layer.name in arrays]
         self.layers = select_layers(known, settings.layers, str(settings.data))
         self.largest = max(layer.values for layer in self.layers)
 
         skipped = tuple(Skipped(*entry) for entry in record["skipped"])
-        everyone = Samples(settings.data, "store", store.columns(), skipped=skipped)
-        rows = everyone.matching(settings.where, settings.min_sessions)
-        self.samples = replace(everyone, filtered=frozenset(record["filtered"])).only(rows)
-        source, kept = StoreSource(store, arrays, np.array(rows), device), set(self.samples.paths)
+        unfiltered = Samples(settings.data, "store", store.columns(), skipped=skipped)
+        rows = unfiltered.matching(settings.where, settings.min_sessions)
+        self.samples = replace(unfiltered, filtered=frozenset(record["filtered"])).only(rows)
+        source = StoreSource(store, arrays, np.array(rows), device)
+        kept = set(self.samples.paths)
         mirrored = [path for path in record["mirrored"] if path in kept]
         fallbacks = [(path, reason) for path, reason in record["fallbacks"] if path in kept]
         self._loaded = LoadedInput(self.samples, source, record["decoder"], mirrored, fallbacks)
-        if len(rows) < len(everyone):
+        if len(rows) < len(unfiltered):
             identity = replace(identity, images_fingerprint=fingerprint([identity.images_fingerprint, rows]))
         self.identity = replace(identity, layers=[layer.name for layer in self.layers])

@@ -1,4 +1,4 @@
-"""Write one model-labelled mask per image: for `segment`, and for any command that needs masks and has none."""
+"""Write one model-labelled mask per image, for `segment` and for commands that lack the masks they need."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -45,6 +45,8 @@ RowMask = tuple[int, np.ndarray, str]  # the row, its mask, and why it is a fall
 def _masks(
     segmenter: Segmenter, reader: Reader, samples: Samples, unusable: dict[int, str]
 ) -> Iterator[RowMask]:
+    """Segment the samples and yield their checked masks. Files that fail are added to `unusable`."""
+
     def checked(found: tuple[int, np.ndarray]) -> RowMask:
         row, scores = found
         return row, *checked_mask(scores, upright_size(samples.files[row]))
@@ -65,7 +67,7 @@ def _segment_part(tools: tuple[Segmenter, Reader], part: tuple[range, Samples]) 
 
 
 class MaskWriter:
-    """Fills a folder with masks, and resumes there. After `write`, its public attributes say what happened."""
+    """Fills a folder with masks, and can resume. After `write`, its public attributes say what happened."""
 
     def __init__(self, samples: Samples, out: Path, reader: Reader) -> None:
         self._samples = self.usable = samples
@@ -80,7 +82,9 @@ class MaskWriter:
         self.hull_iou: float | None = None  # of a distilled network against its teacher
 
     def write(self, settings: SegmenterSettings, overwrite: bool) -> None:
-        samples, folder = self._samples, self._folder
+        """Write the missing masks. With `--distil`, the segmenter labels a few and a student the rest."""
+        samples = self._samples
+        folder = self._folder
         teacher = load_segmenter(settings.segmenter, settings.input_size, self._reader.device)
         credit = Path(settings.segmenter).name  # masks get shared, so they name no folder
         identity = {
@@ -94,14 +98,9 @@ class MaskWriter:
             self._done = {row for row, name in enumerate(self._names) if folder.has(name)}
             self.reused = len(self._done)
             taught = evenly_spaced(len(samples), min(settings.distil or len(samples), len(samples)))
-            if (
-                isinstance(teacher, Sam)
-                and not is_gpu(self._reader.device)
-                and len(taught) - self.reused > 1000
-            ):
-                log.info(
-                    "SAM is slow on a CPU. With --distil 400, a fast network learns from it and takes over."
-                )
+            is_slow = isinstance(teacher, Sam) and not is_gpu(self._reader.device)
+            if is_slow and len(taught) - self.reused > 1000:
+                log.info("SAM is slow on a CPU. With --distil 400, it trains a fast network to take over.")
             with self.watch.stage("teacher"):
                 self._label(teacher, taught, credit, settings)
             if len(taught) < len(samples):
@@ -111,18 +110,14 @@ class MaskWriter:
                     self._label(student, range(len(samples)), f"a network distilled from {credit}")
             self.usable = require_usable(samples, self._unusable, self._reader.strict)
             self._write_summary()
-            folder.update(
-                segmenter=settings.segmenter,
-                held_out_hull_iou=self.hull_iou,
-                versions=versions(),
-                complete=True,
-            )
+            outcome = {"segmenter": settings.segmenter, "held_out_hull_iou": self.hull_iou}
+            folder.update(**outcome, versions=versions(), complete=True)
 
     def _read(self, row: int) -> tuple[np.ndarray, str]:
         return read_mask(self._folder.path / self._names[row])
 
     def _write_summary(self) -> None:
-        """The lists of skipped files and fallbacks, and the contact sheet."""
+        """Write the lists of skipped files and fallbacks, and the contact sheet."""
         done = sorted(self._done)
         notes = {row: self._read(row)[1] for row in done}
         self.fallbacks = [(self._samples.paths[row], note) for row, note in notes.items() if note]
@@ -131,9 +126,8 @@ class MaskWriter:
         shown = [done[index] for index in evenly_spaced(len(done), SHOWN)]
         pixels, masks = self._images_and_masks(shown, CANVAS)
         flags = [bool(notes[row]) for row in shown]
-        self._folder.save_sheet(
-            mask_sheet(list(zip(pixels.numpy(), masks.numpy() >= 0.5, flags, strict=True)))
-        )
+        cells = list(zip(pixels.numpy(), masks.numpy() >= 0.5, flags, strict=True))
+        self._folder.save_sheet(mask_sheet(cells))
 
     def _label(self, segmenter: Segmenter, rows: Sequence[int], credit: str, settings: object = None) -> None:
         """Write the masks of those rows that have none yet. `settings` may name a cluster to make them on."""
@@ -171,7 +165,8 @@ class MaskWriter:
 
     def _distil(self, taught: Sequence[int], random_weights: bool) -> Segmenter:
         """Train or load the compact network, and measure it on masks of the teacher that it never saw."""
-        path, device = self._folder.path, self._reader.device
+        path = self._folder.path
+        reader = self._reader
         rows = [row for row in taught if row in self._done and not self._read(row)[1]]
         if len(rows) < MIN_TEACHER_MASKS:
             raise EarsweepError(
@@ -179,14 +174,13 @@ class MaskWriter:
                 f"{MIN_TEACHER_MASKS}. Raise --distil, or leave it out."
             )
         pixels, masks = self._images_and_masks(rows, compact.SIZE)
-        held = torch.arange(len(rows)) % HELD_OUT == 0
+        test = torch.arange(len(rows)) % HELD_OUT == 0
         if (path / SEGMENTER).exists():
-            student = compact.Compact.load(path / SEGMENTER, device)
+            student = compact.Compact.load(path / SEGMENTER, reader.device)
         else:
-            student = compact.distil(
-                pixels[~held], masks[~held], device, not random_weights, self._reader.progress
-            )
+            pretrained = not random_weights
+            student = compact.distil(pixels[~test], masks[~test], reader.device, pretrained, reader.progress)
             student.save(path / SEGMENTER)
-        guesses = [checked_mask(scores, (compact.SIZE, compact.SIZE))[0] for scores in student(pixels[held])]
-        self.hull_iou = float(np.mean(list(map(hull_iou, guesses, masks[held].numpy() >= 0.5))))
+        guesses = [checked_mask(scores, (compact.SIZE, compact.SIZE))[0] for scores in student(pixels[test])]
+        self.hull_iou = float(np.mean(list(map(hull_iou, guesses, masks[test].numpy() >= 0.5))))
         return student

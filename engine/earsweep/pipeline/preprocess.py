@@ -68,7 +68,7 @@ def _with_defaults(settings: ImageSettings, trained: Preprocessing) -> ImageSett
 
 
 class Preprocessor:
-    """Checks the flags against the samples at once, and decodes when it is asked for pixels."""
+    """Decodes, orients and aligns samples on demand. The settings are checked when it is made."""
 
     def __init__(
         self,
@@ -89,9 +89,8 @@ class Preprocessor:
         named = {"align": settings.align or "resize", "orient": settings.orient or alignment.default_orient}
         for name in () if alignment.uses_maps else (*MAP_FLAGS, "segmenter"):
             if getattr(settings, name) != getattr(AlignSettings, name):
-                raise EarsweepError(
-                    f"--{name} has no use with --align {named['align']}. Add --align fan or --align mask."
-                )
+                problem = f"--{name} has no use with --align {named['align']}"
+                raise EarsweepError(f"{problem}. Add --align fan or --align mask.")
         if named["orient"] == "auto" and self._axis is not None:
             named["orientation_fingerprint"] = fingerprint([self._axis.numpy()])
         if named["orient"] == "labels":
@@ -99,6 +98,7 @@ class Preprocessor:
         self.identity = PreprocessingIdentity.from_json(named | alignment.identity)
 
     def orienter(self) -> Orienter:
+        """Return the model behind `--orient auto`, which is loaded on first use."""
         self._orienter = self._orienter or Orienter.pretrained(self._settings.random_weights, self._axis)
         return self._orienter.to(self._reader.device)
 
@@ -106,13 +106,12 @@ class Preprocessor:
         """Learn `--orient auto`'s axis from a sample, for a job that then reads the set in parts."""
         if self.identity.orient == "auto" and not self.orienter().has_axis:
             few = self._samples.take(evenly_spaced(len(self._samples), orient.SAMPLE))
-            self.orienter().sides(
-                replace(self._reader, progress=progress).decode(few, orient.SIZE).values, progress
-            )
+            reader = replace(self._reader, progress=progress)
+            self.orienter().sides(reader.decode(few, orient.SIZE).values, progress)
 
     @property
     def preprocessing(self) -> Preprocessing:
-        """What a trained model stores of this. Ask once the orientation has been learned."""
+        """The preprocessing that a trained model stores. Read it once the orientation is learned."""
         made = self.identity
         axis = self.orienter().axis.cpu() if made.orient == "auto" else None
         return Preprocessing(made.align, made.orient, made.map, self._settings.eye_ratio, axis)
@@ -126,7 +125,7 @@ class Preprocessor:
             self._alignment.use_masks(find_sidecars(self._samples, self._mask_folder, "mask", [".png"]) or {})
 
     def for_workers(self, settings: S, progress: Progress | None = None) -> S:
-        """The settings for Dask workers: masks are made here first, and then given as files."""
+        """Make any missing masks here, and return settings that give them to Dask workers as files."""
         if not self.identity.segmenter:
             return settings
         self._make_masks(progress or Progress())
@@ -151,19 +150,16 @@ class Preprocessor:
                 return replace(plain, mirrored=mirrored)
             del plain
         elif mirrored is None and self.identity.orient == "labels":
-            if blank := [
-                path for path, side in zip(samples.paths, samples.column("side"), strict=True) if not side
-            ]:
-                log.warning(
-                    "%d images have no side and are not mirrored; the first is %s.", len(blank), blank[0]
-                )
+            sides = zip(samples.paths, samples.column("side"), strict=True)
+            if blank := [path for path, side in sides if not side]:
+                log.warning("%d images have no side and are not mirrored, such as %s.", len(blank), blank[0])
             mirrored = right_sides(samples)
         if self._alignment.needs_masks:  # only `--dry-run` comes here without its masks
             return reader.decode(samples, size, set(mirrored or ()))
         return self._alignment.pixels(samples, size, set(mirrored or ()), reader)
 
     def pixels(self, size: int, progress: Progress, mirrored: Collection[str] | None = None) -> Pixels:
-        """All samples. `mirrored` repeats an earlier run's orientation, so that resuming changes no pixel."""
+        """Preprocess all samples. `mirrored` repeats an earlier run's orientation, so no pixel changes."""
         self._make_masks(progress)
         pixels = self._process(self._samples, size, replace(self._reader, progress=progress), mirrored)
         if self.identity.orient == "auto":
@@ -172,7 +168,7 @@ class Preprocessor:
         return pixels
 
     def part(self, rows: Sequence[int], sizes: Sequence[int], orient_size: int, progress: Progress) -> Part:
-        """Some of the samples, at each of the sizes. The first size decides which images are mirrored."""
+        """Preprocess some samples at each size. The first size decides which images are mirrored."""
         self._make_masks(progress)
         samples = replace(self._samples.take(rows), skipped=())
         orient_size = orient_size if self.identity.align == "resize" else orient.SIZE
@@ -184,8 +180,9 @@ class Preprocessor:
         return Part(first.samples, [pixels.values for pixels in (first, *others)], first.fallbacks)
 
     def time_sample(self, size: int, count: int) -> tuple[Pixels, dict[str, float]]:
-        """For `--dry-run`: the pixels of about `count` images, and the seconds that all would take."""
-        settings, total = self._settings, len(self._samples)
+        """Preprocess about `count` images for `--dry-run`, and estimate the seconds that all would take."""
+        settings = self._settings
+        total = len(self._samples)
         if self.identity.orient == "auto":
             self.orienter()  # loading it is no cost per image
         few = self._samples.only(evenly_spaced(total, count))

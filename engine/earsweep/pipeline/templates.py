@@ -23,8 +23,11 @@ INNER_PRODUCT = "inner-product"
 
 
 class TemplateSource:
+    """A layer source whose one layer is an array of templates."""
+
     def __init__(self, templates: np.ndarray, device: torch.device) -> None:
-        self._templates, self._device = templates, device
+        self._templates = templates
+        self._device = device
         self.layer = Layer("templates", "Template", templates.shape[1:], 0, 0, 0, 1, True, 0)
 
     def feed(self, layers: Sequence[Layer], samples: np.ndarray, start: int, sink: Sink) -> None:
@@ -34,8 +37,9 @@ class TemplateSource:
 def labelled_samples(
     file: TemplateFile, origin: Path, pattern: str | None = None
 ) -> tuple[Samples, list[int]]:
-    """The samples that have a subject, and their rows. Without `subjects`, the paths tell them."""
-    skipped, subjects = [Skipped(*entry) for entry in file.about.get("skipped", ())], file.subjects
+    """Return the samples that have a subject, and their rows. Paths stand in for missing `subjects`."""
+    skipped = tuple(Skipped(*entry) for entry in file.about.get("skipped", ()))
+    subjects = file.subjects
     if pattern or not any(subjects):
         images = [PurePosixPath(clean_path(path).lstrip("/")).parts for path in file.paths]
         try:
@@ -43,29 +47,33 @@ def labelled_samples(
         except EarsweepError as error:
             raise EarsweepError(
                 f"{origin}: has no `subjects`, and its paths do not tell them. Add that array, "
-                f"or sweep it with --subject-pattern."
+                "or sweep it with --subject-pattern."
             ) from error
         by_path = dict(zip(found["path"], found["subject"], strict=True))
         subjects = [by_path.get("/".join(parts), "") for parts in images]
-    samples = Samples(origin, "templates", {"path": file.paths, "subject": subjects}, skipped=tuple(skipped))
+    samples = Samples(origin, "templates", {"path": file.paths, "subject": subjects}, skipped=skipped)
     blank = {row: "has no subject" for row, subject in enumerate(subjects) if not subject}
     return samples.without(blank), [row for row in range(len(samples)) if row not in blank]
 
 
 class TemplateInput(Input):
+    """A template file, whose templates are scored by their inner product."""
+
     def __init__(self, settings: SweepSettings, device: torch.device) -> None:
-        self._settings, self._device = settings, device
+        super().__init__(settings, device)
         if settings.model or settings.centre or settings.align or settings.orient:
             raise EarsweepError(
                 f"{settings.data}: templates are scored as they are. Leave out --model, --centre, "
-                f"--align and --orient."
+                "--align and --orient."
             )
         file = read_templates(settings.data)
-        everyone, rows = labelled_samples(file, settings.data, settings.subject_pattern)
-        kept = everyone.matching(settings.where, settings.min_sessions)
-        self.samples, values = everyone.only(kept), file.floats(np.array(rows)[kept])
+        labelled, rows = labelled_samples(file, settings.data, settings.subject_pattern)
+        kept = labelled.matching(settings.where, settings.min_sessions)
+        self.samples = labelled.only(kept)
+        values = file.floats(np.array(rows)[kept])
         source = TemplateSource(values, device)
-        self.layers, self.largest = [source.layer], source.layer.values
+        self.layers = [source.layer]
+        self.largest = source.layer.values
         self._loaded = LoadedInput(self.samples, source, "none", [], [])
         self.identity = InputIdentity(
             model=f"encoder {file.encoder[:8]}" if file.encoder else settings.data.name,

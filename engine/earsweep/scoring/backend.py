@@ -1,4 +1,4 @@
-"""The three ops that scoring needs, in the form that suits the device."""
+"""The ops that scoring needs (pack, product and sort), in the form that suits the device."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
@@ -13,12 +13,7 @@ from earsweep.core.device import multiprocessors
 from earsweep.core.ops import choose_op, passes_check
 from earsweep_kernels.chi_square import chi_square_terms
 from earsweep_kernels.pack import pack_torch
-from earsweep_kernels.product import (
-    MAX_PRODUCT_ERROR,
-    Product,
-    product_torch,
-    tile_error,
-)
+from earsweep_kernels.product import MAX_PRODUCT_ERROR, Product, product_torch, tile_error
 from earsweep_kernels.sort import sort_torch
 
 # Bytes that a sort takes per score, beside the score itself.
@@ -27,15 +22,17 @@ _SORT_SPACE = {"sort_numpy": 0, "sort_cupy": 8, "sort_torch": 36}
 
 @dataclass(frozen=True)
 class Backend:
+    """The scoring ops of one device. Packing normalises activations and writes them as templates."""
+
     device: torch.device
     dtype: torch.dtype  # of wide templates: see `template_dtype`. Scores are always fp32
     pack: Callable[..., None] = pack_torch
     product: Product = product_torch
     sort: Callable[[Tensor], None] = sort_torch
-    pack_across: Callable[..., None] | None = None  # where turning slices round is slow
-    pairwise: Callable[[Tensor, Tensor, np.ndarray], Tensor] | None = None  # where each pair is costly
+    pack_across: Callable[..., None] | None = None  # packs interleaved slices without transposing
+    pairwise: Callable[[Tensor, Tensor, np.ndarray], Tensor] | None = None  # scores listed pairs
     centre: Callable[[Tensor, Tensor], None] | None = None  # subtracts and packs in one go
-    terms: Callable[[Tensor, Tensor], Tensor] | None = torch.mul  # of one score, whose sum `product` gives
+    terms: Callable[[Tensor, Tensor], Tensor] | None = torch.mul  # the terms that `product` sums
     multiprocessors: int = 132  # of a GPU; this is an H100's
 
     @property
@@ -43,11 +40,12 @@ class Backend:
         return 4 + _SORT_SPACE[self.sort.__name__]
 
     def names(self) -> dict[str, str]:
+        """Name the implementation of each op, for the run record and for messages."""
         return {op: getattr(self, op).__name__.removeprefix(f"{op}_") for op in ("pack", "product", "sort")}
 
 
 def choose_backend(device: torch.device) -> Backend:
-    """The ops for cosine scores on this device."""
+    """Choose the ops for cosine scores on this device."""
     return Backend(
         device,
         tuning.WIDE_DTYPE(device),
@@ -61,7 +59,7 @@ def choose_backend(device: torch.device) -> Backend:
 
 
 def chi_square_backend(device: torch.device) -> Backend:
-    """The ops for histograms: chi-square takes the place of the product."""
+    """Choose the ops for histograms, where chi-square replaces the product."""
     backend = replace(choose_backend(device), dtype=torch.float32, terms=chi_square_terms)
     return replace(backend, product=choose_op("chi-square", device))
 
@@ -70,7 +68,9 @@ def checked_at(
     backend: Backend, shapes: Collection[tuple[int, int]], widths: dict[torch.dtype, int]
 ) -> Backend:
     """Check CuPy's product at a job's own tile shapes and widths, and swap in torch's if it fails."""
-    for dtype, values in widths.items() if backend.names()["product"] == "cupy" and shapes else ():
+    if backend.names()["product"] != "cupy" or not shapes:
+        return backend
+    for dtype, values in widths.items():
         error = partial(tile_error, backend.product, backend.device, shapes, dtype, values)
         if not passes_check("product", error, MAX_PRODUCT_ERROR[dtype]):
             return replace(backend, product=product_torch)

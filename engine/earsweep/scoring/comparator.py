@@ -1,4 +1,4 @@
-"""What a comparator is, and the two for handcrafted features. `Cosine` is the third."""
+"""The comparator interface, and the comparator for features that need no norm. See also `Cosine`."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -9,11 +9,11 @@ from torch import Tensor
 from earsweep.scoring.backend import Backend
 from earsweep.scoring.cosine import Cosine
 
-MAX_NARROW = 16384  # values of a template that stays in fp32 on a GPU
+MAX_NARROW = 16384  # a template of up to this many values stays in fp32 on a GPU
 
 
 class Comparator(Protocol):
-    """Makes templates. Its backend's `product` compares them, and `finish` makes that a score."""
+    """Writes templates of `width` values, and turns the backend's products of them into scores."""
 
     @property
     def norm(self) -> str: ...
@@ -23,7 +23,7 @@ class Comparator(Protocol):
     def width(self) -> int: ...
     @property
     def length(self) -> int:
-        """Columns that are best kept together when a template is split; 0 if it cannot be split."""
+        """The number of columns to keep together when a template is split, or 0 if it cannot be split."""
 
     def write_templates(
         self, activations: Tensor, channel_axis: int, columns: range, out: Tensor, backend: Backend
@@ -33,7 +33,7 @@ class Comparator(Protocol):
 
 @dataclass(frozen=True)
 class RawFeatures:
-    """The features are the template."""
+    """A comparator that uses the features as the template, and their product as the score."""
 
     norm: str
     width: int
@@ -50,10 +50,9 @@ class RawFeatures:
 
 
 def template_dtype(comparator: Comparator, backend: Backend) -> torch.dtype:
-    """fp16 is for wide templates of unit slices, whose rounding errors average out.
+    """Choose the templates' dtype. Only wide cosine templates use fp16, since their errors average out.
 
-    A narrow template's scores may all lie within 0.001 of 1, where that rounding reorders them.
+    A narrow template's scores may all lie within 0.001 of 1, where fp16 rounding reorders them.
     """
-    return (
-        backend.dtype if isinstance(comparator, Cosine) and comparator.width > MAX_NARROW else torch.float32
-    )
+    is_wide = isinstance(comparator, Cosine) and comparator.width > MAX_NARROW
+    return backend.dtype if is_wide else torch.float32

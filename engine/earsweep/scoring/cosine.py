@@ -38,10 +38,11 @@ class Cosine:
         return find_norm(self.norm).slices(activations, channel_axis)
 
     def templates(self, activations: Tensor, channel_axis: int) -> Tensor:  # [B, width] fp32
+        """Compute whole templates in plain torch, as a reference for the pack kernel."""
         return unit_slices(self._slices(activations, channel_axis)).flatten(1)
 
     def fastest(self, activations: Tensor, channel_axis: int, backend: Backend) -> Backend:
-        """For a pass that keeps whole templates. Any order of the columns then gives the same scores."""
+        """Choose the fastest pack for whole templates. It may reorder columns, which changes no score."""
         interleaved = self.count > 1 and self._slices(activations, channel_axis).stride(2) != 1
         worthwhile = interleaved and self.width >= MIN_ACROSS
         return replace(backend, pack=backend.pack_across) if worthwhile and backend.pack_across else backend
@@ -53,19 +54,21 @@ class Cosine:
         columns: range,  # of the whole template
         out: Tensor,  # [B, len(columns)]
         backend: Backend,
-        lengths: Tensor | None = None,  # [B, count] for the slices' lengths, if the columns are all
+        lengths: Tensor | None = None,  # [B, count] receives the slices' lengths, if all columns are written
     ) -> None:
+        """Normalise the activations, and write the given columns of their templates to `out`."""
         first, skip = divmod(columns.start, self.length)
         slices = self._slices(activations, channel_axis)[:, first : -(-columns.stop // self.length)]
         if slices[0].numel() == len(columns):
             backend.pack(slices, out, lengths)
-        else:  # the columns cut through a slice, whose length needs all of it
+        else:  # the columns cut through a slice, which can only be normalised whole
             whole = out.new_empty(len(out), slices[0].numel())
             backend.pack(slices, whole)
             out.copy_(whole[:, skip : skip + len(columns)])
 
     @property
     def averages(self) -> bool:
+        """Whether the norm averages over positions or channels."""
         return find_norm(self.norm).layout is None
 
     @property
@@ -83,7 +86,7 @@ class Cosine:
         return slices, lengths[..., None], int(layout == "channels last")
 
     def finish(self, sums: Tensor) -> Tensor:
-        """Inner products over all columns -> scores, in place."""
+        """Turn inner products over all columns into scores, in place."""
         return sums if self.count == 1 or self.centred else sums.div_(self.count)
 
 

@@ -1,4 +1,7 @@
-"""Cut the upper triangle of the score matrix into blocks. Indices here are places: see `AllPairs`."""
+"""Cut the upper triangle of the score matrix into blocks, each of which becomes a tile.
+
+Rows and columns are positions: a sample's index once the samples are sorted by subject (`AllPairs.order`).
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,11 +16,14 @@ GEMM_TILE = (128, 256)
 
 
 def aligned(count: int) -> int:
+    """Round up to a multiple of `ALIGN`."""
     return -(-count // ALIGN) * ALIGN
 
 
 @dataclass(frozen=True)
 class Block:
+    """A rectangle of the score matrix."""
+
     rows: range
     columns: range
     mixed: bool  # whether it may hold genuine pairs
@@ -34,15 +40,16 @@ class Block:
 
     @property
     def area(self) -> int:
-        """Scores in memory, with each row padded."""
+        """The number of scores that it takes in memory, with each row padded."""
         return len(self.rows) * aligned(len(self.columns))
 
 
 def cut_triangle(ends: np.ndarray, height: int, width: int) -> list[Block]:
-    """Blocks that cover each pair once, the mixed ones first. `width` is a multiple of `height`.
+    """Cover each pair once with blocks, and list those that may hold genuine pairs first.
 
-    A strip of rows starts with a square on the diagonal, then a sliver for the subject that its lower
-    edge cuts. No block crosses a multiple of `width`.
+    `ends` gives, for each position, the position at which its subject ends. `width` is a multiple of
+    `height`, and no block crosses a multiple of `width`. A strip of rows starts with a square on the
+    diagonal, then a sliver for the subject that its lower edge cuts.
     """
     count, blocks = len(ends), []
     for top in range(0, count, height):
@@ -54,13 +61,13 @@ def cut_triangle(ends: np.ndarray, height: int, width: int) -> list[Block]:
 
 
 def waves(rows: int, columns: int, multiprocessors: int) -> int:
-    """The rounds of work that a product takes on a GPU, whichever way round cuBLAS lays its tiles."""
+    """Count the rounds of work that a product takes on a GPU, however cuBLAS orients its tiles."""
     tiles = max(-(-rows // down) * -(-columns // across) for down, across in (GEMM_TILE, GEMM_TILE[::-1]))
     return -(-tiles // multiprocessors)
 
 
 def cut_strips(count: int, heights: range, multiprocessors: int) -> list[Block]:
-    """Strips from the diagonal to the last column, with the heights that take the fewest waves in all.
+    """Cut strips from the diagonal to the last column, with the heights that take the fewest waves.
 
     A tall strip wastes half of its square on the diagonal, and any strip wastes the rest of its last wave.
     """
@@ -76,7 +83,7 @@ def cut_strips(count: int, heights: range, multiprocessors: int) -> list[Block]:
 
 
 def group_blocks(blocks: Sequence[Block], side: int) -> list[list[int]]:
-    """Indices of the blocks, grouped by the square of `side` places that they lie in, mixed ones first."""
+    """Group the blocks' indices by the square of `side` positions that they lie in, mixed blocks first."""
     if all(block.columns.stop <= side for block in blocks):
         return [list(range(len(blocks)))]
     groups = defaultdict(list)
@@ -86,7 +93,7 @@ def group_blocks(blocks: Sequence[Block], side: int) -> list[list[int]]:
 
 
 def positions_of(spans: Sequence[range]) -> np.ndarray:
-    """The places in any of the spans, ascending."""
+    """List the positions that lie in any of the spans, ascending."""
     covered = np.zeros(max(span.stop for span in spans), bool)
     for span in spans:
         covered[span.start : span.stop] = True

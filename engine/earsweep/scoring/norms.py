@@ -20,6 +20,8 @@ HANDCRAFTED = ("lbp", "hog", "sift")  # models that bring their own comparator, 
 
 @dataclass(frozen=True)
 class Norm:
+    """How one norm cuts a layer's activations into slices."""
+
     shape: Callable[[int, int], tuple[int, int]]  # channels and positions -> the slices' count and length
     slices: Callable[[Tensor, int], Tensor]  # [B, *shape] and its channel axis -> [B, count, length]
     # How a template holds the activations, if it holds all. The next layer can then be derived from it.

@@ -14,7 +14,7 @@ MAX_RANKS = 100
 
 
 def rank_entries(protocol: Protocol) -> int:
-    """The size of the table of best scores; 0 where ranks are not measured."""
+    """Count the entries in the table of best scores, which is 0 where ranks are not measured."""
     entries = len(protocol.order) * len(np.unique(protocol.subjects[protocol.order]))
     return entries if isinstance(protocol, AllPairs) and entries <= MAX_ENTRIES else 0
 
@@ -23,7 +23,7 @@ class Ranks:
     """A reducer that keeps each image's best score against each subject."""
 
     def __init__(self, protocol: AllPairs, device: torch.device) -> None:
-        self._subjects = np.unique(protocol.ends, return_inverse=True)[1]  # by place, rising
+        self._subjects = np.unique(protocol.ends, return_inverse=True)[1]  # by position, ascending
         self._best = torch.full((self._subjects[-1] + 1, len(self._subjects)), -torch.inf, device=device)
         self._segment_max = choose_op("segment max", device)
 
@@ -37,12 +37,12 @@ class Ranks:
             best.clamp_(min=self._segment_max(matrix, edges, axis))
 
     def ranks(self) -> Tensor:
-        """The rank of each probe's own subject, for the probes that have a mate. A tie counts against it."""
+        """Rank each probe's own subject, for the probes that have a mate. A tie counts against the probe."""
         device = self._best.device
         own = self._best.gather(0, to_device(self._subjects[None], device))
         mated = np.flatnonzero(np.bincount(self._subjects)[self._subjects] > 1)
         return (self._best >= own).sum(0)[to_device(mated, device)]
 
     def cmc(self, ranks: np.ndarray) -> np.ndarray:
-        """The share of probes whose subject is among the first 1, 2, ..."""
+        """Compute the CMC curve: the share of probes whose subject is within rank 1, 2, and so on."""
         return np.cumsum(np.bincount(ranks - 1, minlength=len(self._best))[:MAX_RANKS]) / len(ranks)

@@ -31,7 +31,7 @@ class Counts:
 
 
 def moments(scores: Tensor, genuine: Tensor) -> Tensor:
-    """[2] float64: the sum and the sum of squares. They are about the median of `genuine`, for precision."""
+    """Sum the scores and their squares, as [2] float64. For precision, the genuine median is subtracted."""
     sums = scores.new_zeros(2, dtype=torch.float64)
     for part in scores.split(tuning.MOMENT_SCORES(scores.device)):
         centred = part - genuine.narrow(0, len(genuine) // 2, 1)
@@ -40,12 +40,12 @@ def moments(scores: Tensor, genuine: Tensor) -> Tensor:
 
 
 def sorted_parts(scores: int, genuine: int) -> int:
-    """A CPU's sort has one thread, so parts are sorted at once. Each costs a search per genuine score."""
+    """Choose how many parts a CPU sorts in parallel. Each part costs a search per genuine score."""
     return max(1, min(4 * torch.get_num_threads(), scores // max(tuning.MIN_SORT_PART, 16 * genuine)))
 
 
 def _has_nan(ordered: Tensor) -> Tensor:
-    """A GPU's radix sort puts a NaN first or last, by its sign bit."""
+    """Check both ends for a NaN, since a GPU's radix sort puts it first or last by its sign bit."""
     return ordered[0].isnan() | ordered[-1].isnan()
 
 
@@ -56,7 +56,8 @@ class Tally:
     """
 
     def __init__(self, genuine: int, batch: int, backend: Backend) -> None:
-        self._sort, device = backend.sort, backend.device
+        device = backend.device
+        self._sort = backend.sort
         self._genuine = torch.empty(genuine, device=device)
         self._below, self._up_to = torch.zeros(2, genuine, dtype=torch.int64, device=device)
         self._batch = torch.empty(batch, device=device)
@@ -67,14 +68,14 @@ class Tally:
     def add(self, tile: Tile, scores: Tensor) -> None:
         if self._filled + tile.area > len(self._batch):
             self._count()
-        held = self._batch[self._filled : self._filled + tile.area].copy_(scores)
+        stored = self._batch[self._filled : self._filled + tile.area].copy_(scores)
         self._filled += tile.area
 
-        # What is no impostor becomes -inf and sorts to the front: cheaper than packing the rest.
-        tile.blank(held, -torch.inf)
+        # Other entries become -inf and sort to the front, which is cheaper than compacting the impostors.
+        tile.blank(stored, -torch.inf)
         if found := len(tile.genuine):
             self._genuine[self._found : self._found + found].copy_(scores.index_select(0, tile.genuine))
-            held.index_fill_(0, tile.genuine, -torch.inf)
+            stored.index_fill_(0, tile.genuine, -torch.inf)
             self._found += found
             if self._found == len(self._genuine):
                 self._sort(self._genuine)
@@ -93,13 +94,14 @@ class Tally:
             self._below += torch.searchsorted(part, self._genuine, side="left")
             self._up_to += torch.searchsorted(part, self._genuine, side="right")
             blanks = len(batch) - (self._impostors - self._counted)
-            if len(parts) > 1:  # asking would make a GPU wait
+            if len(parts) > 1:  # only on a CPU, where reading a count is no host wait
                 blanks = int(torch.searchsorted(part, -torch.inf, side="right"))
             self._moments += moments(part[blanks:], self._genuine)
-        self._filled, self._counted = 0, self._impostors
+        self._filled = 0
+        self._counted = self._impostors
 
     def counts(self) -> Counts:
-        """Call once, after the last tile."""
+        """Count the last batch and return the totals. Call it once, after the last tile."""
         self._count()
         below, up_to = self._below.sub_(self._blanks), self._up_to.sub_(self._blanks)
         has_nan = self._has_nan | _has_nan(self._genuine)
@@ -107,7 +109,7 @@ class Tally:
 
 
 class TrialScores:
-    """Keeps the scores of the trial list."""
+    """Keeps the scores of the trial list: the fixed sample of pairs that is stored for every row."""
 
     def __init__(self, trials: int, device: torch.device) -> None:
         self.scores = torch.full((trials,), torch.nan, device=device)
@@ -117,8 +119,7 @@ class TrialScores:
 
 
 class AllScores:
-    """Writes every score to an array, such as a file's: the genuine pairs and then the impostor pairs,
-    each in the protocol's numbering."""
+    """Writes every score to an array in the order of `numbered_pairs`: genuine pairs, then impostors."""
 
     def __init__(self, scores: np.ndarray) -> None:
         self._scores = scores

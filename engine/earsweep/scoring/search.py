@@ -14,7 +14,7 @@ from earsweep.store.templates import TemplateFile
 def search_gallery(
     gallery: TemplateFile, probes: TemplateFile, count: int, device: torch.device, advance: Advance
 ) -> Iterator[list[tuple[int, float]]]:
-    """For each probe, up to `count` gallery rows with their scores, the best first."""
+    """Yield, for each probe, up to `count` gallery rows with their scores, the best first."""
 
     def search(rows: range) -> list[list[tuple[int, float]]]:
         block = torch.from_numpy(probes.floats(slice(rows.start, rows.stop))).to(device)

@@ -18,7 +18,7 @@ _PAIRS_PER_TASK = 512
 
 
 def _keypoints(templates: Tensor) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """Of each image: positions, descriptors, and the descriptors' squared lengths."""
+    """Unpack each image's keypoint coordinates, descriptors, and squared descriptor lengths."""
     slots = templates[:, : templates.shape[1] // KEYPOINT * KEYPOINT].cpu().numpy()
     found = (image[: int(image[:, 0].sum())] for image in (row.reshape(-1, KEYPOINT) for row in slots))
     return [(image[:, 1:3].copy(), image[:, 3:], np.square(image[:, 3:]).sum(1)) for image in found]
@@ -26,6 +26,8 @@ def _keypoints(templates: Tensor) -> list[tuple[np.ndarray, np.ndarray, np.ndarr
 
 @dataclass(frozen=True)
 class Matcher:
+    """Scores SIFT templates by the matches that pass the ratio test and agree in angle and length."""
+
     ratio: float
     angle: float  # degrees
     length: float  # share of the side
@@ -35,8 +37,8 @@ class Matcher:
         return replace(backend, product=self.sift_opencv, pairwise=self.pairwise)
 
     def pairwise(self, a: Tensor, b: Tensor, pairs: np.ndarray) -> Tensor:
-        """[K] the scores of a[pairs[:, 0]] against b[pairs[:, 1]]."""
-        count = choose_op("matches", a.device)
+        """Score a[pairs[:, 0]] against b[pairs[:, 1]], as a [K] tensor."""
+        count_matches = choose_op("matches", a.device)
         ours = _keypoints(a)
         theirs = ours if a is b else _keypoints(b)
         scores = np.zeros(len(pairs), np.float32)
@@ -46,7 +48,7 @@ class Matcher:
                 (here, left, own), (there, right, other) = ours[row], theirs[column]
                 if fewer := min(len(here), len(there)):
                     gaps = own[:, None] + other - 2 * (left @ right.T)  # whole numbers, so exact
-                    matches = count(gaps, here, there, self.ratio, radians(self.angle), self.length)
+                    matches = count_matches(gaps, here, there, self.ratio, radians(self.angle), self.length)
                     scores[number] = matches / fewer
 
         with threadpool_limits(1, "blas"):
@@ -54,7 +56,7 @@ class Matcher:
         return torch.from_numpy(scores).to(a.device)
 
     def sift_opencv(self, a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
-        """In the place of a product. Of a block against itself, only the part above the diagonal."""
+        """Stand in for the backend's product. A block against itself is scored above the diagonal only."""
         wanted = np.ones(out.shape, bool)
         pairs = np.argwhere(np.triu(wanted, 1) if a.data_ptr() == b.data_ptr() else wanted)
         out.zero_()[tuple(torch.as_tensor(pairs.T, device=out.device))] = self.pairwise(a, b, pairs)

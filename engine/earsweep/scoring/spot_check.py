@@ -12,13 +12,13 @@ from earsweep.scoring.comparator import Comparator
 from earsweep.scoring.tiles import Templates
 
 PAIRS = 8
-# Of a score, relative to the sum of its terms' magnitudes, and of a template, relative to its length.
+# A score's error is relative to the sum of its terms' magnitudes, and a template's to its length.
 # That is several times what fp16 and the tensor cores' rounding can reach, so it raises no false alarm.
 MAX_ERROR = 2e-3
 
 
 def spot_pairs(protocol: Protocol, trials: Trials) -> tuple[np.ndarray, np.ndarray]:
-    """Some numbers in the trial list, from its first to its last, and their pairs as [K, 2] places."""
+    """Pick evenly spaced trials, and return their numbers and their pairs as [K, 2] positions."""
     numbers = np.unique(np.linspace(0, len(trials.pairs) - 1, PAIRS).astype(int))
     positions = np.zeros(len(protocol.subjects), int)
     positions[protocol.order] = np.arange(len(protocol.order))
@@ -26,7 +26,7 @@ def spot_pairs(protocol: Protocol, trials: Trials) -> tuple[np.ndarray, np.ndarr
 
 
 class SpotCheck:
-    """Collects one row's evidence on the device, so that it costs no wait of its own."""
+    """Collects one row's reference values on the device, so that the check adds no host wait."""
 
     def __init__(self, pairs: tuple[np.ndarray, np.ndarray], backend: Backend) -> None:
         self._numbers, self._positions = pairs
@@ -35,12 +35,12 @@ class SpotCheck:
         self._pack_error = torch.zeros(1, dtype=torch.float64, device=backend.device)
 
     def add_template(self, found: Tensor, expected: Tensor) -> None:
-        """One template from the pack kernel, and the same from plain torch."""
+        """Compare one template from the pack kernel with the same template from plain torch."""
         error = (found - expected).norm() / expected.norm().clamp(min=1)
         self._pack_error = self._pack_error.maximum(error)
 
     def add_columns(self, templates: Templates, first: int) -> None:
-        """Take the columns from `first` on, of the pairs whose two templates are among these."""
+        """Sum the columns from `first` on in float64, for the pairs whose templates are both given."""
         if not (terms := self._backend.terms):
             return
         for sums, pair in zip(self._sums, self._positions, strict=True):
@@ -50,7 +50,7 @@ class SpotCheck:
                 sums[first] = torch.stack([values.sum(), values.abs_().sum()])
 
     def errors(self, comparator: Comparator, trial_scores: Tensor) -> Tensor:
-        """[2] the largest relative errors, of the pack and of the product."""
+        """Return the largest relative errors of the pack and of the product, as a [2] tensor."""
         if not self._backend.terms:
             return self._pack_error.expand(2)
         totals = torch.stack([torch.stack([*sums.values()]).sum(0) for sums in self._sums])

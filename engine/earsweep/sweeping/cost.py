@@ -25,66 +25,59 @@ LISTED_PAIR_COST = 8  # a listed pair's product, in all-pairs products: small ti
 class Rates:
     """Seconds per unit of work."""
 
-    network: float  # operation of the forward pass; 0 when reading a store
-    value: float  # captured value
-    product: float  # operation of the score products
-    tally: float  # score
+    network: float  # per operation of the forward pass; 0 when reading a store
+    value: float  # per captured value
+    product: float  # per operation of the score products
+    tally: float  # per score
 
     @classmethod
     def rough(cls, plan: Plan, from_store: bool = True) -> "Rates":
-        """Orders of magnitude. Only their ratios matter, since the progress bar measures its own speed."""
+        """Guess the rates. Only their ratios matter, since the progress bar measures its own speed."""
         rates = cls(*tuning.ROUGH_RATES(plan.backend.device))
         if from_store:
             rates = replace(rates, network=0.0, value=6e-9)
-        return rates._for(plan.protocol)
+        return rates._for_protocol(plan.protocol)
 
-    def _for(self, protocol: Protocol) -> "Rates":
-        return (
-            self if isinstance(protocol, AllPairs) else replace(self, product=self.product * LISTED_PAIR_COST)
-        )
+    def _for_protocol(self, protocol: Protocol) -> "Rates":
+        factor = 1 if isinstance(protocol, AllPairs) else LISTED_PAIR_COST
+        return replace(self, product=self.product * factor)
 
     def capture_seconds(self, layers: Sequence[Layer], start: Layer | None = None) -> float:
-        """Per image."""
+        """Estimate the seconds per image of a pass that starts at `start` and captures these layers."""
         deepest = max(layer.operations for layer in layers) - (start.operations if start else 0)
         return self.network * deepest + self.value * sum(layer.values for layer in layers)
 
     def derive_seconds(self, layer: Layer) -> float:
-        """Per image: its values are unpacked, changed and packed again."""
+        """Estimate the seconds per image to derive a layer: to unpack, change and repack its values."""
         return 2 * self.value * layer.values
 
     def product_seconds(self, pairs: int, values: int) -> float:
         return self.product * 2 * pairs * values
 
     def seconds(self, plan: Plan) -> dict[str, float]:
-        """By stage, for the whole plan."""
+        """Estimate the whole plan's seconds by stage."""
         pairs = plan.protocol.total
         items = [(step, item) for step in plan.steps for item in step.items]
         values = sum(aligned(len(columns)) for step, item in items for columns in step.column_blocks(item))
-        captured = sum(s.runs * self.capture_seconds(s.layers, s.start) for s in plan.steps)
+        capture = sum(s.runs * self.capture_seconds(s.layers, s.start) for s in plan.steps)
         derived = ((step, item) for step in plan.steps for chain in step.chains for item in chain[1:])
-        return {
-            "capture": captured
-            + sum(step.images * self.derive_seconds(item.layer) for step, item in derived),
-            "product": self.product_seconds(pairs, values),
-            "tally": self.tally * pairs * len(items),
-        }
+        capture += sum(step.images * self.derive_seconds(item.layer) for step, item in derived)
+        product = self.product_seconds(pairs, values)
+        return {"capture": capture, "product": product, "tally": self.tally * pairs * len(items)}
 
 
 def packing_sink(backend: Backend) -> Sink:
-    """Makes per-channel templates and throws them away, to be timed."""
+    """Make a sink that packs per-channel templates and discards them, for timing."""
 
     def pack(layer: Layer, start: int, activations: torch.Tensor) -> None:
         out = torch.empty(len(activations), layer.values, dtype=backend.dtype, device=backend.device)
-        Cosine.of(layer, "channel").write_templates(
-            activations, layer.channel_axis, range(layer.values), out, backend
-        )
+        cosine = Cosine.of(layer, "channel")
+        cosine.write_templates(activations, layer.channel_axis, range(layer.values), out, backend)
 
     return pack
 
 
-def measure_rates(
-    rough: Rates, source: LayerSource, layers: Sequence[Layer], batch: int, plan: Plan
-) -> Rates:
+def measure_rates(rough: Rates, source: LayerSource, layers: list[Layer], batch: int, plan: Plan) -> Rates:
     """Time one batch of `source`, one product and one sort on this hardware."""
     backend, device = plan.backend, plan.backend.device
     pack = packing_sink(backend)
@@ -94,20 +87,22 @@ def measure_rates(
     side = tuning.TIMED_PRODUCT(device)
     scores = torch.rand(side, side, device=device)
     if backend.pairwise:  # its time depends on the images
-        kept: list[torch.Tensor] = []
-        source.feed(layers, np.arange(batch), 0, lambda layer, start, values: kept.append(values.flatten(1)))
-        a, b, out = kept[0], kept[0].clone(), torch.empty(batch, batch, device=device)
+        features: list[torch.Tensor] = []
+        source.feed(layers, np.arange(batch), 0, lambda _, start, values: features.append(values.flatten(1)))
+        a, b = features[0], features[0].clone()
+        out = torch.empty(batch, batch, device=device)
     else:
-        (a, b), out = torch.rand(2, side, 4096, device=device).to(backend.dtype), scores
+        a, b = torch.rand(2, side, 4096, device=device).to(backend.dtype)
+        out = scores
     product = best_seconds(lambda: backend.product(a, b, out, False), device, 3) / (2 * len(b) * a.numel())
     # Twice the sort, for the copies and the searches around it.
     tally = 2 * best_seconds(lambda: backend.sort(scores.view(-1).clone()), device) / scores.numel()
     rates = Rates(rough.network * scale, rough.value * scale, product, tally)
-    return rates if backend.pairwise else rates._for(plan.protocol)
+    return rates if backend.pairwise else rates._for_protocol(plan.protocol)
 
 
 def seconds_to_start(watch: Stopwatch) -> float:
-    """What this job took to get here. A command imports anew each time; a Python program has done so."""
+    """Measure the job's start-up time. Imports count for a command, but not for a Python program."""
     if "earsweep.cli.app" in sys.modules:
         return time.time() - psutil.Process().create_time()
     return watch.seconds()["total"]

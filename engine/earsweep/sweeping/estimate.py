@@ -14,7 +14,7 @@ ROW_IMAGES = 1024  # of the synthetic row that is timed
 
 
 def _row_seconds(images: int, device: torch.device) -> float:
-    """What a row costs beside its sort: ranks, the ROC and the other metrics. On a small set that is most."""
+    """Time a row's ranks, ROC and other metrics, which outweigh its sort on a small set."""
     subjects = np.arange(max(8, min(images, ROW_IMAGES))) // 4
     templates = np.random.default_rng(0).standard_normal((len(subjects), 8), np.float32)
     watches = [Stopwatch(device), Stopwatch(device)]  # the first may pay for warming up
@@ -24,10 +24,10 @@ def _row_seconds(images: int, device: torch.device) -> float:
 
 
 def estimate_seconds(spec: SweepSpec, plan: Plan) -> dict[str, float]:
+    """Estimate the plan's seconds by stage, by timing samples of the work."""
     loaded, loading = spec.inputs.time_sample(256)
     batch = min(plan.batch, len(loaded.samples))
-    seconds = loading | measure_rates(
-        spec.rates(plan), loaded.source, spec.inputs.layers, batch, plan
-    ).seconds(plan)
+    rates = measure_rates(spec.rates(plan), loaded.source, spec.inputs.layers, batch, plan)
+    seconds = loading | rates.seconds(plan)
     seconds["tally"] += len(plan.rows) * _row_seconds(len(plan.protocol.order), plan.backend.device)
     return seconds

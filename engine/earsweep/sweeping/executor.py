@@ -1,9 +1,9 @@
 """Carry out a plan: capture templates, compute the tiles, and reduce them to one ROC per item.
 
-On a GPU the main thread only queues work. A side thread waits, twice per item, for what its figures need.
+On a GPU the main thread only queues work. A side thread waits, twice per item, for its counts.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -35,12 +35,14 @@ from earsweep.sweeping.cost import Rates
 from earsweep.sweeping.plan import Plan
 from earsweep.sweeping.steps import Item, Step, padded
 
-_Tiles = Iterator[tuple[Tile, Tensor]]
+_Tiles = Iterator[tuple[Tile, Tensor]]  # each with its inner products
 _Group = tuple[list[Item], _Tiles]
 
 
 @dataclass(frozen=True)
 class Scored:
+    """One item's ROC, metrics and stored scores."""
+
     item: Item
     roc: Roc
     metrics: Metrics
@@ -57,7 +59,7 @@ class _Tallied(NamedTuple):
 
 
 class Executor:
-    """Carries out one plan. `advance` gets each piece of finished work, in the seconds that `rates` gives it."""
+    """Carries out one plan. `advance` is told of finished work, in the seconds that `rates` estimates."""
 
     def __init__(
         self,
@@ -75,62 +77,61 @@ class Executor:
         self._watch = watch
         self._rates = rates or Rates.rough(plan)
         self._advance = advance
-        self._tiles: Sequence[Tile] = (
-            block_tiles(protocol, plan.blocks, self._trials, self.backend)
-            if isinstance(protocol, AllPairs)
-            else [ListTile(protocol, self._trials, self.backend)]
-        )
+        if isinstance(protocol, AllPairs):
+            self._tiles = block_tiles(protocol, plan.blocks, self._trials, self.backend)
+        else:
+            self._tiles = [ListTile(protocol, self._trials, self.backend)]
         pairs = spot_pairs(protocol, self._trials)
         self._checks = {item: SpotCheck(pairs, self.backend) for step in plan.steps for item in step.items}
-        self._held = TemplateBuffer(plan, source, self._checks, watch, self._rates, advance)
+        self._buffer = TemplateBuffer(plan, source, self._checks, watch, self._rates, advance)
 
     def __iter__(self) -> Iterator[Scored]:
-        """Each item's metrics. On a GPU, one item's last sort overlaps the next item's products."""
-        return chain.from_iterable(
-            prefetch_map(self._finish, self._tallies(), self.backend.device, self._plan.overlap)
-        )
+        """Yield each item's metrics. On a GPU, one item's last sort overlaps the next item's products."""
+        groups = prefetch_map(self._finish, self._tallies(), self.backend.device, self._plan.overlap)
+        return chain.from_iterable(groups)
 
     def send(self, reducers: Mapping[Item, Reducer]) -> None:
         """Give each item's scores to its own reducer, and compute no metrics."""
         for items, tiles in self._items():
-            _, errors = self._reduce(items, tiles, [reducers[item] for item in items])
+            _, errors = self._reduce(items, tiles, *(reducers[item] for item in items))
             self._require_correct(items[0], *to_host(errors))
 
     def _tallies(self) -> Iterator[_Tallied]:
         protocol = self._protocol
         for items, tiles in self._items():
             tally = Tally(protocol.count(genuine=True), self._plan.sort_batch, self.backend)
-            with_ranks = isinstance(protocol, AllPairs) and rank_entries(protocol)
-            ranks = Ranks(protocol, self.backend.device) if with_ranks else None  # type: ignore[arg-type]
-            yield _Tallied(
-                items, tally, ranks, *self._reduce(items, tiles, [tally, ranks] if ranks else [tally])
-            )
+            ranks = None
+            if isinstance(protocol, AllPairs) and rank_entries(protocol):
+                ranks = Ranks(protocol, self.backend.device)
+            yield _Tallied(items, tally, ranks, *self._reduce(items, tiles, tally, ranks))
             del tally, ranks  # before the next item's are allocated
 
     def _items(self) -> Iterator[_Group]:
-        """Groups of items that have the same scores, each with its tiles."""
+        """Yield each group of items that have the same scores, with its tiles."""
         for step in self._plan.steps:
-            memory = self._held.enter(step)
-            means = self._held.means(step.items) if step.mean_images else {}
+            memory = self._buffer.enter(step)
+            means = self._buffer.means(step.items) if step.mean_images else {}
             if step.columns is None:
                 yield from self._whole_items(step, memory, means)
             else:
                 yield [*step.items], self._summed_tiles(step, memory, means)
 
     def _whole_items(self, step: Step, memory: Tensor, means: Mapping[Item, Tensor]) -> Iterator[_Group]:
+        """Capture a step's whole templates in one pass, and yield the captured items, then the derived."""
         columns = {each: range(each[0].comparator.width) for each in step.chains}
-        held = self._held.capture(columns, np.arange(len(self._protocol.order)), memory, means, step.keep)
-        for items in group_equal(held):
-            templates = held[items[0]]
-            spared = self._rates.product_seconds(self._protocol.total, templates.values.shape[1])
-            self._advance((len(items) - 1) * (spared + self._rates.tally * self._protocol.total))
+        positions = np.arange(len(self._protocol.order))
+        captured = self._buffer.capture(columns, positions, memory, means, step.next_start)
+        for items in group_equal(captured):
+            templates = captured[items[0]]
+            saved = self._rates.product_seconds(self._protocol.total, templates.values.shape[1])
+            self._advance((len(items) - 1) * (saved + self._rates.tally * self._protocol.total))
             if items[0].comparator.centred and not means:
-                self._held.centre(templates.values)
+                self._buffer.centre(templates.values)
             yield items, self._streamed_tiles(items[0], templates)
         for each in step.chains:
             for item in each[1:]:
-                self._held.derive(each, item, held[each[0]])
-                yield [item], self._streamed_tiles(item, held[each[0]])
+                self._buffer.derive(each, item, captured[each[0]])
+                yield [item], self._streamed_tiles(item, captured[each[0]])
 
     @contextmanager
     def _timed_product(self, tile: Tile, templates: Templates) -> Iterator[None]:
@@ -139,7 +140,7 @@ class Executor:
         self._advance(self._rates.product_seconds(tile.pairs, templates.values.shape[1]))
 
     def _streamed_tiles(self, item: Item, templates: Templates) -> _Tiles:
-        """Whole templates: each tile is final at once, and all share one buffer."""
+        """Compute tiles from whole templates. Each is final at once, so all share one buffer."""
         self._checks[item].add_columns(templates, 0)
         buffer = torch.empty(max(tile.area for tile in self._tiles), device=self.backend.device)
         for tile in self._tiles:
@@ -148,7 +149,7 @@ class Executor:
             yield tile, buffer[: tile.area]
 
     def _summed_tiles(self, step: Step, memory: Tensor, means: Mapping[Item, Tensor]) -> _Tiles:
-        """A split item: a group of tiles is final after one pass per block of columns."""
+        """Compute a split item's tiles. A group of them is final after one pass per block of columns."""
         (item,) = step.items
         for group in step.groups:
             tiles = [self._tiles[index] for index in group]
@@ -158,42 +159,45 @@ class Executor:
                 scores, rest = memory.tensor_split([padded(4 * sum(areas))])
                 sums = scores.view(torch.float32)[: sum(areas)].split(areas)
             else:  # a list's one tile is part of the workspace
-                sums, rest = (torch.empty(areas[0], device=memory.device),), memory
+                sums = (torch.empty(areas[0], device=memory.device),)
+                rest = memory
             for columns in step.column_blocks(item):
-                keep = step.keep if columns.stop == item.comparator.width else None
-                templates = self._held.capture({(item,): columns}, positions, rest, means, keep)[item]
+                cache = step.next_start if columns.stop == item.comparator.width else None
+                templates = self._buffer.capture({(item,): columns}, positions, rest, means, cache)[item]
                 self._checks[item].add_columns(templates, columns.start)
                 for tile, out in zip(tiles, sums, strict=True):
                     with self._timed_product(tile, templates):
                         tile.compute(templates, out, add=columns.start > 0)
             yield from zip(tiles, sums, strict=True)
 
-    def _reduce(self, items: list[Item], tiles: _Tiles, reducers: Sequence[Reducer]) -> tuple[Tensor, Tensor]:
-        """Gives the trial list's scores, and the errors of the spot check."""
-        comparator, kept = items[0].comparator, TrialScores(len(self._trials.pairs), self.backend.device)
+    def _reduce(self, items: list[Item], tiles: _Tiles, *reducers: Reducer | None) -> tuple[Tensor, Tensor]:
+        """Feed the tiles to the reducers, and return the trial scores and the spot check's errors."""
+        comparator = items[0].comparator
+        trials = TrialScores(len(self._trials.pairs), self.backend.device)
         for tile, sums in tiles:
             with self._watch.stage("tally"):
                 scores = comparator.finish(sums)
-                for reducer in (kept, *reducers):
+                for reducer in filter(None, (trials, *reducers)):
                     reducer.add(tile, scores)
             self._advance(self._rates.tally * tile.pairs)
-        return kept.scores, self._checks.pop(items[0]).errors(comparator, kept.scores)
+        return trials.scores, self._checks.pop(items[0]).errors(comparator, trials.scores)
 
     def _finish(self, tallied: _Tallied) -> list[Scored]:
-        """The last and usually the only sort, and the figures."""
-        items, tally, ranks, *along = tallied
+        """Sort the last batch of impostor scores, which is usually the only one, and compute the metrics."""
+        items, tally, ranks, *extras = tallied
         try:
             with self._watch.stage("tally"):
-                along += [ranks.ranks()] if ranks else []
-                curve, metrics, (trial_scores, errors, *positions) = measure(tally.counts(), *along)
+                extras += [ranks.ranks()] if ranks else []
+                curve, metrics, (trial_scores, errors, *own_ranks) = measure(tally.counts(), *extras)
         except FloatingPointError as error:
             raise EarsweepError(
                 f"Layer `{items[0].layer.name}` holds NaN or infinite values, so its scores are NaN. "
                 "Use --precision fp32, or leave the layer out with --layers. Finished rows are kept."
             ) from error
         self._require_correct(items[0], errors)
-        cmc = ranks.cmc(*positions) if ranks else np.empty(0)
-        return [Scored(item, curve, metrics, cmc, trial_scores.copy()) for item in items]  # unpinned
+        cmc = ranks.cmc(*own_ranks) if ranks else np.empty(0)
+        # The copy frees the pinned memory that the scores arrived in.
+        return [Scored(item, curve, metrics, cmc, trial_scores.copy()) for item in items]
 
     def _require_correct(self, item: Item, errors: np.ndarray) -> None:
         for op, error in zip(("pack", "product"), errors.tolist(), strict=True):
@@ -206,11 +210,11 @@ class Executor:
 
 
 def _widest(plan: Plan) -> dict[torch.dtype, int]:
-    """For each type of template, the most columns that a step holds of all places at once."""
+    """For each template dtype, find the most columns that a step stores for all samples at once."""
     widths: dict[torch.dtype, int] = {}
     for step in plan.steps:
         for item, *_ in step.chains:
             dtype = template_dtype(item.comparator, plan.backend)
-            columns = min(item.comparator.width, step.held // (len(plan.protocol.order) * dtype.itemsize))
-            widths[dtype] = max(widths.get(dtype, 1), columns)
+            fitting = step.template_bytes // (len(plan.protocol.order) * dtype.itemsize)
+            widths[dtype] = max(widths.get(dtype, 1), min(item.comparator.width, fitting))
     return widths

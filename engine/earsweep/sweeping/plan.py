@@ -1,7 +1,7 @@
 """Fit a sweep into a memory budget. The plan is a pure function of shapes and the budget.
 
 The budget is spent in this order: what each genuine pair and trial needs, one batch of activations,
-the score tiles with the batch that is sorted, and templates and a kept block in all that is left.
+the score tiles with the batch that is sorted, and templates and a cached block output in all that is left.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,7 +19,7 @@ from earsweep.features.layer import Layer
 from earsweep.scoring.backend import Backend
 from earsweep.scoring.grid import ALIGN, Block, aligned, cut_strips, cut_triangle
 from earsweep.scoring.ranks import rank_entries
-from earsweep.sweeping.steps import Chain, Item, Step, StepPlanner, derived_chains, pass_cost
+from earsweep.sweeping.steps import BlockBytes, Chain, Item, Step, StepPlanner, derived_chains, pass_cost
 
 PER_GENUINE = 56  # bytes: its entry, its score, two counts, and the ROC's temporaries
 PER_TRIAL = 24
@@ -62,25 +62,26 @@ class Plan:
 
     @property
     def buffer(self) -> int:
-        """The bytes that all steps share: a kept block at the front, and templates after it."""
-        return max((step.kept + step.held for step in self.steps), default=0)
+        """The bytes that all steps share: a cached block output at the front, and templates after it."""
+        return max((step.cache_bytes + step.template_bytes for step in self.steps), default=0)
 
     @property
     def peak(self) -> int:
         return self.workspace + self.buffer
 
     def network_passes(self, images: int) -> Iterator[Pass]:
-        """All that the network runs. A start that the step before did not keep takes a pass of its own."""
-        kept = None
+        """Yield every pass. A start that the step before did not cache takes a pass of its own."""
+        cached = None
         for step in self.steps:
             end = step.layers[-1]
-            if step.start and step.start != kept:
-                yield Pass(images, kept, step.start)
-            if step.keep and step.keep.tensor > end.tensor:
-                yield from (Pass(step.runs - images, step.start, end), Pass(images, step.start, step.keep))
+            if step.start and step.start != cached:
+                yield Pass(images, cached, step.start)
+            if step.next_start and step.next_start.tensor > end.tensor:
+                yield Pass(step.runs - images, step.start, end)
+                yield Pass(images, step.start, step.next_start)
             else:
                 yield Pass(step.runs, step.start, end)
-            kept = step.keep or step.start
+            cached = step.next_start or step.start
 
 
 def plan_passes(
@@ -89,13 +90,14 @@ def plan_passes(
     largest: int,
     budget: int,
     backend: Backend,
-    cache_points: Callable[[], Mapping[Layer, int]] = dict,
+    cache_points: Callable[[], BlockBytes] = dict,
     parents: Mapping[int, int] | None = None,
 ) -> Plan:
-    """`largest` is the number of values per image in the largest tensor of a pass.
+    """Plan the cheapest passes that score the items within `budget` bytes.
 
-    `cache_points` gives the outputs that a pass can start from, with their bytes per image. `parents` is as for
-    `derived_chains`. Both are used only where one pass cannot hold all items.
+    `largest` is the number of values per image in the largest tensor of a pass. `cache_points` gives the
+    outputs that a pass can start from, with their bytes per image. `parents` is as for `derived_chains`.
+    Those two are used only where one pass cannot hold all items.
     """
     singles: list[Chain] = [(item,) for item in items]
 
@@ -117,49 +119,44 @@ def plan_passes(
         return plan
     images = len(protocol.order)
     sizes = cache_points() if images == len(protocol.population) else {}
-    choices = product(
-        (singles, derived_chains(items, parents or {})),
-        (_shrinking_blocks(sizes, most) for most in sorted({0, *sizes.values()})),
-    )
+    caches = (_shrinking_blocks(sizes, limit) for limit in sorted({0, *sizes.values()}))
+    choices = product((singles, derived_chains(items, parents or {})), caches)
     plans = (_with_steps(plan, planner, chains, starts) for chains, starts in choices)
     return min(filter(None, plans), key=lambda one: _cost(one, images))
 
 
-def _shrinking_blocks(sizes: Mapping[Layer, int], most: int) -> dict[Layer, int]:
-    """In execution order, the blocks that are no larger than `most`, nor than any chosen before them."""
+def _shrinking_blocks(sizes: BlockBytes, limit: int) -> dict[Layer, int]:
+    """Choose, in execution order, the blocks no larger than `limit` or than any chosen before them."""
     chosen = {}
     for block in sorted(sizes, key=lambda block: block.tensor):
-        if sizes[block] <= most:
-            chosen[block] = most = sizes[block]
+        if sizes[block] <= limit:
+            chosen[block] = limit = sizes[block]
     return chosen
 
 
 def _cost(plan: Plan, images: int) -> int:
-    """In operations of the network."""
+    """Estimate a plan's cost in operations of the network."""
     derived = sum(item.layer.values for step in plan.steps for chain in step.chains for item in chain[1:])
     network = sum(runs * pass_cost(start, end) for runs, start, end in plan.network_passes(images))
     return network + DERIVED_VALUE_COST * images * derived
 
 
-def _with_steps(
-    plan: Plan, planner: StepPlanner, chains: Sequence[Chain], starts: Mapping[Layer, int]
-) -> Plan | None:
-    """The plan with these chains as its steps, or None if they do not fit."""
+def _with_steps(plan: Plan, planner: StepPlanner, chains: list[Chain], starts: BlockBytes) -> Plan | None:
+    """Give the plan the steps for these chains, or return None if they do not fit."""
     if (steps := planner.steps(chains, starts)) is None:
         return None
     if any(chain[0].comparator.centred for chain in chains):
-        everyone = len(plan.protocol.population)
-        steps = [
-            s if s.images == everyone and s.columns is None else replace(s, mean_images=everyone)
-            for s in steps
-        ]
+        total = len(plan.protocol.population)
+        for index, step in enumerate(steps):
+            if step.images != total or step.columns is not None:
+                steps[index] = replace(step, mean_images=total)
     return replace(plan, steps=steps)
 
 
 def _empty_plan(
     protocol: Protocol, largest: int, budget: int, backend: Backend, items: int
 ) -> tuple[Plan, StepPlanner] | None:
-    """A plan with no steps yet, and the room that it leaves for them."""
+    """Make a plan with no steps, and a planner for the memory that is left. Return None if none is."""
     genuine, impostor = protocol.count(True), protocol.count(False)
     trials = min(genuine, MAX_PER_CLASS) + min(impostor, MAX_PER_CLASS)
     fixed = genuine * PER_GENUINE + trials * PER_TRIAL + 4 * rank_entries(protocol)
@@ -175,23 +172,24 @@ def _empty_plan(
     if isinstance(protocol, AllPairs):
         blocks, width, sort_batch, scores = _tiling(protocol, left, backend)
     else:
-        blocks, width, sort_batch = [], 0, genuine + impostor
+        blocks, width = [], 0
+        sort_batch = genuine + impostor
         gathered = min((tuning.PATCH_ROWS + tuning.PATCH_COLUMNS) * tuning.PATCH_VALUES * 4, left // 2)
         scores = sort_batch * (PER_LISTED_PAIR + 4 + backend.bytes_per_sorted_score) + gathered
     # Where a row's scores are one batch, only the side stream sorts, so one sort's space serves both.
     one_batch = sort_batch >= sum(block.area for block in blocks)
     second_tally = fixed + sort_batch * (4 if one_batch else backend.bytes_per_sorted_score)
     overlap = tuning.OVERLAP(backend.device) and items > 1 and second_tally <= (left - scores) / 4
-    beside = scores + overlap * second_tally
-    plan = Plan(
-        protocol, backend, budget, batch, blocks, sort_batch, fixed + activations + beside, [], overlap
-    )
-    return plan, StepPlanner(left - beside, len(protocol.order), blocks, width, backend)
+    scoring = scores + overlap * second_tally
+    workspace = fixed + activations + scoring
+    plan = Plan(protocol, backend, budget, batch, blocks, sort_batch, workspace, [], overlap)
+    return plan, StepPlanner(left - scoring, len(protocol.order), blocks, width, backend)
 
 
 def _tiling(protocol: AllPairs, left: int, backend: Backend) -> tuple[list[Block], int, int, int]:
-    """The largest tiles that take a third of `left` at most: blocks, width, sort batch and bytes."""
-    count, per_score = len(protocol.ends), backend.bytes_per_sorted_score
+    """Choose the largest tiles that fit a third of `left`. Return blocks, width, sort batch and bytes."""
+    count = len(protocol.ends)
+    per_score = backend.bytes_per_sorted_score
     if (heights := tuning.STRIP_HEIGHTS(backend.device)) and count**2 // 2 <= MAX_SORT_BATCH:
         # Every strip holds genuine pairs, so all scores have to be one batch.
         blocks = cut_strips(count, heights, backend.multiprocessors)
@@ -200,16 +198,17 @@ def _tiling(protocol: AllPairs, left: int, backend: Backend) -> tuple[list[Block
             return blocks, aligned(count), sum(areas), size
 
     height, stretch = tuning.TILE(backend.device)
-    lowest = max(2 * ALIGN, count // MAX_STRIPS)
+    min_height = max(2 * ALIGN, count // MAX_STRIPS)
     while True:
         blocks = cut_triangle(protocol.ends, height, height * stretch)
         tile = max(block.area for block in blocks)
-        least = max(tile, sum(block.area for block in blocks if block.mixed))
+        min_batch = max(tile, sum(block.area for block in blocks if block.mixed))
         in_flight = tile * PER_TILE_SCORE
         # Past the point where smaller tiles would be slow, tiles may take more than their third.
         share = 1 / 3 if height > 128 else 2 / 3
-        if least * per_score + in_flight <= left * share or (stretch == 1 and height <= lowest):
+        if min_batch * per_score + in_flight <= left * share or (stretch == 1 and height <= min_height):
             break
         height, stretch = (height, stretch // 2) if stretch > 1 else (height // 2, 1)
-    sort_batch = max(least, min(sum(block.area for block in blocks), left // 8 // per_score, MAX_SORT_BATCH))
+    all_scores = sum(block.area for block in blocks)
+    sort_batch = max(min_batch, min(all_scores, left // 8 // per_score, MAX_SORT_BATCH))
     return blocks, height * stretch, sort_batch, sort_batch * per_score + in_flight

@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 
 def run_settings(run: RunFolder, changes: Mapping[str, Any]) -> SweepSettings:
-    """The settings that made a run. A change of None changes nothing."""
+    """Rebuild the settings that made a run, and apply those `changes` that are not None."""
     known = {entry.name for entry in fields(SweepSettings)}
     given = {name: value for name, value in run.record()["settings"].items() if name in known}
     for name in ("data", "masks", "landmarks"):
@@ -50,11 +50,10 @@ def run_settings(run: RunFolder, changes: Mapping[str, Any]) -> SweepSettings:
 
 
 def reopen(run: RunFolder, changes: Mapping[str, Any], device: torch.device) -> SweepSpec:
-    """The spec of a finished run. Raises if its images, masks or weights are gone or have changed."""
+    """Rebuild a finished run's spec. Raises if its images, masks or weights are gone or have changed."""
     spec = SweepSpec(run_settings(run, changes), device)
-    if changed := run.changes(
-        replace(spec.identity, model=run.identity().model).to_json()
-    ):  # a file may move
+    identity = replace(spec.identity, model=run.identity().model)  # a model's file may have moved
+    if changed := run.changes(identity.to_json()):
         raise EarsweepError(f"{run.path}: its inputs are not as they were ({'; '.join(changed)}).")
     return spec
 
@@ -62,7 +61,7 @@ def reopen(run: RunFolder, changes: Mapping[str, Any], device: torch.device) -> 
 def all_scores(
     run: RunFolder, spec: SweepSpec, numbers: Sequence[int], scratch: Path, progress: Progress
 ) -> tuple[Protocol, dict[int, np.ndarray]]:
-    """The pairs that the run scored, and each row's scores in the order of `numbered_pairs`.
+    """Score rows again, and return the run's pairs and each row's scores in `numbered_pairs` order.
 
     The scores lie in nameless files in `scratch`, which the system frees however the process ends.
     """
@@ -78,9 +77,8 @@ def all_scores(
             with tempfile.TemporaryFile(dir=scratch) as file:
                 arrays[item] = np.memmap(file, np.float32, "w+", shape=spec.pairs.total)
         with progress.task(f"Scoring {run.path.name} again", spec.cost(plan)) as advance:
-            executor = Executor(
-                plan, spec.loaded.source, Stopwatch(spec.backend.device), spec.rates(plan), advance
-            )
+            watch = Stopwatch(spec.backend.device)
+            executor = Executor(plan, spec.loaded.source, watch, spec.rates(plan), advance)
             executor.send({item: AllScores(array) for item, array in arrays.items()})
         return arrays
 
@@ -91,7 +89,7 @@ def all_scores(
 def rescore_candidates(
     pool: CandidatePool, rows: Sequence[int], settings: FuseSettings, device: torch.device, progress: Progress
 ) -> tuple[Protocol, dict[int, np.ndarray]] | None:
-    """As `all_scores`, for some of a fusion's candidates. None, with a warning, if that is not possible."""
+    """Run `all_scores` for some of a fusion's candidates. If that is not possible, warn and return None."""
     chosen = {index: pool.candidates[index] for index in rows}
     runs = list(dict.fromkeys(candidate.run for candidate in chosen.values()))
     try:

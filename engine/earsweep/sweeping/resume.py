@@ -23,14 +23,13 @@ log = logging.getLogger(__name__)
 
 
 class SweepRun:
-    """Reads the folder at once, and raises if it holds another run. It writes only inside `claim`."""
+    """A sweep's run folder. Opening it raises if it holds another run, and writing needs `claim`."""
 
     def __init__(self, spec: SweepSpec) -> None:
         self._spec = spec
         self.folder = RunFolder(spec.settings.out or Path())
-        earlier = (
-            self.folder.earlier(spec.identity.to_json(), spec.settings.overwrite) if spec.settings.out else {}
-        )
+        identity = spec.identity.to_json()
+        earlier = self.folder.earlier(identity, spec.settings.overwrite) if spec.settings.out else {}
         self.mirrored: list[str] | None = earlier.get("mirrored")
         self.finished = self.folder.finished_rows(len(spec.rows)) if earlier else {}
         self.reused = 0
@@ -42,28 +41,25 @@ class SweepRun:
     @contextmanager
     def claim(self) -> Iterator[None]:
         """Lock the folder, and write all that is known before any row is scored."""
-        spec, folder, samples = self._spec, self.folder, self._spec.loaded.samples
+        spec = self._spec
+        folder = self.folder
+        samples = spec.loaded.samples
         trials = trial_list(spec.protocol)
         if spec.pairs is not spec.protocol:
-            log.warning(
-                "SIFT is slow, so it scores only the trial list of %s pairs.", f"{len(trials.pairs):,}"
-            )
+            count = f"{len(trials.pairs):,}"
+            log.warning("SIFT is slow, so it scores only the trial list of %s pairs.", count)
         pairs = fingerprint([list(samples.paths), spec.protocol.fingerprint()])
         with folder.claim(replace(spec.identity, pairs_fingerprint=pairs).to_json(), spec.settings.overwrite):
-            # They were read before the lock was held.
-            self.finished = {
-                number: row for number, row in self.finished.items() if folder.row_file(number).exists()
-            }
+            # The finished rows were read before the lock was taken, and may be gone since.
+            self.finished = {n: row for n, row in self.finished.items() if folder.row_file(n).exists()}
             self.reused = len(self.finished)
             if self.reused:
                 log.info("Resuming: %d finished rows are reused.", self.reused)
             folder.update(**self._description(), rows_reused=self.reused, complete=False)
             folder.save_list("skipped", samples.skipped)
             folder.save_list("fallbacks", spec.loaded.fallbacks)
-            columns = {
-                name: np.array(cells)
-                for name, cells in {**samples.columns, "person": samples.persons}.items()
-            }
+            table = {**samples.columns, "person": samples.persons}
+            columns = {name: np.array(cells) for name, cells in table.items()}
             folder.save_trials(TrialTable(trials.pairs, trials.genuine, columns))
             yield
 
@@ -92,7 +88,8 @@ class SweepRun:
         return {"device": str(backend.device), "decoder": self._spec.loaded.decoder, **backend.names()}
 
     def _description(self) -> Record:
-        spec, samples = self._spec, self._spec.loaded.samples
+        spec = self._spec
+        samples = spec.loaded.samples
         given, identity = spec.settings.plain(), spec.identity.to_json()
         resolved = {name: identity[name] for name in given.keys() & identity.keys() - {"protocol", "layers"}}
         return {

@@ -1,6 +1,5 @@
 """Run a plan and save its rows: in this process, or on a cluster."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -26,8 +25,6 @@ from earsweep.sweeping.plan import Plan, plan_passes
 from earsweep.sweeping.spec import SweepSpec
 from earsweep.sweeping.steps import Item
 
-log = logging.getLogger(__name__)
-
 Save = Callable[[int, Row, RowScores], None]
 Finished = list[tuple[int, Row, RowScores]]
 
@@ -35,12 +32,7 @@ SMALLER = "budget, in smaller batches and tiles"  # what a retry halves
 
 
 def score_rows(
-    spec: SweepSpec,
-    plan: Plan,
-    save: Save,
-    watch: Stopwatch,
-    progress: Progress,
-    description: str = "Sweeping",
+    spec: SweepSpec, plan: Plan, save: Save, watch: Stopwatch, progress: Progress, label: str = "Sweeping"
 ) -> None:
     """Score the plan's rows. If memory runs out, plan the rest again with half the budget."""
     left = plan.rows
@@ -56,14 +48,14 @@ def score_rows(
                     save(number, *spec.row(number, scored, plan.protocol))
                     left.remove(number)
 
-    with progress.task(description, spec.cost(plan)) as advance:
+    with progress.task(label, spec.cost(plan)) as advance:
         retry_on_oom(attempt, plan.budget, SMALLER)
 
 
 def score_templates(
     templates: np.ndarray, protocol: Protocol, device: torch.device, watch: Stopwatch | None = None
 ) -> Scored:
-    """The metrics of the inner products of [N, D] fp32 templates."""
+    """Compute the metrics of [N, D] fp32 templates, whose scores are their inner products."""
     source = TemplateSource(templates, device)
     item = Item(source.layer, RawFeatures(INNER_PRODUCT, source.layer.values))
     backend = choose_backend(device)
@@ -86,14 +78,13 @@ def _set_up_worker(
 
 def _score_part(spec: SweepSpec, rows: tuple[int, ...]) -> Finished:
     finished: Finished = []
-    score_rows(
-        spec, spec.plan(rows), lambda *row: finished.append(row), Stopwatch(spec.backend.device), Progress()
-    )
+    watch = Stopwatch(spec.backend.device)
+    score_rows(spec, spec.plan(rows), lambda *row: finished.append(row), watch, Progress())
     return finished
 
 
 def _split_plan(plan: Plan, count: int) -> list[Plan]:
-    """A plan for each step, with the largest steps halved until there are `count`."""
+    """Make a plan of each step, halving the largest steps until there are `count`."""
     steps = list(plan.steps)
     while len(steps) < count and (several := [step for step in steps if len(step.chains) > 1]):
         largest = max(several, key=lambda step: sum(item.comparator.width for item in step.items))
@@ -103,7 +94,7 @@ def _split_plan(plan: Plan, count: int) -> list[Plan]:
 
 
 def score_on_cluster(workers: Workers, spec: SweepSpec, plan: Plan, save: Save, progress: Progress) -> None:
-    """As `score_rows`. Each worker takes whole steps of the plan, the most costly first."""
+    """Score the plan's rows on workers. Each takes whole steps of the plan, the most costly first."""
     settings = spec.settings
     if isinstance(spec.inputs, ImageInput):
         settings = spec.inputs.preprocessor.for_workers(settings)

@@ -1,4 +1,4 @@
-"""`--screen`: race the rows on growing samples, and leave only the finalists to be scored on all pairs."""
+"""`--screen`: score the rows on growing samples, and leave only the finalists to be scored on all pairs."""
 
 import logging
 from collections.abc import Mapping
@@ -25,51 +25,51 @@ LAST = 0.55  # no round takes a larger share of the images
 MIN_PER_SUBJECT = 4  # images of a subject; more people tell more than more images do
 RESAMPLES = 200
 MAX_RESAMPLED = 20_000  # trials of each class
-CONFIDENCE = 0.975  # with which a row must be worse than the leader to be dropped
+CONFIDENCE = 0.975  # with which a row must be worse than the top row to be dropped
 
 
 def sample_order(subjects: np.ndarray) -> np.ndarray:
-    """All samples, such that any first part is a fair sample: a few of one subject, then of another."""
+    """Order the samples so that any prefix is a fair sample: a few of one subject, then of another."""
     random = np.random.RandomState(0)
     shuffled = random.permutation(len(subjects))
     grouped = shuffled[np.argsort(subjects[shuffled], kind="stable")]
     counts = np.bincount(subjects)
-    turn = (np.arange(len(subjects)) - (np.cumsum(counts) - counts)[subjects[grouped]]) // MIN_PER_SUBJECT
+    owner = subjects[grouped]
+    turn = (np.arange(len(subjects)) - (np.cumsum(counts) - counts)[owner]) // MIN_PER_SUBJECT
     # Subjects with more images come round more often, as they do in the whole set.
-    when = (turn + random.random_sample(len(counts))[subjects[grouped]]) / np.ceil(counts / MIN_PER_SUBJECT)[
-        subjects[grouped]
-    ]
+    when = (turn + random.random_sample(len(counts))[owner]) / np.ceil(counts / MIN_PER_SUBJECT)[owner]
     return grouped[np.argsort(when, kind="stable")]
 
 
 def _survivors(rows: Mapping[int, Row], deltas: Mapping[int, np.ndarray], keep: int) -> list[int]:
-    """Of each norm, the best first: those that the leader is not shown to beat, and `keep` at least."""
+    """List each norm's rows, best first, that its top row is not shown to beat, and at least `keep`."""
     alive = []
     for norm in dict.fromkeys(row.norm for row in rows.values()):
         own = sorted((n for n in rows if rows[n].norm == norm), key=lambda n: (rows[n].flat, rows[n].eer, n))
-        for position, number in enumerate(own):
+        for rank, number in enumerate(own):
             gaps = rows[number].eer - rows[own[0]].eer + deltas[number] - deltas[own[0]]
-            if position < keep or (not rows[number].flat and np.nanquantile(gaps, 1 - CONFIDENCE) <= 0):
+            if rank < keep or (not rows[number].flat and np.nanquantile(gaps, 1 - CONFIDENCE) <= 0):
                 alive.append(number)
     return alive
 
 
 def _best(alive: list[int], spec: SweepSpec, keep: int) -> list[int]:
+    """Select the first `keep` rows of each norm."""
     norms = [spec.rows[number][1] for number in alive]
-    return [number for position, number in enumerate(alive) if norms[:position].count(norms[position]) < keep]
+    return [number for rank, number in enumerate(alive) if norms[:rank].count(norms[rank]) < keep]
 
 
 def _round(
     spec: SweepSpec, alive: list[int], sample: AllPairs, watch: Stopwatch, progress: Progress
 ) -> tuple[dict[int, tuple[Row, RowScores]], dict[int, np.ndarray]]:
-    """Each row on the sample, and how its EER moves when the people are resampled."""
-    trials, rows, deltas = trial_list(sample), {}, {}
-    # An even part of the trials is enough to say how far an EER moves.
+    """Score the rows on the sample, and return them with their EERs' bootstrap deltas."""
+    trials = trial_list(sample)
+    rows, deltas = {}, {}
+    # Evenly spaced trials are enough to estimate an EER's spread.
     classes = map(np.flatnonzero, (trials.genuine, ~trials.genuine))
     used = np.concatenate([own[:: -(-len(own) // MAX_RESAMPLED)] for own in classes])
-    resampler = Bootstrap(
-        np.array(spec.loaded.samples.persons)[trials.pairs[used]], trials.genuine[used], RESAMPLES
-    )
+    people = np.array(spec.loaded.samples.persons)[trials.pairs[used]]
+    resampler = Bootstrap(people, trials.genuine[used], RESAMPLES)
 
     def note(number: int, row: Row, scores: RowScores) -> None:
         deltas[number] = resampler(scores.trial_scores[used]).eer
@@ -81,10 +81,12 @@ def _round(
 
 
 def _find_finalists(spec: SweepSpec, run: SweepRun, watch: Stopwatch, progress: Progress) -> list[int]:
-    """The finalists. Each other row is saved as an estimate, once it has dropped out."""
-    protocol, count = spec.protocol, spec.settings.keep
-    order, size = sample_order(protocol.subjects), FIRST
-    alive, latest = list(range(len(spec.rows))), dict[int, tuple[Row, RowScores]]()
+    """Screen the rows and return the finalists. A row that drops out is saved as an estimate."""
+    count = spec.settings.keep
+    order = sample_order(spec.protocol.subjects)
+    size = FIRST
+    alive = list(range(len(spec.rows)))
+    latest: dict[int, tuple[Row, RowScores]] = {}
 
     def drop_all_but(staying: list[int]) -> list[int]:
         for number in set(alive) - set(staying) - run.finished.keys():
@@ -92,7 +94,7 @@ def _find_finalists(spec: SweepSpec, run: SweepRun, watch: Stopwatch, progress: 
         return staying
 
     while len(_best(alive, spec, count)) < len(alive) and size <= LAST * len(order):
-        sample = AllPairs(protocol.subjects, np.sort(order[:size]))
+        sample = AllPairs(spec.protocol.subjects, np.sort(order[:size]))
         if sample.count(True) >= FIRST // 4 and sample.count(False):
             rows, deltas = _round(spec, alive, sample, watch, progress)
             latest |= rows
@@ -106,9 +108,11 @@ def _find_finalists(spec: SweepSpec, run: SweepRun, watch: Stopwatch, progress: 
 
 
 def screen(spec: SweepSpec, run: SweepRun, watch: Stopwatch, progress: Progress) -> set[int]:
-    """The rows that are still to be scored on all pairs. A resumed run keeps its finalists."""
+    """Return the rows that are still to be scored on all pairs. A resumed run keeps its finalists."""
     if not run.missing:
         return set()
-    if run.missing - set(finalists := run.folder.record().get("finalists", ())):
-        run.folder.update(finalists=(finalists := _find_finalists(spec, run, watch, progress)))
+    finalists = run.folder.record().get("finalists", ())
+    if run.missing - set(finalists):
+        finalists = _find_finalists(spec, run, watch, progress)
+        run.folder.update(finalists=finalists)
     return {number for number in finalists if number not in run.finished or not run.finished[number].exact}

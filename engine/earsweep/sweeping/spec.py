@@ -8,14 +8,8 @@ import numpy as np
 import torch
 
 from earsweep.core.errors import EarsweepError
-from earsweep.data.protocols import (
-    NAMED,
-    AllPairs,
-    ListedPairs,
-    Protocol,
-    read_protocol,
-    require_both_classes,
-)
+from earsweep.data import protocols
+from earsweep.data.protocols import AllPairs, ListedPairs, Protocol
 from earsweep.data.reading import is_store
 from earsweep.data.samples import Samples
 from earsweep.data.trials import trial_list
@@ -46,30 +40,31 @@ class SweepSpec:
 
     def __init__(self, settings: SweepSettings, device: torch.device) -> None:
         self.settings = settings
-        self.inputs: Input
         if is_template_file(settings.data):
-            self.inputs = TemplateInput(settings, device)
+            self.inputs: Input = TemplateInput(settings, device)
         else:
             self.inputs = (StoreInput if is_store(settings.data) else ImageInput)(settings, device)
         self.budget = self.inputs.budget()
         self._model = self.inputs.identity.model
-        norms, matching = settings.norms, {}
-        if isinstance(self.inputs, TemplateInput):
-            norms, self.backend = (INNER_PRODUCT,), choose_backend(device)
-        elif self._model not in HANDCRAFTED:
+        matching = {}
+        from_file = isinstance(self.inputs, TemplateInput)
+        if from_file or self._model not in HANDCRAFTED:
+            norms = (INNER_PRODUCT,) if from_file else settings.norms
             self.backend = choose_backend(device)
         elif settings.centre:
             raise EarsweepError(f"--centre is for cosine scores, and {self._model} has none. Leave it out.")
         elif self._model == "sift":
             matching = {name: getattr(settings, name) for name in ("sift_ratio", "sift_angle", "sift_length")}
-            norms, self.backend = ("matches",), sift.Matcher(*matching.values()).backend(device)
+            norms = ("matches",)
+            self.backend = sift.Matcher(*matching.values()).backend(device)
         else:
-            norms, self.backend = ("chi-square",), chi_square_backend(device)
+            norms = ("chi-square",)
+            self.backend = chi_square_backend(device)
         self.rows = [(layer, norm) for layer in self.inputs.layers for norm in norms]
         self.identity = RunIdentity(
             **merge_fields(self.inputs.identity, **matching),
             norms=norms,
-            protocol=settings.protocol if settings.protocol in NAMED else "pair list",
+            protocol=settings.protocol if settings.protocol in protocols.NAMED else "pair list",
             centre=settings.centre,
             finalists=settings.keep if settings.screen else None,
         )
@@ -80,9 +75,9 @@ class SweepSpec:
             self.inputs.samples.column(name)  # raises now, and not when the report is written
 
     def _read_pairs(self, samples: Samples) -> None:
-        """`pairs` are those that get scored: the protocol's, or its trial list where SIFT would take hours."""
-        self.protocol = self.pairs = read_protocol(self.settings.protocol, samples)
-        require_both_classes(self.protocol, self.settings.protocol, samples)
+        """Read the protocol, and set the `pairs` to score: all, or the trial list if SIFT is too slow."""
+        self.protocol = self.pairs = protocols.read_protocol(self.settings.protocol, samples)
+        protocols.require_both_classes(self.protocol, self.settings.protocol, samples)
         if self._model == "sift" and self.protocol.total > sift.MAX_PAIRS:
             self.pairs = ListedPairs(self.protocol.subjects, trial_list(self.protocol).pairs)
 
@@ -99,27 +94,28 @@ class SweepSpec:
 
     def plan(self, rows: Container[int], pairs: Protocol | None = None) -> Plan:
         """Plan these rows, on the run's pairs or on a sample of them."""
-        first: dict[int, Layer] = {}  # of the names for one tensor
+        first: dict[int, Layer] = {}  # several names for one tensor share its first layer
         numbers = defaultdict(list)
         for number, (layer, norm) in enumerate(self.rows):
             layer = first.setdefault(layer.tensor, layer)
             if number in rows:
                 numbers[layer, self._comparator(layer, norm)].append(number)
         items = [Item(*key, tuple(own)) for key, own in numbers.items()]
-        inputs, pairs = self.inputs, pairs or self.pairs
-        return plan_passes(
-            items, pairs, inputs.largest, self.budget, self.backend, inputs.cache_points, inputs.parents()
-        )
+        inputs = self.inputs
+        shortcuts = inputs.cache_points, inputs.parents()
+        return plan_passes(items, pairs or self.pairs, inputs.largest, self.budget, self.backend, *shortcuts)
 
     def rates(self, plan: Plan) -> Rates:
         return Rates.rough(plan, from_store=not isinstance(self.inputs, ImageInput))
 
     def cost(self, plan: Plan) -> float:
-        """Rough seconds, which are the units of the progress bar."""
+        """Estimate the plan's seconds roughly, as the units of the progress bar."""
         return sum(self.rates(plan).seconds(plan).values())
 
     def row(self, number: int, scored: Scored, protocol: Protocol) -> tuple[Row, RowScores]:
-        (layer, norm), curve, cmc = self.rows[number], scored.roc, scored.cmc
+        """Build a results row and its stored scores from an item's metrics on `protocol`."""
+        layer, norm = self.rows[number]
+        curve, cmc = scored.roc, scored.cmc
         more: dict[str, Any] = dict(scored.metrics)
         if len(cmc):
             more |= {"rank1": float(cmc[0]), "rank5": float(cmc[:5][-1])}
