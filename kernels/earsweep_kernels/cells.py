@@ -35,14 +35,14 @@ def check_cells(pixels: Tensor, axis: Tensor) -> None:
 
 @cache
 def uniform_bins(device: torch.device) -> Tensor:
-    """[256] uint8: the 58 codes with at most two changes round the circle in order, and 58 for the rest."""
+    """Return the [256] uint8 bin of each LBP code: 0 to 57 for the uniform codes, and 58 for the rest."""
     uniform = [code for code in range(256) if (code ^ (code >> 1 | code << 7 & 255)).bit_count() <= 2]
     bins = [uniform.index(code) if code in uniform else len(uniform) for code in range(256)]
     return torch.tensor(bins, dtype=torch.uint8, device=device)
 
 
 def _direction(across: Tensor, down: Tensor) -> Tensor:
-    """In bins from the first bin's centre, counter-clockwise: 0 to 9."""
+    """Return the gradient's direction in bins (0 to 9), counter-clockwise from the first bin's centre."""
     return (
         (torch.atan2(-down.double(), across.double()) * (HOG_BINS / 2 / pi) - 0.5).remainder(HOG_BINS).float()
     )
@@ -50,13 +50,13 @@ def _direction(across: Tensor, down: Tensor) -> Tensor:
 
 @cache
 def directions(device: torch.device) -> Tensor:
-    """[511, 511]: the direction of every gradient of 8-bit pixels, at [down + 255, across + 255]."""
+    """Return the direction of every 8-bit gradient, as [511, 511] indexed by [down + 255, across + 255]."""
     steps = torch.arange(-255, 256)
     return _direction(steps[None, :], steps[:, None]).to(device)
 
 
 def lbp_codes(pixels: Tensor) -> Tensor:  # [B, S, S, 3] uint8 -> [B, S - 2, S - 2]
-    """Bit k is set when neighbour k, counter-clockwise from east, is at least the centre."""
+    """Compute LBP codes. Bit k is set if neighbour k, counter-clockwise from east, is at least the centre."""
     grey = (sum(pixels[..., c].int() * weight for c, weight in enumerate(GREY)) + 0x8000) >> 16
     assert isinstance(grey, Tensor)
     side = grey.shape[1]
@@ -81,7 +81,7 @@ def lbp_torch(
     pixels: Tensor,  # [B, S, S, 3] uint8
     axis: Tensor,  # [U, S] fp32
 ) -> Tensor:  # [B, U, U, 59] fp32
-    """The border has no code, and does not vote."""
+    """Sum a weighted histogram of uniform LBP codes for each cell. Border pixels have no code."""
     check_cells(pixels, axis)
     bins, each = uniform_bins(pixels.device), torch.arange(LBP_BINS, device=pixels.device)
     parts = (bins[lbp_codes(part)][..., None] == each for part in pixels.split(_IMAGES_AT_ONCE))
@@ -92,10 +92,14 @@ def hog_torch(
     pixels: Tensor,  # [B, S, S, 3] uint8
     axis: Tensor,  # [U, S] fp32
 ) -> Tensor:  # [B, U, U, 9] fp32
-    """Each pixel's strongest gradient among the colours is shared between the two nearest directions."""
+    """Sum a weighted histogram of gradient directions for each cell.
+
+    Each pixel's strongest gradient among the colours is shared between the two nearest directions.
+    """
     check_cells(pixels, axis)
-    place, cells = torch.arange(axis.shape[1], device=pixels.device), []
-    after, before = (place + 1).clamp(max=len(place) - 1), (place - 1).clamp(min=0)
+    position = torch.arange(axis.shape[1], device=pixels.device)
+    cells = []
+    after, before = (position + 1).clamp(max=len(position) - 1), (position - 1).clamp(min=0)
     for part in pixels.split(_IMAGES_AT_ONCE):
         values = part.int()
         across, down = values[:, :, after] - values[:, :, before], values[:, after] - values[:, before]
@@ -108,7 +112,7 @@ def hog_torch(
 
 
 def _cells_error(form: Cells, twin: Cells, device: torch.device) -> float:
-    """The largest difference from the twin, relative to the largest sum, on noise with a flat part."""
+    """Return the largest difference from the twin, relative to the largest sum, on partly flat noise."""
     pixels = pixel_noise(3, 45)
     pixels[:, :20, :20] = 77
     axis = (1 - (torch.arange(45) - torch.linspace(1, 43, 14)[:, None]).abs() / 5.6).clamp(min=0)

@@ -20,7 +20,7 @@ from earsweep_kernels.threads import in_threads
 
 @njit(nogil=True, cache=True, fastmath={"reassoc", "contract"})
 def _across(columns: np.ndarray, axis: np.ndarray, out: np.ndarray) -> None:
-    """[U, bins, S], already summed down each column -> [U, U, bins]."""
+    """Sum [U, bins, S], which is already summed down each column, along the rows into [U, U, bins]."""
     for u in range(out.shape[0]):
         for k in range(out.shape[2]):
             for v in range(out.shape[1]):

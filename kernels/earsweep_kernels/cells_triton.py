@@ -89,7 +89,7 @@ def _sum_kernel(
     SHARED: tl.constexpr,
     WINDOW: tl.constexpr,
 ) -> None:
-    """With SHARED, a bin is a fraction, and its vote has a length."""
+    """Sum one cell's votes. With SHARED, a vote has a length and is split between two adjacent bins."""
     cell = tl.program_id(0).to(tl.int64)
     image, u, v = cell // (count * count), cell // count % count, cell % count
     top, height = tl.load(spans + 2 * u), tl.load(spans + 2 * u + 1)

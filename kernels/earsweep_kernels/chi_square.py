@@ -10,7 +10,7 @@ _TERMS_AT_ONCE = 2**22
 
 
 def chi_square_terms(p: Tensor, q: Tensor) -> Tensor:
-    """What each bin adds to the score."""
+    """Return each bin's contribution to the score: -(p - q)^2 / (p + q)."""
     return (p - q).square_().div_((p + q).add_(TINY)).neg_()
 
 
@@ -30,7 +30,7 @@ def chi_square_torch(
 
 
 def chi_square_error(chi_square: Product, device: torch.device) -> float:
-    """The largest difference from the twin, relative to the score."""
+    """Return the largest difference from the twin, relative to the score."""
     histograms = torch.randn(150, 300, generator=torch.Generator().manual_seed(0)).relu().to(device)
     ours, twin = torch.ones(2, 70, 80, device=device)
     chi_square(histograms[:70], histograms[70:], ours, True)

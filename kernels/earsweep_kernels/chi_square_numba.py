@@ -22,7 +22,7 @@ def _rows(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
 
 
 def chi_square_numba(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> None:
-    """A block against itself is computed above the diagonal only, and mirrored."""
+    """As `chi_square_torch`. If `a` is `b`, only the upper triangle is computed, and then mirrored."""
     check_product(a, b, out)
     same = a.data_ptr() == b.data_ptr() and a.shape == b.shape
     left, right, scores = a.contiguous().numpy(), b.contiguous().numpy(), out.numpy()

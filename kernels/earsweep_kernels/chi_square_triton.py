@@ -24,7 +24,7 @@ def _chi_square_kernel(
     TINY: tl.constexpr,
     SIDE: tl.constexpr,
 ) -> None:
-    """`a` and `b` come transposed, so that each step reads two dense runs."""
+    """Score one square. `a` and `b` are transposed, so that each step reads contiguous memory."""
     row = tl.program_id(0) * SIDE + tl.arange(0, SIDE)
     column = tl.program_id(1) * SIDE + tl.arange(0, SIDE)
     sums = tl.zeros([SIDE, SIDE], tl.float32)

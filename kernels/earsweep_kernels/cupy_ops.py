@@ -28,7 +28,7 @@ def _on_stream_of(tensor: Tensor) -> Iterator[None]:
 
 
 def gemm_calls(a: Tensor, b: Tensor, out: Tensor, add: bool) -> Iterator[tuple[int, ...]]:
-    """The arguments of `gemmEx` after its handle, for each block of the inner dimension.
+    """Yield the arguments of `gemmEx` after its handle, for each block of the inner dimension.
 
     cuBLAS is column-major and so sees each tensor transposed: it is asked for out.T = b @ a.T.
     """
@@ -68,6 +68,6 @@ def sort_cupy(scores: Tensor) -> None:
 
 
 def free_pool() -> None:
-    """The current device's pool keeps a sort's second buffer, which torch cannot use."""
+    """Release CuPy's pool on the current device. It caches a sort's second buffer, which torch cannot use."""
     with cupy.cuda.Device(torch.cuda.current_device()):
         cupy.get_default_memory_pool().free_all_blocks()

@@ -27,7 +27,7 @@ def check_fan(images: Tensor, fans: Tensor) -> None:
 
 @cache
 def _weights() -> Tensor:
-    """[17, CANVAS * CANVAS]: each canvas pixel as a mix of its triangle's three corners."""
+    """Return [17, CANVAS * CANVAS] barycentric weights: each pixel as a mix of its triangle's corners."""
     y, x = (axis.flatten() for axis in torch.meshgrid(*[torch.arange(CANVAS)] * 2, indexing="ij"))
     patch, u, v = y // PATCH * GRID + x // PATCH, x % PATCH / (PATCH - 1), y % PATCH / (PATCH - 1)
     weights, pixel = torch.zeros(ANCHORS + 1, CANVAS * CANVAS), torch.arange(CANVAS * CANVAS)
@@ -41,7 +41,7 @@ def fan_kornia(
     images: Tensor,  # [B, H, W, 3] uint8
     fans: Tensor,  # [B, 17, 2] fp32: x and y of P0 to P16, where pixel centres are whole numbers
 ) -> Tensor:  # [B, CANVAS, CANVAS, 3] uint8
-    """Sampling is bilinear, and repeats the border."""
+    """Warp each image's fan to a canvas, with bilinear sampling that repeats the border."""
     check_fan(images, fans)
     weights, canvases = _weights().to(fans.device), images.new_empty(len(images), CANVAS, CANVAS, 3)
     step = 1024 if images.is_cuda else 16  # on a CPU, the fp32 copies then stay in the cache
@@ -61,7 +61,7 @@ def fan_kornia(
 
 
 def fan_error(warp: Callable[[Tensor, Tensor], Tensor], device: torch.device) -> float:
-    """The largest difference from the twin in grey levels, on noise, for a large and a small round fan."""
+    """Return the largest difference from the twin in grey levels, on noise, for a large and a small fan."""
     turn = torch.arange(ANCHORS) * (2 * torch.pi / ANCHORS)
     circle = torch.cat([torch.zeros(1, 2), torch.stack([turn.sin(), -turn.cos()], 1)])
     images = pixel_noise(2, CANVAS).to(device)

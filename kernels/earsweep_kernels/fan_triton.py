@@ -14,7 +14,7 @@ WARPS = 4
 def _source(
     fan: tl.tensor, patch: tl.tensor, u: tl.tensor, v: tl.tensor, side: int, ANCHORS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Along one axis: the two source pixels, and the share of the second."""
+    """Return the two source pixels along one axis, and the weight of the second."""
     centre = tl.load(fan)
     diagonal = tl.load(fan + 2 * (1 + (patch + 1) % ANCHORS))
     corner = tl.load(fan + 2 * (1 + tl.where(u >= v, patch, patch + 2) % ANCHORS))

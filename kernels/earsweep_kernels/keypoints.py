@@ -6,7 +6,7 @@ from numba import njit
 
 @njit(nogil=True, cache=True)
 def _pairs(gaps: np.ndarray, ratio: float) -> tuple[np.ndarray, np.ndarray]:
-    """Mutual nearest neighbours that pass the ratio test from either side. `gaps` are squared distances."""
+    """Find mutual nearest neighbours that pass the ratio test on either side. `gaps` are squared."""
     rows, columns = gaps.shape
     down, down_next = np.full(columns, np.inf, np.float32), np.full(columns, np.inf, np.float32)
     nearest_row = np.zeros(columns, np.int32)
@@ -41,7 +41,11 @@ def consistent_matches(
     most_angle: float,  # radians
     most_length: float,
 ) -> int:
-    """Lay the images side by side, and join the matches by lines. The most lines that agree with one line."""
+    """Return the size of the largest group of geometrically consistent matches.
+
+    With the images side by side, each match is a line. A group is the lines whose angle and length are
+    close to those of one line.
+    """
     ours, theirs = _pairs(gaps, ratio)
     # The image with fewer keypoints goes on the left, so that the order of a pair does not matter.
     sign = 1.0 if (len(a), a.sum()) <= (len(b), b.sum()) else -1.0

@@ -14,6 +14,6 @@ def normal_noise(device: torch.device, *shape: int) -> Tensor:
 
 
 def pixel_noise(count: int, side: int) -> Tensor:
-    """[count, side, side, 3] uint8, on the CPU."""
+    """Return seeded random pixels as [count, side, side, 3] uint8, on the CPU."""
     generator = torch.Generator().manual_seed(0)
     return torch.randint(256, (count, side, side, 3), generator=generator).to(torch.uint8)

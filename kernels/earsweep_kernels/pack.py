@@ -19,7 +19,7 @@ def check_pack(slices: Tensor, out: Tensor, lengths: Tensor | None = None) -> No
 
 
 def unit_slices(slices: Tensor, lengths: Tensor | None = None) -> Tensor:
-    """[B, S, L] in fp32, each slice of unit length. Zero slices stay zero; NaN and inf give NaN."""
+    """Scale each slice of [B, S, L] to unit length in fp32. Zero slices stay zero; NaN and inf give NaN."""
     # Dividing by the peak first keeps the squares inside fp32's range, so no epsilon is needed.
     peak = slices.abs().amax(2, keepdim=True).float()
     scaled = slices / peak.masked_fill_(peak == 0, 1)
@@ -41,7 +41,7 @@ def pack_torch(
 
 
 def pack_error(pack: Callable[..., None], device: torch.device) -> float:
-    """The largest difference from the twin: short, long and interleaved slices, with tiny and zero ones."""
+    """Return the largest difference from the twin on short, long, interleaved, tiny and zero slices."""
     dtype = torch.float16 if device.type == "cuda" else torch.float32
     gaps = []
     for count, length in ((2700, 49), (7, 20_000)):

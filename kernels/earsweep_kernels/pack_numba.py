@@ -11,12 +11,12 @@ from earsweep_kernels.pack import check_pack, pack_torch
 from earsweep_kernels.threads import in_threads
 
 MIN_VALUES = 2**18  # below this, starting threads takes longer than the twin does
-_BLOCK = 16  # slices that are turned round together: one cache line of each row
+_BLOCK = 16  # slices that are transposed together: one cache line of each row
 
 
 @njit(nogil=True, cache=True, inline="always")
 def _root_scale(squares: float) -> np.float32:
-    """1 / |x| can overflow fp32, but its root cannot: the caller multiplies by the root twice."""
+    """Return the root of 1 / |x|, which unlike 1 / |x| cannot overflow fp32. The caller applies it twice."""
     return np.float32(np.nan if squares == np.inf else 1 / np.sqrt(np.sqrt(squares)) if squares else 1)
 
 
@@ -88,14 +88,14 @@ def centre_numba(templates: Tensor, mean: Tensor) -> None:
 def _each(
     kernel: Callable[..., object], source: Tensor, out: Tensor, shape: Sequence[int], lengths: Tensor
 ) -> None:
-    """On half of the cores: a pack comes between two of torch's ops, whose threads spin meanwhile."""
+    """Run a kernel on each image, on half of the cores, since torch's idle threads spin on the others."""
     values, target, found = source.numpy(), out.numpy(), lengths.numpy()
     parts = np.array_split(np.arange(len(out)), max(1, torch.get_num_threads() // 2))
     in_threads(lambda rows: [kernel(values[r], target[r].reshape(shape), found[r]) for r in rows], parts)
 
 
 def pack_across(slices: Tensor, out: Tensor, lengths: Tensor | None = None) -> None:
-    """As `pack_torch`, but out[b, l * S + s]. Interleaved slices then need not be turned round."""
+    """As `pack_torch`, but write to out[b, l * S + s], so that interleaved slices need no transpose."""
     check_pack(slices, out, lengths)
     source = slices.mT.float().contiguous()
     _each(
@@ -104,6 +104,7 @@ def pack_across(slices: Tensor, out: Tensor, lengths: Tensor | None = None) -> N
 
 
 def pack_numba(slices: Tensor, out: Tensor, lengths: Tensor | None = None) -> None:
+    """As `pack_torch`, which it falls back to for small inputs and for other dtypes or strides."""
     check_pack(slices, out, lengths)
     dense = slices[0].is_contiguous()
     suited = (dense or slices[0].T.is_contiguous()) and slices.dtype == out.dtype == torch.float32

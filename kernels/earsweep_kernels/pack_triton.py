@@ -8,8 +8,8 @@ from torch import Tensor
 
 from earsweep_kernels.pack import check_pack
 
-MAX_HELD = 16384  # values that one program keeps in registers
-MIN_HELD = 2048
+MAX_VALUES = 16384  # values that one program keeps in registers
+MIN_VALUES = 2048
 SECTOR = 32  # bytes in one memory transaction
 
 
@@ -95,12 +95,12 @@ class Blocking:
 
 
 def blocking(length: int, interleaved: bool, itemsize: int = 4) -> Blocking:
-    """Hold whole slices where they fit. Interleaved slices go in groups, so that reads use whole sectors."""
-    least = SECTOR // itemsize if interleaved else 1
+    """Choose a block of whole slices if they fit. Interleaved slices are grouped, to read whole sectors."""
+    min_slices = SECTOR // itemsize if interleaved else 1
     values = triton.next_power_of_2(length)
-    if least * values > MAX_HELD:
-        return Blocking(least, 2 * MIN_HELD // least, one_read=False)
-    return Blocking(min(256, max(least, MIN_HELD // values)), values, one_read=True)
+    if min_slices * values > MAX_VALUES:
+        return Blocking(min_slices, 2 * MIN_VALUES // min_slices, one_read=False)
+    return Blocking(min(256, max(min_slices, MIN_VALUES // values)), values, one_read=True)
 
 
 def pack_triton(

@@ -12,7 +12,7 @@ from earsweep_kernels.noise import normal_noise, upload
 INNER_BLOCK = 32768
 # In fp32, a GPU thread adds a score's terms one by one. Short sums keep a score near 1 as exact as a CPU's.
 FP32_INNER_BLOCK = 1024
-# The most by which a product of unit vectors may differ from float64's.
+# The maximum difference from float64 that is allowed in a product of unit vectors.
 MAX_PRODUCT_ERROR = {torch.float16: 2e-4, torch.float32: 1e-5}
 _SAMPLED_LINES = 24  # rows and columns of a tile that are compared with float64
 
@@ -20,7 +20,7 @@ Product = Callable[[Tensor, Tensor, Tensor, bool], None]
 
 
 def inner_blocks(a: Tensor, b: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """The blocks of columns whose products add up to `a @ b.T`."""
+    """Split both matrices into blocks of columns whose products add up to `a @ b.T`."""
     size = INNER_BLOCK if a.dtype == torch.float16 else FP32_INNER_BLOCK
     return zip(a.split(size, 1), b.split(size, 1), strict=True)
 
@@ -62,7 +62,7 @@ def product_blas(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> None:
 
 
 def product_error(product: Product, device: torch.device, values: int = 40_000) -> float:
-    """The largest difference from float64, on positive unit vectors, where a rounding bias adds up most."""
+    """Return the largest error against float64 on positive unit vectors, where rounding bias is worst."""
     exact = torch.nn.functional.normalize(normal_noise(device, 24, values).abs().double())
     templates = exact.to(torch.float16 if device.type == "cuda" else torch.float32)
     scores = torch.full((16, 24), torch.nan, device=device)
@@ -77,7 +77,7 @@ def tile_error(
     dtype: torch.dtype,
     values: int,
 ) -> float:
-    """The largest difference from float64 in tiles of these shapes, each written and then added to.
+    """Return the largest error against float64 in tiles of these shapes, each written and then added to.
 
     For a large tile cuBLAS may choose another kernel than for the small product of `product_error`.
     """

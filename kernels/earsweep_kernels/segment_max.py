@@ -10,6 +10,7 @@ def segment_max_torch(
     edges: np.ndarray,  # [K + 1] rising, from 0 to the length of that axis
     axis: int,
 ) -> Tensor:  # [K, length of the other axis]
+    """Return the maximum over each segment of `axis` between two consecutive `edges`."""
     lengths = torch.from_numpy(np.diff(edges))
     if scores.is_cuda:  # from pinned memory, the copy does not wait for the tile
         lengths = lengths.pin_memory().to(scores.device, non_blocking=True)

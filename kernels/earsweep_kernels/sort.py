@@ -18,7 +18,7 @@ def sort_numpy(scores: Tensor) -> None:
 
 
 def sort_error(sort: Callable[[Tensor], None], device: torch.device) -> float:
-    """The share of scores that `sort` puts elsewhere than the twin does."""
+    """Return the fraction of positions at which `sort` differs from the twin."""
     scores = normal_noise(device, 100_000).round(decimals=3)
     scores[::97] = -torch.inf
     twin = scores.clone()

@@ -11,6 +11,7 @@ Result = TypeVar("Result")
 
 
 def in_threads(work: Callable[[Part], Result], parts: Iterable[Part]) -> list[Result]:
+    """Return `work(part)` for each part, in order, computed on a thread pool."""
     parts = list(parts)
     if len(parts) == 1:
         return [work(parts[0])]

@@ -38,12 +38,12 @@ def retry_on_oom(work: Callable[[int], Result], size: int, what: str, min_size: 
 
 
 def activation_bytes(largest: int) -> int:
-    """Per image of a forward pass whose largest tensor has that many values."""
+    """Estimate the peak bytes per image of a forward pass whose largest tensor has `largest` values."""
     return 6 * 4 * largest  # a block's input, its branches and the pack's temporaries, in fp32
 
 
 def batch_size(per_image: int, budget: float, device: torch.device) -> int:
-    """The largest power of two of images that fits into `budget` bytes, but at least 2."""
+    """Return the largest power-of-two batch size that fits into `budget` bytes, but at least 2."""
     return min(tuning.SWEEP_BATCH(device), 1 << max(2, int(budget // per_image)).bit_length() - 1)
 
 
@@ -89,7 +89,7 @@ def map_images(
 
 @cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """Always the same one, since torch and CuPy each cache memory by stream.
+    """Return the device's one prefetch stream. It is reused because torch and CuPy cache memory by stream.
 
     Its kernels are short, and have priority so that they do not queue behind the score products.
     """
@@ -99,11 +99,11 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 def prefetch_map(
     work: Callable[[Task], Result], tasks: Iterable[Task], device: torch.device, enabled: bool = True
 ) -> Generator[Result, None, None]:
-    """`map`, but a task is worked on while the next is made, and while the caller uses the result before it.
+    """Like `map`, but run `work` on a second thread and CUDA stream, one task ahead of the caller.
 
-    The two streams hand over by events, so the host waits for neither. A result's memory belongs to the
-    side stream: keep a result until your own work on it is done. On a CPU this is `map`, since every stage
-    can use every core.
+    The two streams synchronise through events, so the host waits for neither. A result's memory belongs to
+    the side stream: keep a reference to a result until your own work on it is done. On a CPU this is plain
+    `map`, since every stage can use every core.
     """
     if not (enabled and tuning.OVERLAP(device)):
         yield from map(work, tasks)
@@ -116,7 +116,7 @@ def prefetch_map(
             side.wait_event(ready)
             return work(task), side.record_event()
 
-    # The task is kept here, or the main stream could reuse its memory while the side stream reads it.
+    # Keep a reference to the task, or the main stream could reuse its memory while the side stream reads it.
     running: list[tuple[Task, Future[tuple[Result, torch.cuda.Event]]]] = []
 
     def finish() -> Result:

@@ -21,7 +21,7 @@ from earsweep.core.version import versions
 
 log = logging.getLogger(__name__)
 
-# As CUDA and Triton's launcher say it, then cuBLAS, cuDNN and nvJPEG, then DALI, Thrust and torch on a CPU.
+# The wording of CUDA and Triton; of cuBLAS, cuDNN and nvJPEG; and of DALI, Thrust and torch on a CPU.
 _OUT_OF_MEMORY = re.compile(
     r"out.of.memory|MemoryAllocation|_ALLOC(ATION|ATOR)?_FAIL"
     r"|CUDA allocation failed|can't allocate|bad_alloc",
@@ -34,7 +34,7 @@ def is_gpu(device: torch.device) -> bool:
 
 
 def choose_device(name: str) -> torch.device:
-    """`name` is auto, cpu, cuda or cuda:N."""
+    """Return the device for `auto`, `cpu`, `cuda` or `cuda:N`. Raise if that GPU does not exist."""
     count = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
     if name == "auto" and not count:
         log.info("No GPU found: running on the CPU.")
@@ -51,25 +51,22 @@ def choose_device(name: str) -> torch.device:
 
 @contextmanager
 def use_device(name: str) -> Iterator[torch.device]:
-    """Choose the device and make it current, with fp32 that is really fp32 (cuDNN defaults to TF32)."""
+    """Make the named device current, turn TF32 off, and explain out-of-memory errors to the user."""
     device = choose_device(name)
     try:
-        with (
-            fp32_precision("ieee", device),
-            torch.cuda.device(device) if is_gpu(device) else nullcontext(),
-        ):
+        with fp32_precision("ieee", device), torch.cuda.device(device) if is_gpu(device) else nullcontext():
             yield device
     except Exception as error:
         if not is_out_of_memory(error):
             raise
         raise EarsweepError(
             f"The job ran out of memory on {device} ({first_line(error)}). Finished work is kept: free some, "
-            f"or run again with a smaller model, --size, --memory or --batch."
+            "or run again with a smaller model, --size, --memory or --batch."
         ) from error
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether a library failed to allocate. Most raise a plain `RuntimeError` that only says so."""
+    """Return whether an error is a failed allocation. Most libraries say so only in the message."""
     if isinstance(error, MemoryError | torch.OutOfMemoryError):  # CuPy's is a `MemoryError`
         return True
     return not isinstance(error, EarsweepError) and bool(_OUT_OF_MEMORY.search(str(error)))
@@ -87,7 +84,7 @@ def release_cached_memory() -> None:
 
 
 def to_device(values: torch.Tensor | np.ndarray, device: torch.device) -> torch.Tensor:
-    """From pinned memory, a copy to a GPU does not wait for the work before it."""
+    """Copy values to the device. A copy to a GPU uses pinned memory, so the host does not wait."""
     values = torch.as_tensor(values)
     if is_gpu(device) and not values.is_cuda:
         return values.contiguous().pin_memory().to(device, non_blocking=True)
@@ -95,7 +92,7 @@ def to_device(values: torch.Tensor | np.ndarray, device: torch.device) -> torch.
 
 
 def to_host(*tensors: torch.Tensor) -> list[np.ndarray]:
-    """Tensors of one device as arrays, for one wait in all."""
+    """Copy tensors from one device to NumPy arrays, with a single synchronisation."""
     copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
     synchronize(tensors[0].device)
     return [copy.numpy() for copy in copies]
@@ -116,9 +113,10 @@ def start_copy_to_host(values: torch.Tensor) -> Callable[[], np.ndarray]:
 
 
 def allocate(size: int, device: torch.device) -> torch.Tensor:
-    """A large buffer of bytes. On a host, fresh pages cost more than filling them does.
+    """Allocate a large uint8 buffer.
 
-    NumPy asks for huge pages, which torch does not, and all threads touch them at once here.
+    On a CPU, page faults cost more than filling the buffer. So it comes from NumPy, which unlike torch asks
+    for huge pages, and all threads touch its pages at once here.
     """
     if device.type != "cpu":
         return torch.empty(size, dtype=torch.uint8, device=device)
@@ -128,12 +126,13 @@ def allocate(size: int, device: torch.device) -> torch.Tensor:
 
 
 def synchronize(device: torch.device) -> None:
-    """Wait for this thread's stream. Another thread's work goes on."""
+    """Wait for this thread's CUDA stream. Other streams keep running."""
     if is_gpu(device):
         torch.cuda.current_stream(device).synchronize()
 
 
 def free_memory(device: torch.device) -> int:
+    """Return the free bytes on the device. On a GPU, cached memory is released first."""
     if device.type == "cpu":
         return free_host_memory()
     release_cached_memory()
@@ -141,12 +140,12 @@ def free_memory(device: torch.device) -> int:
 
 
 def default_budget(device: torch.device, reserved: int = 0) -> int:
-    """A share of what is free once `reserved` bytes are set aside."""
+    """Return the default memory budget: a share of what is free once `reserved` bytes are set aside."""
     return max(0, int((free_memory(device) - reserved) * tuning.BUDGET_SHARE(device)))
 
 
 def used_memory(device: torch.device) -> int:
-    """The bytes that this process holds on the device now."""
+    """Return the bytes that this process currently uses on the device."""
     return torch.cuda.memory_allocated(device) if is_gpu(device) else psutil.Process().memory_info().rss
 
 
@@ -155,11 +154,12 @@ def multiprocessors(device: torch.device) -> int:
 
 
 def count_gpus(name: str) -> int:
-    """How many GPUs several processes can take in turn under `--device name`. With `cuda:N` they share one."""
+    """Return how many GPUs workers can be spread over under `--device name`: 0 for `cpu` or `cuda:N`."""
     return torch.cuda.device_count() if name in ("auto", "cuda") and torch.cuda.is_available() else 0
 
 
 def peak_memory(device: torch.device) -> dict[str, int]:
+    """Return this process's peak bytes on the host and, if it uses one, on the GPU."""
     peaks = {"host": peak_host_memory()}
     if is_gpu(device):
         peaks["gpu"] = torch.cuda.max_memory_allocated(device)
@@ -167,17 +167,16 @@ def peak_memory(device: torch.device) -> dict[str, int]:
 
 
 def hardware(device: torch.device) -> dict[str, str | int]:
+    """Describe the CPU, the thread count and the GPU."""
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    found: dict[str, str | int] = {
-        "cpu": model[1] if model else platform.machine(),
-        "threads": torch.get_num_threads(),
-    }
+    cpu = model[1] if model else platform.machine()
+    found: dict[str, str | int] = {"cpu": cpu, "threads": torch.get_num_threads()}
     if is_gpu(device):
         found["gpu"] = torch.cuda.get_device_name(device)
     return found
 
 
 def provenance(device: torch.device) -> dict[str, object]:
-    """The library versions and the hardware, as every output folder records them."""
+    """Return the library versions and the hardware, as every output folder records them."""
     return {"versions": versions(), "hardware": hardware(device)}

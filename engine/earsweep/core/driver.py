@@ -1,4 +1,4 @@
-"""The NVIDIA driver, and the extra of earsweep whose wheels run on it."""
+"""Detect the NVIDIA driver, and choose the pip extra whose wheels run on it."""
 
 import ctypes
 from typing import NamedTuple
@@ -8,11 +8,11 @@ EXTRAS = {12: "gpu-cu12", 13: "gpu"}  # by CUDA's major version
 
 class Driver(NamedTuple):
     version: str
-    cuda: str  # the newest version that it runs
+    cuda: str  # the newest CUDA version that the driver supports
 
 
 def find_driver() -> Driver | None:
-    """Asks the driver's own library, which answers even where torch's CUDA is too new to start."""
+    """Query NVML for the driver, or return None. This works even if torch's CUDA is too new to start."""
     try:
         nvml = ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:
@@ -31,18 +31,21 @@ def _major(version: str) -> int:
 
 
 def fitting_extra(driver: Driver | None, torch_cuda: str | None) -> str | None:
-    """A driver runs older CUDA versions too, and CuPy should load the same libraries as torch does."""
+    """Return the extra for the older of the driver's and torch's CUDA versions, or None if it is too old.
+
+    A driver also runs older CUDA versions, and CuPy should load the same libraries as torch.
+    """
     versions = [_major(version) for version in (driver and driver.cuda, torch_cuda) if version]
     return EXTRAS.get(min([*versions, max(EXTRAS)]))
 
 
 def dali_extra(torch_cuda: str | None) -> str:
-    """The extra `dali` has the wheel for CUDA 13, which a CUDA 12 driver cannot run."""
+    """Return the extra that installs DALI here. The `dali` extra needs a driver for CUDA 13."""
     return EXTRAS[12] if fitting_extra(find_driver(), torch_cuda) == EXTRAS[12] else "dali"
 
 
 def advice(driver: Driver | None, torch_cuda: str | None) -> str:
-    """One line for `doctor`: the versions, and what to install."""
+    """Return the line of `doctor` that gives the driver and CUDA versions and says what to install."""
     found = f"{driver.version}, up to CUDA {driver.cuda}" if driver else "no NVIDIA driver found"
     found += f"; torch is for CUDA {torch_cuda}" if torch_cuda else "; torch is without CUDA"
     if not (extra := fitting_extra(driver, torch_cuda)):

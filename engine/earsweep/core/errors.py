@@ -1,4 +1,4 @@
-"""The one error that bad input raises, and help with wording it."""
+"""The exception that bad input raises, and helpers that build its messages."""
 
 import errno
 from collections.abc import Iterable, Iterator
@@ -7,37 +7,35 @@ from difflib import get_close_matches
 
 
 class EarsweepError(Exception):
-    """Something the user can put right. The message names the file, the cause and the remedy."""
+    """A problem that the user can fix. The message names the file, the cause and the remedy."""
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence that names the closest known names; empty if there are none."""
+    """Return a sentence that lists the closest known names, or "" if there are none."""
     close = get_close_matches(name, list(known), n=3, cutoff=0)
     return f" Nearest: {', '.join(close)}." if close else ""
 
 
 def first_line(error: BaseException) -> str:
-    """What a library's error says, without its stack or advice."""
+    """Return the first line of an error's message, or the name of its type if it has no message."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".") if lines else type(error).__name__
 
 
 def missing_extra(what: str, extra: str) -> EarsweepError:
+    """Build the error that tells the user which extra installs a missing library."""
     return EarsweepError(f"{what} is not installed. In the earsweep checkout, run: pip install '.[{extra}]'")
 
 
 @contextmanager
 def explained_os_errors(out: object = None) -> Iterator[None]:
-    """Turn a full disk, a read-only folder and their like into an `EarsweepError`."""
+    """Turn an `OSError`, such as a full disk or a read-only folder, into an `EarsweepError`."""
     try:
         yield
     except OSError as error:
         where = error.filename or out or "earsweep"
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise EarsweepError(
-                f"{out or where}: the disk is full ({error.strerror}). Finished work is kept: "
-                "free some space and run the same command again."
-            ) from error
-        raise EarsweepError(
-            f"{where}: {error.strerror or first_line(error)}. Check the path and its permissions."
-        ) from error
+            remedy = "Finished work is kept: free some space and run the same command again."
+            raise EarsweepError(f"{out or where}: the disk is full ({error.strerror}). {remedy}") from error
+        cause = error.strerror or first_line(error)
+        raise EarsweepError(f"{where}: {cause}. Check the path and its permissions.") from error

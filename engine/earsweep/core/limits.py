@@ -1,4 +1,4 @@
-"""The stated limits on input. Each lies well above what the field's sets hold."""
+"""The limits on input sizes. Each lies well above the sizes of published data sets."""
 
 from pathlib import Path
 from stat import S_ISREG
@@ -12,9 +12,9 @@ MAX_TABLE_BYTES = 4 * 10**9  # a manifest, a pair list or a score file
 MAX_TEXT_BYTES = 10**7  # a config, or one image's landmarks or annotations
 
 
-def size_error(path: Path, most: int) -> str | None:
-    """Why the file must not be read, if so. A pipe or a device could be read for ever."""
-    facts = path.stat()
-    if not S_ISREG(facts.st_mode):
+def size_error(path: Path, max_bytes: int) -> str | None:
+    """Return why a file must not be read (too large, or a pipe or device that may never end), or None."""
+    status = path.stat()
+    if not S_ISREG(status.st_mode):
         return "not a regular file"
-    return f"larger than the limit of {format_bytes(most)}" if facts.st_size > most else None
+    return f"larger than the limit of {format_bytes(max_bytes)}" if status.st_size > max_bytes else None

@@ -1,4 +1,4 @@
-"""Byte counts as people write them, and how much memory the host has left."""
+"""Parse and format byte counts, and measure host memory."""
 
 import ctypes
 import platform
@@ -13,18 +13,16 @@ _POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 def parse_bytes(size: str | int) -> int:
     """Read 400MB, 1.5 GB or 2GiB. An `int` is a number of bytes; text needs a unit."""
-    if isinstance(size, int):
-        count = size
-    elif match := re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?)b?|b)", str(size).strip().lower()):
+    count = size if isinstance(size, int) else 0
+    if match := re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?)b?|b)", str(size).strip().lower()):
         count = int(float(match[1]) * (1024 if match[3] else 1000) ** _POWERS[match[2] or ""])
-    else:
-        count = 0
     if count <= 0:
         raise ValueError("expected a size such as 400MB or 4GB")
     return count
 
 
 def format_bytes(count: float) -> str:
+    """Format a byte count in decimal units, such as `1.5 GB`."""
     for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= size:
             return f"{count / size:.1f} {unit}"
@@ -32,7 +30,7 @@ def format_bytes(count: float) -> str:
 
 
 def free_host_memory() -> int:
-    """What is available, within the limit of a container or a SLURM job (cgroup v2)."""
+    """Return the available bytes of RAM, within the limit of a container or SLURM job (cgroup v2)."""
     free = psutil.virtual_memory().available
     membership = Path("/proc/self/cgroup")
     if membership.exists():
@@ -45,9 +43,10 @@ def free_host_memory() -> int:
 
 
 def keep_freed_memory() -> None:
-    """For a process that is earsweep's own: let each batch reuse the pages of the batch before it.
+    """Make glibc keep freed pages, so that each batch reuses those of the previous batch.
 
-    By default glibc hands them back, and faulting them in again is a sixth of a CPU's forward pass.
+    Faulting them in again takes a sixth of a CPU forward pass. The setting affects the whole process, so
+    call this only in a process that earsweep owns.
     """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3  # from malloc.h
@@ -56,7 +55,7 @@ def keep_freed_memory() -> None:
 
 
 def peak_host_memory() -> int:
-    """The largest resident size that this process has had."""
+    """Return this process's peak resident size in bytes."""
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
     import resource

@@ -1,4 +1,4 @@
-"""The table of kernel ops. A GPU form is used only after it has matched its plain torch twin on that GPU."""
+"""The table of kernel ops. A GPU implementation is used only after it has matched its plain torch twin."""
 
 import logging
 from collections.abc import Callable
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Op:
-    """The forms of one op, each as `module.function` of `earsweep_kernels`."""
+    """The implementations (forms) of one op, each named as `module.function` of `earsweep_kernels`."""
 
     twin: str | None  # plain torch, for any device; None if the op only speeds up a CPU
     cpu: str | None = None
@@ -63,7 +63,7 @@ def load_kernel(path: str) -> Any:
 
 
 def library_of(form: str) -> str:
-    """The library that a form's name ends in, such as `triton`."""
+    """Return the library that a form's name ends in, such as `triton`."""
     return form.rpartition("_")[2]
 
 
@@ -73,14 +73,15 @@ def op_error(name: str, form: str, device: torch.device, **options: Any) -> floa
 
 
 def passes_check(name: str, error: Callable[[], float], limit: float) -> bool:
-    """Whether the op's GPU form runs and is close enough. If not, warn that the twin takes its place."""
+    """Return whether the op's GPU form runs within the error limit. If not, warn that the twin is used."""
     try:
         if not (found := error()) <= limit:
             raise ArithmeticError(f"it is off by {found:.2g}")
     except Exception as fault:  # not installed, no C compiler, a driver that is too old
         if is_out_of_memory(fault):
             raise
-        twin, form = library_of(str(OPS[name].twin)), str(OPS[name].gpu).partition(".")[2]
+        twin = library_of(str(OPS[name].twin))
+        form = str(OPS[name].gpu).partition(".")[2]
         log.warning("Using %s in place of %s: %s.", twin, form, first_line(fault))
         return False
     return True
@@ -88,7 +89,7 @@ def passes_check(name: str, error: Callable[[], float], limit: float) -> bool:
 
 @cache
 def choose_op(name: str, device: torch.device) -> Any:
-    """The fastest form of an op that is right on this device, or None if it has none there."""
+    """Return the fastest correct implementation of an op on this device, or None if there is none."""
     op = OPS[name]
     form = op.gpu if is_gpu(device) else op.cpu
     if form and is_gpu(device) and not passes_check(name, partial(op_error, name, form, device), op.limit):

@@ -1,4 +1,4 @@
-"""How torch computes in fp32: exactly, or in TF32."""
+"""Choose whether torch computes fp32 exactly or in TF32."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,9 +19,9 @@ def fp32_precision(wanted: str, device: torch.device) -> Iterator[None]:
     parents, kernels = [backends], [backends.mkldnn.conv, backends.mkldnn.matmul]
     if device.type == "cuda":
         parents, kernels = [backends, backends.cudnn], [backends.cudnn.conv, backends.cuda.matmul]
-    needless = all(switch.fp32_precision.replace("none", "ieee") == wanted for switch in kernels)
+    already_set = all(switch.fp32_precision.replace("none", "ieee") == wanted for switch in kernels)
     with ExitStack() as restore:
-        for switch in () if needless else (*parents, *kernels):
+        for switch in () if already_set else (*parents, *kernels):
             if (before := switch.fp32_precision) != wanted:
                 switch.fp32_precision = wanted
                 restore.callback(setattr, switch, "fp32_precision", before)

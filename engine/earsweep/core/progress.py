@@ -1,4 +1,4 @@
-"""How a job says how far it is. The command line draws bars; the base class is silent."""
+"""Progress reporting. The command line draws bars; the base class is silent."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ Advance = Callable[[float], None]
 
 
 def ignore(amount: float) -> None:
-    """The `Advance` of work that nobody watches."""
+    """Discard a progress update. This is the default `Advance`."""
 
 
 class Progress:

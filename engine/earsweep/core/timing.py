@@ -1,4 +1,4 @@
-"""Time per stage."""
+"""Measure the time that each stage of a job takes."""
 
 import threading
 import time
@@ -23,6 +23,7 @@ class Stopwatch:
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
+        """Add the time of the enclosed block to the named stage."""
         if not is_gpu(self.device):
             start = time.perf_counter()
             yield
@@ -41,6 +42,7 @@ class Stopwatch:
                 self._stages[name] += first.elapsed_time(last) / 1000
 
     def seconds(self) -> dict[str, float]:
+        """Return the seconds of each stage and the `total`, after waiting for queued GPU work."""
         if self._queued:
             torch.cuda.synchronize(self.device)
             self._add_finished()
@@ -48,7 +50,7 @@ class Stopwatch:
 
 
 def best_seconds(work: Callable[[], object], device: torch.device, repeats: int = 2) -> float:
-    """The fastest of a few calls. The first call pays for warming up, so it rarely counts."""
+    """Return the shortest time of a few calls, which usually leaves out the first call's warm-up."""
     times = []
     synchronize(device)
     for _ in range(repeats):

@@ -24,10 +24,10 @@ class PerDevice(Generic[T]):
 
 # Memory and precision.
 BUDGET_SHARE = PerDevice(0.6, 0.85)  # of free memory: a host is shared, and a GPU's libraries need workspace
-WIDE_DTYPE = PerDevice(torch.float32, torch.float16)  # of wide templates: tensor cores are fastest in fp16
+WIDE_DTYPE = PerDevice(torch.float32, torch.float16)  # for wide templates: tensor cores are fastest in fp16
 MIXED_PRECISION = PerDevice(False, True)  # in training: most CPUs are slower in fp16
 HAS_TF32 = PerDevice(False, True)
-OVERLAP = PerDevice(False, True)  # of two stages: on a CPU, each stage alone keeps every core busy
+OVERLAP = PerDevice(False, True)  # run two stages at once; on a CPU, one stage already uses every core
 
 # Images per forward pass. A CPU is fastest while a batch fits its cache, and a GPU once a batch fills it.
 SWEEP_BATCH = PerDevice(32, 256)  # at most; the memory budget may lower it
@@ -40,25 +40,25 @@ SAM_BATCH = PerDevice(1, 32)
 DEFAULT_DECODER = PerDevice("pillow", "dali")  # DALI gains only by decoding on the GPU
 DECODE_BATCH = 256  # DALI holds this many images at full size
 PART = PerDevice(256, 2048)  # images that `fit` and `embed` hold at once; a GPU waits once or twice per part
-MIN_IMAGES_FOR_PROCESSES = 8192  # fewer masks are read before new processes have imported torch
-MAX_PROCESSES = 8  # that read masks; each imports torch
-WRITER_THREADS = 4  # of a feature store, so that the network does not wait for the disk
+MIN_IMAGES_FOR_PROCESSES = 8192  # for fewer masks, starting the processes costs more than it saves
+MAX_PROCESSES = 8  # for reading masks; each one imports torch
+WRITER_THREADS = 4  # for a feature store, so that the network does not wait for the disk
 
 # Scoring.
-TILE = PerDevice((4096, 1), (1024, 16))  # the most rows of a score tile, and its width over its height
-# Heights of the full-width strips that fill a GPU's waves. A lower strip would wait for memory.
+TILE = PerDevice((4096, 1), (1024, 16))  # a score tile's maximum height, and its width-to-height ratio
+# Heights of the full-width strips that fill a GPU's waves. A shorter strip would be memory-bound.
 STRIP_HEIGHTS = PerDevice[range | None](None, range(768, 4097, 256))
 MASKED_ROWS = PerDevice(256, 2**31)  # a CPU masks slowly, so only small squares along the diagonal
-MOMENT_SCORES = PerDevice(2**18, 2**24)  # summed at once: within a CPU's cache, or in few launches
+MOMENT_SCORES = PerDevice(2**18, 2**24)  # scores summed at once: within a CPU's cache, or in few launches
 SORT_IN_PARTS = PerDevice(True, False)  # NumPy's sort has one thread
 MIN_SORT_PART = 2**20  # scores; a smaller part is not worth a thread
 PATCH_ROWS, PATCH_COLUMNS, PATCH_VALUES = 32, 256, 8192  # of a pair list's small products, to fit a cache
 SQUARE = 1024  # side of the dense products that cover a pair list where gathering is slower
 GATHER_COST = 60  # gathering one value takes as long as this many multiplications
-FUSION_SCORES = PerDevice(2**21, 2**26)  # fused at once: within a CPU's cache, or enough to fill a GPU
-FUSION_TASKS = PerDevice(64, 1)  # such groups per batch, which a CPU's threads share
+FUSION_SCORES = PerDevice(2**21, 2**26)  # scores fused at once: fits a CPU's cache, or fills a GPU
+FUSION_TASKS = PerDevice(64, 1)  # groups of FUSION_SCORES per batch, which a CPU's threads share
 MATCH_PROBES, MATCH_GALLERY = 2048, 16384  # a block of 134 MB of scores
-# Seconds per network operation, captured value, product operation and score. They weigh the progress bar.
+# Seconds per network operation, captured value, product operation and score. They weight the progress bar.
 ROUGH_RATES = PerDevice((1e-11, 2e-9, 7e-12, 1e-8), (5e-14, 1e-11, 2e-15, 2e-10))
 
 # `bench`: images to run, templates to score, their values, and the dense product's side and repeats.

@@ -13,7 +13,7 @@ LIBRARIES = (
 
 
 def versions() -> dict[str, str]:
-    """The installed ones, without importing them."""
+    """Return the versions of earsweep, Python and the installed libraries, without importing them."""
     found = {"earsweep": VERSION, "python": platform.python_version()}
     for name in LIBRARIES:
         for distribution in metadata.distributions(name=name):

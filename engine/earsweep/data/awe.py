@@ -10,34 +10,30 @@ from earsweep.core.limits import MAX_TEXT_BYTES
 from earsweep.data.table import read_text
 
 ANNOTATIONS = "annotations.json"
-_OF_SUBJECT = ("gender", "ethnicity")
+_SUBJECT_FIELDS = ("gender", "ethnicity")
 
 
 def _annotations(file: Path) -> dict[str, dict[str, str]]:
-    """By the image's name. Empty for a file of that name that is not AWE's."""
+    """Return the annotations by image name, or {} if the file is not in AWE's format."""
     try:
         content = json.loads(read_text(file, MAX_TEXT_BYTES))
         data = content.get("data", []) if isinstance(content, dict) else []
-        shared = {name: str(content[name]) for name in _OF_SUBJECT if data and name in content}
+        shared = {name: str(content[name]) for name in _SUBJECT_FIELDS if data and name in content}
         entries = data.values() if isinstance(data, dict) else data
-        return {
-            entry["file"].lower(): shared | {"side": str(entry.get("d") or "").upper()} for entry in entries
-        }
+        sides = {entry["file"].lower(): str(entry.get("d") or "").upper() for entry in entries}
+        return {name: shared | {"side": side} for name, side in sides.items()}
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise EarsweepError(
-            f"{file}: cannot be read ({first_line(error)}). "
-            f"Each entry of its `data` needs `file` and `d`. Mend or remove it."
-        ) from error
+        remedy = "Each entry of its `data` needs `file` and `d`. Fix or remove it."
+        raise EarsweepError(f"{file}: cannot be read ({first_line(error)}). {remedy}") from error
 
 
 def awe_columns(files: Sequence[Path]) -> dict[str, list[str]]:
-    """Empty if no folder has annotations. An image that has none gets blanks."""
+    """Return the annotation columns that have any value. An image without annotations gets blanks."""
 
     @cache
-    def of(folder: Path) -> dict[str, dict[str, str]]:
+    def read(folder: Path) -> dict[str, dict[str, str]]:
         return _annotations(folder / ANNOTATIONS) if (folder / ANNOTATIONS).exists() else {}
 
-    rows = [of(file.parent).get(file.name.lower(), {}) for file in files]
-    return {
-        name: cells for name in ("side", *_OF_SUBJECT) if any(cells := [row.get(name, "") for row in rows])
-    }
+    rows = [read(file.parent).get(file.name.lower(), {}) for file in files]
+    columns = {name: [row.get(name, "") for row in rows] for name in ("side", *_SUBJECT_FIELDS)}
+    return {name: cells for name, cells in columns.items() if any(cells)}

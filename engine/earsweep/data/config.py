@@ -19,7 +19,7 @@ def _parts(node: yaml.Node) -> list[yaml.Node]:
 
 
 def read_config(path: Path) -> tuple[str, dict[str, Any]]:
-    """Keys are the flags' names, and `command` (sweep by default). Values stay text, as flags are."""
+    """Return the command (`sweep` by default) and its settings by flag name. Values stay text."""
     try:
         document = yaml.compose(read_text(path, MAX_TEXT_BYTES), yaml.SafeLoader)
     except (yaml.YAMLError, RecursionError) as error:
@@ -30,15 +30,11 @@ def read_config(path: Path) -> tuple[str, dict[str, Any]]:
     settings: dict[str, Any] = {}
     for key, node in document.value:
         name = column_name(str(key.value).lstrip("-"))
+        where = f"{path}, line {key.start_mark.line + 1}"
         if name in settings:
-            raise EarsweepError(
-                f"{path}, line {key.start_mark.line + 1}: `{key.value}` is set twice. Keep one."
-            )
+            raise EarsweepError(f"{where}: `{key.value}` is set twice. Keep one.")
         if not all(isinstance(part, yaml.ScalarNode) for part in _parts(node)):
-            raise EarsweepError(
-                f"{path}, line {key.start_mark.line + 1}: `{key.value}` nests too deeply. "
-                f"Give a value or a list."
-            )
+            raise EarsweepError(f"{where}: `{key.value}` nests too deeply. Give a value or a list.")
         is_null = node.tag == "tag:yaml.org,2002:null"
         settings[name] = None if is_null else yaml.BaseLoader("").construct_document(node)
     command = str(settings.pop("command", None) or "sweep").lower()
@@ -48,7 +44,7 @@ def read_config(path: Path) -> tuple[str, dict[str, Any]]:
 
 
 def asks_for_json(path: Path) -> bool:
-    """Whether the file holds `json: true`. Its faults are reported when it is run."""
+    """Return whether the file sets `json: true`. Errors in it are reported later, when it is run."""
     try:
         return switch(read_config(path)[1].get("json"))
     except (EarsweepError, OSError, ValueError):

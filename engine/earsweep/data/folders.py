@@ -1,4 +1,4 @@
-"""A folder -> its images."""
+"""Find the images in a folder."""
 
 import os
 import re
@@ -12,14 +12,12 @@ from earsweep.data.layouts import USE_MANIFEST, Parts, label_images
 from earsweep.data.samples import Samples
 from earsweep.store.pictures import MARKER, SHEET
 
-SUFFIXES = frozenset(
-    f".{suffix}" for suffix in ("jpg", "jpeg", "png", "bmp", "tif", "tiff", "webp", "pgm", "ppm", "gif")
-)
+SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".pgm", ".ppm", ".gif"})
 _CLUTTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", SHEET)
 
 
 def _natural(entry: os.DirEntry[str]) -> tuple[list[str | int], str]:
-    """A sort key that puts 2 before 10."""
+    """Return a sort key that puts 2 before 10."""
     pieces = re.split(r"(\d+)", entry.name.casefold())
     return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], entry.name
 
@@ -29,7 +27,7 @@ def _is_output(folder: Path) -> bool:
 
 
 def _images(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Parts]:
-    """Images in natural order. Links are followed, but not round a loop."""
+    """Yield the images in natural order. Symbolic links are followed, except into a loop."""
     real = folder.resolve()
     if real in above:
         return
@@ -44,11 +42,10 @@ def _images(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Part
 
 
 def read_folder(root: Path, labelled: bool = True, pattern: str | None = None) -> Samples:
+    """Find the images below `root`, and label them by `pattern` or by the detected layout."""
     images = list(islice(_images(root), limits.MAX_IMAGES + 1))
     if not images:
         raise EarsweepError(f"{root}: holds no images ({', '.join(sorted(SUFFIXES))}). {USE_MANIFEST}")
     if len(images) > limits.MAX_IMAGES:
-        raise EarsweepError(
-            f"{root}: holds more than the limit of {limits.MAX_IMAGES:,} images. Give a part of it."
-        )
+        raise EarsweepError(f"{root}: holds more than the limit of {limits.MAX_IMAGES:,} images. Split it.")
     return label_images(root, images, labelled, pattern)

@@ -1,4 +1,4 @@
-"""Relative paths -> subjects. Where the paths could mean two things, nothing is guessed."""
+"""Infer each image's subject from its relative path. An ambiguous layout is an error, never a guess."""
 
 import re
 from collections import Counter, defaultdict
@@ -24,63 +24,60 @@ _NO_SUBJECT = re.compile(
     r"session|fold|part)([ _-]?(\d+|set|ears?))?",
     re.IGNORECASE,
 )
-_MANY = 10  # groups of images in one folder, from which they look like subjects
+_MIN_GROUPS = 10  # with this many groups of images in one folder, the groups look like subjects
 
 
 def _by_pattern(root: Path, images: Sequence[Parts], pattern: str) -> Rows:
-    rows, compiled = {}, re.compile(pattern)
+    """Label the images that match `--subject-pattern`. Its named groups become columns."""
+    rows = {}
+    compiled = re.compile(pattern)
     for parts in images:
         if found := compiled.search("/".join(parts)):
-            cells = {
-                name.lower(): cell for name, cell in found.groupdict("").items() if name.lower() != "path"
-            }
+            cells = {name.lower(): cell for name, cell in found.groupdict("").items()}
+            cells.pop("path", None)
             if subject := cells.get("subject", found[1 if compiled.groups else 0]):
                 rows[parts] = cells | {"subject": subject}
     if not rows:
-        raise EarsweepError(
-            f"{root}: --subject-pattern {pattern} matches no path, such as {'/'.join(images[0])}."
-        )
+        example = "/".join(images[0])
+        raise EarsweepError(f"{root}: --subject-pattern {pattern} matches no path, such as {example}.")
     return rows
 
 
-def _flat(root: Path, images: Sequence[Parts], level: int, labelled: bool) -> tuple[str, Rows]:
+def _flat_layout(root: Path, images: Sequence[Parts], level: int, labelled: bool) -> tuple[str, Rows]:
+    """Label images that have no subject folders by the number at the start of their names."""
     rows = {parts: {"subject": match[1]} for parts in images if (match := _NUMBERED.match(parts[-1]))}
     if len(rows) == len(images) or not labelled:
         return "numbered files", rows
     if level and not rows:
         return "subject folders", {parts: {"subject": parts[level - 1]} for parts in images}
-    odd = next(parts for parts in images if parts not in rows)
+    stray = next(parts for parts in images if parts not in rows)
     raise EarsweepError(
-        f"{root.joinpath(*odd)}: is in no subject's folder, and its name does not start with a subject's "
+        f"{root.joinpath(*stray)}: is in no subject's folder, and its name does not start with a subject's "
         f"number as 001_1.bmp does. {USE_MANIFEST}"
     )
 
 
-def _doubt(images: Sequence[Parts], level: int) -> str | None:
-    """Why the folders at this level may be parts of a set, and not its subjects."""
+def _ambiguity(images: Sequence[Parts], level: int) -> str | None:
+    """Return why the folders at this level may be splits of a set rather than subjects, or None."""
     groups: dict[str, Counter[str]] = defaultdict(Counter)
     for folder, *below in (parts[level:] for parts in images if len(parts) > level + 1):
         numbered = _NUMBERED.match(below[-1])
         groups[folder][below[0] if len(below) > 1 else numbered[1] if numbered else ""] += 1
-    if (
-        2 * len(named := [folder for folder in groups if _NO_SUBJECT.fullmatch(folder)]) >= len(groups)
-        and named
-    ):
+    named = [folder for folder in groups if _NO_SUBJECT.fullmatch(folder)]
+    if named and 2 * len(named) >= len(groups):
         return f"its folder `{named[0]}` is named like a part of a set, not like a subject"
-    crowded = [
-        f for f, sizes in groups.items() if sum(n > 1 for n in sizes.values()) >= max(_MANY, 2 * len(groups))
-    ]
-    if 2 * len(crowded) >= len(groups) and crowded:
-        return (
-            f"its folder `{crowded[0]}` holds {len(groups[crowded[0]])} groups of images, "
-            f"which look like subjects"
-        )
+    many = max(_MIN_GROUPS, 2 * len(groups))
+    crowded = [folder for folder, sizes in groups.items() if sum(n > 1 for n in sizes.values()) >= many]
+    if crowded and 2 * len(crowded) >= len(groups):
+        count = len(groups[crowded[0]])
+        return f"its folder `{crowded[0]}` holds {count} groups of images, which look like subjects"
     if 2 * sum(len(parts) == level + 1 for parts in images) > len(images):
         return f"most images lie beside its folder `{next(iter(groups))}`, not in a subject's folder"
     return None
 
 
-def _detected(root: Path, images: Sequence[Parts], labelled: bool) -> tuple[str, Rows]:
+def _detect_layout(root: Path, images: Sequence[Parts], labelled: bool) -> tuple[str, Rows]:
+    """Return the name of the layout and the cells of each image that has a subject."""
     # Step through folders that only wrap the set, such as EarVN1.0's `Images`.
     level = 0
     while len({parts[level] for parts in images}) == 1 and all(len(parts) > level + 1 for parts in images):
@@ -88,47 +85,44 @@ def _detected(root: Path, images: Sequence[Parts], labelled: bool) -> tuple[str,
 
     if all(ubipr.NAME.fullmatch(parts[-1]) for parts in images):
         columns = ubipr.ubipr_columns([root.joinpath(*parts) for parts in images])
-        return "UBIPr", {
-            parts: {name: cells[row] for name, cells in columns.items()} for row, parts in enumerate(images)
-        }
+        rows = [{name: cells[row] for name, cells in columns.items()} for row in range(len(images))]
+        return "UBIPr", dict(zip(images, rows, strict=True))
     if all(len(parts) == level + 1 or re.fullmatch(r"subset-\d+", parts[level]) for parts in images):
-        return _flat(root, images, level, labelled)
-    if all(
-        splits := [_UERC_SPLIT.fullmatch(parts[level]) for parts in images]
-    ):  # each numbers its own people
+        return _flat_layout(root, images, level, labelled)
+    splits = [_UERC_SPLIT.fullmatch(parts[level]) for parts in images]
+    if all(splits):  # each split numbers its subjects separately
         names = (split[1].lower() for split in splits if split)
         return "UERC", {
             parts: {"subject": f"{name}/{parts[level + 1]}", "split": name}
             for parts, name in zip(images, names, strict=True)
             if len(parts) > level + 2
         }
-    if doubt := _doubt(images, level):
+    if reason := _ambiguity(images, level):
         if not labelled:
             return "no subjects", {}
         raise EarsweepError(
-            f"{root.joinpath(*images[0][:level])}: is ambiguous: {doubt}. "
-            f"Give one of its folders as DATA, or name "
-            f"the subject with --subject-pattern. "
+            f"{root.joinpath(*images[0][:level])}: is ambiguous: {reason}. "
+            "Give one of its folders as DATA, or name the subject with --subject-pattern. "
             f"For these very folders that is '^{'[^/]+/' * level}([^/]+)/'."
         )
     return "subject folders", {parts: {"subject": parts[level]} for parts in images if len(parts) > level + 1}
 
 
 def label_images(root: Path, images: Sequence[Parts], labelled: bool, pattern: str | None = None) -> Samples:
-    """Without `labelled`, every image is taken, and one whose subject is unclear gets none."""
-    layout, rows = (
-        ("pattern", _by_pattern(root, images, pattern)) if pattern else _detected(root, images, labelled)
-    )
+    """Build the sample table. Without `labelled`, an image with no clear subject is included too."""
+    if pattern:
+        layout, rows = "pattern", _by_pattern(root, images, pattern)
+    else:
+        layout, rows = _detect_layout(root, images, labelled)
     kept = [parts for parts in images if parts in rows or not labelled]
-    files, paths = [root.joinpath(*parts) for parts in kept], [as_text("/".join(parts)) for parts in kept]
-    columns = {
-        name: [as_text(rows.get(parts, {}).get(name, "")) for parts in kept]
-        for name in dict.fromkeys(("subject", *next(iter(rows.values()), {})))
-    }
+    files = [root.joinpath(*parts) for parts in kept]
+    paths = [as_text("/".join(parts)) for parts in kept]
+    names = dict.fromkeys(("subject", *next(iter(rows.values()), {})))
+    columns = {name: [as_text(rows.get(parts, {}).get(name, "")) for parts in kept] for name in names}
     if root.is_dir() and (annotated := awe.awe_columns(files)):
-        layout, columns = "AWE" if layout == "subject folders" else layout, columns | annotated | columns
+        layout = "AWE" if layout == "subject folders" else layout
+        columns |= {name: cells for name, cells in annotated.items() if name not in columns}
     reason = "does not match --subject-pattern" if pattern else "not in a subject's folder"
-    skipped = (
-        Skipped(as_text("/".join(parts)), reason) for parts in images if labelled and parts not in rows
-    )
-    return Samples(root, layout, {"path": paths, **columns}, files, tuple(skipped))
+    unlabelled = [parts for parts in images if labelled and parts not in rows]
+    skipped = tuple(Skipped(as_text("/".join(parts)), reason) for parts in unlabelled)
+    return Samples(root, layout, {"path": paths, **columns}, files, skipped)

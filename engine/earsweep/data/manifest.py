@@ -1,4 +1,4 @@
-"""A manifest CSV -> samples."""
+"""Read a manifest CSV into a table of samples."""
 
 import logging
 from collections import defaultdict
@@ -15,21 +15,18 @@ PATH_COLUMNS = ("path", "mask", "landmarks")
 
 
 def read_manifest(manifest: Path, labelled: bool = True) -> Samples:
-    """Relative paths start from the manifest's folder. Every column is kept."""
+    """Read a manifest with all its columns. Relative paths start from the manifest's folder."""
     columns: dict[str, list[str]] = defaultdict(list)
     seen: dict[str, int] = {}
     for line, row in read_table(manifest, ("path", "subject") if labelled else ("path",)):
         row.setdefault("subject", "")
         path = row["path"] = clean_path(row["path"])
         if seen.setdefault(path, line) != line:
-            raise EarsweepError(
-                f"{manifest}, line {line}: {path} is on line {seen[path]} too, "
-                "and would be compared with itself. Remove one of the lines."
-            )
+            cause = f"{path} is on line {seen[path]} too, and would be compared with itself"
+            raise EarsweepError(f"{manifest}, line {line}: {cause}. Remove one of the lines.")
         if len(seen) > limits.MAX_IMAGES:
-            raise EarsweepError(
-                f"{manifest}: lists more than the limit of {limits.MAX_IMAGES:,} images. Split it."
-            )
+            cause = f"lists more than the limit of {limits.MAX_IMAGES:,} images"
+            raise EarsweepError(f"{manifest}: {cause}. Split it.")
         for name, cell in row.items():
             columns[name].append(cell if name in PATH_COLUMNS else clean_label(cell))
     if not columns:

@@ -1,4 +1,4 @@
-"""Which pairs of samples are compared."""
+"""Protocols, which define the pairs of samples that are compared."""
 
 import logging
 from collections.abc import Iterator
@@ -32,17 +32,17 @@ class AllPairs:
 
     @cached_property
     def order(self) -> np.ndarray:
-        """The samples, subject by subject. A sample's index here is its place."""
+        """The samples sorted by subject. A sample's index here is its position."""
         return self.population[np.argsort(self.subjects[self.population], kind="stable")]
 
     @cached_property
     def ends(self) -> np.ndarray:
-        """[N] for each place, the first place of the next subject."""
+        """For each position, the first position of the next subject, as [N]."""
         ordered = self.subjects[self.order]
         return np.searchsorted(ordered, ordered, side="right")
 
     def _partners(self, genuine: bool) -> tuple[np.ndarray, np.ndarray]:
-        """For each place, its first later partner of that class, and how many there are."""
+        """Return each position's first later partner of that class, and its number of partners."""
         after = np.arange(1, len(self.ends) + 1)
         return (after, self.ends - after) if genuine else (self.ends, len(self.ends) - self.ends)
 
@@ -55,15 +55,15 @@ class AllPairs:
 
     @cached_property
     def offsets(self) -> np.ndarray:
-        """[N, 2]: the pair of places p < q has the number offsets[p, c] + q, where c is 1 for an impostor.
+        """The [N, 2] table that numbers pairs: positions p < q have the number offsets[p, c] + q.
 
-        Here the impostor pairs are numbered on from the genuine ones.
+        c is 0 for a genuine pair and 1 for an impostor pair. Impostor numbers follow the genuine ones.
         """
         first, counts = np.hstack([self._partners(True), self._partners(False)])
         return (np.cumsum(counts) - counts - first).reshape(2, -1).T
 
     def pick(self, genuine: bool, numbers: np.ndarray) -> np.ndarray:
-        """[K, 2] the samples of the pairs with these numbers within their class."""
+        """Return the [K, 2] samples of the pairs that have these numbers within their class."""
         first, counts = self._partners(genuine)
         stops = np.cumsum(counts)
         position = np.searchsorted(stops, numbers, side="right")
@@ -75,7 +75,7 @@ class AllPairs:
 
 @dataclass(frozen=True)
 class ListedPairs:
-    """The given pairs and no others."""
+    """A protocol of explicitly listed pairs, with the same interface as `AllPairs`."""
 
     subjects: np.ndarray  # [N]
     pairs: np.ndarray  # [K, 2] samples
@@ -86,7 +86,7 @@ class ListedPairs:
 
     @cached_property
     def order(self) -> np.ndarray:
-        """The samples that are in some pair. A sample's index here is its place."""
+        """The samples that occur in some pair. A sample's index here is its position."""
         return np.unique(self.pairs)
 
     @cached_property
@@ -110,49 +110,44 @@ class ListedPairs:
 Protocol = AllPairs | ListedPairs
 
 
-def numbered_pairs(protocol: Protocol, most: int) -> Iterator[tuple[slice, np.ndarray]]:
-    """All pairs, the genuine first, in batches: their numbers, and their samples as [K, 2]."""
+def numbered_pairs(protocol: Protocol, batch_size: int) -> Iterator[tuple[slice, np.ndarray]]:
+    """Yield all pairs in batches, genuine first, as a slice of pair numbers and [K, 2] samples."""
     for genuine, offset in ((True, 0), (False, protocol.count(True))):
         count = protocol.count(genuine)
-        for start in range(0, count, most):
-            stop = min(start + most, count)
+        for start in range(0, count, batch_size):
+            stop = min(start + batch_size, count)
             yield slice(offset + start, offset + stop), protocol.pick(genuine, np.arange(start, stop))
 
 
 def read_protocol(name: str, samples: Samples) -> Protocol:
-    """`name` is one of `NAMED`, or the path of a pair list."""
+    """Return the protocol for `name`, which is one of `NAMED` or the path of a pair list."""
     if name == "all-pairs":
         return AllPairs(samples.subjects)
     if name == "first-second":
         return first_second(samples.subjects)
     if Path(name).is_file():
         return _read_pair_list(Path(name), samples)
-    raise EarsweepError(
-        f"--protocol {name}: no such protocol or file. "
-        f"Use {', '.join(NAMED)}, or a CSV with path_a and path_b."
-    )
+    remedy = f"Use {', '.join(NAMED)}, or a CSV with path_a and path_b."
+    raise EarsweepError(f"--protocol {name}: no such protocol or file. {remedy}")
 
 
 def require_both_classes(protocol: Protocol, name: str, samples: Samples) -> None:
+    """Raise unless the protocol has both genuine and impostor pairs."""
     subjects = len(set(samples.columns["subject"]))
     found = f"({len(samples)} usable images of {subjects} subjects, protocol {name})"
-    if not protocol.count(genuine=True):
-        raise EarsweepError(
-            f"{samples.source}: there is no genuine pair {found}. An EER needs two images of one subject."
-        )
-    if not protocol.count(genuine=False):
-        raise EarsweepError(
-            f"{samples.source}: there is no impostor pair {found}. An EER needs images of two subjects."
-        )
+    needs = {"genuine": "two images of one subject", "impostor": "images of two subjects"}
+    for kind, need in needs.items():
+        if not protocol.count(genuine=kind == "genuine"):
+            raise EarsweepError(f"{samples.source}: there is no {kind} pair {found}. An EER needs {need}.")
 
 
 def first_second(subjects: np.ndarray) -> ListedPairs:
-    """All genuine pairs, and each subject's first image against every other subject's second."""
-    everyone = AllPairs(subjects)
-    genuine = everyone.pick(True, np.arange(everyone.count(True)))
-    starts = np.flatnonzero(np.diff(everyone.ends, prepend=-1))
-    seconds = starts[everyone.ends[starts] > starts + 1] + 1
-    impostor = everyone.order[np.stack(np.meshgrid(starts, seconds, indexing="ij"), 2).reshape(-1, 2)]
+    """List all genuine pairs, and each subject's first image against every other subject's second."""
+    all_pairs = AllPairs(subjects)
+    genuine = all_pairs.pick(True, np.arange(all_pairs.count(True)))
+    starts = np.flatnonzero(np.diff(all_pairs.ends, prepend=-1))
+    seconds = starts[all_pairs.ends[starts] > starts + 1] + 1
+    impostor = all_pairs.order[np.stack(np.meshgrid(starts, seconds, indexing="ij"), 2).reshape(-1, 2)]
     impostor = impostor[subjects[impostor[:, 0]] != subjects[impostor[:, 1]]]
     return ListedPairs(subjects, np.concatenate([genuine, impostor]))
 
@@ -160,15 +155,14 @@ def first_second(subjects: np.ndarray) -> ListedPairs:
 def _read_pair_list(file: Path, samples: Samples) -> ListedPairs:
     rows = {path: row for row, path in enumerate(samples.paths)}
     left_out = samples.filtered | {skipped.path for skipped in samples.skipped}
-    pairs, dropped = [], 0
+    pairs = []
+    dropped = 0
     for line, cells in read_table(file, ("path_a", "path_b")):
         a, b = clean_path(cells["path_a"]), clean_path(cells["path_b"])
         for path in (a, b):
             if path not in rows and path not in left_out:
-                raise EarsweepError(
-                    f"{file}, line {line}: {path} is not a sample of {samples.source}. "
-                    f"Write paths as DATA has them.{suggest(path, rows)}"
-                )
+                cause = f"{file}, line {line}: {path} is not a sample of {samples.source}"
+                raise EarsweepError(f"{cause}. Write paths as DATA has them.{suggest(path, rows)}")
         if a == b:
             raise EarsweepError(f"{file}, line {line}: pairs {a} with itself. Remove the line.")
         if a in rows and b in rows:

@@ -1,4 +1,4 @@
-"""The one table that every kind of DATA becomes."""
+"""The table of samples that every kind of DATA is read into."""
 
 import os
 from collections import defaultdict
@@ -35,23 +35,24 @@ class Samples:
 
     @cached_property
     def subjects(self) -> np.ndarray:
-        """[N] subject numbers, in order of first appearance."""
+        """The [N] subject numbers, assigned in order of first appearance."""
         numbers: dict[str, int] = {}
         return np.array([numbers.setdefault(s, len(numbers)) for s in self.columns["subject"]], np.int64)
 
     @property
     def persons(self) -> list[str]:
-        """Whose each image is: the `person` column where it is filled, and else the subject."""
+        """Each image's person: the `person` column where it is filled, and otherwise the subject."""
         subjects = self.columns["subject"]
         return [p or s for p, s in zip(self.columns.get("person", subjects), subjects, strict=True)]
 
     @cached_property
     def fingerprint(self) -> str:
-        """Changes with any path, subject or byte of an image, but not when the set is moved."""
+        """A digest of the paths, subjects and image bytes. Moving the set does not change it."""
         digests = [file_fingerprint(file, MAX_IMAGE_BYTES) for file in self.files]
         return fingerprint([list(self.paths), list(self.columns["subject"]), digests])
 
     def take(self, rows: Sequence[int]) -> "Samples":
+        """Return the samples in these rows."""
         columns = {name: [values[row] for row in rows] for name, values in self.columns.items()}
         return replace(self, columns=columns, files=[self.files[row] for row in rows] if self.files else ())
 
@@ -62,25 +63,25 @@ class Samples:
         return replace(kept, skipped=(*self.skipped, *skipped))
 
     def column(self, name: str) -> Sequence[str]:
+        """Return a column, or raise an error that lists the available ones."""
         if name not in self.columns:
-            raise EarsweepError(
-                f"{self.source}: has no column `{name}`; it has {', '.join(self.columns)}. "
-                "A manifest CSV can add columns."
-            )
+            cause = f"has no column `{name}`; it has {', '.join(self.columns)}"
+            raise EarsweepError(f"{self.source}: {cause}. A manifest CSV can add columns.")
         return self.columns[name]
 
     def matching(self, where: Sequence[tuple[str, str]], min_sessions: int | None) -> list[int]:
-        """Rows that meet the filters. Values of one column are alternatives; columns must all hold."""
+        """Return the rows that pass the filters: any of one column's values, in every column named."""
         rows = list(range(len(self)))
         for name in dict(where):
-            values, wanted = self.column(name), {value for column, value in where if column == name}
+            values = self.column(name)
+            wanted = {value for column, value in where if column == name}
             if absent := sorted(wanted - set(values)):
-                raise EarsweepError(
-                    f"{self.source}: no sample has {name}={absent[0]}.{suggest(absent[0], set(values))}"
-                )
+                hint = suggest(absent[0], set(values))
+                raise EarsweepError(f"{self.source}: no sample has {name}={absent[0]}.{hint}")
             rows = [row for row in rows if values[row] in wanted]
         if min_sessions:
-            sessions, seen = self.column("session"), defaultdict(set)
+            sessions = self.column("session")
+            seen = defaultdict(set)
             for row in rows:
                 seen[self.subjects[row]].add(sessions[row])
             rows = [row for row in rows if len(seen[self.subjects[row]] - {""}) >= min_sessions]
@@ -89,18 +90,20 @@ class Samples:
         return rows
 
     def where(self, conditions: Sequence[tuple[str, str]], min_sessions: int | None) -> "Samples":
+        """Return the samples that pass `--where` and `--min-sessions`."""
         return self.only(self.matching(conditions, min_sessions))
 
     def only(self, rows: Sequence[int]) -> "Samples":
+        """Like `take`, but also record the other paths as `filtered`."""
         kept = self.take(rows)
         return replace(kept, filtered=self.filtered | (frozenset(self.paths) - frozenset(kept.paths)))
 
 
 def evenly_spaced(total: int, count: int) -> list[int]:
-    """Up to `count` of `total` rows, evenly spaced."""
+    """Return up to `count` evenly spaced indices below `total`."""
     return np.unique(np.linspace(0, total - 1, count).round().astype(int)).tolist()
 
 
 def as_text(name: str) -> str:
-    """A file name that can be stored as UTF-8, whatever bytes the file system holds."""
+    """Escape a file name so that it can be stored as UTF-8, whatever bytes it contains."""
     return os.fsencode(name).decode(errors="backslashreplace")

@@ -1,4 +1,4 @@
-"""Other systems' score files."""
+"""Read the score files of other systems."""
 
 import logging
 import re
@@ -14,21 +14,16 @@ from earsweep.data.table import HEADER_WITHIN, clean_label, find_columns, read_t
 
 log = logging.getLogger(__name__)
 
-_LABELS = {
-    **dict.fromkeys(("1", "+1", "1.0", "1,0", "true", "yes", "genuine", "mated", "target"), True),
-    **dict.fromkeys(
-        ("0", "-1", "0.0", "0,0", "-1.0", "false", "no", "impostor", "imposter", "nontarget"), False
-    ),
-}
+_GENUINE = ("1", "+1", "1.0", "1,0", "true", "yes", "genuine", "mated", "target")
+_IMPOSTOR = ("0", "-1", "0.0", "0,0", "-1.0", "false", "no", "impostor", "imposter", "nontarget")
+_LABELS = dict.fromkeys(_GENUINE, True) | dict.fromkeys(_IMPOSTOR, False)
 # The columns that tell a pair's class: a label, or two subjects as bob.bio.base names them, now and formerly.
 _CLASS_COLUMNS = (
     ("genuine",),
     ("probe_subject_id", "bio_ref_subject_id"),
     ("probe_reference_id", "bio_ref_reference_id"),
 )
-_NUMBER = re.compile(
-    r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|[-+]?(nan|inf|infinity)", re.IGNORECASE | re.ASCII
-)
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|[-+]?(nan|inf|infinity)", re.I | re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -41,20 +36,15 @@ class Scores:
 def _score(cell: str, path: Path, line: int) -> float:
     cell = cell.replace("\N{MINUS SIGN}", "-")
     if not _NUMBER.fullmatch(cell) or not isfinite(value := float(cell.replace(",", "."))):
-        raise EarsweepError(
-            f"{path}, line {line}: the score `{cell}` is no finite number. Mend or remove the line."
-        )
+        raise EarsweepError(f"{path}, line {line}: the score `{cell}` is no finite number. Fix or remove it.")
     return value
 
 
 def _lines(path: Path) -> list[tuple[int, list[str]]]:
-    """The fields of each line of scores. Comments, and a title or a header at the top, are left out."""
-    lines = [
-        (number, fields)
-        for number, text in enumerate(read_text(path).split("\n"), 1)
-        if (fields := text.replace(";", " ").replace('"', " ").strip().strip(",").split())
-        and fields[0][0] != "#"
-    ]
+    """Return each score line's number and fields, skipping comments and any title or header."""
+    texts = read_text(path).replace(";", " ").replace('"', " ").split("\n")
+    split = (text.strip().strip(",").split() for text in texts)
+    lines = [(number, fields) for number, fields in enumerate(split, 1) if fields and fields[0][0] != "#"]
     width = len(lines[-1][1]) if lines else 0
     for start, (_, fields) in enumerate(lines[:HEADER_WITHIN]):
         if _NUMBER.fullmatch(fields[0]) or (len(fields) == width and _NUMBER.fullmatch(fields[-1])):
@@ -63,19 +53,18 @@ def _lines(path: Path) -> list[tuple[int, list[str]]]:
             break
     else:
         raise EarsweepError(f"{path}: holds no scores. Write one number per line.")
+    first_number, first_fields = lines[start]
     if start:
-        log.info("%s: reading from line %d; what stands above is taken for a title.", path, lines[start][0])
+        log.info("%s: reading from line %d; the lines above are taken as a title.", path, first_number)
     for number, fields in lines[start:]:
-        if len(fields) != len(lines[start][1]):
-            raise EarsweepError(
-                f"{path}, line {number}: has {len(fields)} fields, and line {lines[start][0]} has "
-                f"{len(lines[start][1])}. Write one score per line, at its end."
-            )
+        if len(fields) != len(first_fields):
+            cause = f"has {len(fields)} fields, and line {first_number} has {len(first_fields)}"
+            raise EarsweepError(f"{path}, line {number}: {cause}. Write one score per line, at its end.")
     return lines[start:]
 
 
 def read_score_list(path: Path) -> np.ndarray:
-    """As pyeer reads it: one score per line, in the last column."""
+    """Read one score per line from the last column, as pyeer does."""
     lines = _lines(path)
     if len(lines[0][1]) > 1:
         if len(lines) == 1:
@@ -86,14 +75,13 @@ def read_score_list(path: Path) -> np.ndarray:
 
 def _label(cell: str, path: Path, line: int) -> bool:
     if (label := _LABELS.get(cell.lower())) is None:
-        raise EarsweepError(
-            f"{path}, line {line}: `{cell}` is no class. Write 1 for genuine and 0 for impostor."
-        )
+        remedy = "Write 1 for genuine and 0 for impostor."
+        raise EarsweepError(f"{path}, line {line}: `{cell}` is no class. {remedy}")
     return label
 
 
 def read_score_table(path: Path) -> Scores:
-    """A CSV with a header, or bob.measure's two columns of class and score."""
+    """Read labelled scores: a CSV with a header, or bob.measure's two columns of class and score."""
     columns = next((names for names in _CLASS_COLUMNS if find_columns(path, ("score", *names))), None)
     if columns is None:
         try:
@@ -107,7 +95,8 @@ def read_score_table(path: Path) -> Scores:
             )
         rows = [(number, {"genuine": label, "score": score}) for number, (label, score) in lines]
     subject = cache(clean_label)
-    values, labels, people, numbers = [], [], [], dict[str, int]()
+    numbers: dict[str, int] = {}
+    values, labels, people = [], [], []
     for line, row in rows if columns is None else read_table(path, ("score", *columns)):
         values.append(_score(row["score"], path, line))
         if columns and len(columns) == 2:
@@ -116,7 +105,6 @@ def read_score_table(path: Path) -> Scores:
         else:
             labels.append(_label(row["genuine"], path, line))
     if len(set(labels)) < 2:
-        raise EarsweepError(
-            f"{path}: has no {'impostor' if any(labels) else 'genuine'} score. An EER needs both."
-        )
+        missing = "impostor" if any(labels) else "genuine"
+        raise EarsweepError(f"{path}: has no {missing} score. An EER needs both.")
     return Scores(np.array(values), np.array(labels), np.array(people) if people else None)

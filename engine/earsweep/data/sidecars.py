@@ -9,7 +9,7 @@ from earsweep.data.table import clean_path
 
 
 def relative_names(samples: Samples, suffix: str) -> list[str]:
-    """Each image's relative path with another suffix. None of them leads out of the folder it is put in."""
+    """Return each image's relative path with another suffix. No name can lead out of its folder."""
     names: dict[str, str] = {}
     home = PurePosixPath(samples.source.parent.absolute())
     for path in samples.paths:
@@ -25,22 +25,21 @@ def relative_names(samples: Samples, suffix: str) -> list[str]:
 def find_sidecars(
     samples: Samples, folder: Path | None, column: str, suffixes: Sequence[str]
 ) -> dict[str, Path | None] | None:
-    """Each sample's file, from the folder or else the manifest's column. None if neither is given."""
+    """Map each sample's path to its file in `folder`, or else in the manifest's `column`.
+
+    Return None if there is neither a folder nor such a column.
+    """
     files: list[Path | None]
     if folder is not None:
         options = zip(*(relative_names(samples, suffix) for suffix in suffixes), strict=True)
-        files = [
-            next((folder / n for n in names if (folder / n).exists()), folder / names[0]) for names in options
-        ]
-    elif any(samples.columns.get(column, ())):
-        files = [
-            samples.source.parent / clean_path(cell) if cell else None for cell in samples.columns[column]
-        ]
+        candidates = ([folder / name for name in names] for names in options)
+        files = [next(filter(Path.exists, paths), paths[0]) for paths in candidates]
+    elif any(cells := samples.columns.get(column, ())):
+        files = [samples.source.parent / clean_path(cell) if cell else None for cell in cells]
     else:
         return None
     if not any(file and file.exists() for file in files):
-        raise EarsweepError(
-            f"{folder or samples.source}: no image's {column} file exists, such as "
-            f"{next(filter(None, files))}. In a folder, each sits at its image's path relative to DATA."
-        )
+        cause = f"no image's {column} file exists, such as {next(filter(None, files))}"
+        hint = "In a folder, each sits at its image's path relative to DATA."
+        raise EarsweepError(f"{folder or samples.source}: {cause}. {hint}")
     return dict(zip(samples.paths, files, strict=True))

@@ -1,4 +1,4 @@
-"""Drawn ears, for the demo, the tests and the benchmarks. They show that things run, not how well."""
+"""Synthetic ears for the demo, tests and benchmarks. Accuracy on them says nothing about real ears."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ _TURN = np.linspace(0, 2 * np.pi, 48)
 
 
 def draw_ear(subject: int, shot: int) -> Image.Image:
-    """The subject fixes the rim, the folds and the skin. The shot fixes pose, light, size and noise."""
+    """Draw one ear. The subject seeds the rim, folds and skin; the shot seeds pose, light, size and noise."""
     person, camera = np.random.RandomState([0, subject]), np.random.RandomState([1, subject, shot])
     skin = np.array([214, 164, 140]) * person.uniform(0.8, 1.05) * camera.uniform(0.8, 1.1)
     angle, zoom, shift = camera.normal(0, 0.09), camera.uniform(0.94, 1.05), camera.normal(0, 2, 2)
@@ -19,9 +19,8 @@ def draw_ear(subject: int, shot: int) -> Image.Image:
     def outline(size: float, wander: float) -> list[float]:
         waves = sum(person.normal(0, 0.13 / k) * np.cos(k * _TURN + person.uniform(0, 7)) for k in (2, 3, 4))
         points = size * (1 + waves)[:, None] * np.stack([35 * np.cos(_TURN), 55 * np.sin(_TURN)], 1)  # type: ignore[index]
-        return (
-            ((points + person.normal(0, wander, 2)) @ pose + np.divide(_CANVAS, 2) + shift).ravel().tolist()
-        )
+        posed = (points + person.normal(0, wander, 2)) @ pose + np.divide(_CANVAS, 2) + shift
+        return posed.ravel().tolist()
 
     def shade(light: float) -> tuple[int, ...]:
         return tuple(int(value) for value in np.clip(skin * light, 0, 255))

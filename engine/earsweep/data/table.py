@@ -1,4 +1,4 @@
-"""Text files as people and spreadsheets save them."""
+"""Read text and CSV files, allowing for the ways that people and spreadsheets save them."""
 
 import csv
 import io
@@ -15,23 +15,24 @@ SEPARATORS = ",;\t|"
 HEADER_WITHIN = 50  # lines; a title and notes may stand above the header
 
 
-def read_text(path: Path, most: int = MAX_TABLE_BYTES) -> str:
-    if reason := size_error(path, most):
+def read_text(path: Path, max_bytes: int = MAX_TABLE_BYTES) -> str:
+    """Read a UTF-8 file of at most `max_bytes`, with or without a byte order mark."""
+    if reason := size_error(path, max_bytes):
         raise EarsweepError(f"{path}: is {reason}. Check that it is the right file.")
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        raise EarsweepError(
-            f"{path}: is not UTF-8 text (byte {error.start}). Save it as UTF-8 (in Excel: CSV UTF-8)."
-        ) from error
+        remedy = "Save it as UTF-8 (in Excel: CSV UTF-8)."
+        raise EarsweepError(f"{path}: is not UTF-8 text (byte {error.start}). {remedy}") from error
 
 
 def clean_label(cell: str) -> str:
-    """Labels that look the same must be the same, or one subject would count as two."""
+    """Normalise Unicode and whitespace, so that labels that look the same count as one subject."""
     return unicodedata.normalize("NFC", "".join(filter(str.isprintable, " ".join(cell.split()))))
 
 
 def clean_path(cell: str) -> str:
+    """Normalise a path from a table, and turn backslashes into slashes."""
     return posixpath.normpath(cell.replace("\\", "/"))
 
 
@@ -39,17 +40,16 @@ def read_table(path: Path, required: Sequence[str]) -> Iterator[tuple[int, dict[
     """Yield each row's line number and cells. The header is the first line with the required columns."""
     lines = io.StringIO(read_text(path)).readlines()
     try:
-        start, separator, header = _find_header(path, lines, required)
+        start, separator, header = _require_header(path, lines, required)
         reader = csv.reader(lines[start + 1 :], delimiter=separator, skipinitialspace=True, strict=True)
         for raw in reader:
-            line, cells = start + 1 + reader.line_num, [cell.strip() for cell in raw]
+            line = start + 1 + reader.line_num
+            cells = [cell.strip() for cell in raw]
             if not any(cells) or [*map(column_name, cells)] == header:
                 continue
             if any(cells[len(header) :]):
-                raise EarsweepError(
-                    f"{path}, line {line}: has more cells than the header. "
-                    f"Put quotes around a value that holds {separator!r}."
-                )
+                remedy = f"Put quotes around a value that holds {separator!r}."
+                raise EarsweepError(f"{path}, line {line}: has more cells than the header. {remedy}")
             cells += [""] * len(header)
             row = {name: cell for name, cell in zip(header, cells, strict=False) if name}
             for name in required:
@@ -62,11 +62,12 @@ def read_table(path: Path, required: Sequence[str]) -> Iterator[tuple[int, dict[
 
 
 def find_columns(path: Path, names: Sequence[str]) -> bool:
-    """Whether the file has a header with these columns."""
+    """Return whether the file has a header with these columns."""
     return _header(read_text(path).split("\n", HEADER_WITHIN), names) is not None
 
 
 def _header(lines: Sequence[str], required: Sequence[str]) -> tuple[int, str, list[str]] | None:
+    """Return the index, separator and names of the first line with the required columns, or None."""
     for start, line in enumerate(lines[:HEADER_WITHIN]):
         for separator in SEPARATORS:
             cells = next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True))
@@ -75,12 +76,10 @@ def _header(lines: Sequence[str], required: Sequence[str]) -> tuple[int, str, li
     return None
 
 
-def _find_header(path: Path, lines: Sequence[str], required: Sequence[str]) -> tuple[int, str, list[str]]:
+def _require_header(path: Path, lines: Sequence[str], required: Sequence[str]) -> tuple[int, str, list[str]]:
     if found := _header(lines, required):
         if twice := [name for name in found[2] if name and found[2].count(name) > 1]:
             raise EarsweepError(f"{path}: has two columns named `{twice[0]}`. Rename one.")
         return found
-    raise EarsweepError(
-        f"{path}: has no header with the columns {' and '.join(required)}. "
-        f"Start it with the line: {','.join(required)}"
-    )
+    remedy = f"Start it with the line: {','.join(required)}"
+    raise EarsweepError(f"{path}: has no header with the columns {' and '.join(required)}. {remedy}")

@@ -1,4 +1,4 @@
-"""The trial list: the pairs whose scores every row of a run keeps."""
+"""The trial list: the pairs whose scores are stored for every row of a run."""
 
 from dataclasses import dataclass
 
@@ -15,14 +15,14 @@ class Trials:
     genuine: np.ndarray  # [T] bool; the genuine pairs come first
 
 
-def trial_list(protocol: Protocol, most: int = MAX_PER_CLASS) -> Trials:
-    """All pairs of a class or, where it has more than `most`, one from each of `most` equal stretches."""
+def trial_list(protocol: Protocol, max_per_class: int = MAX_PER_CLASS) -> Trials:
+    """Choose the trial list. A class above `max_per_class` gives one pair from each equal stratum."""
     # NumPy freezes RandomState's stream, and runs of different releases must draw the same list.
     random = np.random.RandomState(0)
     classes = []
     for genuine in (True, False):
         total = protocol.count(genuine)
-        count = min(total, most)
+        count = min(total, max_per_class)
         edges = np.arange(count + 1) * total // max(count, 1)
         offsets = (random.random_sample(count) * np.diff(edges)).astype(np.int64)
         classes.append(protocol.pick(genuine, edges[:-1] + offsets))

@@ -12,18 +12,16 @@ from pathlib import Path
 
 NAME = re.compile(r"C(\d+)_S(\d+)_I\d+\.\w+", re.IGNORECASE)
 
-_COPIED = {
-    "distance": "CamDist",
-    "pose": "PoseAngle",
-    "gaze": "GazeAngle",
-    "gender": "Gender",
-    "glasses": "Glass",
-}
+# Our column -> the annotation's field.
+_COPIED = dict(distance="CamDist", pose="PoseAngle", gaze="GazeAngle", gender="Gender", glasses="Glass")
 _ANNOTATED = ("side", "x", "y", "corner_distance", *_COPIED)
 
 
 def ubipr_columns(files: Sequence[Path]) -> dict[str, list[str]]:
-    """Each eye is a subject, and eyes 2k - 1 and 2k are one person's. A faulty annotation leaves blanks."""
+    """Return the columns from the file names and annotations. A faulty annotation leaves blanks.
+
+    Each eye is a subject, and eyes 2k - 1 and 2k belong to one person.
+    """
     columns: dict[str, list[str]] = {name: [] for name in ("subject", "person", "session", *_ANNOTATED)}
     for file in files:
         eye, session = map(int, NAME.findall(file.name)[0])
@@ -43,12 +41,12 @@ def _annotation(file: Path) -> dict[str, str]:
     if len(values) != len(names) + 2:
         raise ValueError("values are missing")
     side = names[-1][0]
-    facts = dict(zip((name.removeprefix(side) for name in after), values[-len(after) :], strict=True))
+    fields = dict(zip((name.removeprefix(side) for name in after), values[-len(after) :], strict=True))
 
     def point(name: str) -> tuple[float, float]:
-        return float(facts[f"{name}PtY"]), float(facts[f"{name}PtX"])
+        return float(fields[f"{name}PtY"]), float(fields[f"{name}PtX"])
 
     x, y = point("IrisCenter")
     corners = dist(point("CornerIn"), point("CornerOut"))
-    copied = {column: facts[name] for column, name in _COPIED.items()}
+    copied = {column: fields[name] for column, name in _COPIED.items()}
     return copied | {"side": side, "x": f"{x:g}", "y": f"{y:g}", "corner_distance": f"{corners:g}"}

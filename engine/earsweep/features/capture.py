@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -24,41 +25,41 @@ DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16}
 
 
 class TracedNetwork:
-    """A network as a `Model`."""
+    """A network with its traced layers. It implements `Model`."""
 
     def __init__(self, network: Network) -> None:
-        self.network, self.trace = network, trace(network)
-        self.name, self.size = network.name, network.size
-        self.layers, self.largest = self.trace.layers, self.trace.largest
+        self.network = network
+        self.trace = trace(network)
+        self.name = network.name
+        self.size = network.size
+        self.layers = self.trace.layers
+        self.largest = self.trace.largest
 
     @property
     def identity(self) -> ModelIdentity:
-        network = self.network
         return ModelIdentity(
-            model=network.name,
-            random_weights=network.random_weights,
-            size=network.size,
-            weights_fingerprint=network.fingerprint(),
-            details={"mean": network.mean, "std": network.std},
+            model=self.name,
+            random_weights=self.network.random_weights,
+            size=self.size,
+            weights_fingerprint=self.network.fingerprint(),
+            details={"mean": self.network.mean, "std": self.network.std},
         )
 
     @cached_property
     def cache_points(self) -> dict[Layer, ActivationCache]:
-        """Ask only if they are needed: each is tried on two images."""
+        """The blocks that a pass can start from. They are found lazily, since each costs a trial pass."""
         weights = next(self.network.module.parameters(), torch.empty(0))
-        images = torch.randn(2, 3, self.size, self.size, generator=torch.Generator().manual_seed(0)).to(
-            weights
-        )
-        found = find_cache_points(self.network.module, self.layers, images, self.network.arguments)
-        return {shortcut.layer: shortcut for shortcut in found}
+        noise = torch.randn(2, 3, self.size, self.size, generator=torch.Generator().manual_seed(0))
+        found = find_cache_points(self.network.module, self.layers, noise.to(weights), self.network.arguments)
+        return {point.layer: point for point in found}
 
     def block_bytes(self, precision: str) -> dict[Layer, int]:
-        """The outputs that a pass can start from, with their bytes per image."""
+        """Return the bytes per image of the output at each cache point."""
         return {layer: layer.values * DTYPES[precision].itemsize for layer in self.cache_points}
 
     @property
     def parents(self) -> dict[int, int]:
-        """For each tensor that can be derived from another without a pass, that other one."""
+        """A map from each tensor that can be derived without a pass to the tensor that it comes from."""
         return {tensor: derivation.parent for tensor, derivation in self.trace.derivations.items()}
 
     def layer(self, name: str) -> Layer:
@@ -69,7 +70,7 @@ class TracedNetwork:
 
 
 class NetworkSource:
-    """Takes any number of layers in one forward pass, which stops at the deepest of them."""
+    """Captures any number of layers in one forward pass, which stops at the deepest of them."""
 
     def __init__(
         self,
@@ -83,8 +84,10 @@ class NetworkSource:
         self.capture = Capture(network, trace.locations)
         self.derivations = trace.derivations
         self._cache_points = cache_points
-        self._network, self._pixels = network, pixels
-        self._device, self._dtype = device, DTYPES[precision]
+        self._network = network
+        self._pixels = pixels
+        self._device = device
+        self._dtype = DTYPES[precision]
         self._fp32_precision = "tf32" if precision == "tf32" and tuning.HAS_TF32(device) else "ieee"
         # Tensor cores and a CPU's convolutions both want channels-last.
         self._layout = torch.channels_last if trace.channels_last else torch.contiguous_format
@@ -92,16 +95,17 @@ class NetworkSource:
 
     @torch.no_grad()
     def feed(self, layers: Sequence[Layer], samples: np.ndarray, start: int, sink: Sink) -> None:
+        """Run one batch of samples, and call `sink` with each layer's activations."""
         pixels = self._pixels[to_device(_at_least_two(samples), self._pixels.device)]
         images = self._network.normalise(to_device(pixels, self._device)).to(self._dtype)
         self._forward(images.contiguous(memory_format=self._layout), layers, len(samples), start, sink)
 
     @torch.no_grad()
     def resume(
-        self, block: Layer, kept: Tensor, rows: np.ndarray, layers: Sequence[Layer], start: int, sink: Sink
+        self, block: Layer, cached: Tensor, rows: np.ndarray, layers: Sequence[Layer], start: int, sink: Sink
     ) -> None:
-        """As `feed`, but from these rows of `kept`, which is the block's output as [N, *shape]."""
-        values = kept[to_device(_at_least_two(rows), kept.device)]  # a copy, so the rows may be overwritten
+        """Like `feed`, but start from these rows of `cached`, the block's output as [N, *shape]."""
+        values = cached[to_device(_at_least_two(rows), cached.device)]  # a copy: `cached` may be overwritten
         is_map = values.ndim == 4 and not block.channel_axis
         values = values.contiguous(memory_format=self._layout if is_map else torch.contiguous_format)
         with self._cache_points()[block].taken(values, self._network.size) as images:
@@ -113,12 +117,12 @@ class NetworkSource:
 
 
 def _at_least_two(rows: np.ndarray) -> np.ndarray:
-    """A lone image runs twice, because a model's `squeeze()` would drop a batch axis of 1."""
+    """Repeat a single row, because a model's `squeeze()` would drop a batch axis of 1."""
     return np.resize(rows, max(2, len(rows)))
 
 
 def one_pass(source: LayerSource) -> AbstractContextManager[None]:
-    """Around the batches of a pass, so that a network's hooks are registered once."""
+    """Return a context for all batches of a pass, in which a network's hooks stay registered."""
     return source.capture.hooked() if isinstance(source, NetworkSource) else nullcontext()
 
 
@@ -127,51 +131,50 @@ class Capture(ForwardTracer):
 
     def __init__(self, network: Network, locations: Mapping[str, LayerLocation]) -> None:
         super().__init__(network.module)
-        self._network, self._locations = network, locations
-        self._pending: dict[TracePoint, Layer] = {}
+        self._network = network
+        self._locations = locations
         self._deliver: Callable[[TracePoint, Tensor], None] | None = None
 
     def forward(self, layers: Sequence[Layer], images: Tensor, keep: Callable[[Layer, Tensor], None]) -> None:
         """Run one batch, up to the deepest of the layers."""
         pending = {self._locations[layer.name].site: layer for layer in layers}
 
-        def deliver(site: TracePoint, output: Tensor) -> None:
-            layer = pending[site]
+        def deliver(point: TracePoint, output: Tensor) -> None:
+            if (layer := pending.get(point)) is None:
+                return
             activations = self._locations[layer.name].per_image(output)
             if activations.shape == (images.shape[0], *layer.shape):
-                keep(pending.pop(site), activations)
+                keep(pending.pop(point), activations)
+            # The exporter cannot follow an exception, and drops unused operations anyway.
+            if not pending and not torch.compiler.is_exporting():
+                raise StopForward
 
-        self._pending, self._deliver = pending, deliver
+        self._deliver = deliver
         try:
             self.run(images, self._network.arguments)
         finally:
-            self._pending, self._deliver = {}, None  # or the batch would stay in memory
+            self._deliver = None  # or the batch would stay in memory
         if pending:
-            raise EarsweepError(
-                f"{self._network.name}: layer `{next(iter(pending.values())).name}` changes its shape or "
-                "does not run, depending on the images. Leave it out with --layers."
-            )
+            name = next(iter(pending.values())).name
+            cause = f"layer `{name}` changes its shape or does not run, depending on the images"
+            raise EarsweepError(f"{self._network.name}: {cause}. Leave it out with --layers.")
 
-    def visit(self, site: TracePoint, module: nn.Module, inputs: list[Tensor], output: Tensor) -> None:
-        if self._deliver and site in self._pending:
-            self._deliver(site, output)
-            # The exporter cannot follow an exception, and drops what is not used by itself.
-            if not self._pending and not torch.compiler.is_exporting():
-                raise StopForward
+    def visit(self, point: TracePoint, module: nn.Module, inputs: list[Tensor], output: Tensor) -> None:
+        if self._deliver:
+            self._deliver(point, output)
 
 
+@dataclass(eq=False)
 class StoreSource:
-    def __init__(
-        self,
-        store: FeatureStore,
-        arrays: Mapping[str, Layer],  # any name of a stored layer -> that layer
-        rows: np.ndarray,  # [N] each sample's row in the store
-        device: torch.device,
-    ) -> None:
-        self._store, self._arrays, self._rows, self._device = store, arrays, rows, device
+    """A `LayerSource` that reads activations from a feature store."""
+
+    store: FeatureStore
+    arrays: Mapping[str, Layer]  # any name of a stored layer -> that layer
+    rows: np.ndarray  # [N] each sample's row in the store
+    device: torch.device
 
     def feed(self, layers: Sequence[Layer], samples: np.ndarray, start: int, sink: Sink) -> None:
         for layer in layers:
-            stored = self._arrays[layer.name]
-            values = self._store.read(stored.name, self._rows[samples])
-            sink(stored, start, to_device(values, self._device))
+            stored = self.arrays[layer.name]
+            values = self.store.read(stored.name, self.rows[samples])
+            sink(stored, start, to_device(values, self.device))

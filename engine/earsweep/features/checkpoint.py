@@ -17,16 +17,15 @@ from earsweep.store.folder import require_readable
 
 FORMAT, VERSION = "earsweep checkpoint", 1
 HALF = (0.5, 0.5, 0.5)  # as mean and deviation, it scales pixels to [-1, 1]
-_THEIR_EMBEDDING = {"vit": "feature.3.", "iresnet": "features."}
+_ARCFACE_EMBEDDING = {"vit": "feature.3.", "iresnet": "features."}
 
 
 def save_checkpoint(path: Path, network: Network, **more: Any) -> None:
-    """A ViT's or an IResNet's weights are named as `arcface_torch` names them."""
+    """Save a network. The weights of a ViT or an IResNet get the names that `arcface_torch` uses."""
     library = (network.blueprint or {}).get("library", "")
-    weights = {
-        re.sub(r"^embedding\.", _THEIR_EMBEDDING.get(library, "embedding."), name): tensor.detach().cpu()
-        for name, tensor in network.module.state_dict().items()
-    }
+    prefix = _ARCFACE_EMBEDDING.get(library, "embedding.")
+    state = network.module.state_dict()
+    weights = {re.sub(r"^embedding\.", prefix, name): tensor.detach().cpu() for name, tensor in state.items()}
     if library == "vit":
         weights["mask_token"] = torch.zeros_like(weights["pos_embed"][:, :1])
     content = {"format": FORMAT, "format_version": VERSION, "network": network.config}
@@ -36,6 +35,7 @@ def save_checkpoint(path: Path, network: Network, **more: Any) -> None:
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
+    """Load a checkpoint's tensors and plain values, without running any code from it."""
     try:
         content = torch.load(path, map_location="cpu", weights_only=True)
         if not isinstance(content, Mapping):
@@ -53,17 +53,15 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 
 
 def _blueprint_of(weights: Mapping[str, Tensor], path: Path) -> Blueprint:
-    """The variant and the patch size, read from the shapes."""
+    """Infer the architecture of an `arcface_torch` checkpoint from its weights' names and shapes."""
 
     def count(prefix: str) -> int:
         return 1 + max(int(found[1]) for name in weights if (found := re.match(rf"{prefix}\.(\d+)\.", name)))
 
     try:
         if "patch_embed.proj.weight" in weights:
-            (width, _, patch, _), tokens = (
-                weights["patch_embed.proj.weight"].shape,
-                weights["pos_embed"].shape[1],
-            )
+            width, _, patch, _ = weights["patch_embed.proj.weight"].shape
+            tokens = weights["pos_embed"].shape[1]
             size = 112 if 112 // patch == isqrt(tokens) else patch * isqrt(tokens)
             options = {"width": width, "depth": count("blocks"), "size": size, "patch": patch}
             return {"library": "vit", "options": options | {"embedding": len(weights["feature.2.weight"])}}
@@ -77,25 +75,20 @@ def _blueprint_of(weights: Mapping[str, Tensor], path: Path) -> Blueprint:
 
 
 def checkpoint_network(content: Mapping[str, Any], path: Path) -> Network:
+    """Build the network from the result of `read_checkpoint`."""
     stored = content.get("state_dict_backbone", content)
-    weights = {
-        str(name).removeprefix("module."): value
-        for name, value in stored.items()
-        if isinstance(value, Tensor)
-    }
+    tensors = {str(name): value for name, value in stored.items() if isinstance(value, Tensor)}
+    weights = {name.removeprefix("module."): value for name, value in tensors.items()}
     if content.get("format") == FORMAT:
-        config, preprocessing = content["network"], Preprocessing(**content["preparation"])
+        config = content["network"]
+        preprocessing = Preprocessing(**content["preparation"])
     else:
-        blueprint, preprocessing = _blueprint_of(weights, path), None
-        config = {
-            "size": blueprint["options"].get("size", 112),
-            "mean": HALF,
-            "std": HALF,
-            "blueprint": blueprint,
-        }
-    if theirs := _THEIR_EMBEDDING.get(config["blueprint"]["library"]):
+        blueprint = _blueprint_of(weights, path)
+        size = blueprint["options"].get("size", 112)
+        config = {"size": size, "mean": HALF, "std": HALF, "blueprint": blueprint}
+        preprocessing = None
+    if prefix := _ARCFACE_EMBEDDING.get(config["blueprint"]["library"]):
         weights.pop("mask_token", None)  # token masking is for training, and is off
-        weights = {
-            re.sub(f"^{re.escape(theirs)}", "embedding.", name): value for name, value in weights.items()
-        }
+        pattern = f"^{re.escape(prefix)}"
+        weights = {re.sub(pattern, "embedding.", name): value for name, value in weights.items()}
     return rebuild({**config, "name": path.as_posix()}, weights, path, preprocessing)

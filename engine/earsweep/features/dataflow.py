@@ -6,7 +6,7 @@ from itertools import count
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-# Operations that say where the channels are. All others pass on what their input knew.
+# Operations that say where the channels are. All others inherit the channel axis of their input.
 _CHANNELS_FIRST = frozenset(
     {"conv1d", "conv2d", "conv3d", "conv_transpose2d", "batch_norm", "group_norm", "instance_norm"}
     | {"max_pool2d", "avg_pool2d", "adaptive_avg_pool2d", "adaptive_max_pool2d", "interpolate", "unfold"}
@@ -17,41 +17,43 @@ _COPIES = frozenset({"contiguous", "clone", "reshape", "flatten", "roll", "to", 
 
 @dataclass(frozen=True)
 class Origin:
-    numbers: int  # shared by tensors that hold the same numbers, however arranged
+    content: int  # an id shared by tensors that hold the same values, however arranged
     channel_axis: int
-    version: int  # torch's count of in-place changes when `numbers` was given
+    version: int  # torch's count of in-place changes when `content` was assigned
 
 
 class Dataflow:
-    """A `Origin` for each live tensor that depends on the image."""
+    """Records an `Origin` for each live tensor that depends on the image."""
 
     def __init__(self, images: Tensor) -> None:
-        self._flows: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
-        self._fresh = count()
-        self._flows[images] = Origin(next(self._fresh), 1, images._version)
+        self._origins: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
+        self._new_ids = count()
+        self._origins[images] = Origin(next(self._new_ids), 1, images._version)
 
     def of(self, tensor: Tensor) -> Origin | None:
-        flow = self._flows.get(tensor)
-        if flow is not None and flow.version != tensor._version:
-            flow = self._flows[tensor] = Origin(next(self._fresh), flow.channel_axis, tensor._version)
-        return flow
+        """Return the tensor's origin, or None if it does not depend on the image."""
+        origin = self._origins.get(tensor)
+        if origin is not None and origin.version != tensor._version:
+            origin = self._origins[tensor] = Origin(next(self._new_ids), origin.channel_axis, tensor._version)
+        return origin
 
     def follow(self, operation: str, inputs: list[Tensor], output: Tensor) -> None:
         """Record that `operation` made `output` from `inputs`."""
-        sources = [(tensor, flow) for tensor in inputs if (flow := self.of(tensor))]
-        if not sources or output.ndim == 0 or output in self._flows:
+        sources = [(tensor, origin) for tensor in inputs if (origin := self.of(tensor))]
+        if not sources or output.ndim == 0 or output in self._origins:
             return
         # Of the two terms of a residual sum, the older is the shortcut, which sets the layout.
         alike = [source for source in sources if source[0].shape == output.shape]
-        source, flow = min(alike, key=lambda source: source[1].numbers) if alike else sources[0]
+        source, origin = min(alike, key=lambda source: source[1].content) if alike else sources[0]
 
         is_view = output.untyped_storage().data_ptr() == source.untyped_storage().data_ptr()
         same = (is_view or operation in _COPIES) and output.numel() == source.numel()
-        axis = _channel_axis(operation, source, flow.channel_axis, output, is_view)
-        self._flows[output] = Origin(flow.numbers if same else next(self._fresh), axis, output._version)
+        axis = _channel_axis(operation, source, origin.channel_axis, output, is_view)
+        self._origins[output] = Origin(origin.content if same else next(self._new_ids), axis, output._version)
 
 
 def _channel_axis(operation: str, source: Tensor, axis: int, output: Tensor, is_view: bool) -> int:
+    """Return the channel axis of `output`, given that of the `source` that it was computed from."""
     last = output.ndim - 1
     if is_view:  # a permutation moves an axis but keeps its size and stride
         key = (source.shape[axis], source.stride(axis))

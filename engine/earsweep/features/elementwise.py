@@ -1,4 +1,4 @@
-"""Layers that follow from the layer before them value by value: batch norms and activation functions."""
+"""Layers that are elementwise functions of the layer before them: batch norms and activation functions."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,10 +20,10 @@ class Derivation:
     module: nn.Module
 
     def function(self, up_to_scale: bool = False) -> Elementwise:
-        """With the module's weights as they are now, on their device.
+        """Return the module as an `Elementwise`, with its current weights and on their device.
 
-        The second factor is fp32 and not negative. With `up_to_scale` the result may lack it, which saves
-        a ReLU most of its memory traffic.
+        The second factor is fp32 and not negative. With `up_to_scale` the result may omit that factor, which
+        saves a ReLU most of its memory traffic.
         """
         module = self.module
         if up_to_scale and type(module) is nn.ReLU:
@@ -41,12 +41,13 @@ class Derivation:
         return batch_norm
 
     def gives(self, output: Tensor, before: Tensor) -> bool:
-        """Whether that is really what the module did. A subclass or a hook may do more."""
+        """Return whether `function` reproduces the module's output. A subclass or a hook may do more."""
         found = self.function()(before, before.new_ones(()), 1)
         return found.shape == output.shape and torch.allclose(found, output, rtol=1e-4, atol=1e-4)
 
 
 def may_be_elementwise(module: nn.Module) -> bool:
+    """Return whether the module's type is elementwise. `Derivation.gives` confirms it on data."""
     if isinstance(module, nn.BatchNorm2d):
         return module.affine and module.track_running_stats
     # timm and transformers have GELU classes of their own.

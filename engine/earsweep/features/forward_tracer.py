@@ -1,6 +1,6 @@
-"""Follow one forward pass, and report each module's output and each sum the moment that it exists.
+"""Follow one forward pass, and report each module's output and each sum as soon as it is computed.
 
-Nothing is kept for later, which is why in-place operations cannot spoil a layer.
+No tensor is stored for later, so in-place operations cannot corrupt a layer.
 """
 
 from collections import Counter
@@ -24,21 +24,20 @@ class TracePoint(NamedTuple):
 
 
 class StopForward(BaseException):
-    """Ends the pass early. It is no `Exception`, so that a model's own handlers let it through."""
+    """Ends the pass early. It is not an `Exception`, so a model's own handlers let it through."""
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
+    """Yield the tensors in nested lists, tuples and mappings."""
     if isinstance(value, Tensor):
         yield value
-    elif isinstance(value, (list, tuple)):
-        for item in value:
+    elif isinstance(value, (list, tuple, Mapping)):
+        for item in value.values() if isinstance(value, Mapping) else value:
             yield from tensors_in(item)
-    elif isinstance(value, Mapping):
-        yield from tensors_in(list(value.values()))
 
 
 class ForwardTracer(TorchFunctionMode):
-    """Subclasses say what happens at a site. Hooks see modules; the torch function mode sees sums."""
+    """Calls `visit` at each trace point. Hooks see module outputs; the torch function mode sees sums."""
 
     def __init__(self, root: nn.Module) -> None:
         super().__init__()
@@ -48,7 +47,8 @@ class ForwardTracer(TorchFunctionMode):
         self._visiting = False
         self._hooked = False
 
-    def visit(self, site: TracePoint, module: nn.Module, inputs: list[Tensor], output: Tensor) -> None:
+    def visit(self, point: TracePoint, module: nn.Module, inputs: list[Tensor], output: Tensor) -> None:
+        """Called at each trace point. A subclass must implement it."""
         raise NotImplementedError
 
     def observe(self, operation: str, inputs: list[Tensor], result: Any) -> None:
@@ -70,6 +70,7 @@ class ForwardTracer(TorchFunctionMode):
             yield
 
     def run(self, images: Tensor, arguments: Mapping[str, Any]) -> None:
+        """Run one traced forward pass, until it ends or `StopForward` is raised."""
         self._running.clear()
         self._seen.clear()
         with self.hooked(), suppress(StopForward), self:
@@ -80,7 +81,7 @@ class ForwardTracer(TorchFunctionMode):
         self._outside_model(self.before, module, inputs)
 
     def _outside_model(self, call: Callable[..., None], *arguments: Any) -> None:
-        """What a subclass computes is no part of the model."""
+        """Call a subclass's method without tracing the operations that it runs."""
         self._visiting = True
         try:
             call(*arguments)
@@ -95,17 +96,15 @@ class ForwardTracer(TorchFunctionMode):
     def _reach(self, is_sum: bool, inputs: list[Tensor], output: Tensor) -> None:
         path, module = self._running[-1]
         self._seen[path, is_sum] += 1
-        self._outside_model(
-            self.visit, TracePoint(path, is_sum, self._seen[path, is_sum]), module, inputs, output
-        )
+        point = TracePoint(path, is_sum, self._seen[path, is_sum])
+        self._outside_model(self.visit, point, module, inputs, output)
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if self._visiting or not self._running:
             return result
-        operation, inputs = getattr(func, "__name__", ""), list(tensors_in([args, kwargs]))
+        operation = getattr(func, "__name__", "")
+        inputs = list(tensors_in([args, kwargs]))
         self.observe(operation, inputs, result)
         if operation in _SUMS and len(inputs) >= 2 and inputs[0].shape == inputs[1].shape:
             self._reach(True, inputs[:2], result)

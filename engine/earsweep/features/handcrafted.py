@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from math import prod
 from typing import Any
 
 import cv2
@@ -20,18 +19,19 @@ from earsweep_kernels.threads import in_threads
 
 CELLS = 8  # along each side
 HOG_CLIP = 0.2
-KEYPOINT = 131  # values: 1 if it is one, x and y as shares of the side, and the descriptor
+KEYPOINT = 131  # values per keypoint: a presence flag, x and y as fractions of the side, and the descriptor
 
 
 def cell_axis(size: int) -> Tensor:
-    """[CELLS, size]: each pixel's linear share in the two nearest cell centres."""
+    """Return [CELLS, size] weights that share each pixel linearly between the two nearest cell centres."""
     position = (torch.arange(size, dtype=torch.float64) + 0.5) * CELLS / size
     return (1 - (position - (torch.arange(CELLS)[:, None] + 0.5)).abs()).clamp(min=0).float()
 
 
 def block_axis(size: int, block: int, overlap: int) -> Tensor:
-    """[blocks * block, size]: the same within each block, under a Gaussian of half the block's side."""
-    position, parts = (torch.arange(size) + 0.5) * CELLS / size, []
+    """Return [blocks * block, size] weights: `cell_axis` per block, times a Gaussian of half its side."""
+    position = (torch.arange(size) + 0.5) * CELLS / size
+    parts = []
     for first in range(0, CELLS - block + 1, block - overlap):
         inside = (position >= first) & (position < first + block)
         bell = torch.exp(-0.5 * ((position - first - block / 2) / (block / 2)) ** 2)
@@ -40,33 +40,34 @@ def block_axis(size: int, block: int, overlap: int) -> Tensor:
 
 
 def _unit(histograms: Tensor) -> Tensor:
-    """An empty histogram stays empty."""
+    """Scale each histogram to unit length. An empty histogram stays zero."""
     return torch.nn.functional.normalize(histograms, dim=-1)
 
 
 def lbp(pixels: Tensor) -> Tensor:  # [B, S, S, 3] uint8 -> [B, CELLS, CELLS, 59]
+    """Compute a unit-length histogram of uniform local binary patterns for each cell."""
     axis = to_device(cell_axis(pixels.shape[1]), pixels.device)
     return _unit(choose_op("lbp", pixels.device)(pixels, axis))
 
 
 def hog(pixels: Tensor, block: int, overlap: int) -> Tensor:  # -> [B, blocks, blocks, block * block * 9]
+    """Compute histograms of oriented gradients, with L2-Hys normalisation of each block."""
     axis = to_device(block_axis(pixels.shape[1], block, overlap), pixels.device)
     cells = choose_op("hog", pixels.device)(pixels, axis)
     blocks = cells.unflatten(2, (-1, block)).unflatten(1, (-1, block)).transpose(2, 3).flatten(3)
     return _unit(_unit(blocks).clamp_(max=HOG_CLIP))
 
 
-def sift(pixels: Tensor, most: int) -> Tensor:  # -> [B, most, KEYPOINT]
-    """The strongest keypoints first, and zeros after the last."""
+def sift(pixels: Tensor, count: int) -> Tensor:  # -> [B, count, KEYPOINT]
+    """Compute up to `count` SIFT keypoints per image, strongest first and padded with zeros."""
     images = pixels.cpu().numpy()
-    out = np.zeros((len(images), most, KEYPOINT), np.float32)
+    out = np.zeros((len(images), count, KEYPOINT), np.float32)
 
     def describe(row: int) -> None:
-        points, descriptors = cv2.SIFT.create(most).detectAndCompute(
-            cv2.cvtColor(images[row], cv2.COLOR_RGB2GRAY), None
-        )
+        grey = cv2.cvtColor(images[row], cv2.COLOR_RGB2GRAY)
+        points, descriptors = cv2.SIFT.create(count).detectAndCompute(grey, None)
         order = sorted(range(len(points)), key=lambda k: (-points[k].response, points[k].pt, points[k].angle))
-        for slot, k in enumerate(order[:most]):
+        for slot, k in enumerate(order[:count]):
             out[row, slot] = (1, *np.divide(points[k].pt, images.shape[1]), *descriptors[k])
 
     in_threads(describe, range(len(images)))
@@ -75,7 +76,7 @@ def sift(pixels: Tensor, most: int) -> Tensor:  # -> [B, most, KEYPOINT]
 
 @dataclass(frozen=True)
 class Handcrafted:
-    """A `Model`. Its one layer has its name."""
+    """LBP, HOG or SIFT as a `Model` with one layer, which has the descriptor's name."""
 
     name: str
     size: int
@@ -101,12 +102,12 @@ class Handcrafted:
             "hog": (blocks, blocks, self.hog_block**2 * HOG_BINS),
             "sift": (self.sift_keypoints, KEYPOINT),
         }[self.name]
-        work = self.size**2 * (30_000 if self.name == "sift" else 600)  # as long as that many operations take
+        work = self.size**2 * (30_000 if self.name == "sift" else 600)  # its time, in network operations
         return [Layer(self.name, self.name.upper(), shape, len(shape) - 1, 0, 0, 1, True, work)]
 
     @property
     def largest(self) -> int:
-        return max(self.size**2, prod(self.layers[0].shape))
+        return max(self.size**2, self.layers[0].values)
 
     @property
     def identity(self) -> ModelIdentity:

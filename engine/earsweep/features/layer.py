@@ -1,4 +1,4 @@
-"""What is known about a layer, and how names and globs choose layers."""
+"""The description of a layer, the interfaces of models, and the selection of layers by name or glob."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,12 +16,14 @@ from earsweep.store.identity import ModelIdentity
 
 @dataclass(frozen=True)
 class Layer:
+    """A named activation of a model, with its shape, depth and cost."""
+
     name: str
     kind: str
     shape: tuple[int, ...]  # of one image's activation
     channel_axis: int  # into `shape`
-    learnables: int  # parameters that have run by then
-    tensor: int  # names for the same numbers share it, and no others do; rises in execution order
+    learnables: int  # parameters used up to this layer
+    tensor: int  # an id that only aliases of one activation share; it rises in execution order
     depth: int  # listed layers up to here
     listed: bool  # False for a container, an identity or an inactive dropout that repeats a tensor
     operations: int  # of convolutions and linear maps up to here, per image
@@ -41,7 +43,7 @@ Sink = Callable[[Layer, int, Tensor], None]
 
 
 class LayerSource(Protocol):
-    """Gives activations: a network on pixels, or a feature store."""
+    """A source of activations: a model with its pixels, or a feature store."""
 
     def feed(self, layers: Sequence[Layer], samples: np.ndarray, start: int, sink: Sink) -> None:
         """Call `sink` once for each layer of one batch of samples (ascending)."""
@@ -56,30 +58,28 @@ class Model(Protocol):
     def size(self) -> int: ...
     @property
     def layers(self) -> list[Layer]:
-        """In execution order, unlisted names included."""
+        """All layers in execution order, including the unlisted ones."""
 
     @property
     def largest(self) -> int:
-        """Values per image in the largest tensor of a pass."""
+        """The number of values per image in the largest tensor of a forward pass."""
 
     @property
     def identity(self) -> ModelIdentity:
-        """All that its layers depend on, beside the pixels."""
+        """Everything that the activations depend on, apart from the pixels."""
 
     def source(self, pixels: Tensor, device: torch.device, precision: str) -> LayerSource: ...
 
 
 def select_layers(known: Sequence[Layer], wanted: Sequence[str] | None, owner: str) -> list[Layer]:
-    """The layers that the names and globs choose, in execution order. A glob sees listed layers only."""
+    """Return the layers that match the names and globs, in execution order. Globs skip unlisted ones."""
     names = {layer.name for layer in known}
     listed = [layer.name for layer in known if layer.listed]
     chosen: set[str] = set()
     for pattern in wanted or ["*"]:
         matches = [pattern] if pattern in names else [name for name in listed if fnmatchcase(name, pattern)]
         if not matches:
-            raise EarsweepError(
-                f"{owner} has no layer `{pattern}`.{suggest(pattern, names)} "
-                "`earsweep layers` lists a model's."
-            )
+            hint = f"{suggest(pattern, names)} `earsweep layers` lists a model's layers."
+            raise EarsweepError(f"{owner} has no layer `{pattern}`.{hint}")
         chosen.update(matches)
     return sorted((layer for layer in known if layer.name in chosen), key=lambda layer: layer.tensor)

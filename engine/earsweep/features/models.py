@@ -1,4 +1,4 @@
-"""MODEL -> a network that is ready for pixels."""
+"""Load the network that a MODEL argument names: from timm, transformers, a checkpoint or a module."""
 
 import copy
 import inspect
@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from earsweep.core.errors import EarsweepError, first_line, missing_extra, suggest
-from earsweep.features.blueprints import safe_config
+from earsweep.core.errors import EarsweepError, first_line, suggest
+from earsweep.features.blueprints import import_transformers, safe_config
 from earsweep.features.checkpoint import checkpoint_network, read_checkpoint
 from earsweep.features.network import Network
 
@@ -24,11 +24,11 @@ DEFAULT_SIZE = 224
 
 
 class WeightsUnavailable(EarsweepError):
-    """The model exists, but its weights cannot be had."""
+    """The model exists, but its weights cannot be downloaded or loaded."""
 
 
 def load_network(model: str | nn.Module, size: int | None, random_weights: bool) -> Network:
-    """In fp32 on the CPU, in eval mode. Random weights are the same on every call."""
+    """Load a network in fp32 on the CPU, in eval mode. Random weights are the same on every call."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         if isinstance(model, nn.Module):
@@ -51,7 +51,7 @@ def _from_checkpoint(path: Path, size: int | None) -> Network:
 
 
 def _revision(repo: str | None) -> str | None:
-    """The commit of the hub's copy, which the cache keeps in its paths."""
+    """Return the commit of the weights in the Hugging Face cache, or None if they are not there."""
     from huggingface_hub import try_to_load_from_cache
 
     file = repo and not Path(repo).exists() and try_to_load_from_cache(repo, "model.safetensors")
@@ -65,7 +65,7 @@ def _from_module(module: nn.Module, size: int | None, random_weights: bool) -> N
     config = getattr(module, "pretrained_cfg", {})
     return Network(
         name=type(module).__name__,
-        module=copy.deepcopy(module),  # the caller's keeps its mode, device and precision
+        module=copy.deepcopy(module),  # the caller's module keeps its mode, device and precision
         size=size or config.get("input_size", [DEFAULT_SIZE])[-1],
         mean=tuple(config.get("mean", IMAGENET_MEAN)),
         std=tuple(config.get("std", IMAGENET_STD)),
@@ -74,6 +74,7 @@ def _from_module(module: nn.Module, size: int | None, random_weights: bool) -> N
 
 
 def unavailable(name: str, error: Exception, remedy: str = "add --random-weights") -> WeightsUnavailable:
+    """Build the error for weights that cannot be loaded."""
     return WeightsUnavailable(
         f"{name}: its weights cannot be loaded ({first_line(error)}). Check the name and the connection, "
         f"copy a filled Hugging Face cache to HF_HOME, or {remedy} to run without them."
@@ -90,26 +91,24 @@ def _from_timm(name: str, size: int | None, random_weights: bool) -> Network:
         config = timm.models.get_pretrained_cfg(bare)
     except (LookupError, RuntimeError) as error:
         known = timm.list_pretrained() if "." in bare else timm.list_models()
-        raise EarsweepError(
-            f"Unknown model `{name}`.{suggest(bare, known)} Give a timm name, or hf:REPO for transformers."
-        ) from error
+        remedy = "Give a timm name, or hf:REPO for transformers."
+        raise EarsweepError(f"Unknown model `{name}`.{suggest(bare, known)} {remedy}") from error
     resized = {"img_size": size} if size and config and config.fixed_input_size else {}
     try:
         module = timm.create_model(bare, pretrained=not random_weights, **resized)
     except (AssertionError, TypeError) as error:
-        raise EarsweepError(
-            f"{name} cannot be built at {size} px ({first_line(error)}). Change --size."
-        ) from error
+        cause = f"cannot be built at {size} px ({first_line(error)})"
+        raise EarsweepError(f"{name} {cause}. Change --size.") from error
     except Exception as error:  # the hub's client raises many kinds
         raise unavailable(name, error) from error
     own = module.pretrained_cfg
     return Network(
-        name,
-        module,
-        size or own["input_size"][-1],
-        tuple(own["mean"]),
-        tuple(own["std"]),
-        random_weights,
+        name=name,
+        module=module,
+        size=size or own["input_size"][-1],
+        mean=tuple(own["mean"]),
+        std=tuple(own["std"]),
+        random_weights=random_weights,
         blueprint={"library": "timm", "name": bare, "options": resized},
         revision=None if random_weights else _revision(own.get("hf_hub_id")),
     )
@@ -117,8 +116,9 @@ def _from_timm(name: str, size: int | None, random_weights: bool) -> Network:
 
 @contextmanager
 def quiet(transformers: Any) -> Iterator[None]:
-    """Hide its bars, and its report of the weights that a bare backbone leaves unused."""
-    verbosity, bars = transformers.logging.get_verbosity(), transformers.logging.is_progress_bar_enabled()
+    """Hide transformers' progress bars, and its report of the weights that a bare backbone leaves unused."""
+    verbosity = transformers.logging.get_verbosity()
+    bars = transformers.logging.is_progress_bar_enabled()
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     try:
@@ -130,12 +130,9 @@ def quiet(transformers: Any) -> Iterator[None]:
 
 
 def _from_transformers(name: str, size: int | None, random_weights: bool) -> Network:
-    try:
-        import transformers
-    except ModuleNotFoundError as error:
-        raise missing_extra("transformers", "hf") from error
-
-    repo, missing = name.removeprefix("hf:"), []
+    transformers = import_transformers()
+    repo = name.removeprefix("hf:")
+    missing = []
     try:
         with quiet(transformers):
             config = transformers.AutoConfig.from_pretrained(repo, trust_remote_code=False)
@@ -154,9 +151,8 @@ def _from_transformers(name: str, size: int | None, random_weights: bool) -> Net
     if not pooler:
         module.pooler = None
     if missing := [key for key in missing if not key.startswith("pooler.")]:
-        raise EarsweepError(
-            f"{name}: the checkpoint lacks {missing[0]}. Load it yourself and pass the module."
-        )
+        remedy = "Load it yourself and pass the module."
+        raise EarsweepError(f"{name}: the checkpoint lacks {missing[0]}. {remedy}")
     module = getattr(module, "vision_model", module)  # the image half of CLIP and its like
     parameters = inspect.signature(module.forward).parameters
     if next(iter(parameters)) != "pixel_values":
@@ -171,7 +167,7 @@ def _from_transformers(name: str, size: int | None, random_weights: bool) -> Net
     return Network(
         name=name,
         module=module,
-        size=size or _own_size(processor, module.config),
+        size=size or _native_size(processor, module.config),
         mean=tuple(processor.get("image_mean", IMAGENET_MEAN)) if normalises else (0.0,) * 3,
         std=tuple(processor.get("image_std", IMAGENET_STD)) if normalises else (1.0,) * 3,
         random_weights=random_weights,
@@ -181,7 +177,8 @@ def _from_transformers(name: str, size: int | None, random_weights: bool) -> Net
     )
 
 
-def _own_size(processor: Mapping[str, Any], config: Any) -> int:
+def _native_size(processor: Mapping[str, Any], config: Any) -> int:
+    """Return the input size that the image processor, or else the model's config, specifies."""
     crop = processor.get("crop_size") if processor.get("do_center_crop", True) else None
     size = crop or processor.get("size") or getattr(config, "image_size", DEFAULT_SIZE)
     if isinstance(size, Mapping):

@@ -22,7 +22,7 @@ VARIANTS = {  # width, depth, drop-path
 
 
 class Vit(nn.Module):
-    """With no class token: the head reads all tokens side by side."""
+    """A vision transformer without a class token. Its head reads all tokens, concatenated."""
 
     def __init__(
         self,
@@ -38,9 +38,8 @@ class Vit(nn.Module):
         self.patch_embed = PatchEmbed(size, patch, 3, width)
         self.pos_embed = nn.Parameter(nn.init.trunc_normal_(torch.empty(1, tokens, width), std=0.02))
         block = partial(Block, width, HEADS, qkv_bias=False, act_layer=nn.ReLU6, norm_layer=nn.LayerNorm)
-        self.blocks = nn.Sequential(
-            *(block(drop_path=drop_path * k / max(1, depth - 1)) for k in range(depth))
-        )
+        rates = [drop_path * k / max(1, depth - 1) for k in range(depth)]
+        self.blocks = nn.Sequential(*(block(drop_path=rate) for rate in rates))
         self.norm = nn.LayerNorm(width)
         self.feature = nn.Sequential(
             nn.Linear(tokens * width, width, bias=False),
@@ -61,36 +60,38 @@ class Vit(nn.Module):
 class _Residual(nn.Module):
     def __init__(self, before: int, after: int, stride: int) -> None:
         super().__init__()
-        self.bn1, self.conv1 = nn.BatchNorm2d(before), nn.Conv2d(before, after, 3, 1, 1, bias=False)
-        self.bn2, self.prelu = nn.BatchNorm2d(after), nn.PReLU(after)
-        self.conv2, self.bn3 = nn.Conv2d(after, after, 3, stride, 1, bias=False), nn.BatchNorm2d(after)
-        shortcut = (
-            [nn.Conv2d(before, after, 1, stride, bias=False), nn.BatchNorm2d(after)] if stride > 1 else []
-        )
-        self.downsample = nn.Sequential(*shortcut)
+        self.bn1 = nn.BatchNorm2d(before)
+        self.conv1 = nn.Conv2d(before, after, 3, 1, 1, bias=False)
+        self.bn2 = nn.BatchNorm2d(after)
+        self.prelu = nn.PReLU(after)
+        self.conv2 = nn.Conv2d(after, after, 3, stride, 1, bias=False)
+        self.bn3 = nn.BatchNorm2d(after)
+        self.downsample = nn.Sequential()
+        if stride > 1:
+            self.downsample.extend([nn.Conv2d(before, after, 1, stride, bias=False), nn.BatchNorm2d(after)])
 
     def forward(self, values: Tensor) -> Tensor:
-        return self.bn3(self.conv2(self.prelu(self.bn2(self.conv1(self.bn1(values)))))) + self.downsample(
-            values
-        )
+        residual = self.bn3(self.conv2(self.prelu(self.bn2(self.conv1(self.bn1(values))))))
+        return residual + self.downsample(values)
+
+
+def _stage(width: int, count: int) -> nn.Sequential:
+    first = _Residual(max(64, width // 2), width, 2)
+    return nn.Sequential(first, *(_Residual(width, width, 1) for _ in range(count - 1)))
 
 
 class IResNet(nn.Module):
+    """The improved ResNet of ArcFace, for 112 x 112 images."""
+
     def __init__(self, blocks: Sequence[int], embedding: int = EMBEDDING) -> None:
         super().__init__()
-        self.conv1, self.bn1, self.prelu = (
-            nn.Conv2d(3, 64, 3, 1, 1, bias=False),
-            nn.BatchNorm2d(64),
-            nn.PReLU(64),
-        )
-        self.layer1, self.layer2, self.layer3, self.layer4 = (
-            nn.Sequential(
-                _Residual(max(64, width // 2), width, 2),
-                *(_Residual(width, width, 1) for _ in range(count - 1)),
-            )
-            for width, count in zip((64, 128, 256, 512), blocks, strict=True)
-        )
-        self.bn2, self.fc = nn.BatchNorm2d(512), nn.Linear(512 * (SIZE // 16) ** 2, embedding)
+        self.conv1 = nn.Conv2d(3, 64, 3, 1, 1, bias=False)
+        self.bn1 = nn.BatchNorm2d(64)
+        self.prelu = nn.PReLU(64)
+        stages = zip((64, 128, 256, 512), blocks, strict=True)
+        self.layer1, self.layer2, self.layer3, self.layer4 = (_stage(width, count) for width, count in stages)
+        self.bn2 = nn.BatchNorm2d(512)
+        self.fc = nn.Linear(512 * (SIZE // 16) ** 2, embedding)
         self.embedding = nn.BatchNorm1d(embedding)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -99,20 +100,22 @@ class IResNet(nn.Module):
 
 
 def pooled(output: Any) -> Tensor:
-    """A backbone's output as [B, channels]: transformers gives tokens or maps, and timm a vector."""
+    """Pool a backbone's output to [B, channels]. transformers gives tokens or maps, and timm a vector."""
     values = output if isinstance(output, Tensor) else output[0]
     return values if values.ndim == 2 else values.mean(1) if values.ndim == 3 else values.mean((2, 3))
 
 
 class Embedder(nn.Module):
-    """A pretrained backbone under an embedding head."""
+    """A pretrained backbone with an embedding head."""
 
     def __init__(self, backbone: nn.Module, width: int, arguments: Mapping[str, Any]) -> None:
         super().__init__()
-        self.backbone, self._arguments = backbone, arguments
+        self.backbone = backbone
+        self._arguments = arguments
         if hasattr(backbone, "reset_classifier"):
             backbone.reset_classifier(0)  # type: ignore[operator]
-        self.project, self.embedding = nn.Linear(width, EMBEDDING, bias=False), nn.BatchNorm1d(EMBEDDING)
+        self.project = nn.Linear(width, EMBEDDING, bias=False)
+        self.embedding = nn.BatchNorm1d(EMBEDDING)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.embedding(self.project(pooled(self.backbone(images, **self._arguments))))

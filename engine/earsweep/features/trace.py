@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,20 +25,22 @@ PROBES = 3
 
 @dataclass(frozen=True)
 class LayerLocation:
-    """Where a layer appears, and where the images lie in its tensor."""
+    """Where in the forward pass a layer is computed, and which axis of its tensor is the batch."""
 
     site: TracePoint
     batch_axis: int
     windows: int  # entries of the batch axis per image; Swin folds its windows into it
 
     def per_image(self, tensor: Tensor) -> Tensor:
-        """A view of the tensor as [B, *shape]."""
+        """Return a view of the tensor as [B, *shape]."""
         tensor = tensor.movedim(self.batch_axis, 0)
         return tensor.unflatten(0, (-1, self.windows)) if self.windows > 1 or tensor.ndim == 1 else tensor
 
 
 @dataclass(frozen=True)
 class Trace:
+    """The layers that one probe pass found, and how to capture or derive each of them."""
+
     layers: list[Layer]  # in execution order, unlisted names included
     locations: Mapping[str, LayerLocation]
     largest: int  # values per image in the largest tensor of the pass
@@ -46,20 +49,17 @@ class Trace:
 
 
 def trace(network: Network) -> Trace:
-    pixels = torch.randint(
-        256, (2, network.size, network.size, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0)
-    )[[0, 1, 0]]
-    try:
+    """Find the network's layers with one probe batch, in channels-last format if the model allows it."""
+    shape = (2, network.size, network.size, 3)
+    noise = torch.randint(256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    pixels = noise[[0, 1, 0]]
+    with suppress(Exception):  # some models call `view` on a tensor that they assume to be contiguous
         return _trace(network, pixels, torch.channels_last)
-    except Exception:  # some models call `view` on what they take to be contiguous
-        pass
     try:
         return _trace(network, pixels, torch.contiguous_format)
     except Exception as error:
-        raise EarsweepError(
-            f"{network.name} does not run on {network.size} x {network.size} RGB images "
-            f"({first_line(error)}). Try another --size."
-        ) from error
+        cause = f"does not run on {network.size} x {network.size} RGB images ({first_line(error)})"
+        raise EarsweepError(f"{network.name} {cause}. Try another --size.") from error
 
 
 def _trace(network: Network, pixels: Tensor, layout: torch.memory_format) -> Trace:
@@ -69,56 +69,55 @@ def _trace(network: Network, pixels: Tensor, layout: torch.memory_format) -> Tra
         images = network.normalise(pixels).contiguous(memory_format=layout)
         tracer = _LayerFinder(network.module, images)
         tracer.run(images, network.arguments)
-    if tracer.unsteady:
-        log.warning(
-            "%s: %d outputs, from `%s` on, differ between two copies of one image and are not layers.",
-            *(network.name, len(tracer.unsteady), tracer.unsteady[0]),
-        )
-    return Trace(
-        tracer.layers, tracer.locations, tracer.largest, layout == torch.channels_last, tracer.derivations
-    )
+    if names := tracer.nondeterministic:
+        message = "%s: %d outputs, from `%s` on, differ between two copies of one image and are not layers."
+        log.warning(message, network.name, len(names), names[0])
+    channels_last = layout == torch.channels_last
+    return Trace(tracer.layers, tracer.locations, tracer.largest, channels_last, tracer.derivations)
 
 
 def arrange_weights(module: nn.Module, layout: torch.memory_format) -> None:
+    """Convert the weights of every `Conv2d` to the memory format."""
     for part in module.modules():
         if isinstance(part, nn.Conv2d):
             part.to(memory_format=layout)  # type: ignore[call-overload]
 
 
 def _batch_axis(tensor: Tensor) -> int | None:
-    steady = []
+    """Return the axis along which the two copies of the probe image agree, or None."""
+    constant = []
     for axis in (axis for axis, size in enumerate(tensor.shape) if size and size % PROBES == 0):
         first, other, again = tensor.chunk(PROBES, axis)
         if not (first - again).abs().max() > 1e-3 * first.abs().max():
             if not torch.equal(first, other):
                 return axis
-            steady.append(axis)
-    return steady[0] if steady else None
+            constant.append(axis)
+    return constant[0] if constant else None
 
 
 class _LayerFinder(ForwardTracer):
     def __init__(self, root: nn.Module, images: Tensor) -> None:
         super().__init__(root)
         self.locations: dict[str, LayerLocation] = {}
-        self.unsteady: list[str] = []
+        self.nondeterministic: list[str] = []
         self.largest = images[0].numel()
         self.layers: list[Layer] = []
         self.derivations: dict[int, Derivation] = {}
-        self._inputs: dict[nn.Module, tuple[int, Tensor]] = {}  # of a running elementwise module
-        self._flows = Dataflow(images)
+        self._inputs: dict[nn.Module, tuple[int, Tensor]] = {}  # the input of each running elementwise module
+        self._dataflow = Dataflow(images)
         self._unused = {id(parameter): parameter.numel() for parameter in root.parameters()}
         self._learnables = self._operations = 0
         self._names: Counter[str] = Counter()
-        self._tensors: dict[tuple[int, int], int] = {}  # by numbers and channels
-        self._depths: dict[int, int] = {}  # of the listed tensors
+        self._tensors: dict[tuple[int, int], int] = {}  # (`Origin.content`, channels) -> `Layer.tensor`
+        self._depths: dict[int, int] = {}  # the depth of each listed tensor
 
     def before(self, module: nn.Module, inputs: Any) -> None:
-        if may_be_elementwise(module) and inputs and (flow := self._flows.of(inputs[0])):
-            self._inputs[module] = flow.numbers, inputs[0].clone()  # the module may overwrite it
+        if may_be_elementwise(module) and inputs and (origin := self._dataflow.of(inputs[0])):
+            self._inputs[module] = origin.content, inputs[0].clone()  # the module may overwrite it
 
     def _note_derivation(self, module: nn.Module, layer: Layer, output: Tensor) -> None:
-        numbers, before = self._inputs.pop(module)
-        parent = self._tensors.get((numbers, layer.channels), layer.tensor)
+        content, before = self._inputs.pop(module)
+        parent = self._tensors.get((content, layer.channels), layer.tensor)
         if parent != layer.tensor and (derivation := Derivation(parent, module)).gives(output, before):
             self.derivations[layer.tensor] = derivation
 
@@ -127,48 +126,48 @@ class _LayerFinder(ForwardTracer):
         if outputs:  # reading a weight's shape is not running it
             self._learnables += sum(self._unused.pop(id(tensor), 0) for tensor in inputs)
         for output in outputs:
-            self._flows.follow(operation, inputs, output)
-            if self._flows.of(output):
+            self._dataflow.follow(operation, inputs, output)
+            if self._dataflow.of(output):
                 self.largest = max(self.largest, output.numel() // PROBES)
         if operation in ("conv2d", "linear") and len(inputs) > 1:
             self._operations += 2 * result.numel() // PROBES * inputs[1][0].numel()
 
-    def visit(self, site: TracePoint, module: nn.Module, inputs: list[Tensor], output: Tensor) -> None:
-        flow, before = self._flows.of(output), [self._flows.of(tensor) for tensor in inputs]
-        if flow is None or not output.is_floating_point():
+    def visit(self, point: TracePoint, module: nn.Module, inputs: list[Tensor], output: Tensor) -> None:
+        origin = self._dataflow.of(output)
+        input_origins = [self._dataflow.of(tensor) for tensor in inputs]
+        if origin is None or not output.is_floating_point():
             return
-        if site.is_sum and not (all(before) and _may_hold_a_shortcut(module, site)):
+        if point.is_sum and not (all(input_origins) and _may_be_residual(module, point)):
             return
-        name = f"{site.path}.add".lstrip(".") if site.is_sum else site.path or "output"
+        name = f"{point.path}.add".lstrip(".") if point.is_sum else point.path or "output"
         self._names[name] += 1
         if self._names[name] > 1:
             name += f"#{self._names[name]}"
         if (batch_axis := _batch_axis(output)) is None:
-            self.unsteady.append(name)
+            self.nondeterministic.append(name)
             return
 
-        tap = self.locations[name] = LayerLocation(site, batch_axis, output.shape[batch_axis] // PROBES)
-        shape = tuple(tap.per_image(output).shape[1:])
+        self.locations[name] = LayerLocation(point, batch_axis, output.shape[batch_axis] // PROBES)
+        shape = tuple(self.locations[name].per_image(output).shape[1:])
         # Count from the end, where moving and splitting the batch axis changes least.
-        from_end = output.ndim - flow.channel_axis - (flow.channel_axis < batch_axis)
-        axis = len(shape) - from_end if flow.channel_axis != batch_axis else len(shape) - 1
-        tensor = self._tensors.setdefault((flow.numbers, shape[axis]), len(self._tensors))
-        listed = tensor not in self._depths and (site.is_sum or not _is_identity(module))
+        from_end = output.ndim - origin.channel_axis - (origin.channel_axis < batch_axis)
+        axis = len(shape) - from_end if origin.channel_axis != batch_axis else len(shape) - 1
+        tensor = self._tensors.setdefault((origin.content, shape[axis]), len(self._tensors))
+        listed = tensor not in self._depths and (point.is_sum or not _is_identity(module))
         if listed:
             self._depths[tensor] = len(self._depths) + 1
         depth = self._depths.get(tensor, len(self._depths))
-        kind = "Add" if site.is_sum else type(module).__name__
-        self.layers.append(
-            Layer(name, kind, shape, axis, self._learnables, tensor, depth, listed, self._operations)
-        )
-        if not site.is_sum and module in self._inputs:
-            self._note_derivation(module, self.layers[-1], output)
+        kind = "Add" if point.is_sum else type(module).__name__
+        layer = Layer(name, kind, shape, axis, self._learnables, tensor, depth, listed, self._operations)
+        self.layers.append(layer)
+        if not point.is_sum and module in self._inputs:
+            self._note_derivation(module, layer, output)
 
 
 def _is_identity(module: nn.Module) -> bool:
     return isinstance(module, nn.Identity | nn.modules.dropout._DropoutNd) or "Drop" in type(module).__name__
 
 
-def _may_hold_a_shortcut(module: nn.Module, site: TracePoint) -> bool:
-    """A sum inside a leaf is part of a formula, such as a hand-written GELU."""
-    return not site.path or next(module.children(), None) is not None
+def _may_be_residual(module: nn.Module, point: TracePoint) -> bool:
+    """Return whether a sum may be residual. In a leaf module it is part of a formula, such as a GELU."""
+    return not point.path or next(module.children(), None) is not None

@@ -1,4 +1,4 @@
-"""Some layers of a network as a module of their own, in plain ops that ONNX can hold."""
+"""A network cut off after some chosen layers, as a module that can be exported to ONNX."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,15 +12,19 @@ from earsweep.features.trace import arrange_weights
 
 
 class TruncatedModel(nn.Module):
+    """Runs a network up to the deepest of the chosen layers, and returns those layers."""
+
     def __init__(self, model: TracedNetwork, layers: Sequence[Layer]) -> None:
         super().__init__()
-        self.model, self.layers, self.module = model, list(layers), model.network.module
+        self.model = model
+        self.layers = list(layers)
+        self.module = model.network.module
         self.capture = Capture(model.network, model.trace.locations)
         self._layout = torch.channels_last if model.trace.channels_last else torch.contiguous_format
         arrange_weights(self.module, self._layout)
 
     def forward(self, pixels: Tensor, reduce: Callable[[int, Tensor], Tensor]) -> list[Tensor]:
-        """`reduce` takes a layer's index and its activations. It must copy what it keeps of them."""
+        """Return `reduce(index, activations)` for each layer. `reduce` must copy what it keeps."""
         found: dict[int, Tensor] = {}
 
         def keep(layer: Layer, activations: Tensor) -> None:

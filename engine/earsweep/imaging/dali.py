@@ -35,9 +35,9 @@ class _Request(NamedTuple):
 
 
 def _request(data: bytes, size: int, mirror: bool, box: Box) -> _Request | None:
-    """None unless the file is of a kind that DALI reads as Pillow does.
+    """Build the inputs for one file, or return None if DALI may read it differently from Pillow.
 
-    DALI pads a truncated JPEG with grey and says nothing, so a file must end as its format does.
+    DALI silently pads a truncated JPEG with grey, so a file must end with its format's end marker.
     """
     with Image.open(io.BytesIO(data), formats=tuple(_ENDINGS)) as image:
         plain = image.mode in ("RGB", "L") and image.width * image.height <= MAX_PIXELS
@@ -53,7 +53,7 @@ def _request(data: bytes, size: int, mirror: bool, box: Box) -> _Request | None:
 
 
 def graph(on_gpu: bool) -> Any:
-    """The pipeline's output node. What follows a `mixed` decoder runs on the GPU."""
+    """Define the pipeline and return its output node. Operators after a `mixed` decoder run on the GPU."""
 
     def resize(images: Any, **options: Any) -> Any:
         exact: Any = fn.resize(
@@ -61,9 +61,8 @@ def graph(on_gpu: bool) -> Any:
         )
         return fn.cast(exact + 1e-3, dtype=types.UINT8)  # a half rounds up, as in Pillow
 
-    start, end, halfway, size = (
-        fn.external_source(name=n, dtype=types.FLOAT, ndim=1) for n in _Request._fields[1:5]
-    )
+    names = ("start", "end", "halfway", "size")
+    start, end, halfway, size = (fn.external_source(name=name, dtype=types.FLOAT, ndim=1) for name in names)
     images = fn.decoders.image(
         fn.external_source(name="encoded", dtype=types.UINT8, ndim=1),
         device="mixed" if on_gpu else "cpu",
@@ -76,11 +75,12 @@ def graph(on_gpu: bool) -> Any:
 
 
 def free_pool() -> None:
+    """Release DALI's unused memory."""
     backend.ReleaseUnusedMemory()  # type: ignore[attr-defined]
 
 
 class DaliPipeline:
-    """Building one is slow. So the size is one of its inputs, and it serves a whole job."""
+    """One pipeline for a whole job. Building it is slow, so the output size is one of its inputs."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -105,8 +105,9 @@ class DaliPipeline:
         return pipeline
 
     def run(self, requests: Sequence[_Request]) -> Tensor:
-        """DALI fails for the whole batch, often without naming the file."""
-        pipeline, self._pipeline = self._pipeline or self._build(), None  # a failed one cannot run again
+        """Decode a batch to [B, S, S, 3]. One bad file fails the whole batch, often without being named."""
+        pipeline = self._pipeline or self._build()
+        self._pipeline = None  # restored on success: a failed pipeline cannot run again
         for name, values in zip(_Request._fields, zip(*requests, strict=True), strict=True):
             pipeline.feed_input(name, list(values) if name == "encoded" else np.stack(values))
         (images,) = pipeline.run()
@@ -117,7 +118,7 @@ class DaliPipeline:
 
 
 class DaliDecoder:
-    """Files that DALI cannot take go to Pillow, so both decoders skip the same files."""
+    """Decodes with DALI. Files that it cannot read go to Pillow, so both decoders skip the same files."""
 
     name = "dali"
 
@@ -125,14 +126,13 @@ class DaliDecoder:
         self.size = size
         self.handed_over = 0  # files that went to Pillow
         self._device = device
-        self._pillow = PillowDecoder(size)
         self._pipeline = pipeline or DaliPipeline(device)
 
     def resized(self, size: int) -> "DaliDecoder":
         return DaliDecoder(size, self._device, self._pipeline)
 
     def _run(self, requests: Sequence[_Request]) -> Tensor | None:
-        """None if a file is bad, or if fewer files may fit into memory. One that does not fit is an error."""
+        """Decode a batch, or return None if a file is bad or a smaller batch may fit into memory."""
         try:
             return self._pipeline.run(requests)
         except (RuntimeError, ValueError, MemoryError) as error:
@@ -143,18 +143,17 @@ class DaliDecoder:
         release_cached_memory()
         return None
 
-    def _fill(
-        self, pixels: Tensor, rows: Sequence[int], request: Callable[[int], _Request | None]
-    ) -> list[int]:
-        """Decode what can be decoded of these rows, and return the others."""
+    def _fill(self, pixels: Tensor, rows: Sequence[int], make: Callable[[int], _Request | None]) -> list[int]:
+        """Decode these rows into `pixels`, and return the rows that failed."""
 
         def attempt(row: int) -> _Request | None:
-            with suppress(Exception):  # the Pillow decoder meets the same fault, and names it
-                return request(row)
+            with suppress(Exception):  # the Pillow decoder will hit the same error, and report it
+                return make(row)
             return None
 
         requests = {row: found for row in rows if (found := attempt(row))}
-        rest, groups = [row for row in rows if row not in requests], [list(requests)] if requests else []
+        rest = [row for row in rows if row not in requests]
+        groups = [list(requests)] if requests else []
         while groups:  # halve a failed group until the bad files stand alone
             group = groups.pop()
             if (images := self._run([requests[row] for row in group])) is not None:
@@ -169,23 +168,22 @@ class DaliDecoder:
         pixels = torch.zeros(len(files), self.size, self.size, 3, dtype=torch.uint8, device=self._device)
         boxes = boxes or [WHOLE] * len(files)
 
-        def as_it_is(row: int) -> _Request | None:
+        def from_file(row: int) -> _Request | None:
             small = not size_error(files[row], 4 * MAX_PIXELS)
             return _request(files[row].read_bytes(), self.size, mirror[row], boxes[row]) if small else None
 
         def through_pillow(row: int) -> _Request | None:
-            """DALI still resizes it, so that an odd form gives the very pixels of its clean one."""
+            """Decode with Pillow but resize with DALI, so that the pixels do not depend on the format."""
             if prod(upright_size(files[row])) > MAX_PIXELS:
                 return None
             read_image(files[row]).save(plain := io.BytesIO(), "BMP")
             return _request(plain.getvalue(), self.size, mirror[row], boxes[row])
 
-        rest = self._fill(pixels, range(len(files)), as_it_is)
+        rest = self._fill(pixels, range(len(files)), from_file)
         self.handed_over += len(rest)
         if not (rest := self._fill(pixels, rest, through_pillow)):
             return Decoded(pixels, {})
-        others = self._pillow.decode(
-            [files[r] for r in rest], [mirror[r] for r in rest], [boxes[r] for r in rest]
-        )
+        pillow = PillowDecoder(self.size)
+        others = pillow.decode([files[r] for r in rest], [mirror[r] for r in rest], [boxes[r] for r in rest])
         pixels[rest] = others.pixels.to(self._device)
         return Decoded(pixels, {rest[row]: reason for row, reason in others.unusable.items()})

@@ -1,4 +1,4 @@
-"""What a decoder is, and the Pillow one."""
+"""The decoder interface, and the Pillow decoder."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -34,11 +34,11 @@ class Decoder(Protocol):
 
     def decode(self, files: Sequence[Path], mirror: Sequence[bool], boxes: Sequence[Box] = ()) -> Decoded: ...
     def resized(self, size: int) -> "Decoder":
-        """The same decoder for another size, with nothing set up anew."""
+        """Return the same decoder for another size, without repeating its setup."""
 
 
 def map_usable(work: Callable[[int], T], rows: Sequence[int], unusable: dict[int, str]) -> dict[int, T]:
-    """Do the work on each row, in threads. A row that raises `UnusableImage` goes to `unusable` instead."""
+    """Run `work` on each row in threads. A row that raises `UnusableImage` is added to `unusable`."""
 
     def attempt(row: int) -> list[T]:
         try:
@@ -51,13 +51,12 @@ def map_usable(work: Callable[[int], T], rows: Sequence[int], unusable: dict[int
         return {row: done[0] for row, done in zip(rows, pool.map(attempt, rows), strict=True) if done}
 
 
+@dataclass
 class PillowDecoder:
-    """Threads are enough, since Pillow releases the GIL to decode and to resize."""
+    """Decodes on a thread pool, which scales because Pillow releases the GIL to decode and resize."""
 
+    size: int
     name = "pillow"
-
-    def __init__(self, size: int) -> None:
-        self.size = size
 
     def resized(self, size: int) -> "PillowDecoder":
         return PillowDecoder(size)
@@ -75,6 +74,7 @@ class PillowDecoder:
 
 
 def _stretched(image: Image.Image, box: Box, size: int) -> Image.Image:
+    """Crop to the box, repeating the border where the box leaves the image, and resize to a square."""
     if box == WHOLE:
         return image.resize((size, size), Image.Resampling.BILINEAR)
     corners = np.reshape(box, (2, 2)) * image.size

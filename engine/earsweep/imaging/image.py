@@ -1,4 +1,4 @@
-"""One file -> one upright 8-bit RGB image. This defines what every decoder must give."""
+"""Read one file as an upright 8-bit RGB image. This is the reference that every decoder must match."""
 
 import warnings
 from collections.abc import Iterator
@@ -18,10 +18,11 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 class UnusableImage(Exception):
-    """The message is the reason that `skipped.csv` gives."""
+    """An image that cannot be decoded. The message is the reason that `skipped.csv` gives."""
 
 
 def read_image(file: Path) -> Image.Image:
+    """Decode a file to RGB and apply its EXIF orientation, or raise `UnusableImage`."""
     with opened_image(file) as image:
         image.load()
         ImageOps.exif_transpose(image, in_place=True)
@@ -29,20 +30,21 @@ def read_image(file: Path) -> Image.Image:
 
 
 def size_when_upright(image: Image.Image) -> tuple[int, int]:
-    # Pillow's TIFF reader has turned its size already.
+    """Return an open image's width and height after its EXIF orientation is applied."""
+    # Pillow's TIFF reader has already swapped width and height.
     turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
     return image.size[::-1] if turned else image.size
 
 
 def upright_size(file: Path) -> tuple[int, int]:
-    """The width and height that `read_image` gives."""
+    """Return the width and height that `read_image` would give."""
     with opened_image(file) as image:
         return size_when_upright(image)
 
 
 @contextmanager
 def opened_image(file: Path) -> Iterator[Image.Image]:
-    """Any fault in the file, also one that shows only inside the block, becomes `UnusableImage`."""
+    """Open an image. Any error in the file, even one raised inside the block, becomes `UnusableImage`."""
     try:
         if reason := size_error(file, MAX_IMAGE_BYTES):
             raise UnusableImage(reason)
@@ -50,7 +52,7 @@ def opened_image(file: Path) -> Iterator[Image.Image]:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
-    except (UnusableImage, MemoryError):  # a lack of memory is no fault of the file
+    except (UnusableImage, MemoryError):  # a lack of memory is not the file's fault
         raise
     except Image.DecompressionBombError as error:
         raise UnusableImage(f"larger than the limit of {MAX_PIXELS:,} pixels") from error

@@ -64,14 +64,15 @@ class Pixels:
 class NothingUsable(EarsweepError):
     def __init__(self, samples: Samples) -> None:
         self.skipped = samples.skipped
+        path, reason = self.skipped[0]
         super().__init__(
-            f"{samples.source}: no image can be used; "
-            f"the first is {self.skipped[0].path} ({self.skipped[0].reason}). "
+            f"{samples.source}: no image can be used; the first is {path} ({reason}). "
             "Check the files. A manifest's relative paths start from its own folder."
         )
 
 
 def dali_decoder(size: int, device: torch.device) -> "DaliDecoder":
+    """Start a DALI decoder, or raise an error that says why it cannot start."""
     try:
         from earsweep.imaging.dali import DaliDecoder
 
@@ -83,7 +84,7 @@ def dali_decoder(size: int, device: torch.device) -> "DaliDecoder":
 
 
 def disagreement(decoder: Decoder, files: Sequence[Path]) -> float:
-    """The largest mean difference from Pillow on any of the files, in grey levels."""
+    """Return the largest mean difference from Pillow on any of the files, in grey levels."""
     mirror = [row % 2 == 1 for row in range(len(files))]
     ours, theirs = decoder.decode(files, mirror), PillowDecoder(decoder.size).decode(files, mirror)
     if ours.unusable.keys() != theirs.unusable.keys():
@@ -94,7 +95,7 @@ def disagreement(decoder: Decoder, files: Sequence[Path]) -> float:
 
 
 def choose_decoder(name: str, size: int, device: torch.device, files: Sequence[Path]) -> Decoder:
-    """`auto` is DALI on a GPU, if it agrees with Pillow on a spread of the files, and Pillow otherwise."""
+    """Return the named decoder. `auto` is DALI on a GPU if it matches Pillow on some files, else Pillow."""
     if name == "dali":
         return dali_decoder(size, device)
     if name == "auto" and tuning.DEFAULT_DECODER(device) == "dali":
@@ -114,22 +115,20 @@ def pixel_bytes(count: int, size: int) -> int:
 
 
 def pixel_device(count: int, size: int, device: torch.device) -> torch.device:
-    """Pixels stay on the compute device unless they would crowd out the templates."""
+    """Return where to store the pixels: the compute device, or the host if they would crowd it."""
     needed = pixel_bytes(count, size)
     if needed <= free_memory(device) / 4:
         return device
     host = torch.device("cpu")
     if needed > (free := free_memory(host)):
-        raise EarsweepError(
-            f"{count:,} images at {size} px need {format_bytes(needed)} of memory, and "
-            f"{format_bytes(free)} is free. Use a smaller --size, or fewer images."
-        )
+        sizes = f"need {format_bytes(needed)} of memory, and {format_bytes(free)} is free"
+        raise EarsweepError(f"{count:,} images at {size} px {sizes}. Use a smaller --size, or fewer images.")
     return host
 
 
 @dataclass(frozen=True)
 class Reader:
-    """How a job reads its images. The decoder is chosen once, and copies made by `replace` share it."""
+    """Reads a job's images. The decoder is chosen once, and copies made by `replace` share it."""
 
     decoder: str  # auto, dali or pillow
     device: torch.device
@@ -150,10 +149,9 @@ class Reader:
         boxes: Mapping[str, Box] | None = None,
     ) -> Pixels:
         """Decode all samples into one tensor. `boxes` has the crop of each path."""
-        decoder, count = self._decoder(samples, size), len(samples)
-        pixels = torch.empty(
-            count, size, size, 3, dtype=torch.uint8, device=pixel_device(count, size, self.device)
-        )
+        decoder = self._decoder(samples, size)
+        device = pixel_device(len(samples), size, self.device)
+        pixels = torch.empty(len(samples), size, size, 3, dtype=torch.uint8, device=device)
         unusable: dict[int, str] = {}
 
         def decode_batch(rows: range) -> Tensor:
@@ -167,9 +165,8 @@ class Reader:
             pixels[filled : filled + len(usable)] = usable
             filled += len(usable)
         samples = require_usable(samples, unusable, self.strict)
-        return Pixels(
-            samples, pixels[:filled], decoder.name, [path for path in samples.paths if path in mirrored]
-        )
+        mirrored_paths = [path for path in samples.paths if path in mirrored]
+        return Pixels(samples, pixels[:filled], decoder.name, mirrored_paths)
 
     def map(
         self,
@@ -193,12 +190,12 @@ class Reader:
     def survey(self, samples: Samples, unusable: dict[int, str]) -> dict[int, ImageFacts]:
         """Decode every file, and keep only its digest and size. Fill in `unusable`."""
 
-        def look(row: int) -> ImageFacts:
+        def facts(row: int) -> ImageFacts:
             image = read_image(samples.files[row])
             return ImageFacts(fingerprint([np.asarray(image)]), *image.size)
 
-        batches = self._batches(lambda rows: map_usable(look, rows, unusable), samples, unusable, "Decoding")
-        return {row: facts for batch in batches for row, facts in batch.items()}
+        batches = self._batches(lambda rows: map_usable(facts, rows, unusable), samples, unusable, "Decoding")
+        return {row: found for batch in batches for row, found in batch.items()}
 
     def _batches(
         self,
@@ -208,30 +205,31 @@ class Reader:
         description: str,
         size: int = 0,
     ) -> Iterator[T]:
-        """`map_batches` with a progress bar. With `strict`, it stops once anything is in `unusable`."""
+        """Run `map_batches` with a progress bar. With `strict`, raise once an image is unusable."""
         with self.progress.task(description, len(samples)) as advance:
             for result in map_batches(work, range(len(samples)), size or tuning.DECODE_BATCH, advance):
                 yield result
                 if self.strict:
-                    _refuse_any(samples, unusable)
+                    _raise_if_skipped(samples, unusable)
 
 
 def _drop_unusable(rows: range, batch: Decoded, unusable: dict[int, str]) -> tuple[list[int], Tensor]:
+    """Add a batch's failures to `unusable`, and return its other rows with their pixels."""
     unusable |= {rows[index]: reason for index, reason in batch.unusable.items()}
     good = [index for index in range(len(rows)) if index not in batch.unusable]
     return [rows[index] for index in good], batch.pixels[good] if batch.unusable else batch.pixels
 
 
-def _refuse_any(samples: Samples, unusable: dict[int, str]) -> None:
+def _raise_if_skipped(samples: Samples, unusable: dict[int, str]) -> None:
     if unusable or samples.skipped:
         path, reason = samples.without(unusable).skipped[0]
-        raise EarsweepError(f"{samples.source}: {path}: {reason}. Mend it, or leave out --strict to skip it.")
+        raise EarsweepError(f"{samples.source}: {path}: {reason}. Fix it, or leave out --strict to skip it.")
 
 
 def require_usable(samples: Samples, unusable: dict[int, str], strict: bool) -> Samples:
-    """The samples without the unusable rows. Raises if none is left, or with `strict` if any is lost."""
+    """Drop the unusable rows. Raise if no sample is left or, with `strict`, if any is dropped."""
     if strict:
-        _refuse_any(samples, unusable)
+        _raise_if_skipped(samples, unusable)
     if len(unusable) == len(samples):
         raise NothingUsable(samples.without(unusable))
     return samples.without(unusable)

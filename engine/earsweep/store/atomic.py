@@ -20,9 +20,9 @@ from earsweep.core.memory import format_bytes
 
 @contextmanager
 def atomic_write(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
-    """Write beside `path`, then rename. The caller holds the folder's lock.
+    """Write to a temporary file beside `path`, then rename it. The caller must hold the folder's lock.
 
-    Without `durable` a power cut may tear the file, which is for files that are checked before reuse.
+    Without `durable` a power cut may corrupt the file. Use that only for files that are checked before reuse.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
@@ -58,7 +58,7 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
 
 
 def escape_formula(cell: object) -> object:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    """Prefix an apostrophe to text that a spreadsheet would run as a formula."""
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
 
 
@@ -69,7 +69,7 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[object]
 
 
 def require_absent(path: Path, overwrite: bool, *suffixes: str) -> None:
-    """Check an output that is one file or one Zarr group: its suffix, and that it replaces nothing."""
+    """Raise if an output file or Zarr group has the wrong suffix, or would replace what it must not."""
     if suffixes and path.suffix.lower() not in suffixes:
         raise EarsweepError(f"{path}: expected a name that ends in {' or '.join(suffixes)}.")
     if path.is_dir() and not (path / "zarr.json").exists():
@@ -82,7 +82,7 @@ def require_absent(path: Path, overwrite: bool, *suffixes: str) -> None:
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
-    """Fill a folder beside `path`, then put it in its place."""
+    """Yield a temporary path beside `path` to build a folder at, then rename it to `path`."""
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as scratch:
         yield Path(scratch, "new")
         if path.exists():
@@ -91,6 +91,7 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 
 def require_space(folder: Path, needed: int, hint: str = "") -> None:
+    """Raise if the folder's disk has fewer than `needed` bytes free."""
     if needed > (free := shutil.disk_usage(folder).free):
         sizes = f"{format_bytes(needed)} more is needed, and {format_bytes(free)} is free"
         raise EarsweepError(f"{folder}: the disk would be full: {sizes}. Free some space. {hint}".strip())

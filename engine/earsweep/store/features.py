@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from math import prod
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import zarr
@@ -17,17 +16,16 @@ from zarr.codecs import Crc32cCodec
 
 from earsweep.core.errors import EarsweepError, first_line
 from earsweep.store.folder import OutputFolder, Record
-from earsweep.store.score_files import write_text_array
+from earsweep.store.score_files import WRITE_ALL, write_text_array
 
 CHUNK_BYTES = 16 * 2**20
-# Zarr skips a chunk that equals the fill value unless told otherwise, and the comparison is slow.
-_WRITE_ALL: Any = {"write_empty_chunks": True}
 _DAMAGE = (ValueError, KeyError, TypeError, FileNotFoundError)
 
 
 class FeatureStore(OutputFolder):
+    """The output of `extract`: a Zarr group whose attributes are the folder's record."""
+
     format = "earsweep feature store"
-    version = 1
     marker = "zarr.json"
     contents = ("layers", "samples")
 
@@ -43,19 +41,17 @@ class FeatureStore(OutputFolder):
 
     def _open_array(self, name: str, writable: bool = False) -> zarr.Array:
         array = zarr.open_array(self.path / name, mode="r+" if writable else "r", zarr_format=3)
-        return array.with_config(_WRITE_ALL)
+        return array.with_config(WRITE_ALL)
 
     def _damaged(self, name: str, cause: str) -> EarsweepError:
-        return EarsweepError(
-            f"{self.path / name}: the store is damaged ({cause}). Run its `extract` command again to mend it."
-        )
+        remedy = "Run its `extract` command again to repair it."
+        return EarsweepError(f"{self.path / name}: the store is damaged ({cause}). {remedy}")
 
     def finished_record(self) -> Record:
+        """Return the record. Raise if `extract` has not finished."""
         record = self.record()
         if not record["complete"]:
-            raise EarsweepError(
-                f"{self.path}: the store is unfinished. Run its `extract` command again to finish it."
-            )
+            raise EarsweepError(f"{self.path}: the store is unfinished. Run its `extract` command again.")
         return record
 
     def save_columns(self, columns: Mapping[str, Sequence[str]]) -> None:
@@ -66,12 +62,11 @@ class FeatureStore(OutputFolder):
             write_text_array(group, _column_key(number, name), values)
 
     def columns(self) -> dict[str, list[str]]:
+        """Read the sample table."""
         try:
             names = zarr.open_group(self.path / "samples", mode="r").attrs["columns"]
             assert isinstance(names, list)
-            arrays = {
-                name: self._array(f"samples/{_column_key(number, name)}") for number, name in enumerate(names)
-            }
+            arrays = {name: self._array(f"samples/{_column_key(k, name)}") for k, name in enumerate(names)}
             if any(array.nchunks_initialized < array.nchunks for array in arrays.values()):
                 raise self._damaged("samples", "a chunk is missing")
             return {name: np.asarray(array[:]).tolist() for name, array in arrays.items()}
@@ -79,38 +74,39 @@ class FeatureStore(OutputFolder):
             raise self._damaged("samples", first_line(error)) from error
 
     def prepare_layer(self, name: str, shape: Sequence[int], dtype: str, batch: int) -> np.ndarray:
-        """Create the layer's array, or check the one that is there. Returns which rows are sound."""
+        """Create the layer's array, or check the existing one. Return a mask of its intact rows."""
         key = f"layers/{name}"
+        intact = np.zeros(shape[0], bool)
         try:
             array = self._array(key, writable=True)
         except _DAMAGE:
             self._create_layer(name, shape, dtype, batch)
-            return np.zeros(shape[0], bool)
+            return intact
         self.remove_partial_chunks(name)
-        sound = np.zeros(shape[0], bool)
         for chunk in (self.path / key).glob("c.*"):
             start = int(chunk.name.split(".")[1]) * array.chunks[0]
             rows = slice(start, start + array.chunks[0])
             try:
                 values = np.asarray(array[rows])
-                sound[rows] = np.isfinite(values).reshape(len(values), -1).all(1)
+                intact[rows] = np.isfinite(values).reshape(len(values), -1).all(1)
             except _DAMAGE:
                 chunk.unlink()
-        return sound
+        return intact
 
     def remove_partial_chunks(self, name: str = "") -> None:
+        """Delete the temporary files of interrupted writes, for one layer or for all."""
         for partial in (self.path / "layers" / name).rglob("*.partial"):
             partial.unlink()
 
     def _create_layer(self, name: str, shape: Sequence[int], dtype: str, batch: int) -> None:
         # Batches and chunks are powers of two, so a batch writes whole chunks.
-        fitting = max(1, CHUNK_BYTES // (prod(shape[1:]) * np.dtype(dtype).itemsize))
+        max_rows = max(1, CHUNK_BYTES // (prod(shape[1:]) * np.dtype(dtype).itemsize))
         if not (self.path / "layers" / "zarr.json").exists():
             zarr.create_group(self.path / "layers")
         zarr.create_array(
             self.path / "layers" / name,
             shape=tuple(shape),
-            chunks=(min(batch, 1 << fitting.bit_length() - 1), *shape[1:]),
+            chunks=(min(batch, 1 << max_rows.bit_length() - 1), *shape[1:]),
             dtype=dtype,
             fill_value=np.nan,
             compressors=Crc32cCodec(),
@@ -122,7 +118,7 @@ class FeatureStore(OutputFolder):
         self._array(f"layers/{name}", writable=True)[start : start + len(values)] = values
 
     def read(self, name: str, rows: np.ndarray) -> np.ndarray:
-        """The given rows (ascending) of a layer, checked."""
+        """Read the given rows (ascending) of a layer. Raise if a chunk is missing or damaged."""
         key = f"layers/{name}"
         consecutive = rows[-1] - rows[0] + 1 == len(rows)
         try:
@@ -130,12 +126,12 @@ class FeatureStore(OutputFolder):
             values = np.asarray(array[rows[0] : rows[-1] + 1] if consecutive else array.oindex[rows])
         except (*_DAMAGE, IndexError) as error:
             raise self._damaged(key, first_line(error)) from error
-        # `extract` writes no NaN, and a chunk holds whole rows: one value per row tells a missing chunk.
+        # `extract` writes no NaN, and a chunk holds whole rows: one value per row reveals a missing chunk.
         if len(values) != len(rows) or np.isnan(values.reshape(len(rows), -1)[:, 0]).any():
             raise self._damaged(key, "a chunk is missing")
         return values
 
 
 def _column_key(number: int, name: str) -> str:
-    """A manifest's column names are the user's text, and not all text can name a file."""
+    """Return a column's array name. A name that may not be a safe file name is replaced by its number."""
     return name if name.isidentifier() and not name.startswith("_") else f"column-{number}"

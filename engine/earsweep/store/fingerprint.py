@@ -11,7 +11,7 @@ from earsweep.core.limits import size_error
 
 
 def fingerprint(parts: Iterable[object]) -> str:
-    """A digest of a sequence of arrays and JSON values."""
+    """Return a digest of a sequence of arrays and JSON values."""
     digest = hashlib.sha256()
     for part in parts:
         if isinstance(part, np.ndarray):
@@ -22,10 +22,10 @@ def fingerprint(parts: Iterable[object]) -> str:
     return digest.hexdigest()[:32]
 
 
-def file_fingerprint(path: Path, most: int = 2**63) -> str:
-    """A digest of the file's bytes, or "" if it cannot be read. The decoder reports why."""
+def file_fingerprint(path: Path, max_bytes: int = 2**63) -> str:
+    """Return a digest of the file's bytes, or "" if it cannot be read. The decoder reports why."""
     try:
-        if size_error(path, most):
+        if size_error(path, max_bytes):
             return ""
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()[:32]

@@ -19,11 +19,10 @@ REPORT = ("report.html", "figures", "tables")
 
 
 def require_readable(path: Path, version: int, newest: int) -> None:
+    """Raise if a stored format version is newer than this release can read."""
     if version > newest:
-        raise EarsweepError(
-            f"{path}: written in format version {version}, and this release reads up to {newest}. "
-            f"Upgrade earsweep."
-        )
+        cause = f"written in format version {version}, and this release reads up to {newest}"
+        raise EarsweepError(f"{path}: {cause}. Upgrade earsweep.")
 
 
 class OutputFolder:
@@ -34,22 +33,22 @@ class OutputFolder:
     """
 
     format: ClassVar[str]
-    version: ClassVar[int]
-    marker: ClassVar[str]
-    contents: ClassVar[tuple[str, ...]]  # all that `--overwrite` may remove, beside the marker
+    version: ClassVar[int] = 1  # a subclass overrides it when its own format changes
+    marker: ClassVar[str] = "run.json"
+    contents: ClassVar[tuple[str, ...]]  # everything that `--overwrite` may remove, besides the marker
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
     def _wrap(self, record: Record) -> Record:
-        """The marker file's JSON for a record."""
+        """Return the marker file's JSON for a record."""
         return record
 
     def _unwrap(self, stored: Record) -> Record:
         return stored
 
-    def _marked(self) -> tuple[str, int, Record] | None:
-        """The format, the version and the record in the marker file, if it is sound."""
+    def _read_marker(self) -> tuple[str, int, Record] | None:
+        """Return the marker file's format, version and record, or None if it is not valid."""
         try:
             record = self._unwrap(json.loads((self.path / self.marker).read_bytes()))
             return str(record["format"]), int(record["format_version"]), record
@@ -57,22 +56,22 @@ class OutputFolder:
             return None
 
     def find_record(self) -> Record | None:
-        """The record, or None if there is no sound marker of this format."""
-        if (marked := self._marked()) is None or marked[0] != self.format:
+        """Return the record, or None if there is no valid marker of this format."""
+        if (marked := self._read_marker()) is None or marked[0] != self.format:
             return None
         require_readable(self.path, marked[1], self.version)
         return marked[2]
 
     def record(self) -> Record:
+        """Return the record. Raise if it is missing or damaged."""
         record = self.find_record()
         if record is None or record.get("identity") is None:
-            raise EarsweepError(
-                f"{self.path}: not an {self.format}, or its {self.marker} is damaged. "
-                "Check the path, or make it again with --overwrite."
-            )
+            cause = f"not an {self.format}, or its {self.marker} is damaged"
+            raise EarsweepError(f"{self.path}: {cause}. Check the path, or make it again with --overwrite.")
         return record
 
     def update(self, **entries: Any) -> None:
+        """Add or replace entries of the record."""
         self._write(self.record() | entries)
 
     def _write(self, entries: Record) -> None:
@@ -80,59 +79,54 @@ class OutputFolder:
         write_json(self.path / self.marker, self._wrap(record))
 
     def resumes(self, identity: Record, overwrite: bool) -> bool:
-        """Whether the folder holds work to continue. Raises if it holds other work. Writes nothing.
+        """Return whether the folder has work to resume. Raise if it has other work. Nothing is written.
 
         Only the keys given are compared, so a job can ask before it knows the whole identity.
         """
         if self.path.exists() and not self.path.is_dir():
             raise EarsweepError(f"{self.path}: is a file, and --out must be a folder. Choose another --out.")
         folders = [name for name in self.contents if (self.path / name).is_dir()]
-        if folders and not (self.path / self.marker).exists():  # not even --overwrite may take those
+        if folders and not (self.path / self.marker).exists():  # not even --overwrite may remove those
             raise EarsweepError(f"{self.path}: holds a folder `{folders[0]}` of yours. Choose another --out.")
-        if (marked := self._marked()) and marked[0] != self.format:  # it may be this command's own input
-            raise EarsweepError(
-                f"{self.path}: holds an {marked[0]}, not an {self.format}. Choose another --out."
-            )
+        if (marked := self._read_marker()) and marked[0] != self.format:  # it may be this command's own input
+            cause = f"holds an {marked[0]}, not an {self.format}"
+            raise EarsweepError(f"{self.path}: {cause}. Choose another --out.")
         if overwrite:
             return False
         remedy = "Choose another --out, or add --overwrite to start afresh."
         record = self.find_record()
-        if record is None:
-            if taken := [name for name in (self.marker, *self.contents) if (self.path / name).exists()]:
-                raise EarsweepError(f"{self.path}: holds {taken[0]} but is no sound {self.format}. {remedy}")
+        found = [name for name in (self.marker, *self.contents) if (self.path / name).exists()]
+        if record is None and found:
+            raise EarsweepError(f"{self.path}: holds {found[0]} but is not a valid {self.format}. {remedy}")
+        if record is None or record.get("identity") is None:
             return False
-        if record.get("identity") is None:
-            return False
-        if changes := self.changes(identity):
-            raise EarsweepError(
-                f"{self.path}: made with other settings or inputs ({'; '.join(changes)}). {remedy}"
-            )
+        if changes := "; ".join(self.changes(identity)):
+            raise EarsweepError(f"{self.path}: made with other settings or inputs ({changes}). {remedy}")
         return True
 
     def changes(self, identity: Record) -> list[str]:
-        """How the keys given differ from those that made the folder, in words."""
+        """Describe each key of `identity` that differs from the stored identity."""
         before, now = self.record()["identity"], json.loads(json.dumps(identity))
         return [_change(key, before.get(key), now[key]) for key in now if before.get(key) != now[key]]
 
     def relative(self, path: Path) -> str:
-        """`path` as seen from this folder, so that the two can move together."""
+        """Return `path` relative to this folder, so that the two can be moved together."""
         return os.path.relpath(path.resolve(), self.path.resolve())
 
     def earlier(self, identity: Record, overwrite: bool) -> Record:
-        """The record of the work that this command continues; empty if it starts afresh."""
+        """Return the record of the work that this command resumes, or {} if it starts from scratch."""
         return self.record() if self.resumes(identity, overwrite) else {}
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system drops the lock when its process dies, so a killed run leaves none."""
+        """Lock the folder. The system releases the lock when its process dies, so none is left stale."""
         self.path.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self.path / ".lock")
         try:
             lock.acquire(blocking=False)
         except Timeout:
-            raise EarsweepError(
-                f"{self.path}: another earsweep command is writing here. Wait, or choose another --out."
-            ) from None
+            cause = "another earsweep command is writing here"
+            raise EarsweepError(f"{self.path}: {cause}. Wait, or choose another --out.") from None
         try:
             yield
         finally:
@@ -142,7 +136,7 @@ class OutputFolder:
 
     @contextmanager
     def claim(self, identity: Record, overwrite: bool) -> Iterator[None]:
-        """Hold the folder for writing, cleared unless it resumes."""
+        """Lock the folder for writing, and clear it unless its work can be resumed."""
         with self.locked():
             if not self.resumes(identity, overwrite):
                 self._write((self.find_record() or {}) | {"identity": None, "complete": False})
@@ -166,6 +160,7 @@ def _change(key: str, before: object, now: object) -> str:
     if key.endswith("_fingerprint"):
         return f"the {key.removesuffix('_fingerprint').replace('_', ' ')} changed"
     if isinstance(before, list) and isinstance(now, list) and len(before) + len(now) > 10:
-        odd = [name for name in (*now, *before) if (name in now) != (name in before)]
-        return f"{key} differ in {', '.join(map(str, odd[:3])) or 'order'}{', ...' * (len(odd) > 3)}"
+        differing = [name for name in (*now, *before) if (name in now) != (name in before)]
+        shown = ", ".join(map(str, differing[:3])) or "order"
+        return f"{key} differ in {shown}{', ...' if len(differing) > 3 else ''}"
     return f"{key} was {before}, now {now}"

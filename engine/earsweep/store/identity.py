@@ -10,32 +10,34 @@ from typing import Any, Self
 
 @dataclass(frozen=True, kw_only=True)
 class Identity:
+    """Base of the identities, which converts them to and from JSON."""
+
     details: Mapping[str, Any] = field(default_factory=dict)  # further keys, which are compared but not read
 
     def to_json(self) -> dict[str, Any]:
-        """A key whose value is None is left out, unless None must differ from an earlier value."""
-        kept = {"size", "map", "finalists"} | ({"segmenter"} if getattr(self, "map", None) else set())
-        named = {name: value for name, value in vars(self).items() if value is not None or name in kept}
+        """Flatten to a JSON object. A None is left out, unless it must differ from an earlier value."""
+        nullable = {"size", "map", "finalists"} | ({"segmenter"} if getattr(self, "map", None) else set())
+        named = {name: value for name, value in vars(self).items() if value is not None or name in nullable}
         return dict(named.pop("details")) | named
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        """Read a stored identity. Keys that are not fields go to `details`."""
         names = {entry.name for entry in fields(cls)}
         details = {name: value for name, value in stored.items() if name not in names}
         return cls(**{name: stored[name] for name in names & stored.keys()}, details=details)
 
 
 def merge_fields(*parts: Identity, **details: Any) -> dict[str, Any]:
-    """The fields of some identities, as keywords for the identity that extends them."""
+    """Merge the fields of several identities into keywords for the identity that extends them."""
     merged = {name: value for part in parts for name, value in vars(part).items()}
-    return merged | {
-        "details": {key: value for part in parts for key, value in part.details.items()} | details
-    }
+    inherited = {key: value for part in parts for key, value in part.details.items()}
+    return merged | {"details": inherited | details}
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelIdentity(Identity):
-    """What a model's layers depend on, beside the pixels."""
+    """Everything that a model's activations depend on, apart from the pixels."""
 
     model: str
     random_weights: bool
@@ -45,7 +47,7 @@ class ModelIdentity(Identity):
 
 @dataclass(frozen=True, kw_only=True)
 class PreprocessingIdentity(Identity):
-    """What the aligned pixels depend on, beside the images."""
+    """Everything that the aligned pixels depend on, apart from the images."""
 
     align: str
     orient: str
@@ -56,7 +58,7 @@ class PreprocessingIdentity(Identity):
 
 @dataclass(frozen=True, kw_only=True)
 class InputIdentity(ModelIdentity, PreprocessingIdentity):
-    """What a sweep's activations depend on. A template file has none of these three."""
+    """Everything that a sweep's activations depend on. These three fields are None for a template file."""
 
     precision: str | None = None
     layers: Sequence[str] | None = None
@@ -65,10 +67,10 @@ class InputIdentity(ModelIdentity, PreprocessingIdentity):
 
 @dataclass(frozen=True, kw_only=True)
 class RunIdentity(InputIdentity):
-    """What a sweep's rows depend on."""
+    """Everything that a sweep's rows depend on."""
 
     norms: Sequence[str]
     protocol: str
     centre: bool = False
     finalists: int | None = None  # per norm, under `--screen`
-    pairs_fingerprint: str | None = None  # known once the unusable images are
+    pairs_fingerprint: str | None = None  # set once the unusable images are known

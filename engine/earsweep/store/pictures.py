@@ -12,15 +12,16 @@ from earsweep.core.errors import EarsweepError
 from earsweep.store.atomic import atomic_write
 from earsweep.store.folder import OutputFolder, Record
 
-MARKER, SHEET, SEGMENTER = "earsweep.json", "contact-sheet.jpg", "segmenter.safetensors"
+MARKER = "earsweep.json"
+SHEET = "contact-sheet.jpg"
+SEGMENTER = "segmenter.safetensors"
 FALLBACK_KEY = "earsweep fallback"  # a PNG text entry, so that the note travels with its mask
 
 
 class PictureFolder(OutputFolder):
-    """A picture is finished once it exists. The record lists them, so that only they are ever removed."""
+    """A folder of PNGs. The record lists them, so that no other file is ever removed."""
 
     format = "earsweep picture folder"
-    version = 1
     marker = MARKER
     contents = ("skipped.csv", "fallbacks.csv", "fans.npz", SHEET, SEGMENTER)
 
@@ -34,22 +35,24 @@ class PictureFolder(OutputFolder):
         super()._clear()
 
     def require_free(self, names: Sequence[str]) -> None:
-        """No picture that earsweep did not write is ever replaced, not even with --overwrite."""
+        """Raise if a name belongs to a file that earsweep did not write, even with --overwrite."""
         ours = set(self._pictures())
-        for name in (name for name in names if name not in ours and (self.path / name).exists()):
-            raise EarsweepError(
-                f"{self.path / name}: is a file of yours, and would be replaced. Choose another --out."
-            )
+        for file in (self.path / name for name in names if name not in ours):
+            if file.exists():
+                raise EarsweepError(
+                    f"{file}: is a file of yours, and would be replaced. Choose another --out."
+                )
 
     @contextmanager
     def claim_pictures(self, identity: Record, names: Sequence[str], overwrite: bool) -> Iterator[None]:
+        """Claim the folder, and record the names of the pictures that will be written."""
         self.require_free(names)
         with self.claim(identity, overwrite):
             self.update(pictures=list(names), complete=False)
             yield
 
     def has(self, name: str) -> bool:
-        """Whether the picture is there and passes its checksums."""
+        """Return whether the picture exists and passes its checksums."""
         try:
             with Image.open(self.path / name) as picture:
                 picture.verify()
@@ -58,6 +61,7 @@ class PictureFolder(OutputFolder):
         return True
 
     def save(self, name: str, pixels: np.ndarray, text: dict[str, str]) -> None:
+        """Write one PNG, with `text` as its text entries."""
         notes = PngInfo()
         for key, value in text.items():
             notes.add_text(key, value)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 @dataclass(frozen=True)
 class Row:
-    """The figures of one layer under one norm: a line of `results.csv`."""
+    """The metrics of one layer under one norm: a line of `results.csv`."""
 
     model: str
     layer: str
@@ -20,7 +20,7 @@ class Row:
     kind: str
     learnables: int
     values: int  # per template
-    flat: bool  # the scores differ by no more than rounding, so the figures mean nothing
+    flat: bool  # the scores differ by no more than rounding, so the metrics mean nothing
     random_weights: bool
     align: str
     orient: str
@@ -42,7 +42,7 @@ class Row:
 
 
 def best_rows(rows: Iterable[Row], count: int) -> list[Row]:
-    """By EER, then AUC, then depth. Flat rows come after the others, and estimates last."""
+    """Return the top rows by EER, then AUC, then depth. Flat rows follow the rest, and estimates are last."""
     return sorted(rows, key=lambda row: (not row.exact, row.flat, row.eer, -row.auc, row.depth))[:count]
 
 

@@ -17,12 +17,12 @@ from earsweep.store.rows import Row
 
 log = logging.getLogger(__name__)
 
-_NAMED = ("path", "subject", "person")
+_STANDARD_COLUMNS = ("path", "subject", "person")
 
 
 @dataclass(frozen=True)
 class RowScores:
-    """What a row keeps beside its figures."""
+    """The ROC, trial scores and CMC that are stored with a row's metrics."""
 
     fmr: np.ndarray  # [points], falling
     fnmr: np.ndarray  # [points], rising
@@ -33,30 +33,28 @@ class RowScores:
 
 @dataclass(frozen=True)
 class TrialTable:
-    """`trials.npz`: the trial list and its samples."""
+    """The contents of `trials.npz`: the trial list and the columns of its samples."""
 
     pairs: np.ndarray  # [T, 2] samples
     genuine: np.ndarray  # [T] bool; the genuine pairs come first
     columns: Mapping[str, np.ndarray]  # [N] text each; always `path`, `subject` and `person`
 
     @property
-    def people(self) -> np.ndarray:  # [T, 2] numbers
+    def people(self) -> np.ndarray:  # [T, 2] person numbers
         return np.unique(self.columns["person"], return_inverse=True)[1][self.pairs]
 
 
 class RunFolder(OutputFolder):
-    """Row number i is line i of the finished `results.csv`, and lives in `rows/i.npz`."""
+    """The output of `sweep`. Row number i is stored in `rows/i.npz`, and is line i of `results.csv`."""
 
     format = "earsweep run"
-    version = 1
-    marker = "run.json"
     contents = ("rows", "trials.npz", "results.csv", "skipped.csv", "fallbacks.csv", *REPORT)
 
     def identity(self) -> RunIdentity:
         return RunIdentity.from_json(self.record()["identity"])
 
     def given_path(self, setting: str) -> Path:
-        """Where a path among the run's settings is, from wherever this command was started."""
+        """Resolve a path in the run's settings, whatever the current working directory is."""
         record = self.record()
         start = self.path.resolve() / record["working_directory"] if "working_directory" in record else Path()
         return Path(os.path.normpath(start / record["settings"][setting]))
@@ -68,49 +66,45 @@ class RunFolder(OutputFolder):
         write_arrays(self.row_file(number), row=json.dumps(asdict(row)), **vars(scores))
 
     def load_row(self, number: int) -> tuple[Row, RowScores] | None:
-        """None for a row that is missing or fails its checksum."""
+        """Return a row and its scores, or None if its file is missing or damaged."""
         path = self.row_file(number)
         if not path.exists():
             return None
         try:
             saved = read_arrays(path)
             return Row(**json.loads(saved.pop("row").item())), RowScores(**saved)
-        except Exception as error:  # zipfile and NumPy raise many kinds, by where the damage lies
+        except Exception as error:  # zipfile and NumPy raise many kinds, depending on the damage
             log.warning("%s is damaged and counts as not computed (%s).", path, error)
             return None
 
     def finished_rows(self, count: int) -> dict[int, Row]:
+        """Return the intact rows among the first `count`, by row number."""
         return {number: found[0] for number in range(count) if (found := self.load_row(number))}
 
     def all_rows(self) -> list[tuple[Row, RowScores]]:
-        """Of a finished run."""
+        """Return every row with its scores. Raise if the run is unfinished."""
         rows = [self.load_row(number) for number in range(self.record().get("rows", 1))]
         if not all(rows):
             raise EarsweepError(f"{self.path}: the run is unfinished. Run its `sweep` command again.")
         return [row for row in rows if row]
 
     def save_trials(self, trials: TrialTable) -> None:
-        columns = {
-            name if name in _NAMED else f"column:{name}": cells for name, cells in trials.columns.items()
-        }
+        keys = [name if name in _STANDARD_COLUMNS else f"column:{name}" for name in trials.columns]
+        columns = dict(zip(keys, trials.columns.values(), strict=True))
         with atomic_write(self.path / "trials.npz") as file:
             pairs = trials.pairs.astype(np.int32)
             np.savez_compressed(file, allow_pickle=False, pairs=pairs, genuine=trials.genuine, **columns)
 
     def trials(self) -> TrialTable:
+        path = self.path / "trials.npz"
         try:
-            saved = read_arrays(self.path / "trials.npz")
-            columns = {
-                name.removeprefix("column:"): saved[name]
-                for name in saved
-                if name not in ("pairs", "genuine")
-            }
-            return TrialTable(saved["pairs"], saved["genuine"], columns)
-        except Exception as error:  # as for a row
-            raise EarsweepError(
-                f"{self.path / 'trials.npz'}: is damaged ({first_line(error)}). "
-                f"Run its `sweep` command again."
-            ) from error
+            saved = read_arrays(path)
+            pairs, genuine = saved.pop("pairs"), saved.pop("genuine")
+        except Exception as error:  # many kinds, as in `load_row`
+            cause = f"is damaged ({first_line(error)})"
+            raise EarsweepError(f"{path}: {cause}. Run its `sweep` command again.") from error
+        columns = {name.removeprefix("column:"): cells for name, cells in saved.items()}
+        return TrialTable(pairs, genuine, columns)
 
     def save_results(self, rows: Sequence[Row]) -> None:
         write_csv(self.path / "results.csv", [entry.name for entry in fields(Row)], map(astuple, rows))

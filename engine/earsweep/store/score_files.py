@@ -1,10 +1,11 @@
-"""Scores in the forms that other tools read."""
+"""Write scores in formats that other tools read."""
 
 import csv
 import io
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import zarr
@@ -14,44 +15,41 @@ from earsweep.store.atomic import atomic_folder, atomic_write, escape_formula
 
 Batches = Iterable[tuple[np.ndarray, np.ndarray]]  # [K, 2] samples and [K] scores
 
-_SIDE = 1024  # of a chunk
+# Zarr skips a chunk that equals the fill value unless told otherwise, and the comparison is slow.
+WRITE_ALL: Any = {"write_empty_chunks": True}
+_CHUNK = 1024  # rows and columns in a chunk of the score matrix
 
 
 def write_bob_csv(path: Path, columns: Mapping[str, np.ndarray], batches: Batches) -> None:
-    """bob.bio.base's columns. A pair is genuine when its two subject ids are equal."""
+    """Write scores as bob.bio.base's CSV, where a pair is genuine if its two subject ids are equal."""
 
     def cells(subject: str, name: str) -> str:
         csv.writer(text := io.StringIO()).writerow(map(escape_formula, (subject, name, name)))
         return text.getvalue().removesuffix("\r\n")
 
     samples = list(map(cells, columns["subject"].tolist(), columns["path"].tolist()))
-    header = [
-        f"{side}_{part}" for side in ("probe", "bio_ref") for part in ("subject_id", "template_id", "key")
-    ]
+    parts = ("subject_id", "template_id", "key")
+    header = [f"{side}_{part}" for side in ("probe", "bio_ref") for part in parts]
     with atomic_write(path) as file:
         file.write(f"{','.join(header)},score\n".encode())
         for pairs, scores in batches:
-            lines = zip(pairs.tolist(), scores.tolist(), strict=True)
-            file.write(
-                "".join([f"{samples[b]},{samples[a]},{score:.9g}\n" for (a, b), score in lines]).encode()
-            )
+            trials = zip(pairs.tolist(), scores.tolist(), strict=True)
+            lines = [f"{samples[b]},{samples[a]},{score:.9g}\n" for (a, b), score in trials]
+            file.write("".join(lines).encode())
 
 
 def write_text_array(group: zarr.Group, name: str, values: Iterable[str]) -> None:
+    """Write strings to a Zarr group as one checksummed chunk."""
     cells = np.array(list(values), dtype=object)
+    chunks = (max(1, len(cells)),)
     array = group.create_array(
-        name,
-        shape=cells.shape,
-        chunks=(max(1, len(cells)),),
-        dtype=str,
-        compressors=Crc32cCodec(),
-        config={"write_empty_chunks": True},
+        name, shape=cells.shape, chunks=chunks, dtype=str, compressors=Crc32cCodec(), config=WRITE_ALL
     )
     array[:] = cells
 
 
 def write_matrix(path: Path, columns: Mapping[str, np.ndarray], batches: Batches, row: str) -> None:
-    """A symmetric [N, N] `scores`, NaN where two samples were not compared."""
+    """Write a Zarr group with a symmetric [N, N] `scores`, NaN where two samples were not compared."""
     count = len(columns["path"])
     with atomic_folder(path) as folder, tempfile.TemporaryFile(dir=path.parent) as file:
         half = np.memmap(file, np.float32, "w+", shape=(count, count))
@@ -63,12 +61,12 @@ def write_matrix(path: Path, columns: Mapping[str, np.ndarray], batches: Batches
         matrix = group.create_array(
             "scores",
             shape=half.shape,
-            chunks=(_SIDE, _SIDE),
+            chunks=(_CHUNK, _CHUNK),
             dtype="float32",
             fill_value=np.nan,
             compressors=Crc32cCodec(),
         )
-        for top in range(0, count, _SIDE):
-            matrix[top : top + _SIDE] = np.fmax(half[top : top + _SIDE], half[:, top : top + _SIDE].T)
+        for top in range(0, count, _CHUNK):
+            matrix[top : top + _CHUNK] = np.fmax(half[top : top + _CHUNK], half[:, top : top + _CHUNK].T)
         for name in ("path", "subject"):
             write_text_array(group, name, columns[name].tolist())

@@ -1,4 +1,4 @@
-"""The folders of `fuse`, `evaluate` and `study`. Each is made from other results, in one go."""
+"""The output folders of `fuse`, `evaluate` and `study`, which summarise other results."""
 
 import numpy as np
 
@@ -8,31 +8,27 @@ from earsweep.store.folder import REPORT, OutputFolder
 
 
 class FusionFolder(OutputFolder):
+    """The output of `fuse`."""
+
     format = "earsweep fusion"
-    version = 1
-    marker = "run.json"
     contents = ("fusion.csv", "weights.json", "search.npz", *REPORT)
 
     def search(self) -> dict[str, np.ndarray]:
+        """Read the arrays of `search.npz`."""
         try:
             return read_arrays(self.path / "search.npz")
-        except Exception as error:  # zipfile and NumPy raise many kinds, by where the damage lies
-            raise EarsweepError(
-                f"{self.path}: is unfinished or damaged ({first_line(error)}). Run `fuse` with --overwrite."
-            ) from error
+        except Exception as error:  # zipfile and NumPy raise many kinds, depending on the damage
+            cause = f"is unfinished or damaged ({first_line(error)})"
+            raise EarsweepError(f"{self.path}: {cause}. Run `fuse` with --overwrite.") from error
 
 
 class EvaluationFolder(OutputFolder):
     format = "earsweep evaluation"
-    version = 1
-    marker = "run.json"
     contents = REPORT
 
 
 class StudyFolder(OutputFolder):
-    """The sweeps and fusions below it are folders of their own, which look after themselves."""
+    """The output of `study`. Each sweep and fusion inside it is a separate output folder."""
 
     format = "earsweep study"
-    version = 1
-    marker = "run.json"
     contents = REPORT

@@ -7,15 +7,11 @@ BEST, LAST = "model.pt", "last.pt"
 
 class TrainingFolder(OutputFolder):
     format = "earsweep training"
-    version = 1
-    marker = "run.json"
     contents = (BEST, LAST, "skipped.csv", "fallbacks.csv", *REPORT)
 
 
 class TableFolder(OutputFolder):
-    """The trainings below it are folders of their own, which look after themselves."""
+    """The output of `table`. Each training run inside it is a separate output folder."""
 
     format = "earsweep table"
-    version = 1
-    marker = "run.json"
     contents = REPORT
