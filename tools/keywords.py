@@ -15,9 +15,9 @@ package.__path__ = [str(Path(__file__).parent.parent / "engine" / "earsweep")]
 from earsweep.settings import COMMANDS, parse  # noqa: E402
 from earsweep.settings.base import Settings, help_text  # noqa: E402
 
-HEADER = '''"""The keywords of each command, for editors and type checkers.
+HEADER = '''"""The keywords of each command, for editors and type checkers. Do not edit: run `make keywords`.
 
-`make keywords` writes this file from the settings classes: do not edit it. None means that a keyword is not given.
+None means that a keyword is not given.
 """
 
 from __future__ import annotations
@@ -26,12 +26,19 @@ from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import TYPE_CHECKING, Required, TypedDict, Union
 
+from earsweep.core.progress import Progress
+
 if TYPE_CHECKING:
     from torch import nn
 
 Location = str | PathLike[str]
 Model = Union[Location, "nn.Module"]
 Names = str | Sequence[str]  # a sequence, or one text with commas
+
+
+class Keywords(TypedDict, total=False):
+    progress: Progress | None
+    """Follows the work, to draw a bar."""
 '''
 
 # What a parser accepts from Python. For any other parser, that is the field's own type.
@@ -65,19 +72,27 @@ def keywords(settings: type[Settings]) -> dict[str, str]:
     return {entry.name: annotation(entry) for entry in entries if entry.name not in OWN_PARAMETERS}
 
 
+def shared_bases(settings: type[Settings]) -> list[type[Settings]]:
+    """The bases that get a `TypedDict` of their own. One with a single subclass is merged into that."""
+    found = []
+    for base in settings.__bases__:
+        if base is not Settings and issubclass(base, Settings):
+            found += [base] if len(base.__subclasses__()) > 1 else shared_bases(base)
+    return [base for base in dict.fromkeys(found) if not any(base in other.__mro__[1:] for other in found)]
+
+
 def classes(settings: type[Settings], done: set[type]) -> Iterator[str]:
-    """One `TypedDict` for each settings class, after those of its bases."""
-    bases = [base for base in settings.__bases__ if base is not Settings and issubclass(base, Settings)]
+    """The source of a class's `TypedDict`, after that of its bases."""
+    bases = shared_bases(settings)
     for base in bases:
         if base not in done:
             yield from classes(base, done)
     done.add(settings)
-    own = {
-        name: kind for name, kind in keywords(settings).items() if not any(name in keywords(b) for b in bases)
-    }
+    inherited = {name for base in bases for name in keywords(base)}
+    own = {name: kind for name, kind in keywords(settings).items() if name not in inherited}
     helps = {entry.name: help_text(entry) for entry in fields(settings)}
     names = [each.__name__.replace("Settings", "Keywords") for each in (settings, *bases)]
-    header = f"class {names[0]}({', '.join(names[1:]) or 'TypedDict'}, total=False):\n"
+    header = f"class {names[0]}({', '.join(names[1:]) or 'Keywords'}, total=False):\n"
     body = ""
     for name, kind in own.items():
         text = "\n    ".join(textwrap.wrap(helps[name], 98))

@@ -23,8 +23,8 @@ def test_the_keywords_file_is_what_make_keywords_writes():
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_functions_keywords_and_parameters_are_its_settings(command):
     code = getattr(earsweep, command).__code__  # as a type checker sees it, unlike `inspect.signature`
-    own = set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]) - {"progress"}
-    typed = getattr(keywords, f"{command.title()}Keywords").__annotations__
+    own = set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+    typed = getattr(keywords, f"{command.title()}Keywords").__annotations__.keys() - {"progress"}
     assert sorted([*own, *typed]) == sorted(entry.name for entry in fields(COMMANDS[command]))
 
 

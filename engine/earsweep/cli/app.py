@@ -81,8 +81,9 @@ def _parameter(entry: Field[Any], topic: str | None, as_option: bool = False) ->
 
 
 def _parameters(settings: type[Settings], as_options: bool = False) -> list[Parameter]:
-    def rank(entry: Field[Any]) -> int:
-        return _TOPICS.index(topic) if (topic := settings.topics[entry.name]) in _TOPICS else -1
+    def rank(entry: Field[Any]) -> tuple[int, bool]:
+        topic = settings.topics[entry.name]
+        return _TOPICS.index(topic) if topic in _TOPICS else -1, entry.name not in ("model", "out")
 
     entries = sorted(fields(settings), key=rank)
     return [_parameter(entry, settings.topics[entry.name], as_options) for entry in entries]

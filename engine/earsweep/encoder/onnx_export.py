@@ -25,12 +25,12 @@ class _Oriented(nn.Module):
 
     def __init__(self, graph: EncoderGraph, orienter: Orienter) -> None:
         super().__init__()
-        self.graph = graph
+        self.encoder = graph  # torch.export reserves the name `graph`
         self.orienter = nn.Sequential(Shrink(graph.sizes[0]), orienter)
 
     def forward(self, *pixels: Tensor) -> Tensor:
         mirror = self.orienter(pixels[0])[:, None, None, None]
-        return self.graph(*(torch.where(mirror, each.float().flip(2), each.float()) for each in pixels))
+        return self.encoder(*(torch.where(mirror, each.float().flip(2), each.float()) for each in pixels))
 
 
 def to_onnx(encoder: Encoder, metadata: Mapping[str, Any]) -> tuple[bytes, float]:

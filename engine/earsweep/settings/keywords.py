@@ -1,4 +1,4 @@
-"""The keywords of each command, for editors and type checkers. Written by `make keywords`: do not edit.
+"""The keywords of each command, for editors and type checkers. Do not edit: run `make keywords`.
 
 None means that a keyword is not given.
 """
@@ -9,6 +9,8 @@ from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import TYPE_CHECKING, Required, TypedDict, Union
 
+from earsweep.core.progress import Progress
+
 if TYPE_CHECKING:
     from torch import nn
 
@@ -17,12 +19,17 @@ Model = Union[Location, "nn.Module"]
 Names = str | Sequence[str]  # a sequence, or one text with commas
 
 
-class WeightsKeywords(TypedDict, total=False):
+class Keywords(TypedDict, total=False):
+    progress: Progress | None
+    """Follows the work, to draw a bar."""
+
+
+class WeightsKeywords(Keywords, total=False):
     random_weights: bool | None
     """Use random weights, and download none."""
 
 
-class DeviceKeywords(TypedDict, total=False):
+class DeviceKeywords(Keywords, total=False):
     device: str | None
     """Where to compute: auto, cpu, cuda or cuda:N. Default: auto."""
 
@@ -32,12 +39,12 @@ class DemoKeywords(WeightsKeywords, DeviceKeywords, total=False):
     """The folder to write to. Default: earsweep-demo."""
 
 
-class ProtocolKeywords(TypedDict, total=False):
+class ProtocolKeywords(Keywords, total=False):
     protocol: Location | None
     """The pairs: all-pairs, first-second, or a CSV of path_a and path_b. Default: all-pairs."""
 
 
-class DataKeywords(TypedDict, total=False):
+class DataKeywords(Keywords, total=False):
     where: Names | Mapping[str, object] | Sequence[tuple[str, str]] | None
     """Keep only these samples. May be repeated."""
     min_sessions: int | None
@@ -48,7 +55,7 @@ class DataKeywords(TypedDict, total=False):
     """Take the subject from this pattern's first group in each relative path."""
 
 
-class OverwriteKeywords(TypedDict, total=False):
+class OverwriteKeywords(Keywords, total=False):
     overwrite: bool | None
     """Replace the output of an earlier command."""
 
@@ -93,29 +100,11 @@ class NetworkKeywords(RunningKeywords, total=False):
     """Layers to take. Default: all."""
 
 
-class SiftKeywords(TypedDict, total=False):
-    sift_ratio: float | None
-    """Threshold of SIFT's ratio test. Default: 0.8."""
-    sift_angle: float | None
-    """Tolerance on the angle of a SIFT match. Default: 4.0."""
-    sift_length: float | None
-    """Tolerance on its length, in image sides. Default: 0.15."""
-
-
-class PageKeywords(TypedDict, total=False):
+class PageKeywords(Keywords, total=False):
     by: Names | None
     """Report the best row per column value."""
     no_pictures: bool | None
     """Leave the hardest pairs' images out of the report."""
-
-
-class HandcraftedKeywords(TypedDict, total=False):
-    hog_block: int | None
-    """Cells along a HOG block's side. Default: 2."""
-    hog_overlap: int | None
-    """Cells that neighbouring HOG blocks share. Default: 1."""
-    sift_keypoints: int | None
-    """Maximum number of SIFT keypoints per image. Default: 200."""
 
 
 class ClusterKeywords(DeviceKeywords, total=False):
@@ -135,16 +124,13 @@ class SegmenterKeywords(DecodeKeywords, total=False):
     """Input side of a segmenter or landmark model (256)."""
 
 
-class MapKeywords(SegmenterKeywords, total=False):
+class ImageKeywords(SegmenterKeywords, DataKeywords, OverwriteKeywords, total=False):
     map: str | None
     """The ear's outline: segmentation, landmark, union, intersection. Default: what is given."""
     masks: Location | None
     """One PNG mask per image. Default: run `segment`."""
     landmarks: Location | None
     """One .txt or .pts file per image, or a TorchScript or ONNX model."""
-
-
-class AlignKeywords(MapKeywords, total=False):
     align: str | None
     """How to align each image: resize, eye, mask, fan. Default: resize."""
     orient: str | None
@@ -154,17 +140,22 @@ class AlignKeywords(MapKeywords, total=False):
     """The eye's radius over the distance of its corners. Default: 0.2."""
 
 
-class ImageKeywords(AlignKeywords, DataKeywords, OverwriteKeywords, total=False):
-    """No keywords beyond those of its bases."""
+class FeatureKeywords(ClusterKeywords, ImageKeywords, total=False):
+    hog_block: int | None
+    """Cells along a HOG block's side. Default: 2."""
+    hog_overlap: int | None
+    """Cells that neighbouring HOG blocks share. Default: 1."""
+    sift_keypoints: int | None
+    """Maximum number of SIFT keypoints per image. Default: 200."""
 
 
-class FeatureKeywords(HandcraftedKeywords, ClusterKeywords, ImageKeywords, total=False):
-    """No keywords beyond those of its bases."""
-
-
-class ScoreKeywords(
-    SiftKeywords, PageKeywords, ProtocolKeywords, RunningKeywords, FeatureKeywords, total=False
-):
+class ScoreKeywords(PageKeywords, ProtocolKeywords, RunningKeywords, FeatureKeywords, total=False):
+    sift_ratio: float | None
+    """Threshold of SIFT's ratio test. Default: 0.8."""
+    sift_angle: float | None
+    """Tolerance on the angle of a SIFT match. Default: 4.0."""
+    sift_length: float | None
+    """Tolerance on its length, in image sides. Default: 0.15."""
     norms: Names | None
     """How to normalise a layer: channel, patch, whole, spatial-mean, channel-mean, or all. Default:
     channel,spatial-mean."""
