@@ -14,6 +14,7 @@ PYTEST := OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest
 test: .venv/extras-installed
 	$(PYTEST)
 
+# Every command once, and the cheap unit tests. It downloads nothing.
 test-quick: .venv/extras-installed
 	$(PYTEST) -m quick
 

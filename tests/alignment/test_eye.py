@@ -5,6 +5,8 @@ import earsweep
 from earsweep.data.reading import read_samples
 from tests.support import ROOT, TinyNet, coordinates, load, save
 
+pytestmark = pytest.mark.quick
+
 POINTS = ("CornerOut", "IrisCenter", "CornerIn", "EyebrowOut", "EyebrowMid", "EyebrowIn")
 
 

@@ -9,6 +9,8 @@ import pytest
 from earsweep.core.driver import EXTRAS, Driver, advice, find_driver, fitting_extra
 from tests.support import ROOT, call
 
+pytestmark = pytest.mark.quick
+
 NVML = """
 #include <stdio.h>
 int nvmlInit_v2(void) { return 0; }

@@ -2,6 +2,8 @@ import pytest
 
 from earsweep.core.memory import parse_bytes
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize(
     ("text", "count"),

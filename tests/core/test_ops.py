@@ -4,6 +4,8 @@ import torch
 from earsweep.core.ops import OPS, choose_op, load_kernel
 from earsweep.scoring.backend import choose_backend
 
+pytestmark = pytest.mark.quick
+
 FAULTY = {
     "pack": lambda slices, out, _: out.copy_(torch.nn.functional.normalize(slices, dim=2).flatten(1)),
     "product": lambda a, b, out, add: out.copy_(a.bfloat16() @ b.bfloat16().T),

@@ -14,6 +14,8 @@ from earsweep.core import limits
 from earsweep.data.reading import read_samples
 from tests.support import call, metrics
 
+pytestmark = pytest.mark.quick
+
 
 def tree(root, names):
     for name in names:

@@ -9,6 +9,8 @@ from earsweep.data.protocols import AllPairs, first_second, read_protocol
 from earsweep.data.samples import Samples
 from earsweep.data.trials import trial_list
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("seed", range(5))
 def test_all_pairs_numbers_each_pair_once(seed):

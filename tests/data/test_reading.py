@@ -5,6 +5,8 @@ import pytest
 from earsweep import EarsweepError
 from earsweep.data.reading import read_samples
 
+pytestmark = pytest.mark.quick
+
 
 def touch(root, *paths):
     for path in paths:

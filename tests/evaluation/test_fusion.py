@@ -11,6 +11,8 @@ from earsweep.evaluation.fusion import ScoreTable, person_folds, search
 from earsweep.evaluation.nested import Folds, SearchSpace
 from tests.support import plain_metrics
 
+pytestmark = pytest.mark.quick
+
 GENUINE = np.arange(1500) < 300
 
 

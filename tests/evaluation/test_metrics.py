@@ -14,6 +14,8 @@ from earsweep.evaluation.metrics import all_metrics
 from earsweep.scoring import reducers
 from tests.support import REFERENCE, plain_metrics
 
+pytestmark = pytest.mark.quick
+
 
 def drawn(seed):
     random = np.random.default_rng(seed)

@@ -6,6 +6,8 @@ from earsweep.evaluation.roc import MAX_POINTS, roc
 from earsweep.scoring.reducers import Counts
 from tests.support import REFERENCE, plain_metrics
 
+pytestmark = pytest.mark.quick
+
 
 def curve(genuine, impostor):
     genuine, impostor = (torch.tensor(np.sort(scores), dtype=torch.float32) for scores in (genuine, impostor))

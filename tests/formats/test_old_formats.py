@@ -13,6 +13,8 @@ from earsweep.features.checkpoint import read_checkpoint
 from earsweep.store.templates import read_templates
 from tests.support import load, metrics, read_csv
 
+pytestmark = pytest.mark.quick
+
 JOB = {"model": "training/model.pt", "layers": "norm,embedding"}
 
 

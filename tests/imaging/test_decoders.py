@@ -17,6 +17,8 @@ from earsweep.imaging.decoder import Decoded, PillowDecoder
 from earsweep.imaging.image import read_image, upright_size
 from tests.support import coordinates, save
 
+pytestmark = pytest.mark.quick
+
 SIZE = 64
 CPU = torch.device("cpu")
 

@@ -11,6 +11,8 @@ from earsweep.data import trials
 from earsweep.store.run import RunFolder
 from tests.support import TinyNet, call, plain_metrics, read_csv
 
+pytestmark = pytest.mark.quick
+
 RESNET = {
     "model": "resnet18",
     "random_weights": True,

@@ -11,6 +11,8 @@ from earsweep.scoring.sift import Matcher
 from earsweep.store.run import RunFolder
 from tests.support import metrics
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize(("model", "shape"), [("lbp", (8, 8, 59)), ("hog", (7, 7, 36))])
 def test_histograms_score_by_chi_square_under_any_plan(ears, tmp_path, device, model, shape):

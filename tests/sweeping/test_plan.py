@@ -12,6 +12,8 @@ from earsweep.scoring.cosine import Cosine
 from earsweep.sweeping.plan import plan_passes
 from earsweep.sweeping.steps import Item
 
+pytestmark = pytest.mark.quick
+
 CPU, GPU = choose_backend(torch.device("cpu")), Backend(torch.device("cuda:0"), torch.float16)
 EARVN_SIZED = AllPairs(np.arange(28412) // 173)
 
