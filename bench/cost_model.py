@@ -132,7 +132,7 @@ def modelled(
         "passes": plan.passes,
         "image_runs": sum(stretch.images for stretch in stretches),
         "image_runs_by_depth": round(network_flop / layers[-1].operations),
-        "tiles": sum(len(plan.blocks) * step.rounds * len(step.items) for step in plan.steps),
+        "tiles": sum(len(plan.blocks) * step.column_passes * len(step.items) for step in plan.steps),
         "share_of_waves_on_pairs": round(pairs / launched, 3),
         "host_waits": waits | {"total": sum(waits.values())},
         "host_waits_per_row": round(sum(waits.values()) / len(layers), 2),

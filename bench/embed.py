@@ -45,7 +45,7 @@ def bare_seconds(truncated: TruncatedModel) -> float:
 
     size, deepest = truncated.model.size, max(truncated.layers, key=lambda layer: layer.tensor)
     images = torch.randn(SAMPLE, 3, size, size).contiguous(memory_format=torch.channels_last)
-    site = truncated.module.get_submodule(truncated.model.trace.locations[deepest.name].site.path)
+    site = truncated.module.get_submodule(truncated.model.trace.locations[deepest.name].point.path)
     with site.register_forward_hook(stop), torch.inference_mode():
         return min(best_seconds(lambda batch=batch: run(batch), CPU) for batch in (8, 32)) / SAMPLE
 

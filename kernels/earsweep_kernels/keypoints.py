@@ -38,8 +38,8 @@ def consistent_matches(
     a: np.ndarray,  # [A, 2] x and y, as shares of the side
     b: np.ndarray,  # [B, 2]
     ratio: float,
-    most_angle: float,  # radians
-    most_length: float,
+    max_angle: float,  # radians
+    max_length: float,
 ) -> int:
     """Return the size of the largest group of geometrically consistent matches.
 
@@ -55,8 +55,8 @@ def consistent_matches(
         agreeing = 0
         for other in range(len(ours)):
             agreeing += (
-                abs(angle[other] - angle[line]) <= most_angle
-                and abs(length[other] - length[line]) <= most_length
+                abs(angle[other] - angle[line]) <= max_angle
+                and abs(length[other] - length[line]) <= max_length
             )
         most = max(most, agreeing)
     return most

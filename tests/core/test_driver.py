@@ -6,7 +6,7 @@ import tomllib
 
 import pytest
 
-from earsweep.core.driver import EXTRAS, Driver, advice, find_driver, fitting_extra
+from earsweep.core.driver import EXTRAS, Driver, advice, find_driver, matching_extra
 from tests.support import ROOT, call
 
 pytestmark = pytest.mark.quick
@@ -34,7 +34,7 @@ int nvmlSystemGetCudaDriverVersion_v2(int *version) { *version = 12020; return 0
 )
 def test_the_extra_fits_both_the_driver_and_torch(driver, torch_cuda, extra, said):
     driver = driver and Driver("1.0", driver)
-    assert fitting_extra(driver, torch_cuda) == extra and said in advice(driver, torch_cuda)
+    assert matching_extra(driver, torch_cuda) == extra and said in advice(driver, torch_cuda)
 
 
 def test_each_extra_has_the_wheels_of_its_cuda():

@@ -89,7 +89,7 @@ def test_dali_takes_fewer_files_and_blames_none(ears, monkeypatch, error):
         monkeypatch.setattr(decoder._pipeline, "run", run)
         return decoder.decode(files, [False] * 8)
 
-    assert torch.equal(with_room_for(2).pixels, expected) and not decoder.handed_over
+    assert torch.equal(with_room_for(2).pixels, expected) and not decoder.pillow_fallbacks
     with pytest.raises(type(error)):
         with_room_for(0)
 

@@ -53,7 +53,7 @@ def test_rows_follow_files_in_batches_of_any_size_and_mirror_where_asked(decoder
 def test_dali_itself_decodes_plain_files(ears):
     pytest.importorskip("nvidia.dali")
     decoder = pixels.dali_decoder(SIZE, CPU)
-    assert not decode(decoder, *ears.glob("*/*")).unusable and decoder.handed_over == 0
+    assert not decode(decoder, *ears.glob("*/*")).unusable and decoder.pillow_fallbacks == 0
 
 
 @pytest.mark.parametrize("size", [(13, 17), (64, 64), (436, 581), (300, 20), (1, 1)])

@@ -106,7 +106,7 @@ def test_a_split_layer_gives_the_exact_figures(small_tiles, device, seed, budget
     labels, values = people(seed, 400, 200, (11, 9, 11))
     budget = roomier(budget, device) + 4 * rank_entries(AllPairs(labels))
     made, _, run = prepare(values, AllPairs(labels), budget, choose_backend(device))
-    assert made.peak <= budget and any(step.rounds > 1 or len(step.groups) > 1 for step in made.steps)
+    assert made.peak <= budget and any(step.column_passes > 1 or len(step.groups) > 1 for step in made.steps)
     assert any(len(step.groups) > 1 for step in made.steps) == by_images
     check(run, values, AllPairs(labels))
 
@@ -121,7 +121,7 @@ def test_a_pair_list_is_split_too_and_runs_only_its_own_images(tune, gather_cost
     made, source, run = prepare(values, protocol, 800_000)
     assert ListTile(protocol, trial_list(protocol), CPU)._gathers == (gather_cost < 0)
     check(run, values, protocol)
-    assert any(step.rounds > 1 for step in made.steps) and set(source.fed) == set(pairs.ravel())
+    assert any(step.column_passes > 1 for step in made.steps) and set(source.fed) == set(pairs.ravel())
 
 
 @pytest.mark.gpu
@@ -130,7 +130,7 @@ def test_wide_channels_last_templates_in_half_precision_give_the_same_scores(bud
     labels, values = people(0, 60, 4, (11, 40, 41))
     half = choose_backend(torch.device("cuda:0"))
     made, _, run = prepare(np.moveaxis(values, 1, 3), AllPairs(labels), budget, half, channel_axis=2)
-    assert any(step.rounds > 1 for step in made.steps) == (budget < 10**8)
+    assert any(step.column_passes > 1 for step in made.steps) == (budget < 10**8)
     check(run, values, AllPairs(labels), 5e-5)
 
 
@@ -169,6 +169,6 @@ def test_all_scores_come_in_the_order_of_the_numbered_pairs(small_tiles, device,
     pairs = protocol(labels)
     made, _, run = prepare(values, pairs, 10**8, choose_backend(device), norms=["whole"])
     scores = np.full(pairs.total, np.nan, np.float32)
-    run.send({made.steps[0].items[0]: AllScores(scores)})
+    run.reduce_into({made.steps[0].items[0]: AllScores(scores)})
     listed = np.concatenate([batch for _, batch in numbered_pairs(pairs, 100)])
     np.testing.assert_allclose(scores, plain_scores(values, "whole")[tuple(listed.T)], atol=1e-3)

@@ -9,7 +9,7 @@ from PIL import Image
 from earsweep_kernels.fan import ANCHORS, CANVAS
 
 SAMPLES = 200
-THINNEST = 0.025  # of the frame: a hull below this has no inside to warp
+MIN_HULL_THICKNESS = 0.025  # of the frame: a hull below this has no inside to warp
 
 
 def stretch(scores: np.ndarray, width: int, height: int) -> np.ndarray:

@@ -7,7 +7,14 @@ from pathlib import Path
 import numpy as np
 from PIL import ImageOps
 
-from earsweep.alignment.geometry import THINNEST, ellipse, filled_hull, largest_part, stretch, thickness
+from earsweep.alignment.geometry import (
+    MIN_HULL_THICKNESS,
+    ellipse,
+    filled_hull,
+    largest_part,
+    stretch,
+    thickness,
+)
 from earsweep.alignment.landmarks import read_landmarks
 from earsweep.imaging.image import UnusableImage, opened_image, upright_size
 from earsweep.store.pictures import FALLBACK_KEY
@@ -46,7 +53,7 @@ class Maps:
         if self.kind != "segmentation":
             parts["landmark map"] = _landmark_map(self.landmarks[path], size, side)
 
-        valid = {name: region for name, region in parts.items() if thickness(region) >= THINNEST}
+        valid = {name: region for name, region in parts.items() if thickness(region) >= MIN_HULL_THICKNESS}
         for name in (name for name in parts if name not in valid):
             fault = "has no inside" if parts[name].any() else "is empty"
             notes.append(f"the {name} {fault}: used the {next(iter(valid), 'ellipse')}")
@@ -55,7 +62,7 @@ class Maps:
 
         mask, landmarks = valid.values()
         if self.kind == "intersection":
-            if thickness(shared := largest_part(mask & landmarks)) >= THINNEST:
+            if thickness(shared := largest_part(mask & landmarks)) >= MIN_HULL_THICKNESS:
                 return shared, notes
             notes.append("the intersection is empty or has no inside: used the union")
         return largest_part(mask | landmarks), notes

@@ -30,7 +30,7 @@ def _major(version: str) -> int:
     return int(version.partition(".")[0])
 
 
-def fitting_extra(driver: Driver | None, torch_cuda: str | None) -> str | None:
+def matching_extra(driver: Driver | None, torch_cuda: str | None) -> str | None:
     """Return the extra for the older of the driver's and torch's CUDA versions, or None if it is too old.
 
     A driver also runs older CUDA versions, and CuPy should load the same libraries as torch.
@@ -41,14 +41,14 @@ def fitting_extra(driver: Driver | None, torch_cuda: str | None) -> str | None:
 
 def dali_extra(torch_cuda: str | None) -> str:
     """Return the extra that installs DALI here. The `dali` extra needs a driver for CUDA 13."""
-    return EXTRAS[12] if fitting_extra(find_driver(), torch_cuda) == EXTRAS[12] else "dali"
+    return EXTRAS[12] if matching_extra(find_driver(), torch_cuda) == EXTRAS[12] else "dali"
 
 
 def advice(driver: Driver | None, torch_cuda: str | None) -> str:
     """Return the line of `doctor` that gives the driver and CUDA versions and says what to install."""
     found = f"{driver.version}, up to CUDA {driver.cuda}" if driver else "no NVIDIA driver found"
     found += f"; torch is for CUDA {torch_cuda}" if torch_cuda else "; torch is without CUDA"
-    if not (extra := fitting_extra(driver, torch_cuda)):
+    if not (extra := matching_extra(driver, torch_cuda)):
         return f"{found}. earsweep needs CUDA {min(EXTRAS)} or later"
     if driver and (not torch_cuda or _major(torch_cuda) > _major(driver.cuda)):
         return f"{found}. Install a torch for CUDA {_major(driver.cuda)}, then the extra `{extra}`"

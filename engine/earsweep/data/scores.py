@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from earsweep.core.errors import EarsweepError
-from earsweep.data.table import HEADER_WITHIN, clean_label, find_columns, read_table, read_text
+from earsweep.data.table import HEADER_WITHIN, clean_label, has_columns, read_table, read_text
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ def _label(cell: str, path: Path, line: int) -> bool:
 
 def read_score_table(path: Path) -> Scores:
     """Read labelled scores: a CSV with a header, or bob.measure's two columns of class and score."""
-    columns = next((names for names in _CLASS_COLUMNS if find_columns(path, ("score", *names))), None)
+    columns = next((names for names in _CLASS_COLUMNS if has_columns(path, ("score", *names))), None)
     if columns is None:
         try:
             lines = _lines(path)

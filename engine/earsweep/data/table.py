@@ -61,7 +61,7 @@ def read_table(path: Path, required: Sequence[str]) -> Iterator[tuple[int, dict[
         raise EarsweepError(f"{path}: is not valid CSV ({error}). Look for a stray quote.") from error
 
 
-def find_columns(path: Path, names: Sequence[str]) -> bool:
+def has_columns(path: Path, names: Sequence[str]) -> bool:
     """Return whether the file has a header with these columns."""
     return _header(read_text(path).split("\n", HEADER_WITHIN), names) is not None
 

@@ -34,7 +34,7 @@ class ActivationCache:
     skipped: Mapping[nn.Module, Any]  # module -> the shapes of its outputs
 
     @contextmanager
-    def taken(self, cached: Tensor, size: int) -> Iterator[Tensor]:
+    def patched(self, cached: Tensor, size: int) -> Iterator[Tensor]:
         """Patch the skipped modules, and yield the placeholder to pass in as the images."""
 
         def placeholder(shape: _Shape) -> Tensor:
@@ -123,7 +123,7 @@ def _is_equivalent(point: ActivationCache, full: _Outputs, size: int, arguments:
     """Return whether every later module gives the same output from the cache point as in a full pass."""
     resumed = _Outputs(full.root, {point.block})
     try:
-        with point.taken(full.outputs[point.block], size) as images:
+        with point.patched(full.outputs[point.block], size) as images:
             _run_hooked(full.root, resumed.note, images, arguments)
         return torch.allclose(resumed.sums_after(point.block), full.sums_after(point.block), rtol=1e-5)
     except Exception:  # the model needs more from a skipped output than its shape

@@ -108,7 +108,7 @@ class NetworkSource:
         values = cached[to_device(_at_least_two(rows), cached.device)]  # a copy: `cached` may be overwritten
         is_map = values.ndim == 4 and not block.channel_axis
         values = values.contiguous(memory_format=self._layout if is_map else torch.contiguous_format)
-        with self._cache_points()[block].taken(values, self._network.size) as images:
+        with self._cache_points()[block].patched(values, self._network.size) as images:
             self._forward(images, layers, len(rows), start, sink)
 
     def _forward(self, images: Tensor, layers: Sequence[Layer], count: int, start: int, sink: Sink) -> None:
@@ -137,7 +137,7 @@ class Capture(ForwardTracer):
 
     def forward(self, layers: Sequence[Layer], images: Tensor, keep: Callable[[Layer, Tensor], None]) -> None:
         """Run one batch, up to the deepest of the layers."""
-        pending = {self._locations[layer.name].site: layer for layer in layers}
+        pending = {self._locations[layer.name].point: layer for layer in layers}
 
         def deliver(point: TracePoint, output: Tensor) -> None:
             if (layer := pending.get(point)) is None:

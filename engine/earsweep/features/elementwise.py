@@ -40,14 +40,14 @@ class Derivation:
 
         return batch_norm
 
-    def gives(self, output: Tensor, before: Tensor) -> bool:
+    def reproduces(self, output: Tensor, before: Tensor) -> bool:
         """Return whether `function` reproduces the module's output. A subclass or a hook may do more."""
         found = self.function()(before, before.new_ones(()), 1)
         return found.shape == output.shape and torch.allclose(found, output, rtol=1e-4, atol=1e-4)
 
 
 def may_be_elementwise(module: nn.Module) -> bool:
-    """Return whether the module's type is elementwise. `Derivation.gives` confirms it on data."""
+    """Return whether the module's type is elementwise. `Derivation.reproduces` confirms it on data."""
     if isinstance(module, nn.BatchNorm2d):
         return module.affine and module.track_running_stats
     # timm and transformers have GELU classes of their own.

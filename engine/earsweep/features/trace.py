@@ -27,7 +27,7 @@ PROBES = 3
 class LayerLocation:
     """Where in the forward pass a layer is computed, and which axis of its tensor is the batch."""
 
-    site: TracePoint
+    point: TracePoint
     batch_axis: int
     windows: int  # entries of the batch axis per image; Swin folds its windows into it
 
@@ -118,7 +118,7 @@ class _LayerFinder(ForwardTracer):
     def _note_derivation(self, module: nn.Module, layer: Layer, output: Tensor) -> None:
         content, before = self._inputs.pop(module)
         parent = self._tensors.get((content, layer.channels), layer.tensor)
-        if parent != layer.tensor and (derivation := Derivation(parent, module)).gives(output, before):
+        if parent != layer.tensor and (derivation := Derivation(parent, module)).reproduces(output, before):
             self.derivations[layer.tensor] = derivation
 
     def observe(self, operation: str, inputs: list[Tensor], result: Any) -> None:

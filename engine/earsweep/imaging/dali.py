@@ -124,7 +124,7 @@ class DaliDecoder:
 
     def __init__(self, size: int, device: torch.device, pipeline: DaliPipeline | None = None) -> None:
         self.size = size
-        self.handed_over = 0  # files that went to Pillow
+        self.pillow_fallbacks = 0  # files that went to Pillow
         self._device = device
         self._pipeline = pipeline or DaliPipeline(device)
 
@@ -180,7 +180,7 @@ class DaliDecoder:
             return _request(plain.getvalue(), self.size, mirror[row], boxes[row])
 
         rest = self._fill(pixels, range(len(files)), from_file)
-        self.handed_over += len(rest)
+        self.pillow_fallbacks += len(rest)
         if not (rest := self._fill(pixels, rest, through_pillow)):
             return Decoded(pixels, {})
         pillow = PillowDecoder(self.size)

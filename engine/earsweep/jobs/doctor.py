@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from earsweep.core.device import hardware, is_gpu, use_device
-from earsweep.core.driver import advice, dali_extra, find_driver, fitting_extra
+from earsweep.core.driver import advice, dali_extra, find_driver, matching_extra
 from earsweep.core.errors import first_line
 from earsweep.core.ops import OPS, library_of, load_kernel, op_error
 from earsweep.core.progress import Progress
@@ -36,7 +36,7 @@ def doctor(settings: DoctorSettings, progress: Progress) -> Diagnosis:
     """List the installed back ends, and check each one that can run here against a reference."""
     with use_device(settings.device) as device:
         driver = find_driver()
-        extra = fitting_extra(driver, torch.version.cuda)
+        extra = matching_extra(driver, torch.version.cuda)
         machine = hardware(device)
         checks = [
             Check("cuda", is_gpu(device), None, str(machine.get("gpu") or _why_no_gpu())),
@@ -109,8 +109,8 @@ def _dali_error(device: torch.device) -> float:
         files = sorted(write_ears(Path(folder), 4, 4).glob("*/*"))
         decoder = dali_decoder(112, device)
         gap = disagreement(decoder, files)
-    if decoder.handed_over:
-        raise RuntimeError(f"it failed on {decoder.handed_over} of {len(files)} plain JPEGs")
+    if decoder.pillow_fallbacks:
+        raise RuntimeError(f"it failed on {decoder.pillow_fallbacks} of {len(files)} plain JPEGs")
     return gap
 
 

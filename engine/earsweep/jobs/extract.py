@@ -32,7 +32,7 @@ def extract(settings: ExtractSettings, progress: Progress) -> ExtractResult | Es
             budget = inputs.budget()
             batch = batch_size(extraction.working_bytes(inputs), budget, device)
             store = FeatureStore(settings.out) if settings.out else None
-            earlier = store.earlier(inputs.identity.to_json(), settings.overwrite) if store else {}
+            earlier = store.resumed_record(inputs.identity.to_json(), settings.overwrite) if store else {}
         if settings.dry_run or store is None:
             return _estimate(inputs, budget, batch, watch)
 
@@ -57,7 +57,7 @@ def extract(settings: ExtractSettings, progress: Progress) -> ExtractResult | Es
                     store.remove_partial_chunks()  # of a worker that died
                 else:
                     extraction.write_layers(loaded.source, store, written, batch, advance)
-            store.update(layers=[asdict(layer) for layer in inputs.known], decoder=loaded.decoder)
+            store.update(layers=[asdict(layer) for layer in inputs.all_layers], decoder=loaded.decoder)
             store.update(skipped=samples.skipped, filtered=sorted(samples.filtered), images_reused=reused)
             store.update(**provenance(device), complete=True)
     names = [layer.name for layer in inputs.layers]

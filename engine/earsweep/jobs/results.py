@@ -211,7 +211,7 @@ class FitResult:
     images: int
     subjects: int
     values: int
-    held_out: dict[str, Any] | None  # metrics on people that the projection never saw
+    held_out: dict[str, Any] | None  # metrics; `on` says whose scores they come from
     thresholds: dict[str, float | None]  # by FMR
     skipped: list[Skipped]
     seconds: dict[str, float]

@@ -30,7 +30,7 @@ def warp(settings: WarpSettings, progress: Progress) -> PictureResult:
         identity = {"pictures": "canvases", "decoder": settings.decoder, **preprocessor.identity.to_json()}
         identity["images_fingerprint"] = samples.fingerprint
         folder.require_free(list(names.values()))
-        earlier = folder.earlier(identity, settings.overwrite)
+        earlier = folder.resumed_record(identity, settings.overwrite)
         with watch.stage("align"):
             pixels = preprocessor.pixels(CANVAS, progress, earlier.get("mirrored"))
 

@@ -122,9 +122,9 @@ class ImageInput(Input):
         trained = model.network.preprocessing if isinstance(model, TracedNetwork) else None
         mask_folder = settings.out and settings.out / MASK_FOLDER
         self.preprocessor = Preprocessor(settings, self.samples, device, mask_folder, trained)
-        self.known = model.layers
+        self.all_layers = model.layers
         self.largest = model.largest
-        self.layers = select_layers(self.known, settings.layers, model.name)
+        self.layers = select_layers(self.all_layers, settings.layers, model.name)
         self.pixel_bytes = pixel_bytes(len(self.samples), model.size)
         self.precision = settings.precision or "fp32"
         self.identity = InputIdentity(

@@ -139,7 +139,7 @@ def write_sweep_report(
         name = "by-" + re.sub(r"\W", "-", column)
         table = Table(name, lines, ("value", "genuine", "impostor", *_INTERVALS))
         sections.append(Section(f"The best row by {column}", [table, f"From {basis}."]))
-    if pictures and (galleries := hardest_pairs(stored[0].trial_scores, trials, run.given_path("data"))):
+    if pictures and (galleries := hardest_pairs(stored[0].trial_scores, trials, run.setting_path("data"))):
         note = f"Of the best row, among {basis}. --no-pictures leaves them out."
         sections.append(Section("Hardest pairs", [note, *galleries]))
     if record["skipped"]:

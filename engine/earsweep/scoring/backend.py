@@ -64,7 +64,7 @@ def chi_square_backend(device: torch.device) -> Backend:
     return replace(backend, product=choose_op("chi-square", device))
 
 
-def checked_at(
+def check_product(
     backend: Backend, shapes: Collection[tuple[int, int]], widths: dict[torch.dtype, int]
 ) -> Backend:
     """Check CuPy's product at a job's own tile shapes and widths, and swap in torch's if it fails."""

@@ -113,7 +113,7 @@ class OutputFolder:
         """Return `path` relative to this folder, so that the two can be moved together."""
         return os.path.relpath(path.resolve(), self.path.resolve())
 
-    def earlier(self, identity: Record, overwrite: bool) -> Record:
+    def resumed_record(self, identity: Record, overwrite: bool) -> Record:
         """Return the record of the work that this command resumes, or {} if it starts from scratch."""
         return self.record() if self.resumes(identity, overwrite) else {}
 

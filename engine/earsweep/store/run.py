@@ -53,7 +53,7 @@ class RunFolder(OutputFolder):
     def identity(self) -> RunIdentity:
         return RunIdentity.from_json(self.record()["identity"])
 
-    def given_path(self, setting: str) -> Path:
+    def setting_path(self, setting: str) -> Path:
         """Resolve a path in the run's settings, whatever the current working directory is."""
         record = self.record()
         start = self.path.resolve() / record["working_directory"] if "working_directory" in record else Path()

@@ -59,7 +59,7 @@ class Rates:
         pairs = plan.protocol.total
         items = [(step, item) for step in plan.steps for item in step.items]
         values = sum(aligned(len(columns)) for step, item in items for columns in step.column_blocks(item))
-        capture = sum(s.runs * self.capture_seconds(s.layers, s.start) for s in plan.steps)
+        capture = sum(s.image_runs * self.capture_seconds(s.layers, s.start) for s in plan.steps)
         derived = ((step, item) for step in plan.steps for chain in step.chains for item in chain[1:])
         capture += sum(step.images * self.derive_seconds(item.layer) for step, item in derived)
         product = self.product_seconds(pairs, values)

@@ -23,7 +23,7 @@ from earsweep.data.trials import trial_list
 from earsweep.evaluation.metrics import Metrics, measure
 from earsweep.evaluation.roc import Roc
 from earsweep.features.layer import LayerSource
-from earsweep.scoring.backend import checked_at
+from earsweep.scoring.backend import check_product
 from earsweep.scoring.comparator import template_dtype
 from earsweep.scoring.grid import positions_of
 from earsweep.scoring.ranks import Ranks, rank_entries
@@ -70,7 +70,7 @@ class Executor:
         advance: Advance = ignore,
     ) -> None:
         shapes = {(len(block.rows), len(block.columns)) for block in plan.blocks}
-        self.backend = checked_at(plan.backend, shapes, _widest(plan))
+        self.backend = check_product(plan.backend, shapes, _widest(plan))
         self._plan = plan = replace(plan, backend=self.backend)
         self._protocol = protocol = plan.protocol
         self._trials = trial_list(protocol)
@@ -90,7 +90,7 @@ class Executor:
         groups = prefetch_map(self._finish, self._tallies(), self.backend.device, self._plan.overlap)
         return chain.from_iterable(groups)
 
-    def send(self, reducers: Mapping[Item, Reducer]) -> None:
+    def reduce_into(self, reducers: Mapping[Item, Reducer]) -> None:
         """Give each item's scores to its own reducer, and compute no metrics."""
         for items, tiles in self._items():
             _, errors = self._reduce(items, tiles, *(reducers[item] for item in items))

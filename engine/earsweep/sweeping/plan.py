@@ -77,10 +77,10 @@ class Plan:
             if step.start and step.start != cached:
                 yield Pass(images, cached, step.start)
             if step.next_start and step.next_start.tensor > end.tensor:
-                yield Pass(step.runs - images, step.start, end)
+                yield Pass(step.image_runs - images, step.start, end)
                 yield Pass(images, step.start, step.next_start)
             else:
-                yield Pass(step.runs, step.start, end)
+                yield Pass(step.image_runs, step.start, end)
             cached = step.next_start or step.start
 
 

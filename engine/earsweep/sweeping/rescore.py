@@ -37,10 +37,10 @@ def run_settings(run: RunFolder, changes: Mapping[str, Any]) -> SweepSettings:
     known = {entry.name for entry in fields(SweepSettings)}
     given = {name: value for name, value in run.record()["settings"].items() if name in known}
     for name in ("data", "masks", "landmarks"):
-        given[name] = given[name] and run.given_path(name)
+        given[name] = given[name] and run.setting_path(name)
     for name in ("protocol", "segmenter", "model"):  # a name or a file; a run is often named after its model
-        if given[name] and given[name] not in NAMED and run.given_path(name).is_file():
-            given[name] = run.given_path(name)
+        if given[name] and given[name] not in NAMED and run.setting_path(name).is_file():
+            given[name] = run.setting_path(name)
     given |= {"out": run.path, **dict.fromkeys(("overwrite", "memory", "by", "workers", "scheduler"))}
     if given["norms"][0] not in NORMS:  # the model brings its own
         given["norms"] = None
@@ -79,7 +79,7 @@ def all_scores(
         with progress.task(f"Scoring {run.path.name} again", spec.cost(plan)) as advance:
             watch = Stopwatch(spec.backend.device)
             executor = Executor(plan, spec.loaded.source, watch, spec.rates(plan), advance)
-            executor.send({item: AllScores(array) for item, array in arrays.items()})
+            executor.reduce_into({item: AllScores(array) for item, array in arrays.items()})
         return arrays
 
     arrays = retry_on_oom(attempt, spec.budget, SMALLER)

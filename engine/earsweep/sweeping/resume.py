@@ -29,7 +29,7 @@ class SweepRun:
         self._spec = spec
         self.folder = RunFolder(spec.settings.out or Path())
         identity = spec.identity.to_json()
-        earlier = self.folder.earlier(identity, spec.settings.overwrite) if spec.settings.out else {}
+        earlier = self.folder.resumed_record(identity, spec.settings.overwrite) if spec.settings.out else {}
         self.mirrored: list[str] | None = earlier.get("mirrored")
         self.finished = self.folder.finished_rows(len(spec.rows)) if earlier else {}
         self.reused = 0

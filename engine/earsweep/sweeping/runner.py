@@ -97,7 +97,7 @@ def score_on_cluster(workers: Workers, spec: SweepSpec, plan: Plan, save: Save, 
     """Score the plan's rows on workers. Each takes whole steps of the plan, the most costly first."""
     settings = spec.settings
     if isinstance(spec.inputs, ImageInput):
-        settings = spec.inputs.preprocessor.for_workers(settings)
+        settings = spec.inputs.preprocessor.for_workers(settings, progress)
     memory = settings.memory or workers.memory_per_worker(spec.budget, spec.inputs.pixel_bytes)
     if memory not in (None, plan.budget):
         spec.budget = memory

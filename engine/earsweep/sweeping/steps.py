@@ -65,18 +65,18 @@ class Step:
         return [range(start, min(start + step, width)) for start in range(0, width, step)]
 
     @property
-    def rounds(self) -> int:
+    def column_passes(self) -> int:
         """The number of column blocks, each of which takes one pass per group of tiles."""
         return len(self.column_blocks(self.chains[0][0]))
 
     @property
     def passes(self) -> int:
-        return len(self.groups) * self.rounds + bool(self.mean_images)
+        return len(self.groups) * self.column_passes + bool(self.mean_images)
 
     @property
-    def runs(self) -> int:
+    def image_runs(self) -> int:
         """The number of images that run through the network, over all its passes."""
-        return self.images * self.rounds + self.mean_images
+        return self.images * self.column_passes + self.mean_images
 
     @property
     def layers(self) -> list[Layer]:
@@ -240,4 +240,4 @@ class StepPlanner:
             columns = -(-width // (rounds * unit)) * unit
             size = max(padded(images * aligned(columns) * itemsize) + scores for images, scores in needs)
             options.append(Step(((item,),), groups, columns, sum(images for images, _ in needs), size))
-        return min(options, key=lambda step: (step.images * step.rounds, step.passes), default=None)
+        return min(options, key=lambda step: (step.images * step.column_passes, step.passes), default=None)

@@ -103,7 +103,7 @@ def train_one(
     identity |= asdict(schedule) | data.identity
     if not from_scratch(settings.arch):
         identity["weights_fingerprint"] = network.fingerprint()
-    if folder.earlier(identity, settings.overwrite).get("complete") and (folder.path / BEST).exists():
+    if folder.resumed_record(identity, settings.overwrite).get("complete") and (folder.path / BEST).exists():
         return folder
     with watch.stage("prepare"):
         split = data.split
