@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # DALI and CuPy have Linux wheels only. Both install, and DALI runs, without a GPU.
-EXTRAS := $(if $(filter Linux,$(shell uname -s)),gpu$(shell echo ,))dask,hf,onnx,parquet,dev
+EXTRAS := $(if $(filter Linux,$(shell uname -s)),gpu$(shell echo ,))dask,heic,hf,onnx,dev
 
 .PHONY: demo test test-quick lint keywords
 

@@ -29,6 +29,7 @@ from typing import TYPE_CHECKING, Required, TypedDict, Union
 from earsweep.core.progress import Progress
 
 if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
     from torch import nn
 
 Location = str | PathLike[str]
@@ -45,6 +46,8 @@ class Keywords(TypedDict, total=False):
 ACCEPTED = {
     parse.path: "Location",
     parse.paths: "Location | Sequence[Location]",
+    parse.array: "Location | ArrayLike",
+    parse.image_size: "int | str | tuple[int, int]",
     parse.model: "Model",
     parse.models: "Model | Sequence[Model]",
     parse.conditions: "Names | Mapping[str, object] | Sequence[tuple[str, str]]",

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from earsweep.core.size import Size
 from earsweep.settings import parse, shared
 from earsweep.settings.base import setting
 from earsweep.settings.parse import choice
@@ -21,7 +22,8 @@ class FitSettings(shared.FolderSettings, shared.ImageSettings, topic="Model"):
     model: tuple[Any, ...] = setting(
         parse.models, "MODEL", "A network; may be repeated. Default: resnet50.a1_in1k at 160 px.", ()
     )
-    size: int | None = setting(parse.size, "N", f"{SIZE} Default: each model's own.", None)
+    weights: Path | None = setting(parse.path, "FILE", shared.WEIGHTS, None)
+    size: Size | None = setting(parse.image_size, "N|HxW", f"{SIZE} Default: each model's own.", None)
     layers: tuple[str, ...] | None = setting(parse.names, "A,B,GLOB*", "Default: three middle layers.", None)
     values: int = setting(parse.size, "N", "Maximum template length.", 512)
     from_: Path | None = setting(parse.path, "RUN", "Reproduce the scores of this sweep or fusion.", None)

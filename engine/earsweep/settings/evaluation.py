@@ -8,7 +8,13 @@ from earsweep.scoring.norms import HANDCRAFTED, NORMS
 from earsweep.settings import parse
 from earsweep.settings.base import setting
 from earsweep.settings.parse import switch
-from earsweep.settings.shared import DeviceSettings, FolderSettings, OverwriteSettings
+from earsweep.settings.shared import (
+    DeviceSettings,
+    FolderSettings,
+    LabelSettings,
+    OverwriteSettings,
+    ProtocolSettings,
+)
 from earsweep.settings.sweeping import ScoreSettings
 
 
@@ -30,7 +36,7 @@ class FuseSettings(SearchSettings, DeviceSettings, topic="Fusion"):
     memory: int | None = setting(parse.byte_count, "SIZE", "Budget for scoring all pairs again.", None)
 
 
-class EvaluateSettings(OverwriteSettings, DeviceSettings, topic="Scores"):
+class EvaluateSettings(LabelSettings, ProtocolSettings, OverwriteSettings, DeviceSettings, topic="Scores"):
     """Compute the EER, the AUC and other metrics of a score file or a template file.
 
     Example: earsweep evaluate --genuine genuine.txt --impostor impostor.txt --out runs/theirs
@@ -39,8 +45,8 @@ class EvaluateSettings(OverwriteSettings, DeviceSettings, topic="Scores"):
     scores: Path | None = setting(
         parse.path, "SCORES", "A CSV of score and genuine, bob's scores, or templates.", None, positional=True
     )
-    genuine: Path | None = setting(parse.path, "FILE", "Genuine scores, one per line.", None)
-    impostor: Path | None = setting(parse.path, "FILE", "Impostor scores, one per line.", None)
+    genuine: Any = setting(parse.array, "FILE", "Genuine scores, one per line.", None)
+    impostor: Any = setting(parse.array, "FILE", "Impostor scores, one per line.", None)
     distance: bool = setting(switch, "", "The scores are distances: lower means more alike.", False)
     out: Path | None = setting(parse.path, "FOLDER", "Also write a report to this folder.", None)
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Required, TypedDict, Union
 from earsweep.core.progress import Progress
 
 if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
     from torch import nn
 
 Location = str | PathLike[str]
@@ -51,6 +52,8 @@ class DataKeywords(Keywords, total=False):
     """Keep only subjects with this many sessions."""
     strict: bool | None
     """Stop at the first unusable file, instead of listing it."""
+    bit_depth: int | None
+    """The bits in use in 16-bit images, such as 12."""
     subject_pattern: str | None
     """Take the subject from this pattern's first group in each relative path."""
 
@@ -66,13 +69,24 @@ class InspectKeywords(ProtocolKeywords, DataKeywords, OverwriteKeywords, total=F
 
 
 class LayersKeywords(WeightsKeywords, total=False):
-    size: int | None
-    """Side of the model's input in pixels. Default: the model's own."""
+    weights: Location | None
+    """Your own weights for a timm architecture: .pth, .pt, .bin or .safetensors."""
+    size: int | str | tuple[int, int] | None
+    """The model's input in pixels: one side, or height x width. Default: the model's own."""
 
 
 class DryRunKeywords(OverwriteKeywords, total=False):
     out: Location | None
     """The folder to write to. Running the same command again resumes there."""
+
+
+class LabelKeywords(Keywords, total=False):
+    labels: Location | None
+    """A manifest or a list of paths for the templates."""
+    templates: Location | ArrayLike | None
+    """The templates, one per row. From Python, an array."""
+    subjects: Location | ArrayLike | None
+    """One subject per line. From Python, a sequence."""
 
 
 class DecodeKeywords(WeightsKeywords, DeviceKeywords, total=False):
@@ -81,8 +95,8 @@ class DecodeKeywords(WeightsKeywords, DeviceKeywords, total=False):
 
 
 class RunningKeywords(DecodeKeywords, total=False):
-    size: int | None
-    """Side of the model's input in pixels. Default: the model's own."""
+    size: int | str | tuple[int, int] | None
+    """The model's input in pixels: one side, or height x width. Default: the model's own."""
     precision: str | None
     """Precision of network and store. Default: fp32."""
     mean: str | Sequence[float] | None
@@ -95,7 +109,9 @@ class RunningKeywords(DecodeKeywords, total=False):
 
 class NetworkKeywords(RunningKeywords, total=False):
     model: Model | None
-    """A timm name, hf:REPO for a transformers vision model, a checkpoint, lbp, hog or sift."""
+    """A timm name, a hub id (OWNER/REPO, hf-hub:REPO or hf:REPO), a checkpoint, lbp, hog or sift."""
+    weights: Location | None
+    """Your own weights for a timm architecture: .pth, .pt, .bin or .safetensors."""
     layers: Names | None
     """Layers to take. Default: all."""
 
@@ -163,7 +179,7 @@ class ScoreKeywords(PageKeywords, ProtocolKeywords, RunningKeywords, FeatureKeyw
     """Subtract the set's mean template, and renormalise."""
 
 
-class SweepKeywords(DryRunKeywords, NetworkKeywords, ScoreKeywords, total=False):
+class SweepKeywords(DryRunKeywords, LabelKeywords, NetworkKeywords, ScoreKeywords, total=False):
     screen: bool | None
     """Drop weak layers on samples, and score the rest on all pairs."""
     keep: int | None
@@ -208,10 +224,10 @@ class StudyKeywords(SearchKeywords, ScoreKeywords, total=False):
     """The norm of the tables and fusions. Default: channel."""
 
 
-class EvaluateKeywords(OverwriteKeywords, DeviceKeywords, total=False):
-    genuine: Location | None
+class EvaluateKeywords(LabelKeywords, ProtocolKeywords, OverwriteKeywords, DeviceKeywords, total=False):
+    genuine: Location | ArrayLike | None
     """Genuine scores, one per line."""
-    impostor: Location | None
+    impostor: Location | ArrayLike | None
     """Impostor scores, one per line."""
     distance: bool | None
     """The scores are distances: lower means more alike."""
@@ -239,8 +255,10 @@ class ReportKeywords(PageKeywords, total=False):
 class FitKeywords(FolderKeywords, ImageKeywords, total=False):
     model: Model | Sequence[Model] | None
     """A network; may be repeated. Default: resnet50.a1_in1k at 160 px."""
-    size: int | None
-    """Side of the model's input in pixels. Default: each model's own."""
+    weights: Location | None
+    """Your own weights for a timm architecture: .pth, .pt, .bin or .safetensors."""
+    size: int | str | tuple[int, int] | None
+    """The model's input in pixels: one side, or height x width. Default: each model's own."""
     layers: Names | None
     """Default: three middle layers."""
     values: int | None
@@ -295,8 +313,8 @@ class WarpKeywords(PictureKeywords, ImageKeywords, total=False):
 
 
 class RecipeKeywords(FolderKeywords, ImageKeywords, total=False):
-    size: int | None
-    """Side of the model's input in pixels. Default: 112."""
+    size: int | str | tuple[int, int] | None
+    """The model's input in pixels: one side, or height x width. Default: 112."""
     epochs: int | None
     """Number of epochs. Default: 100."""
     batch: int | None

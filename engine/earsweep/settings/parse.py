@@ -3,10 +3,12 @@
 import re
 from collections.abc import Callable, Mapping
 from math import isfinite
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from earsweep.core.memory import parse_bytes
+from earsweep.core.size import Size, as_size
 from earsweep.scoring.norms import NORMS
 
 Parser = Callable[[Any], Any]
@@ -34,6 +36,23 @@ def size(value: Any) -> int:
     if (side := count(value)) > 4096:
         raise ValueError("expected 4096 pixels at most")
     return side
+
+
+def image_size(value: Any) -> Size:
+    """Read 112, "128x96" or (128, 96), which are height and width."""
+    sides = (
+        value
+        if isinstance(value, list | tuple)
+        else re.split("[x\N{MULTIPLICATION SIGN}]", str(value).lower())
+    )
+    if len(sides) not in (1, 2):
+        raise ValueError("expected one side, or height x width as in 128x96")
+    return as_size(size(sides[0]), size(sides[-1]))
+
+
+def array(value: Any) -> Any:
+    """Take a file's path, or from Python an array, a tensor or a list, which is left as it is."""
+    return path(value) if isinstance(value, str | PathLike) else value
 
 
 def names(value: Any) -> tuple[str, ...]:

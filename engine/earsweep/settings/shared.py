@@ -5,14 +5,16 @@ from typing import Any
 
 from earsweep.alignment.methods import METHODS
 from earsweep.core.errors import EarsweepError
+from earsweep.core.size import Size
 from earsweep.settings import parse
 from earsweep.settings.base import Settings, setting
 from earsweep.settings.parse import choice, switch
 
 OUT = "The folder to write to. Running the same command again resumes there."
-MODEL = "A timm name, hf:REPO for a transformers vision model, a checkpoint, lbp, hog or sift."
+MODEL = "A timm name, a hub id (OWNER/REPO, hf-hub:REPO or hf:REPO), a checkpoint, lbp, hog or sift."
 DATA = "A folder with one folder per subject, or a manifest CSV with the columns path and subject."
-SIZE = "Side of the model's input in pixels."
+SIZE = "The model's input in pixels: one side, or height x width."
+WEIGHTS = "Your own weights for a timm architecture: .pth, .pt, .bin or .safetensors."
 ORIENT = "Mirror images so that all ears face one way: none, labels (by the `side` column) or auto."
 ALIGN = f"How to align each image: {', '.join(METHODS)}."
 MAPS = ("segmentation", "landmark", "union", "intersection")
@@ -47,12 +49,19 @@ class DataSettings(Settings, topic="Data"):
     )
     min_sessions: int | None = setting(parse.count, "N", "Keep only subjects with this many sessions.", None)
     strict: bool = setting(switch, "", "Stop at the first unusable file, instead of listing it.", False)
+    bit_depth: int | None = setting(parse.count, "N", "The bits in use in 16-bit images, such as 12.", None)
     subject_pattern: str | None = setting(
         parse.pattern,
         "REGEX",
         "Take the subject from this pattern's first group in each relative path.",
         None,
     )
+
+
+class LabelSettings(Settings, topic="Data"):
+    labels: Path | None = setting(parse.path, "CSV", "A manifest or a list of paths for the templates.", None)
+    templates: Any = setting(parse.array, "FILE", "The templates, one per row. From Python, an array.", None)
+    subjects: Any = setting(parse.array, "FILE", "One subject per line. From Python, a sequence.", None)
 
 
 class ProtocolSettings(Settings, topic="Data"):
@@ -118,7 +127,7 @@ class ImageSettings(AlignSettings, DataSettings, OverwriteSettings):
 
 
 class RunningSettings(DecodeSettings, topic="Model"):
-    size: int | None = setting(parse.size, "N", f"{SIZE} Default: the model's own.", None)
+    size: Size | None = setting(parse.image_size, "N|HxW", f"{SIZE} Default: the model's own.", None)
     precision: str | None = setting(
         choice("fp32", "tf32", "fp16"),
         "fp32|tf32|fp16",
@@ -141,6 +150,7 @@ class RunningSettings(DecodeSettings, topic="Model"):
 
 class NetworkSettings(RunningSettings, topic="Model"):
     model: Any = setting(parse.model, "MODEL", MODEL, None)
+    weights: Path | None = setting(parse.path, "FILE", WEIGHTS, None)
     layers: tuple[str, ...] | None = setting(parse.names, "A,B,GLOB*", "Layers to take. Default: all.", None)
 
 

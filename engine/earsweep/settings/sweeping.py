@@ -5,6 +5,7 @@ from typing import Any
 
 from earsweep.alignment.methods import METHODS
 from earsweep.core.errors import EarsweepError
+from earsweep.core.size import Size
 from earsweep.scoring.norms import NORMS
 from earsweep.settings import parse, shared
 from earsweep.settings.base import Settings, setting
@@ -28,7 +29,8 @@ class LayersSettings(shared.WeightsSettings, topic="Model"):
     """
 
     model: Any = setting(parse.model, "MODEL", MODEL, positional=True)
-    size: int | None = setting(parse.size, "N", f"{SIZE} Default: the model's own.", None)
+    weights: Path | None = setting(parse.path, "FILE", shared.WEIGHTS, None)
+    size: Size | None = setting(parse.image_size, "N|HxW", f"{SIZE} Default: the model's own.", None)
 
 
 class FeatureSettings(shared.HandcraftedSettings, shared.ClusterSettings, shared.ImageSettings):
@@ -70,7 +72,9 @@ class ScoreSettings(
     centre: bool = setting(switch, "", "Subtract the set's mean template, and renormalise.", False)
 
 
-class SweepSettings(shared.DryRunSettings, shared.NetworkSettings, ScoreSettings, topic="Scoring"):
+class SweepSettings(
+    shared.DryRunSettings, shared.LabelSettings, shared.NetworkSettings, ScoreSettings, topic="Scoring"
+):
     """Measure the exact EER and AUC of each layer, from images, a feature store or templates.
 
     Example: earsweep sweep ears --model resnet18.a1_in1k --size 112 --orient auto --out runs/resnet18
@@ -134,7 +138,7 @@ class BenchSettings(shared.NetworkSettings, topic="Workload"):
 
     data: Path | None = setting(parse.path, "DATA", f"{DATA} Default: synthetic ears.", None, positional=True)
     model: Any = setting(parse.model, "MODEL", f"{MODEL} It runs on random weights.", "resnet18")
-    size: int | None = setting(parse.size, "N", SIZE, 112)
+    size: Size | None = setting(parse.image_size, "N|HxW", SIZE, 112)
     images: int | None = setting(parse.count, "N", "Templates to score: 28412 on a GPU, else 4096.", None)
     values: int | None = setting(parse.count, "N", "Template length: 200704 on a GPU, else 8192.", None)
     dense: int | None = setting(

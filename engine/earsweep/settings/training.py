@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from earsweep.core.errors import EarsweepError
+from earsweep.core.size import Size
 from earsweep.settings import parse
 from earsweep.settings.base import setting
 from earsweep.settings.shared import MAPS, SIZE, FolderSettings, ImageSettings
@@ -12,7 +13,7 @@ PAPER_ARCHS = ("vit-t", "vit-s", "vit-b", "vit-l")
 
 
 class RecipeSettings(FolderSettings, ImageSettings, topic="Training"):
-    size: int | None = setting(parse.size, "N", f"{SIZE} Default: 112.", None)
+    size: Size | None = setting(parse.image_size, "N|HxW", f"{SIZE} Default: 112.", None)
     epochs: int = setting(parse.count, "N", "Number of epochs.", 100)
     batch: int = setting(parse.count, "N", "Batch size, over all processes.", 128)
     learning_rate: float | None = setting(parse.positive, "X", "Peak rate: 1e-3, or 3e-4 to fine-tune.", None)
