@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from earsweep.core.size import Size, as_size, height_width
 from earsweep.features.layer import Layer
 
 Arguments = Mapping[str, Any]  # keywords of the network's `forward`
@@ -34,7 +35,7 @@ class ActivationCache:
     skipped: Mapping[nn.Module, Any]  # module -> the shapes of its outputs
 
     @contextmanager
-    def patched(self, cached: Tensor, size: int) -> Iterator[Tensor]:
+    def patched(self, cached: Tensor, size: Size) -> Iterator[Tensor]:
         """Patch the skipped modules, and yield the placeholder to pass in as the images."""
 
         def placeholder(shape: _Shape) -> Tensor:
@@ -49,7 +50,7 @@ class ActivationCache:
             for module in self.skipped:
                 vars(module)["forward"] = partial(forward, module)
                 patches.callback(vars(module).pop, "forward")
-            yield placeholder(_Shape(1, (3, size, size)))
+            yield placeholder(_Shape(1, (3, *height_width(size))))
 
 
 def _run_hooked(root: nn.Module, hook: Callable[..., None], images: Tensor, arguments: Arguments) -> None:
@@ -95,7 +96,8 @@ def find_cache_points(
             found.append(ActivationCache(named[path], block, skipped))
     full = _Outputs(root, {point.block for point in found})
     _run_hooked(root, full.note, images, arguments)
-    return [point for point in found if _is_equivalent(point, full, images.shape[3], arguments)]
+    size = as_size(*images.shape[2:])
+    return [point for point in found if _is_equivalent(point, full, size, arguments)]
 
 
 class _Outputs:
@@ -119,7 +121,7 @@ class _Outputs:
         return torch.stack(self._sums[self._ends[block] :])
 
 
-def _is_equivalent(point: ActivationCache, full: _Outputs, size: int, arguments: Arguments) -> bool:
+def _is_equivalent(point: ActivationCache, full: _Outputs, size: Size, arguments: Arguments) -> bool:
     """Return whether every later module gives the same output from the cache point as in a full pass."""
     resumed = _Outputs(full.root, {point.block})
     try:

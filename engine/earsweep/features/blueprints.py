@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from earsweep.core.errors import EarsweepError, first_line, missing_extra
+from earsweep.core.size import stored_size
 from earsweep.features.network import Blueprint, Network, Preprocessing
 
 _CODE_KEYS = ("auto_map", "implementation", "quantization")  # transformers config keys that load code
@@ -50,7 +51,7 @@ def build(blueprint: Blueprint) -> nn.Module:
     if library == "timm":
         if ":" in blueprint["name"] or not timm.is_model(blueprint["name"]):
             raise LookupError(f"this timm has no model {blueprint['name']}")
-        resized: dict[str, Any] = {"img_size": int(options["img_size"])} if options else {}
+        resized: dict[str, Any] = {"img_size": stored_size(options["img_size"])} if options else {}
         return timm.create_model(blueprint["name"], **resized)
     if library == "transformers":
         return _transformers_module(blueprint)
@@ -81,6 +82,7 @@ def rebuild(
     try:
         module = module or build(config["blueprint"])
         given: dict[str, Any] = {**config, "mean": tuple(config["mean"]), "std": tuple(config["std"])}
+        given["size"] = stored_size(config["size"])
         network = Network(module=module.eval().requires_grad_(False), preprocessing=preprocessing, **given)
     except (LookupError, TypeError, ValueError, RuntimeError, AssertionError) as error:
         raise EarsweepError(f"{origin}: its network cannot be built ({first_line(error)}).") from error

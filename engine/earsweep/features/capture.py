@@ -13,6 +13,7 @@ from earsweep.core import tuning
 from earsweep.core.device import to_device
 from earsweep.core.errors import EarsweepError
 from earsweep.core.precision import fp32_precision
+from earsweep.core.size import height_width
 from earsweep.features.activation_cache import ActivationCache, find_cache_points
 from earsweep.features.forward_tracer import ForwardTracer, StopForward, TracePoint
 from earsweep.features.layer import Layer, LayerSource, Sink, select_layers
@@ -49,7 +50,7 @@ class TracedNetwork:
     def cache_points(self) -> dict[Layer, ActivationCache]:
         """The blocks that a pass can start from. They are found lazily, since each costs a trial pass."""
         weights = next(self.network.module.parameters(), torch.empty(0))
-        noise = torch.randn(2, 3, self.size, self.size, generator=torch.Generator().manual_seed(0))
+        noise = torch.randn(2, 3, *height_width(self.size), generator=torch.Generator().manual_seed(0))
         found = find_cache_points(self.network.module, self.layers, noise.to(weights), self.network.arguments)
         return {point.layer: point for point in found}
 
@@ -76,7 +77,7 @@ class NetworkSource:
         self,
         network: Network,
         trace: Trace,
-        pixels: Tensor,  # [N, S, S, 3] uint8, on any device
+        pixels: Tensor,  # [N, H, W, 3] uint8, on any device
         device: torch.device,
         precision: str,
         cache_points: Callable[[], Mapping[Layer, ActivationCache]] = dict,

@@ -2,16 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import cv2
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from earsweep.core.device import to_device
 from earsweep.core.errors import EarsweepError
 from earsweep.core.ops import choose_op
+from earsweep.core.size import Size, height_width
 from earsweep.features.layer import Layer, Sink
 from earsweep.store.identity import ModelIdentity
 from earsweep_kernels.cells import HOG_BINS, LBP_BINS
@@ -19,7 +22,7 @@ from earsweep_kernels.threads import in_threads
 
 CELLS = 8  # along each side
 HOG_CLIP = 0.2
-KEYPOINT = 131  # values per keypoint: a presence flag, x and y as fractions of the side, and the descriptor
+KEYPOINT = 131  # values per keypoint: a presence flag, x and y as shares of the long side, the descriptor
 
 
 def cell_axis(size: int) -> Tensor:
@@ -44,16 +47,34 @@ def _unit(histograms: Tensor) -> Tensor:
     return torch.nn.functional.normalize(histograms, dim=-1)
 
 
-def lbp(pixels: Tensor) -> Tensor:  # [B, S, S, 3] uint8 -> [B, CELLS, CELLS, 59]
+def _cell_sums(op: str, pixels: Tensor, axis_of: Callable[[int], Tensor]) -> Tensor:
+    """Run the `lbp` or `hog` op, whose cells `axis_of` gives for a side's length.
+
+    The ops take square images and one table of weights for both sides. Any other image is padded with its
+    edge, and the table holds the cells of both sides, which give the padding no weight.
+    """
+    run, device = choose_op(op, pixels.device), pixels.device
+    height, width = pixels.shape[1:3]
+    if height == width:
+        return run(pixels, to_device(axis_of(height), device))
+    side = max(height, width)
+    down, across = axis_of(height), axis_of(width)
+    if op == "lbp":  # the image's last row and column have no code, though the padding would give them one
+        down, across = down[:, :-1], across[:, :-1]
+    axis = torch.cat([pad(each, (0, side - each.shape[1])) for each in (down, across)])
+    steps = torch.arange(side, device=device)
+    square = pixels[:, steps.clamp(max=height - 1)][:, :, steps.clamp(max=width - 1)].contiguous()
+    return run(square, to_device(axis, device))[:, : len(down), len(down) :]
+
+
+def lbp(pixels: Tensor) -> Tensor:  # [B, H, W, 3] uint8 -> [B, CELLS, CELLS, 59]
     """Compute a unit-length histogram of uniform local binary patterns for each cell."""
-    axis = to_device(cell_axis(pixels.shape[1]), pixels.device)
-    return _unit(choose_op("lbp", pixels.device)(pixels, axis))
+    return _unit(_cell_sums("lbp", pixels, cell_axis))
 
 
 def hog(pixels: Tensor, block: int, overlap: int) -> Tensor:  # -> [B, blocks, blocks, block * block * 9]
     """Compute histograms of oriented gradients, with L2-Hys normalisation of each block."""
-    axis = to_device(block_axis(pixels.shape[1], block, overlap), pixels.device)
-    cells = choose_op("hog", pixels.device)(pixels, axis)
+    cells = _cell_sums("hog", pixels, partial(block_axis, block=block, overlap=overlap))
     blocks = cells.unflatten(2, (-1, block)).unflatten(1, (-1, block)).transpose(2, 3).flatten(3)
     return _unit(_unit(blocks).clamp_(max=HOG_CLIP))
 
@@ -68,7 +89,7 @@ def sift(pixels: Tensor, count: int) -> Tensor:  # -> [B, count, KEYPOINT]
         points, descriptors = cv2.SIFT.create(count).detectAndCompute(grey, None)
         order = sorted(range(len(points)), key=lambda k: (-points[k].response, points[k].pt, points[k].angle))
         for slot, k in enumerate(order[:count]):
-            out[row, slot] = (1, *np.divide(points[k].pt, images.shape[1]), *descriptors[k])
+            out[row, slot] = (1, *np.divide(points[k].pt, max(grey.shape)), *descriptors[k])
 
     in_threads(describe, range(len(images)))
     return torch.from_numpy(out).to(pixels.device)
@@ -79,16 +100,20 @@ class Handcrafted:
     """LBP, HOG or SIFT as a `Model` with one layer, which has the descriptor's name."""
 
     name: str
-    size: int
+    size: Size
     hog_block: int = 2
     hog_overlap: int = 1
     sift_keypoints: int = 200
 
     def __post_init__(self) -> None:
-        if self.size < 2 * CELLS:
+        if min(height_width(self.size)) < 2 * CELLS:
             raise EarsweepError(f"{self.name} needs at least {2 * CELLS} px. Use a larger --size.")
         if not self.hog_overlap < self.hog_block <= CELLS:
             raise EarsweepError(f"--hog-block must exceed --hog-overlap, and be {CELLS} at most.")
+
+    @property
+    def _pixels(self) -> int:
+        return max(height_width(self.size)) ** 2  # as `_cell_sums` pads them
 
     @property
     def _options(self) -> dict[str, int]:
@@ -102,12 +127,12 @@ class Handcrafted:
             "hog": (blocks, blocks, self.hog_block**2 * HOG_BINS),
             "sift": (self.sift_keypoints, KEYPOINT),
         }[self.name]
-        work = self.size**2 * (30_000 if self.name == "sift" else 600)  # its time, in network operations
+        work = self._pixels * (30_000 if self.name == "sift" else 600)  # its time, in network operations
         return [Layer(self.name, self.name.upper(), shape, len(shape) - 1, 0, 0, 1, True, work)]
 
     @property
     def largest(self) -> int:
-        return max(self.size**2, self.layers[0].values)
+        return max(self._pixels, self.layers[0].values)
 
     @property
     def identity(self) -> ModelIdentity:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from math import prod
+from math import isqrt, prod
 from typing import Protocol
 
 import numpy as np
@@ -11,7 +11,10 @@ import torch
 from torch import Tensor
 
 from earsweep.core.errors import EarsweepError, suggest
+from earsweep.core.size import Size
 from earsweep.store.identity import ModelIdentity
+
+MAX_CLASS_TOKENS = 8  # with distillation and register tokens
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,7 @@ class Model(Protocol):
     @property
     def name(self) -> str: ...
     @property
-    def size(self) -> int: ...
+    def size(self) -> Size: ...
     @property
     def layers(self) -> list[Layer]:
         """All layers in execution order, including the unlisted ones."""
@@ -69,6 +72,28 @@ class Model(Protocol):
         """Everything that the activations depend on, apart from the pixels."""
 
     def source(self, pixels: Tensor, device: torch.device, precision: str) -> LayerSource: ...
+
+
+def map_shape(layer: Layer, known: Sequence[Layer], size: Size) -> tuple[int, int]:
+    """Return the rows and columns that a layer's positions form. Any left over are class tokens.
+
+    Tokens do not say how they were arranged. They get the map of the latest convolution that they can have
+    come from, halved as often as patches were merged since.
+    """
+    positions = layer.values // layer.channels
+    square = (isqrt(positions),) * 2
+    if isinstance(size, int):
+        return square
+    if len(layer.shape) == 3:
+        rows, columns = (side for axis, side in enumerate(layer.shape) if axis != layer.channel_axis)
+        return rows, columns
+    maps = [each.shape[1:] for each in known if "Conv2d" in each.kind and each.tensor <= layer.tensor]
+    for rows, columns in reversed(maps):
+        while rows * columns > positions:
+            rows, columns = (rows + 1) // 2, (columns + 1) // 2
+        if rows * columns > 1 and positions - rows * columns <= MAX_CLASS_TOKENS:
+            return rows, columns
+    return square
 
 
 def select_layers(known: Sequence[Layer], wanted: Sequence[str] | None, owner: str) -> list[Layer]:

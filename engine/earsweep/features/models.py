@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from earsweep.core.errors import EarsweepError, first_line, suggest
+from earsweep.core.size import Size, as_size, format_size
 from earsweep.features.blueprints import import_transformers, safe_config
 from earsweep.features.checkpoint import checkpoint_network, read_checkpoint
 from earsweep.features.network import Network
@@ -27,7 +28,9 @@ class WeightsUnavailable(EarsweepError):
     """The model exists, but its weights cannot be downloaded or loaded."""
 
 
-def load_network(model: str | nn.Module, size: int | None, random_weights: bool) -> Network:
+def load_network(
+    model: str | nn.Module, size: Size | None, random_weights: bool, weights: Path | None = None
+) -> Network:
     """Load a network in fp32 on the CPU, in eval mode. Random weights are the same on every call."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
@@ -43,10 +46,10 @@ def load_network(model: str | nn.Module, size: int | None, random_weights: bool)
     return network
 
 
-def _from_checkpoint(path: Path, size: int | None) -> Network:
+def _from_checkpoint(path: Path, size: Size | None) -> Network:
     network = checkpoint_network(read_checkpoint(path), path)
     if size not in (None, network.size):
-        raise EarsweepError(f"{path}: was trained at {network.size} px. Leave out --size.")
+        raise EarsweepError(f"{path}: was trained at {format_size(network.size)} px. Leave out --size.")
     return network
 
 
@@ -58,7 +61,7 @@ def _revision(repo: str | None) -> str | None:
     return Path(file).parent.name if isinstance(file, str) else None
 
 
-def _from_module(module: nn.Module, size: int | None, random_weights: bool) -> Network:
+def _from_module(module: nn.Module, size: Size | None, random_weights: bool) -> Network:
     if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
         raise EarsweepError("TorchScript modules take no hooks. Pass the module as it was before scripting.")
     module = getattr(module, "_orig_mod", module)  # hooks need the module under `torch.compile`
@@ -66,7 +69,7 @@ def _from_module(module: nn.Module, size: int | None, random_weights: bool) -> N
     return Network(
         name=type(module).__name__,
         module=copy.deepcopy(module),  # the caller's module keeps its mode, device and precision
-        size=size or config.get("input_size", [DEFAULT_SIZE])[-1],
+        size=size or as_size(*config.get("input_size", [DEFAULT_SIZE] * 2)[-2:]),
         mean=tuple(config.get("mean", IMAGENET_MEAN)),
         std=tuple(config.get("std", IMAGENET_STD)),
         random_weights=random_weights,
@@ -81,7 +84,7 @@ def unavailable(name: str, error: Exception, remedy: str = "add --random-weights
     )
 
 
-def _from_timm(name: str, size: int | None, random_weights: bool) -> Network:
+def _from_timm(name: str, size: Size | None, random_weights: bool) -> Network:
     import timm
 
     bare = name.removeprefix("timm/")
@@ -105,7 +108,7 @@ def _from_timm(name: str, size: int | None, random_weights: bool) -> Network:
     return Network(
         name=name,
         module=module,
-        size=size or own["input_size"][-1],
+        size=size or as_size(*own["input_size"][-2:]),
         mean=tuple(own["mean"]),
         std=tuple(own["std"]),
         random_weights=random_weights,
@@ -129,7 +132,7 @@ def quiet(transformers: Any) -> Iterator[None]:
             transformers.logging.enable_progress_bar()
 
 
-def _from_transformers(name: str, size: int | None, random_weights: bool) -> Network:
+def _from_transformers(name: str, size: Size | None, random_weights: bool) -> Network:
     transformers = import_transformers()
     repo = name.removeprefix("hf:")
     missing = []

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from earsweep.core.size import Size
 from earsweep.store.fingerprint import fingerprint
 
 Blueprint = Mapping[str, Any]  # JSON; `blueprints.build` makes the module from it
@@ -35,7 +36,7 @@ class Network:
 
     name: str
     module: nn.Module
-    size: int
+    size: Size
     mean: tuple[float, ...]
     std: tuple[float, ...]
     random_weights: bool = False
@@ -50,7 +51,7 @@ class Network:
         return fingerprint(tensor.detach().float().cpu().numpy() for tensor in tensors)
 
     def normalise(self, pixels: Tensor) -> Tensor:
-        """Normalise [B, S, S, 3] pixels in 0..255 to [B, 3, S, S] fp32, channels-last in memory."""
+        """Normalise [B, H, W, 3] pixels in 0..255 to [B, 3, H, W] fp32, channels-last in memory."""
         colours = zip(pixels.float().unbind(3), self.mean, self.std, strict=True)
         channels = [(values / 255 - mean) / std for values, mean, std in colours]
         return torch.stack(channels, 3).permute(0, 3, 1, 2)

@@ -5,12 +5,15 @@ Each ends in a layer named `embedding`.
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from math import prod
 from typing import Any
 
 import torch
 from timm.layers import PatchEmbed
 from timm.models.vision_transformer import Block
 from torch import Tensor, nn
+
+from earsweep.core.size import Size, height_width, stored_size
 
 SIZE, PATCH, HEADS, EMBEDDING = 112, 28, 8, 512
 VARIANTS = {  # width, depth, drop-path
@@ -29,13 +32,17 @@ class Vit(nn.Module):
         width: int,
         depth: int,
         drop_path: float = 0,
-        size: int = SIZE,
+        size: Size = SIZE,
         patch: int = PATCH,
         embedding: int = EMBEDDING,
+        stride: int | None = None,  # of overlapping patches
     ) -> None:
         super().__init__()
-        tokens = (size // patch) ** 2
-        self.patch_embed = PatchEmbed(size, patch, 3, width)
+        stride = stride or patch
+        sides = height_width(stored_size(size))
+        tokens = prod((side - patch) // stride + 1 for side in sides)
+        self.patch_embed = PatchEmbed(sides, patch, 3, width)
+        self.patch_embed.proj.stride = (stride, stride)
         self.pos_embed = nn.Parameter(nn.init.trunc_normal_(torch.empty(1, tokens, width), std=0.02))
         block = partial(Block, width, HEADS, qkv_bias=False, act_layer=nn.ReLU6, norm_layer=nn.LayerNorm)
         rates = [drop_path * k / max(1, depth - 1) for k in range(depth)]

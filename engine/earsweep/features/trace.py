@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from earsweep.core.errors import EarsweepError, first_line
+from earsweep.core.size import height_width
 from earsweep.features.dataflow import Dataflow
 from earsweep.features.elementwise import Derivation, may_be_elementwise
 from earsweep.features.forward_tracer import ForwardTracer, TracePoint, tensors_in
@@ -50,7 +51,8 @@ class Trace:
 
 def trace(network: Network) -> Trace:
     """Find the network's layers with one probe batch, in channels-last format if the model allows it."""
-    shape = (2, network.size, network.size, 3)
+    height, width = height_width(network.size)
+    shape = (2, height, width, 3)
     noise = torch.randint(256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     pixels = noise[[0, 1, 0]]
     with suppress(Exception):  # some models call `view` on a tensor that they assume to be contiguous
@@ -58,7 +60,7 @@ def trace(network: Network) -> Trace:
     try:
         return _trace(network, pixels, torch.contiguous_format)
     except Exception as error:
-        cause = f"does not run on {network.size} x {network.size} RGB images ({first_line(error)})"
+        cause = f"does not run on {height} x {width} RGB images ({first_line(error)})"
         raise EarsweepError(f"{network.name} {cause}. Try another --size.") from error
 
 
