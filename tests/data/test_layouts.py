@@ -173,3 +173,84 @@ def test_counts_and_text_beyond_the_limits_are_refused(own_ears, tmp_path, monke
         (("run", tmp_path / "deep.yaml"), "nests too deeply"),
     ):
         assert cause in call(*arguments, code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("layout", "expected"),
+    [
+        (
+            "CASIA-Iris",
+            {
+                "set/000/L/S1000L01.jpg": {"subject": "000-L", "person": "000", "side": "L"},
+                "set/000/R/S1000R01.jpg": {"subject": "000-R", "person": "000", "side": "R"},
+                "set/001/L/S1001L01.jpg": {"subject": "001-L", "person": "001", "side": "L"},
+            },
+        ),
+        (
+            "CASIA-Iris",
+            {
+                "Interval/001/L/S1001L01.jpg": {"subject": "Interval/001-L"},
+                "Lamp/001/L/S2001L01.jpg": {"subject": "Lamp/001-L"},
+                "Twins/00/1L/S3001L01.jpg": {"subject": "Twins/00/1-L"},
+                "Twins/00/2L/S3002L01.jpg": {"subject": "Twins/00/2-L"},
+            },
+        ),
+        (
+            "UFPR-Periocular",
+            {
+                "aligned/C0001S1I01.jpg": None,
+                "periocularCropped/C0001S1I01L.jpg": {"subject": "0001-L", "person": "0001", "session": "1"},
+                "periocularCropped/C0001S2I01R.jpg": {"subject": "0001-R", "person": "0001", "side": "R"},
+            },
+        ),
+        (
+            "UBIRIS.v1",
+            {
+                "Sessao_1/1/Img_1_1_1.jpg": {"subject": "1", "session": "1"},
+                "Sessao_1/12/Img_12_1_1.jpg": {"subject": "12", "session": "1"},
+                "Sessao_2/1/Img_1_2_1.jpg": {"subject": "1", "session": "2"},
+            },
+        ),
+        (
+            "subject folders",
+            {
+                "ann/left/1.jpg": {"subject": "ann", "side": "L"},
+                "ann/R/day 2/1.jpg": {"subject": "ann", "side": "R"},
+                "bo/1.jpg": {"subject": "bo", "side": ""},
+                "L/1.jpg": {"subject": "L", "side": ""},
+            },
+        ),
+    ],
+)
+def test_a_layout_gives_subjects_and_columns(tmp_path, layout, expected):
+    found = read_samples(tree(tmp_path, expected))
+    assert found.layout == layout
+    assert [path for path, _ in found.skipped] == [path for path, cells in expected.items() if not cells]
+    for row, path in enumerate(found.paths):
+        assert {name: found.columns[name][row] for name in expected[path]} == expected[path]
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+@pytest.mark.parametrize(
+    ("names", "subjects"),
+    [
+        (["ann/200_0.bmp", "ann/200_1.bmp"], ["ann", "ann"]),
+        (["ann/200_0.bmp", "ann/extra.bmp"], ["ann", "ann"]),
+        (["delhi/001_1.bmp", "delhi/002_1.bmp"], ["001", "002"]),
+        (["probes/001_1.bmp", "probes/001_2.bmp"], ["001", "001"]),
+    ],
+)
+def test_a_lone_folder_is_the_subject_unless_numbers_tell_several_apart(tmp_path, names, subjects, labelled):
+    assert read_samples(tree(tmp_path, names), labelled).columns["subject"] == subjects
+
+
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [
+        ([f"UBIRIS_{size}/Sessao_1/1/Img_1_1_1.jpg" for size in ("200_150", "800_600")], "several sizes"),
+        (["L/001/1.jpg", "R/001/1.jpg"], "named like sides"),
+    ],
+)
+def test_folders_of_sizes_or_sides_are_no_subjects(tmp_path, names, cause):
+    with pytest.raises(EarsweepError, match=cause):
+        read_samples(tree(tmp_path, names))

@@ -1,8 +1,13 @@
+import csv
 import os
+import random
 
 import pytest
 
 from earsweep import EarsweepError
+from earsweep.core import limits
+from earsweep.data import table as tables
+from earsweep.data.manifest import read_labels
 from earsweep.data.reading import read_samples
 
 pytestmark = pytest.mark.quick
@@ -103,21 +108,60 @@ def test_a_faulty_manifest_is_refused_with_its_cause(tmp_path, content, cause):
         read_samples(tmp_path / "set.csv")
 
 
-def test_filters_choose_rows(tmp_path):
-    (tmp_path / "set.csv").write_text(
-        "path,subject,side,session\na,1,L,1\nb,1,L,2\nc,1,R,1\nd,2,L,1\ne,3,L,\n"
-    )
-    samples = read_samples(tmp_path / "set.csv")
-    assert samples.matching([("side", "L"), ("subject", "1"), ("subject", "2")], None) == [0, 1, 3]
-    assert samples.matching([], 2) == [0, 1, 2]
-    with pytest.raises(EarsweepError, match="no sample has side=left"):
-        samples.matching([("side", "left")], None)
-    with pytest.raises(EarsweepError, match="no column `pose`"):
-        samples.matching([("pose", "1")], None)
-
-
 def test_labels_that_look_alike_are_one_subject_or_draw_a_warning(tmp_path, caplog):
     rows = "a,Lê A\nb,Le\u0302\u00a0A\u200b\nc,007\nd,7\n"
     (tmp_path / "set.csv").write_text("path,subject\n" + rows, encoding="utf-8")
     assert read_samples(tmp_path / "set.csv").subjects.tolist() == [0, 0, 1, 2]
     assert "`007` and `7` count as two subjects" in caplog.text
+
+
+@pytest.mark.parametrize("block", [1, 40, 10**6])
+@pytest.mark.parametrize("seed", range(4))
+def test_rows_and_line_numbers_do_not_depend_on_where_blocks_end(tmp_path, monkeypatch, block, seed):
+    monkeypatch.setattr(tables, "BLOCK", block)
+    notes = [
+        ",x",
+        ",x",
+        ',"a,b"',
+        ', "a,b"',
+        ',"two\n\nlines"',
+        ',5" wide',
+        ',"say ""hi"""',
+        "",
+        ",x,,",
+        ",é\n",
+    ]
+    rows = [f"{n}.jpg,s{n}{note}\n" for n, note in enumerate(random.Random(seed).choices(notes, k=60))]
+    (tmp_path / "set.csv").write_text("Title\npath,subject,note\n" + "".join(rows), encoding="utf-8")
+    reader = csv.reader("".join(rows).splitlines(keepends=True), skipinitialspace=True)
+    expected = [(2 + reader.line_num, *[*cells, ""][:3]) for cells in reader if cells]
+    batches = tables.read_batches(tmp_path / "set.csv", tables.Header(2, ",", ["path", "subject", "note"]))
+    columns = ([lines, *map(tables.as_list, cells.values())] for lines, cells in batches)
+    assert [row for batch in columns for row in zip(*batch, strict=True)] == expected
+
+
+def test_the_limit_counts_rows_and_the_rest_of_a_long_manifest_is_not_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_IMAGES", 3)
+    (tmp_path / "set.csv").write_text("path,subject\na,1\n\nb,1\n,\nc,1\n")
+    assert len(read_samples(tmp_path / "set.csv")) == 3
+    (tmp_path / "set.csv").write_bytes(b"path,subject\n" + b"a,1\n" * tables.BLOCK + b"\xff")
+    with pytest.raises(EarsweepError, match="limit of 3 images"):
+        read_samples(tmp_path / "set.csv")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Subject;side\nann ;L\n;R\nann;R\n", [("1", "ann"), ("2", ""), ("3", "ann")]),
+        ("a\\1, left.jpg\nb/1.jpg\n", [("a/1, left.jpg", ""), ("b/1.jpg", "")]),
+        ("path,subject\na.jpg,\nb.jpg,bo\n", [("a.jpg", ""), ("b.jpg", "bo")]),
+    ],
+)
+def test_labels_of_templates_need_only_paths_or_subjects(tmp_path, text, expected):
+    (tmp_path / "labels.csv").write_text(text)
+    assert table(read_labels(tmp_path / "labels.csv")) == expected
+
+
+def test_every_picture_is_listed_whether_or_not_it_can_be_read(tmp_path):
+    pictures = ["a/1.jfif", "a/2.avif", "a/3.JP2", "b/1.heic", "b/2.CR2"]
+    assert read_samples(touch(tmp_path, *pictures, "a/features.h5", "b/paper.pdf")).paths == pictures

@@ -8,11 +8,12 @@ from pathlib import Path
 
 from earsweep.core import limits
 from earsweep.core.errors import EarsweepError
-from earsweep.data.layouts import USE_MANIFEST, Parts, label_images
+from earsweep.data.known_sets import Parts
+from earsweep.data.layouts import USE_MANIFEST, label_images
 from earsweep.data.samples import Samples
+from earsweep.data.suffixes import image_suffixes
 from earsweep.store.pictures import MARKER, SHEET
 
-SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".pgm", ".ppm", ".gif"})
 _CLUTTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", SHEET)
 
 
@@ -37,7 +38,7 @@ def _images(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Part
         if entry.is_dir():
             if not _is_output(folder / entry.name):  # masks, canvases or plots that were written into the set
                 yield from ((entry.name, *parts) for parts in _images(folder / entry.name, above | {real}))
-        elif "." + entry.name.rpartition(".")[2].lower() in SUFFIXES and "." in entry.name:
+        elif "." + entry.name.rpartition(".")[2].lower() in image_suffixes() and "." in entry.name:
             yield (entry.name,)
 
 
@@ -45,7 +46,7 @@ def read_folder(root: Path, labelled: bool = True, pattern: str | None = None) -
     """Find the images below `root`, and label them by `pattern` or by the detected layout."""
     images = list(islice(_images(root), limits.MAX_IMAGES + 1))
     if not images:
-        raise EarsweepError(f"{root}: holds no images ({', '.join(sorted(SUFFIXES))}). {USE_MANIFEST}")
+        raise EarsweepError(f"{root}: holds no images, such as .jpg or .png. {USE_MANIFEST}")
     if len(images) > limits.MAX_IMAGES:
         raise EarsweepError(f"{root}: holds more than the limit of {limits.MAX_IMAGES:,} images. Split it.")
     return label_images(root, images, labelled, pattern)

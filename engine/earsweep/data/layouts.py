@@ -6,19 +6,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from earsweep.core.errors import EarsweepError
-from earsweep.data import awe, ubipr
-from earsweep.data.samples import Samples, as_text
+from earsweep.data import awe
+from earsweep.data.known_sets import KNOWN_SETS, Parts, Rows
+from earsweep.data.samples import SIDES, Samples, as_text
 from earsweep.store.rows import Skipped
-
-Parts = tuple[str, ...]  # a path below the root
-Rows = dict[Parts, dict[str, str]]  # the cells of each image that has a subject
 
 USE_MANIFEST = (
     "Give one folder per subject, --subject-pattern, or a manifest CSV with the columns path and subject."
 )
 
 _NUMBERED = re.compile(r"(\d+)_")
-_UERC_SPLIT = re.compile(r"(train|test)[ _]dataset", re.IGNORECASE)
 _NO_SUBJECT = re.compile(
     r"(train(ing)?|test(ing)?|val(id(ation)?)?|gallery|probes?|raw|processed|left|right|(fe)?male|masks?|images?|"
     r"session|fold|part)([ _-]?(\d+|set|ears?))?",
@@ -46,10 +43,13 @@ def _by_pattern(root: Path, images: Sequence[Parts], pattern: str) -> Rows:
 def _flat_layout(root: Path, images: Sequence[Parts], level: int, labelled: bool) -> tuple[str, Rows]:
     """Label images that have no subject folders by the number at the start of their names."""
     rows = {parts: {"subject": match[1]} for parts in images if (match := _NUMBERED.match(parts[-1]))}
+    numbers = {cells["subject"] for cells in rows.values()}
+    folder = images[0][level - 1] if level else ""
+    alone = len(numbers) == 1 and not _NO_SUBJECT.fullmatch(folder)  # one number tells no subjects apart
+    if folder and (alone or (labelled and not rows)):
+        return "subject folders", {parts: {"subject": folder} for parts in images}
     if len(rows) == len(images) or not labelled:
         return "numbered files", rows
-    if level and not rows:
-        return "subject folders", {parts: {"subject": parts[level - 1]} for parts in images}
     stray = next(parts for parts in images if parts not in rows)
     raise EarsweepError(
         f"{root.joinpath(*stray)}: is in no subject's folder, and its name does not start with a subject's "
@@ -64,6 +64,8 @@ def _ambiguity(images: Sequence[Parts], level: int) -> str | None:
         numbered = _NUMBERED.match(below[-1])
         groups[folder][below[0] if len(below) > 1 else numbered[1] if numbered else ""] += 1
     named = [folder for folder in groups if _NO_SUBJECT.fullmatch(folder)]
+    if {folder.lower() for folder in groups} == {"l", "r"}:
+        return "its folders `L` and `R` are named like sides, not like subjects"
     if named and 2 * len(named) >= len(groups):
         return f"its folder `{named[0]}` is named like a part of a set, not like a subject"
     many = max(_MIN_GROUPS, 2 * len(groups))
@@ -83,20 +85,11 @@ def _detect_layout(root: Path, images: Sequence[Parts], labelled: bool) -> tuple
     while len({parts[level] for parts in images}) == 1 and all(len(parts) > level + 1 for parts in images):
         level += 1
 
-    if all(ubipr.NAME.fullmatch(parts[-1]) for parts in images):
-        columns = ubipr.ubipr_columns([root.joinpath(*parts) for parts in images])
-        rows = [{name: cells[row] for name, cells in columns.items()} for row in range(len(images))]
-        return "UBIPr", dict(zip(images, rows, strict=True))
+    for name, recognise in KNOWN_SETS.items():
+        if rows := recognise(root, images, level):
+            return name, rows
     if all(len(parts) == level + 1 or re.fullmatch(r"subset-\d+", parts[level]) for parts in images):
         return _flat_layout(root, images, level, labelled)
-    splits = [_UERC_SPLIT.fullmatch(parts[level]) for parts in images]
-    if all(splits):  # each split numbers its subjects separately
-        names = (split[1].lower() for split in splits if split)
-        return "UERC", {
-            parts: {"subject": f"{name}/{parts[level + 1]}", "split": name}
-            for parts, name in zip(images, names, strict=True)
-            if len(parts) > level + 2
-        }
     if reason := _ambiguity(images, level):
         if not labelled:
             return "no subjects", {}
@@ -106,6 +99,12 @@ def _detect_layout(root: Path, images: Sequence[Parts], labelled: bool) -> tuple
             f"For these very folders that is '^{'[^/]+/' * level}([^/]+)/'."
         )
     return "subject folders", {parts: {"subject": parts[level]} for parts in images if len(parts) > level + 1}
+
+
+def _folder_side(parts: Parts, subject: str) -> str:
+    """Return the side that the nearest folder named L, R, left or right gives, unless it is the subject's."""
+    folders = (folder.lower() for folder in reversed(parts[:-1]) if folder != subject)
+    return next((SIDES[folder] for folder in folders if folder in SIDES), "")
 
 
 def label_images(root: Path, images: Sequence[Parts], labelled: bool, pattern: str | None = None) -> Samples:
@@ -122,6 +121,8 @@ def label_images(root: Path, images: Sequence[Parts], labelled: bool, pattern: s
     if root.is_dir() and (annotated := awe.awe_columns(files)):
         layout = "AWE" if layout == "subject folders" else layout
         columns |= {name: cells for name, cells in annotated.items() if name not in columns}
+    if "side" not in columns and any(sides := list(map(_folder_side, kept, columns["subject"]))):
+        columns["side"] = sides
     reason = "does not match --subject-pattern" if pattern else "not in a subject's folder"
     unlabelled = [parts for parts in images if labelled and parts not in rows]
     skipped = tuple(Skipped(as_text("/".join(parts)), reason) for parts in unlabelled)

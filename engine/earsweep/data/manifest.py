@@ -1,39 +1,131 @@
-"""Read a manifest CSV into a table of samples."""
+"""Read a manifest CSV, or the labels of templates, into a table of samples."""
 
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
+
+import numpy as np
 
 from earsweep.core import limits
 from earsweep.core.errors import EarsweepError
-from earsweep.data.samples import Samples
-from earsweep.data.table import clean_label, clean_path, read_table
+from earsweep.data.samples import SIDES, Files, Samples
+from earsweep.data.table import (
+    Header,
+    as_list,
+    clean_label,
+    clean_path,
+    find_header,
+    read_batches,
+    require_header,
+)
 
 log = logging.getLogger(__name__)
 
 PATH_COLUMNS = ("path", "mask", "landmarks")
 
+Columns = Mapping[str, Sequence[str]]
+Place = Callable[[int], str]  # names a row in a message
+
+
+def _centre(columns: Columns, row: int) -> tuple[float, ...] | None:
+    try:
+        return tuple(float(columns[name][row].replace(",", ".")) for name in "xy")
+    except (KeyError, ValueError):
+        return None
+
+
+def _sample_names(source: Path, paths: list[str], columns: Columns, place: Place) -> list[str]:
+    """Give each row a name of its own. The eyes of one photo become `photo.jpg#L` and `photo.jpg#R`."""
+    if len(set(paths)) == len(paths):
+        return paths
+    counts = Counter(paths)
+    eyes: dict[str, dict[tuple[float, ...] | None, int]] = defaultdict(dict)  # path -> centre -> row
+    for row, path in enumerate(paths):
+        if counts[path] > 1:
+            earlier = eyes[path]
+            centre = _centre(columns, row)
+            if earlier and (centre is None or centre in earlier or None in earlier):
+                other = earlier.get(centre, min(earlier.values()))
+                cause = f"{path} is on {place(other)} too, and would be compared with itself"
+                remedy = "Remove one, or give two eyes of a photo their own x and y"
+                raise EarsweepError(f"{source}, {place(row)}: {cause}. {remedy}.")
+            earlier[centre] = row
+    names = list(paths)
+    for path, found in eyes.items():
+        rows = list(found.values())
+        tags = [SIDES.get(columns["side"][row].lower(), "") if "side" in columns else "" for row in rows]
+        if sorted(tags) != ["L", "R"]:
+            tags = [str(number) for number in range(1, len(rows) + 1)]
+        for row, tag in zip(rows, tags, strict=True):
+            names[row] = f"{path}#{tag}"
+            if names[row] in counts:
+                raise EarsweepError(
+                    f"{source}, {place(row)}: its name {names[row]} is taken. Rename that file."
+                )
+    return names
+
+
+def _warn_of_alike(source: Path, subjects: Sequence[str]) -> None:
+    alike: dict[str, str] = {}
+    for subject in filter(None, dict.fromkeys(subjects)):
+        if (other := alike.setdefault(subject.casefold().lstrip("0"), subject)) != subject:
+            log.warning("%s: `%s` and `%s` count as two subjects. Is that meant?", source, other, subject)
+            break
+
+
+def manifest_samples(
+    source: Path, layout: str, columns: Columns, place: Place = lambda row: f"row {row + 1}"
+) -> Samples:
+    """Apply a manifest's rules to columns of text: clean the labels and paths, and refuse a repeated path.
+
+    Without a `path` column the rows are numbered from 1. Missing and empty subjects are "".
+    """
+    count = len(next(iter(columns.values())))
+    label = cache(clean_label)
+    cleaned = {
+        name: list(cells if name in PATH_COLUMNS else map(label, cells)) for name, cells in columns.items()
+    }
+    paths = list(map(clean_path, columns.get("path") or map(str, range(1, count + 1))))
+    cleaned["path"] = _sample_names(source, paths, cleaned, place)
+    _warn_of_alike(source, cleaned.setdefault("subject", [""] * count))
+    return Samples(source, layout, cleaned)
+
+
+def _read(file: Path, header: Header, required: Sequence[str]) -> tuple[Columns, Place]:
+    """Read all columns. The rows are counted first, so that too long a file is refused in little memory."""
+    count = 0
+    for lines, _ in read_batches(file, header, required):
+        if (count := count + len(lines)) > limits.MAX_IMAGES:
+            raise EarsweepError(
+                f"{file}: lists more than the limit of {limits.MAX_IMAGES:,} images. Split it."
+            )
+    if not count:
+        raise EarsweepError(
+            f"{file}: has {'a header but ' * bool(header.line)}no rows. Add one line per image."
+        )
+    columns: dict[str, list[str]] = defaultdict(list)
+    numbers = []
+    for lines, batch in read_batches(file, header):
+        numbers.append(lines)
+        for name, cells in batch.items():
+            columns[name] += as_list(cells)
+    return dict(columns), lambda row: f"line {np.concatenate(numbers)[row]}"
+
 
 def read_manifest(manifest: Path, labelled: bool = True) -> Samples:
     """Read a manifest with all its columns. Relative paths start from the manifest's folder."""
-    columns: dict[str, list[str]] = defaultdict(list)
-    seen: dict[str, int] = {}
-    for line, row in read_table(manifest, ("path", "subject") if labelled else ("path",)):
-        row.setdefault("subject", "")
-        path = row["path"] = clean_path(row["path"])
-        if seen.setdefault(path, line) != line:
-            cause = f"{path} is on line {seen[path]} too, and would be compared with itself"
-            raise EarsweepError(f"{manifest}, line {line}: {cause}. Remove one of the lines.")
-        if len(seen) > limits.MAX_IMAGES:
-            cause = f"lists more than the limit of {limits.MAX_IMAGES:,} images"
-            raise EarsweepError(f"{manifest}: {cause}. Split it.")
-        for name, cell in row.items():
-            columns[name].append(cell if name in PATH_COLUMNS else clean_label(cell))
-    if not columns:
-        raise EarsweepError(f"{manifest}: has a header but no rows. Add one line per image.")
-    alike: dict[str, str] = {}
-    for subject in dict.fromkeys(columns["subject"]):
-        if (other := alike.setdefault(subject.casefold().lstrip("0"), subject)) != subject:
-            log.warning("%s: `%s` and `%s` count as two subjects. Is that meant?", manifest, other, subject)
-            break
-    return Samples(manifest, "manifest", dict(columns), [manifest.parent / path for path in columns["path"]])
+    required = ("path", "subject") if labelled else ("path",)
+    columns, place = _read(manifest, require_header(manifest, required), required)
+    samples = manifest_samples(manifest, "manifest", columns, place)
+    return replace(samples, files=Files(manifest.parent, columns["path"]))
+
+
+def read_labels(file: Path) -> Samples:
+    """Read the labels of templates, row for row: a CSV with `path`, `subject` or both, or a list of paths."""
+    header = find_header(file, ("path", "subject")) or find_header(file, ("path",))
+    header = header or find_header(file, ("subject",)) or Header(0, "\t", ["path"])
+    required = ["path"] if "path" in header.names else []
+    return manifest_samples(file, "labels", *_read(file, header, required))

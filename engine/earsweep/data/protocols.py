@@ -1,21 +1,15 @@
 """Protocols, which define the pairs of samples that are compared."""
 
-import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 
-from earsweep.core.errors import EarsweepError, suggest
+from earsweep.core.errors import EarsweepError
+from earsweep.data.pair_lists import NAMED, list_files, read_pairs
 from earsweep.data.samples import Samples
-from earsweep.data.table import clean_path, read_table
 from earsweep.store.fingerprint import fingerprint
-
-log = logging.getLogger(__name__)
-
-NAMED = ("all-pairs", "first-second")
 
 
 @dataclass(frozen=True)
@@ -125,8 +119,8 @@ def read_protocol(name: str, samples: Samples) -> Protocol:
         return AllPairs(samples.subjects)
     if name == "first-second":
         return first_second(samples.subjects)
-    if Path(name).is_file():
-        return _read_pair_list(Path(name), samples)
+    if list_files(name):
+        return ListedPairs(samples.subjects, read_pairs(name, samples))
     remedy = f"Use {', '.join(NAMED)}, or a CSV with path_a and path_b."
     raise EarsweepError(f"--protocol {name}: no such protocol or file. {remedy}")
 
@@ -150,27 +144,3 @@ def first_second(subjects: np.ndarray) -> ListedPairs:
     impostor = all_pairs.order[np.stack(np.meshgrid(starts, seconds, indexing="ij"), 2).reshape(-1, 2)]
     impostor = impostor[subjects[impostor[:, 0]] != subjects[impostor[:, 1]]]
     return ListedPairs(subjects, np.concatenate([genuine, impostor]))
-
-
-def _read_pair_list(file: Path, samples: Samples) -> ListedPairs:
-    rows = {path: row for row, path in enumerate(samples.paths)}
-    left_out = samples.filtered | {skipped.path for skipped in samples.skipped}
-    pairs = []
-    dropped = 0
-    for line, cells in read_table(file, ("path_a", "path_b")):
-        a, b = clean_path(cells["path_a"]), clean_path(cells["path_b"])
-        for path in (a, b):
-            if path not in rows and path not in left_out:
-                cause = f"{file}, line {line}: {path} is not a sample of {samples.source}"
-                raise EarsweepError(f"{cause}. Write paths as DATA has them.{suggest(path, rows)}")
-        if a == b:
-            raise EarsweepError(f"{file}, line {line}: pairs {a} with itself. Remove the line.")
-        if a in rows and b in rows:
-            pairs.append((rows[a], rows[b]))
-        else:
-            dropped += 1
-    if dropped:
-        log.warning("%s: %d pairs are dropped, because an image was skipped or filtered out.", file, dropped)
-    if repeats := len(pairs) - len({frozenset(pair) for pair in pairs}):
-        log.warning("%s: %d lines repeat an earlier pair. Each line counts.", file, repeats)
-    return ListedPairs(samples.subjects, np.array(pairs, np.int64).reshape(-1, 2))

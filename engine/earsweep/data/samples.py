@@ -1,18 +1,44 @@
 """The table of samples that every kind of DATA is read into."""
 
+import logging
 import os
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from earsweep.core.errors import EarsweepError, suggest
 from earsweep.core.limits import MAX_IMAGE_BYTES
+from earsweep.data.table import clean_path
+from earsweep.settings.shared import DataSettings
 from earsweep.store.fingerprint import file_fingerprint, fingerprint
 from earsweep.store.rows import Skipped
+
+log = logging.getLogger(__name__)
+
+SIDES = {"l": "L", "left": "L", "r": "R", "right": "R"}
+_EYE = re.compile(r"(.+)(#(?:[LR]|\d+))")
+
+
+@dataclass(frozen=True)
+class Files(Sequence[Path]):
+    """The files that a manifest names. Each `Path` is made on demand, since millions would take gigabytes."""
+
+    folder: Path
+    cells: Sequence[str]
+
+    def __len__(self) -> int:
+        return len(self.cells)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return Files(self.folder, self.cells[index])
+        return self.folder / clean_path(self.cells[index])
 
 
 @dataclass(frozen=True)
@@ -21,10 +47,10 @@ class Samples:
 
     source: Path
     layout: str
-    columns: Mapping[str, Sequence[str]]  # always `path` and `subject`
+    columns: Mapping[str, Sequence[str]]  # always `subject`, and `path`, which is unique
     files: Sequence[Path] = ()  # empty when the samples come from a store
     skipped: tuple[Skipped, ...] = ()
-    filtered: frozenset[str] = frozenset()  # paths that --where or --min-sessions left out
+    filtered: frozenset[str] = frozenset()  # paths that --where, --one-per or --min-sessions left out
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -69,8 +95,12 @@ class Samples:
             raise EarsweepError(f"{self.source}: {cause}. A manifest CSV can add columns.")
         return self.columns[name]
 
-    def matching(self, where: Sequence[tuple[str, str]], min_sessions: int | None) -> list[int]:
-        """Return the rows that pass the filters: any of one column's values, in every column named."""
+    def matching(self, settings: DataSettings) -> list[int]:
+        """Return the rows that pass `--where`, `--one-per` and `--min-sessions`, and check `--expect`.
+
+        `--where` keeps any of one column's values, in every column that it names.
+        """
+        where = settings.where
         rows = list(range(len(self)))
         for name in dict(where):
             values = self.column(name)
@@ -79,7 +109,11 @@ class Samples:
                 hint = suggest(absent[0], set(values))
                 raise EarsweepError(f"{self.source}: no sample has {name}={absent[0]}.{hint}")
             rows = [row for row in rows if values[row] in wanted]
-        if min_sessions:
+        if settings.one_per:
+            columns = [self.column(name) for name in settings.one_per]
+            first: dict[tuple[str, ...], int] = {}
+            rows = [row for row in rows if first.setdefault(tuple(c[row] for c in columns), row) == row]
+        if min_sessions := settings.min_sessions:
             sessions = self.column("session")
             seen = defaultdict(set)
             for row in rows:
@@ -87,14 +121,34 @@ class Samples:
             rows = [row for row in rows if len(seen[self.subjects[row]] - {""}) >= min_sessions]
         if not rows:
             raise EarsweepError(f"{self.source}: --where and --min-sessions leave no sample. Loosen them.")
+        if settings.expect:
+            self._check_counts(rows, settings.expect)
         return rows
 
-    def where(self, conditions: Sequence[tuple[str, str]], min_sessions: int | None) -> "Samples":
-        """Return the samples that pass `--where` and `--min-sessions`."""
-        return self.only(self.matching(conditions, min_sessions))
+    def _check_counts(self, rows: Sequence[int], expect: Sequence[tuple[str, str]]) -> None:
+        found = {"images": len(rows), "subjects": len(np.unique(self.subjects[rows]))}
+        for name, count in expect:
+            if name not in found or not count.isdecimal():
+                raise EarsweepError(
+                    f"--expect {name}={count}: write images=N or subjects=N, in plain digits."
+                )
+        if any(found[name] != int(count) for name, count in expect):
+            expected = " and ".join(f"{int(count):,} {name}" for name, count in expect)
+            actual = f"{found['images']:,} images of {found['subjects']:,} subjects"
+            log.warning("%s: expected %s, but found %s.", self.source, expected, actual)
+
+    def require_own_images(self) -> None:
+        """Raise if two samples are eyes of one photo, for a job that would compare the whole photos."""
+        seen: dict[str, str] = {}
+        for name in (name for name in self.paths if "#" in name):
+            if (other := seen.setdefault(split_eye(name)[0], name)) != name:
+                cause = f"{other} and {name} are one image, which would be compared with itself"
+                raise EarsweepError(f"{self.source}: {cause}. Use --align eye, or remove one of the lines.")
 
     def only(self, rows: Sequence[int]) -> "Samples":
         """Like `take`, but also record the other paths as `filtered`."""
+        if len(rows) == len(self) and all(row == index for index, row in enumerate(rows)):
+            return self
         kept = self.take(rows)
         return replace(kept, filtered=self.filtered | (frozenset(self.paths) - frozenset(kept.paths)))
 
@@ -102,6 +156,12 @@ class Samples:
 def evenly_spaced(total: int, count: int) -> list[int]:
     """Return up to `count` evenly spaced indices below `total`."""
     return np.unique(np.linspace(0, total - 1, count).round().astype(int)).tolist()
+
+
+def split_eye(name: str) -> tuple[str, str]:
+    """Split a sample's name, such as `photo.jpg#L`, into its image's path and `#L`, which is usually ""."""
+    match = _EYE.fullmatch(name)
+    return (match[1], match[2]) if match else (name, "")
 
 
 def as_text(name: str) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from earsweep.core.errors import EarsweepError
-from earsweep.data.samples import Samples
+from earsweep.data.samples import Samples, split_eye
 from earsweep.data.table import clean_path
 
 
@@ -13,10 +13,11 @@ def relative_names(samples: Samples, suffix: str) -> list[str]:
     names: dict[str, str] = {}
     home = PurePosixPath(samples.source.parent.absolute())
     for path in samples.paths:
-        pure = PurePosixPath(path)
+        image, eye = split_eye(path)
+        pure = PurePosixPath(image)
         pure = pure.relative_to(home) if pure.is_relative_to(home) else pure
         parts = [part for part in pure.parts if part.strip("/") not in ("", "..") and not part.endswith(":")]
-        name = str(PurePosixPath(*parts).with_suffix(suffix))
+        name = str(PurePosixPath(*parts).with_suffix("")) + eye + suffix
         if names.setdefault(name, path) != path:
             raise EarsweepError(f"{samples.source}: {names[name]} and {path} would share {name}. Rename one.")
     return list(names)

@@ -5,25 +5,63 @@ import io
 import posixpath
 import unicodedata
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import reduce
+from itertools import chain
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, TextIO
+
+import numpy as np
 
 from earsweep.core.errors import EarsweepError
 from earsweep.core.limits import MAX_TABLE_BYTES, size_error
 from earsweep.settings.parse import column_name
 
+if TYPE_CHECKING:
+    import pyarrow as pa
+
 SEPARATORS = ",;\t|"
 HEADER_WITHIN = 50  # lines; a title and notes may stand above the header
+BLOCK = 2**20  # characters that are parsed at once
+
+_GENUINE = ("1", "+1", "1.0", "1,0", "true", "yes", "genuine", "mated", "target", "same")
+_IMPOSTOR = ("0", "-1", "0.0", "0,0", "-1.0", "false", "no", "impostor", "imposter", "nontarget", "different")
+CLASSES = dict.fromkeys(_GENUINE, True) | dict.fromkeys(
+    _IMPOSTOR, False
+)  # is a pair with this label genuine?
+
+
+class Header(NamedTuple):
+    """Where a table starts, and how its lines are laid out."""
+
+    line: int  # counted from 1; the rows start below it, so it is 0 for a file with no header
+    separator: str
+    names: Sequence[str]  # "" for a column without a name
+
+
+@contextmanager
+def _opened(path: Path, max_bytes: int = MAX_TABLE_BYTES) -> Iterator[TextIO]:
+    if reason := size_error(path, max_bytes):
+        raise EarsweepError(f"{path}: is {reason}. Check that it is the right file.")
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            yield file
+    except UnicodeDecodeError as error:
+        found = error.object[max(error.start - 20, 0) : error.end].splitlines()[-1].decode(errors="replace")
+        remedy = "Save it as UTF-8 (in Excel: CSV UTF-8)."
+        raise EarsweepError(f"{path}: is not UTF-8 text (at {found!r}). {remedy}") from error
 
 
 def read_text(path: Path, max_bytes: int = MAX_TABLE_BYTES) -> str:
     """Read a UTF-8 file of at most `max_bytes`, with or without a byte order mark."""
-    if reason := size_error(path, max_bytes):
-        raise EarsweepError(f"{path}: is {reason}. Check that it is the right file.")
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        remedy = "Save it as UTF-8 (in Excel: CSV UTF-8)."
-        raise EarsweepError(f"{path}: is not UTF-8 text (byte {error.start}). {remedy}") from error
+    with _opened(path, max_bytes) as file:
+        return file.read()
+
+
+def first_lines(path: Path) -> list[str]:
+    """Return the lines among which a header is looked for, without reading the rest of the file."""
+    with _opened(path) as file:
+        return file.read(BLOCK).split("\n", HEADER_WITHIN)[:HEADER_WITHIN]
 
 
 def clean_label(cell: str) -> str:
@@ -36,50 +74,151 @@ def clean_path(cell: str) -> str:
     return posixpath.normpath(cell.replace("\\", "/"))
 
 
-def read_table(path: Path, required: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
-    """Yield each row's line number and cells. The header is the first line with the required columns."""
-    lines = io.StringIO(read_text(path)).readlines()
-    try:
-        start, separator, header = _require_header(path, lines, required)
-        reader = csv.reader(lines[start + 1 :], delimiter=separator, skipinitialspace=True, strict=True)
-        for raw in reader:
-            line = start + 1 + reader.line_num
-            cells = [cell.strip() for cell in raw]
-            if not any(cells) or [*map(column_name, cells)] == header:
-                continue
-            if any(cells[len(header) :]):
-                remedy = f"Put quotes around a value that holds {separator!r}."
-                raise EarsweepError(f"{path}, line {line}: has more cells than the header. {remedy}")
-            cells += [""] * len(header)
-            row = {name: cell for name, cell in zip(header, cells, strict=False) if name}
-            for name in required:
-                if not row[name] or "\n" in row[name]:
-                    cause = "runs over lines; close its quote" if row[name] else "is empty; fill it in"
-                    raise EarsweepError(f"{path}, line {line}: `{name}` {cause} or remove the line.")
-            yield line, row
-    except csv.Error as error:
-        raise EarsweepError(f"{path}: is not valid CSV ({error}). Look for a stray quote.") from error
+def split_line(line: str, separator: str) -> list[str]:
+    """Return the trimmed cells of one of a file's first lines."""
+    cells = next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True))
+    return [cell.strip() for cell in cells]
+
+
+def find_header(path: Path, required: Sequence[str]) -> Header | None:
+    """Return the first line that names all the required columns, or None."""
+    for number, line in enumerate(first_lines(path), 1):
+        for separator in SEPARATORS:
+            names = [column_name(cell) for cell in split_line(line, separator)]
+            if set(required) <= set(names):
+                if twice := [name for name in names if name and names.count(name) > 1]:
+                    raise EarsweepError(f"{path}: has two columns named `{twice[0]}`. Rename one.")
+                return Header(number, separator, names)
+    return None
 
 
 def has_columns(path: Path, names: Sequence[str]) -> bool:
     """Return whether the file has a header with these columns."""
-    return _header(read_text(path).split("\n", HEADER_WITHIN), names) is not None
+    return find_header(path, names) is not None
 
 
-def _header(lines: Sequence[str], required: Sequence[str]) -> tuple[int, str, list[str]] | None:
-    """Return the index, separator and names of the first line with the required columns, or None."""
-    for start, line in enumerate(lines[:HEADER_WITHIN]):
-        for separator in SEPARATORS:
-            cells = next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True))
-            if set(required) <= set(header := [*map(column_name, cells)]):
-                return start, separator, header
+def require_header(path: Path, required: Sequence[str]) -> Header:
+    """Like `find_header`, but raise if there is none."""
+    if header := find_header(path, required):
+        return header
+    remedy = f"Start it with the line: {','.join(required)}"
+    raise EarsweepError(f"{path}: has no header with the columns {' and '.join(required)}. {remedy}")
+
+
+def _regular_block(text: str, header: Header) -> "list[pa.Array] | None":
+    """Parse lines that each hold one row of the header's width, or return None if they do not."""
+    import pyarrow as pa
+    from pyarrow import csv as arrow_csv
+
+    quoted = '"' in text
+    if quoted and ' "' in text:  # pyarrow sees no quote after a space
+        return None
+    names = [str(index) for index in range(len(header.names))]
+    data = (text if text.endswith("\n") else text + "\n").encode()
+    with suppress(pa.ArrowInvalid):
+        table = arrow_csv.read_csv(
+            pa.BufferReader(data),
+            arrow_csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
+            arrow_csv.ParseOptions(delimiter=header.separator, ignore_empty_lines=False),
+            arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
+        )
+        columns = [column.chunk(0) for column in table.combine_chunks().columns]
+        left_open = columns[-1][-1].as_py().endswith("\n")
+        if not quoted or (len(table) == data.count(b"\n") and not left_open):
+            return columns
     return None
 
 
-def _require_header(path: Path, lines: Sequence[str], required: Sequence[str]) -> tuple[int, str, list[str]]:
-    if found := _header(lines, required):
-        if twice := [name for name in found[2] if name and found[2].count(name) > 1]:
-            raise EarsweepError(f"{path}: has two columns named `{twice[0]}`. Rename one.")
-        return found
-    remedy = f"Start it with the line: {','.join(required)}"
-    raise EarsweepError(f"{path}: has no header with the columns {' and '.join(required)}. {remedy}")
+def _ragged_block(
+    path: Path, text: str, rest: TextIO, header: Header, above: int
+) -> "tuple[np.ndarray, list[pa.Array]]":
+    """Parse what pyarrow cannot: short rows, and cells that run over lines, which may go on in `rest`."""
+    import pyarrow as pa
+
+    width = len(header.names)
+    lines = io.StringIO(text).readlines()
+    reader = csv.reader(chain(lines, rest), delimiter=header.separator, skipinitialspace=True, strict=True)
+    numbers, rows = [above], []
+    try:
+        while reader.line_num < len(lines):
+            cells = next(reader)
+            numbers.append(above + reader.line_num)
+            if len(cells) > width and "".join(cells[width:]).strip():
+                remedy = f"Put quotes around a value that holds {header.separator!r}."
+                cause = f"has more cells than the {'header' if header.line else 'first line'}"
+                raise EarsweepError(f"{path}, line {numbers[-1]}: {cause}. {remedy}")
+            rows += (cells + [""] * width)[:width]
+    except csv.Error as error:
+        cause = f"is not valid CSV ({error}). Look for a stray quote"
+        raise EarsweepError(f"{path}, line {numbers[-1] + 1}: {cause}.") from error
+    return np.array(numbers[1:]), [pa.array(rows[index::width], pa.string()) for index in range(width)]
+
+
+def _blank(column: "pa.Array") -> np.ndarray:
+    import pyarrow.compute as pc
+
+    return pc.binary_length(column).to_numpy() == 0
+
+
+def _repeats_header(columns: "dict[str, pa.Array]") -> np.ndarray:
+    """Mark the rows that repeat the header, as in files that were joined."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    found = np.array(True)
+    for name, column in columns.items():
+        forms = [mark + name.replace("_", gap) for gap in "_ -" for mark in ("", "\ufeff")]
+        found = found & pc.is_in(pc.utf8_lower(column), pa.array(forms)).to_numpy(zero_copy_only=False)
+        if not found.any():
+            break
+    return found
+
+
+def read_batches(
+    path: Path, header: Header, required: Sequence[str] = ()
+) -> "Iterator[tuple[np.ndarray, dict[str, pa.Array]]]":
+    """Yield the rows below the header in batches: their line numbers, and each named column as trimmed text.
+
+    Empty rows and repeated headers are left out. A `required` cell must be filled, and lie on one line.
+    """
+    import pyarrow.compute as pc
+
+    with _opened(path) as file:
+        for _ in range(above := header.line):
+            file.readline()
+        while text := file.read(BLOCK) + file.readline():
+            if regular := _regular_block(text, header):
+                lines, cells = above + 1 + np.arange(len(regular[0])), regular
+            else:
+                lines, cells = _ragged_block(path, text, file, header, above)
+            above = int(lines[-1])
+            cells = [pc.utf8_trim_whitespace(column) for column in cells]
+            columns = {name: column for name, column in zip(header.names, cells, strict=True) if name}
+            kept = ~(reduce(np.logical_and, map(_blank, cells)) | _repeats_header(columns))
+            for name in required:
+                for row in np.flatnonzero(kept & _blank(columns[name]))[:1]:
+                    cause = f"`{name}` is empty; fill it in or remove the line"
+                    raise EarsweepError(f"{path}, line {lines[row]}: {cause}.")
+                if (
+                    not regular
+                    and (row := pc.index(pc.match_substring(columns[name], "\n"), True).as_py()) >= 0
+                ):
+                    cause = f"`{name}` runs over lines; close its quote or remove the line"
+                    raise EarsweepError(f"{path}, line {lines[row]}: {cause}.")
+            if kept.all():
+                yield lines, columns
+            elif kept.any():
+                yield lines[kept], {name: column.filter(kept) for name, column in columns.items()}
+
+
+def as_list(column: "pa.Array") -> list[str]:
+    """Return a column's cells. Equal cells share one string, which keeps a long table small."""
+    encoded = column.dictionary_encode()
+    return encoded.dictionary.to_numpy(zero_copy_only=False)[encoded.indices.to_numpy()].tolist()
+
+
+def read_table(path: Path, required: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
+    """Yield each row's line number and cells. The header is the first line with the required columns."""
+    for lines, columns in read_batches(path, require_header(path, required), required):
+        for line, *cells in zip(lines.tolist(), *map(as_list, columns.values()), strict=True):
+            yield line, dict(zip(columns, cells, strict=True))

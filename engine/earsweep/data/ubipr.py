@@ -10,6 +10,8 @@ from contextlib import suppress
 from math import dist
 from pathlib import Path
 
+from earsweep.core.limits import MAX_TEXT_BYTES, size_error
+
 NAME = re.compile(r"C(\d+)_S(\d+)_I\d+\.\w+", re.IGNORECASE)
 
 # Our column -> the annotation's field.
@@ -34,6 +36,8 @@ def ubipr_columns(files: Sequence[Path]) -> dict[str, list[str]]:
 
 
 def _annotation(file: Path) -> dict[str, str]:
+    if reason := size_error(file, MAX_TEXT_BYTES):
+        raise ValueError(reason)
     header, *lines = file.read_text(encoding="latin-1").strip().splitlines()
     names = [name.strip() for name in header.split(";") if name.strip()]
     values = [line.strip().removesuffix(";").strip() for line in lines if line.strip()]

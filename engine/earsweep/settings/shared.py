@@ -48,6 +48,12 @@ class DataSettings(Settings, topic="Data"):
         parse.conditions, "COLUMN=VALUE", "Keep only these samples. May be repeated.", ()
     )
     min_sessions: int | None = setting(parse.count, "N", "Keep only subjects with this many sessions.", None)
+    one_per: tuple[str, ...] | None = setting(
+        parse.columns, "COLUMN,...", "Keep the first sample of each combination of these columns.", None
+    )
+    expect: tuple[tuple[str, str], ...] = setting(
+        parse.conditions, "COUNT=N", "Warn unless the filters leave images=N or subjects=N.", ()
+    )
     strict: bool = setting(switch, "", "Stop at the first unusable file, instead of listing it.", False)
     bit_depth: int | None = setting(parse.count, "N", "The bits in use in 16-bit images, such as 12.", None)
     subject_pattern: str | None = setting(
@@ -66,7 +72,7 @@ class LabelSettings(Settings, topic="Data"):
 
 class ProtocolSettings(Settings, topic="Data"):
     protocol: str = setting(
-        str, "NAME|CSV", "The pairs: all-pairs, first-second, or a CSV of path_a and path_b.", "all-pairs"
+        str, "NAME|FILE", "The pairs: all-pairs, first-second, or a list of pairs.", "all-pairs"
     )
 
 

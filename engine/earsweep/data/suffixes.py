@@ -1,0 +1,23 @@
+"""The suffixes by which picture files are recognised."""
+
+from functools import cache
+
+from PIL import Image
+
+HEIF_SUFFIXES = frozenset({".heic", ".heif", ".hif"})
+RAW_SUFFIXES = frozenset(
+    {".3fr", ".arw", ".cr2", ".cr3", ".crw", ".dcr", ".dng", ".erf", ".iiq", ".kdc", ".mef", ".mos", ".mrw"}
+    | {".nef", ".nrw", ".orf", ".pef", ".raf", ".raw", ".rw2", ".rwl", ".sr2", ".srf", ".srw", ".x3f"}
+)
+# Formats that Pillow lists, but that hold documents, video or arrays. Such files often lie beside a set.
+NOT_PICTURES = frozenset({"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"})
+# Pictures that must not be passed over in silence, even where Pillow lists no reader.
+_OTHER_SUFFIXES = frozenset({".avif", ".dcm", ".exr", ".jp2", ".jxl", ".mpo", ".webp", ".wsq"})
+
+
+@cache
+def image_suffixes() -> frozenset[str]:
+    """Return the lower-case suffixes of picture files, with the dot, whether or not they can be decoded."""
+    formats = Image.registered_extensions()
+    pillow = {suffix for suffix, name in formats.items() if name in Image.OPEN and name not in NOT_PICTURES}
+    return HEIF_SUFFIXES | RAW_SUFFIXES | _OTHER_SUFFIXES | pillow
