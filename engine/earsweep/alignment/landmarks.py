@@ -1,6 +1,7 @@
 """Landmarks, from `.txt` and `.pts` files or from the user's model."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from unicodedata import normalize
 
@@ -13,6 +14,7 @@ from earsweep.core.errors import EarsweepError
 from earsweep.core.limits import MAX_TEXT_BYTES
 from earsweep.data.table import read_text
 from earsweep.imaging.image import UnusableImage
+from earsweep.store.fingerprint import file_fingerprint, fingerprint
 
 
 def _numbers(line: str) -> list[float]:
@@ -25,8 +27,26 @@ def _numbers(line: str) -> list[float]:
         return []
 
 
+def _origin(file: Path) -> int:
+    """Return the coordinate of the first pixel. The `.pts` format comes from MATLAB, and counts from 1."""
+    return int(file.suffix.lower() == ".pts")
+
+
+def landmarks_fingerprint(files: Iterable[Path | None]) -> str:
+    """Return a digest of landmark files. It includes an origin of 1, which earlier releases took for 0."""
+
+    def digest(file: Path) -> str:
+        found = file_fingerprint(file, MAX_TEXT_BYTES)
+        return f"{found} from 1" if found and _origin(file) else found
+
+    return fingerprint(file and digest(file) for file in files)
+
+
 def read_landmarks(file: Path) -> np.ndarray:
-    """Read [K, 2] x and y. The file may also hold an `x y` header, a count, comments and `.pts` framing."""
+    """Read [K, 2] x and y, with the first pixel at 0.
+
+    The file may also hold an `x y` header, a count, comments and `.pts` framing.
+    """
     try:
         text = read_text(file, MAX_TEXT_BYTES)
     except (OSError, EarsweepError) as error:
@@ -49,7 +69,7 @@ def read_landmarks(file: Path) -> np.ndarray:
             raise UnusableImage(f"landmarks {file.name}, line {number}: expected x and y")
     if stated not in (None, len(points)):
         raise UnusableImage(f"landmarks {file.name}: {len(points)} points, but it says {stated}")
-    return np.array(points).reshape(-1, 2)
+    return np.array(points).reshape(-1, 2) - _origin(file)
 
 
 def predict_landmarks(model: UserModel, pixels: Tensor) -> np.ndarray:
