@@ -62,7 +62,7 @@ def test_a_threshold_is_the_lowest_that_keeps_to_its_fmr():
 
 
 def test_a_class_token_is_left_out_of_the_map():
-    weights = pooling(Layer("tokens", "", (17, 8), 1, 0, 0, 1, True, 0), 2)
+    weights = pooling(Layer("tokens", "", (17, 8), 1, 0, 0, 1, True, 0), 2, (4, 4))
     assert not weights[0].any() and torch.allclose(weights.sum(0), torch.ones(4))
     assert weights[[1, 4, 13, 16]].argmax(1).tolist() == [0, 1, 2, 3]  # the corners
 

@@ -3,7 +3,7 @@
 import json
 from dataclasses import replace
 
-from earsweep.core.errors import EarsweepError, first_line
+from earsweep.core.errors import EarsweepError, first_line, require_regular
 from earsweep.core.timing import Stopwatch
 from earsweep.encoder.graph import Branch
 from earsweep.encoder.heads import CosineHead
@@ -26,6 +26,7 @@ def _weighted_rows(settings: FitSettings) -> tuple[list[tuple[RunFolder, Row, fl
     if FusionFolder(settings.from_).find_record() is None:
         run = RunFolder(settings.from_)
         return [(run, row, 1.0) for row in best_rows([row for row, _ in run.all_rows()], settings.best)], None
+    require_regular(settings.from_ / "weights.json")
     try:
         saved = json.loads((settings.from_ / "weights.json").read_bytes())
         runs = [RunFolder(settings.from_ / part["run"]) for part in saved["rows"]]
@@ -60,7 +61,7 @@ class CopiedProjection(Projection):
         for run in {run.path.resolve(): run for run, _, _ in parts}.values():
             identity = run.identity()
             module = next((each for each in modules if type(each).__name__ == identity.model), None)
-            network = chosen_network(run_settings(run, {"model": module}))
+            network = chosen_network(run_settings(run, {"model": module, "weights": settings.weights}))
             model = TracedNetwork(network)
             if network.fingerprint() != identity.weights_fingerprint:
                 raise EarsweepError(

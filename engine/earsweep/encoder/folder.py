@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import safetensors.torch
+import torch
 from torch import Tensor, nn
 
 from earsweep.alignment import orient
@@ -14,9 +15,11 @@ from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.encoder.graph import Branch, EncoderGraph
 from earsweep.encoder.heads import HEADS
-from earsweep.features.blueprints import rebuild
+from earsweep.features.blueprints import format_version, rebuild, stored_weights, uses_transformers
 from earsweep.features.capture import TracedNetwork
+from earsweep.features.layer import Layer
 from earsweep.features.network import Preprocessing
+from earsweep.features.renamed_layers import layer_by_signature, layer_by_tensors, signatures
 from earsweep.pipeline.preprocess import Part, Preprocessor
 from earsweep.store.atomic import atomic_write
 from earsweep.store.fingerprint import file_fingerprint, fingerprint
@@ -50,9 +53,18 @@ def _with_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor
     return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
 
 
+def _model_entry(branch: Branch) -> Record:
+    """Describe one network and its heads for `encoder.json`."""
+    network = branch.model.network
+    entry: Record = {"network": network.config, "heads": [head.config for head in branch.heads]}
+    if uses_transformers(network):
+        entry["signatures"] = signatures(branch.model, [head.layer for head in branch.heads])
+    return entry
+
+
 class EncoderFolder(OutputFolder):
     format = "earsweep encoder"
-    version = 1
+    version = 2
     marker = "encoder.json"
     contents = (WEIGHTS, "skipped.csv")
 
@@ -63,8 +75,8 @@ class EncoderFolder(OutputFolder):
         """Write the weights and `encoder.json`, which also gets `entries`, and mark the folder complete."""
         graph, orienter = encoder.graph, encoder.orienter
         modules: dict[str, nn.Module | None] = {"projection": graph.projection}
+        networks = [branch.model.network for branch in graph.branches]
         for number, branch in enumerate(graph.branches):
-            modules[f"model.{number}"] = branch.model.network.module
             modules |= {f"head.{number}.{index}": head for index, head in enumerate(branch.heads)}
         modules["orienter"] = orienter and orienter.truncated.module
         tensors = {
@@ -72,13 +84,17 @@ class EncoderFolder(OutputFolder):
             for prefix, module in modules.items()
             for name, value in (module.state_dict() if module else {}).items()
         } | ({"orientation": orienter.axis} if orienter else {})
+        for number, network in enumerate(networks):
+            tensors |= {f"model.{number}.{name}": value for name, value in stored_weights(network).items()}
+        version = max(map(format_version, networks))
+        if orienter and orienter.margin:
+            tensors["orientation_margin"] = torch.tensor(orienter.margin, dtype=torch.float64)
+            version = self.version
         with atomic_write(self.path / WEIGHTS) as file:
             file.write(safetensors.torch.save({k: v.cpu().contiguous().clone() for k, v in tensors.items()}))
         self.update(
-            models=[
-                {"network": branch.model.network.config, "heads": [head.config for head in branch.heads]}
-                for branch in graph.branches
-            ],
+            format_version=version,
+            models=[_model_entry(branch) for branch in graph.branches],
             orienter=orienter and orienter.truncated.model.network.config,
             preprocessing=encoder.preprocessing.named | {"sizes": graph.sizes},
             **entries,
@@ -90,6 +106,19 @@ class EncoderFolder(OutputFolder):
         record = self.record()
         valid = record["complete"] and record.get("fingerprint") == self._fingerprint(record)
         return record if valid else None
+
+    def _layer(self, model: TracedNetwork, name: str, entry: Record) -> Layer:
+        """Find a head's layer, which this version of transformers may know by another name."""
+        if not uses_transformers(model.network):
+            return model.layer(name)
+        known = entry.get("signatures")
+        layer = layer_by_signature(model, name, known[name]) if known else layer_by_tensors(model, name)
+        if layer is None:
+            raise EarsweepError(
+                f"{self.path}: under this version of transformers, no layer of {model.name} computes what "
+                f"`{name}` did. Use the version that it was fitted under, or fit it again."
+            )
+        return layer
 
     def load(self, modules: Sequence[Any] = ()) -> Encoder:
         """Load the encoder. `modules` stand in, in order, for networks that were given as Python objects."""
@@ -115,17 +144,18 @@ class EncoderFolder(OutputFolder):
             heads = []
             for index, head in enumerate(entry["heads"]):
                 buffers = _with_prefix(f"head.{number}.{index}.", tensors)
-                heads.append(HEADS[head["kind"]](model.layer(head["layer"]), head, buffers))
+                heads.append(HEADS[head["kind"]](self._layer(model, head["layer"], entry), head, buffers))
             branches.append(Branch(model, heads))
 
         orienter = projection = None
+        margin = float(tensors.get("orientation_margin", 0.0))
         if record["orienter"]:
             network = rebuild(record["orienter"], _with_prefix("orienter.", tensors), self.path)
-            orienter = Orienter(network, tensors["orientation"])
+            orienter = Orienter(network, tensors["orientation"], margin)
         if "projection.weight" in tensors:
             projection = linear(tensors["projection.weight"], tensors["projection.bias"])
         named = {name: value for name, value in record["preprocessing"].items() if name != "sizes"}
-        preprocessing = Preprocessing(**named, axis=tensors.get("orientation"))
+        preprocessing = Preprocessing(**named, axis=tensors.get("orientation"), margin=margin)
         return Encoder(EncoderGraph(branches, projection).eval(), preprocessing, orienter, record)
 
 

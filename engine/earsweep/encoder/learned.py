@@ -16,7 +16,7 @@ from earsweep.encoder.projection import FeatureReader, Fitted, Projection
 from earsweep.encoder.whitening import SampleBasis, Statistics, weight_and_bias
 from earsweep.evaluation.fusion import person_folds
 from earsweep.features.capture import TracedNetwork
-from earsweep.features.layer import Layer, select_layers
+from earsweep.features.layer import Layer, map_shape, select_layers
 from earsweep.features.models import load_network
 from earsweep.scoring.norms import HANDCRAFTED
 from earsweep.settings.encoding import FitSettings
@@ -56,6 +56,11 @@ def _asked_layers(models: Sequence[TracedNetwork], patterns: Sequence[str]) -> l
     return [list({layer.tensor: layer for layer in layers}.values()) for layers in chosen]
 
 
+def _pooled_head(model: TracedNetwork, layer: Layer, grid: int) -> PooledHead:
+    weights = pooling(layer, grid, map_shape(layer, model.layers, model.size))
+    return PooledHead(layer, {"kind": "pooled"}, {"pooling": weights})
+
+
 class LearnedProjection(Projection):
     """Pools a few layers, and learns a whitening projection whose settings are cross-validated by person."""
 
@@ -65,17 +70,22 @@ class LearnedProjection(Projection):
         self._settings = settings
         if handcrafted := [name for name in settings.model if str(name).lower() in HANDCRAFTED]:
             raise EarsweepError(f"--model {handcrafted[0]}: an encoder is made of networks. Choose one.")
+        if settings.weights and len(settings.model) != 1:
+            raise EarsweepError(f"--weights {settings.weights}: needs one --model, its architecture.")
         size = settings.size or (None if settings.model else SIZE)
         names = settings.model or [MODEL]
-        models = [TracedNetwork(load_network(name, size, settings.random_weights)) for name in names]
+        models = [
+            TracedNetwork(load_network(name, size, settings.random_weights, settings.weights))
+            for name in names
+        ]
         chosen = _asked_layers(models, settings.layers or ())
         for model, layers in zip(models, chosen, strict=True):
             if not layers:
                 layers += _asked_layers([model], _default_layers(model))[0]
         for grid in range(GRID, 0, -1):
             heads = [
-                [PooledHead(layer, {"kind": "pooled"}, {"pooling": pooling(layer, grid)}) for layer in layers]
-                for layers in chosen
+                [_pooled_head(model, layer, grid) for layer in layers]
+                for model, layers in zip(models, chosen, strict=True)
             ]
             if sum(head.width for layers in heads for head in layers) <= MAX_FEATURES:
                 self.branches = list(map(Branch, models, heads))

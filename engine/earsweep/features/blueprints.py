@@ -6,69 +6,84 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from earsweep.core.errors import EarsweepError, first_line, missing_extra
+from earsweep.core.errors import EarsweepError, first_line
 from earsweep.core.size import stored_size
 from earsweep.features.network import Blueprint, Network, Preprocessing
-
-_CODE_KEYS = ("auto_map", "implementation", "quantization")  # transformers config keys that load code
-
-
-def safe_config(value: Any) -> Any:
-    """Return a transformers config without the keys that name code, and without class labels."""
-    if not isinstance(value, Mapping):
-        return value
-    dropped = (*_CODE_KEYS, "id2label", "label2id", "_name_or_path")
-    keys = [key for key in value if not any(word in str(key) for word in dropped)]
-    return {key: safe_config(value[key]) for key in keys}
-
-
-def import_transformers() -> Any:
-    """Import transformers, or raise an error that says how to install it."""
-    try:
-        import transformers
-    except ModuleNotFoundError as error:
-        raise missing_extra("transformers", "hf") from error
-    return transformers
-
-
-def _transformers_module(blueprint: Blueprint) -> nn.Module:
-    transformers = import_transformers()
-    config = transformers.AutoConfig.for_model(**safe_config(blueprint["config"]))
-    module = transformers.AutoModel.from_config(config, trust_remote_code=False)
-    if not blueprint["pooler"]:
-        module.pooler = None
-    return getattr(module, "vision_model", module)
+from earsweep.features.timm_models import timm_module
+from earsweep.features.transformers_storage import (
+    from_saved_names,
+    name_origins,
+    to_saved_names,
+    transformers_module,
+)
+from earsweep.features.weights import load_weights, misfit
 
 
 def build(blueprint: Blueprint) -> nn.Module:
     """Build the module that a blueprint describes, with random weights."""
-    import timm
-
     from earsweep.features import pawvit
 
     library = blueprint["library"]
     options = blueprint.get("options", {})
     if library == "timm":
-        if ":" in blueprint["name"] or not timm.is_model(blueprint["name"]):
-            raise LookupError(f"this timm has no model {blueprint['name']}")
-        resized: dict[str, Any] = {"img_size": stored_size(options["img_size"])} if options else {}
-        return timm.create_model(blueprint["name"], **resized)
+        return timm_module(blueprint)
     if library == "transformers":
-        return _transformers_module(blueprint)
+        return transformers_module(blueprint)
     if library == "embedder":
         return pawvit.Embedder(build(blueprint["backbone"]), **options)
     return {"vit": pawvit.Vit, "iresnet": pawvit.IResNet}[library](**options)
 
 
-def load_weights(module: nn.Module, weights: Mapping[str, Tensor], origin: Path) -> None:
-    """Load weights into the module, or raise an error that names the first tensor that does not fit."""
-    own = module.state_dict()
-    for name in (*own, *weights):
-        expected = f"has the shape {[*own[name].shape]}" if name in own else "is absent"
-        found = f"has the shape {[*weights[name].shape]}" if name in weights else "is absent"
-        if expected != found and not name.endswith("num_batches_tracked"):
-            raise EarsweepError(f"{origin}: `{name}` {found} in the file, and {expected} in the network.")
-    module.load_state_dict(weights, strict=False)
+def _backbone(blueprint: Blueprint | None) -> tuple[Blueprint, str]:
+    """Return the blueprint of the network below any embedding head, and the prefix of its tensors."""
+    if blueprint and blueprint["library"] == "embedder":
+        return blueprint["backbone"], "backbone."
+    return blueprint or {"library": None}, ""
+
+
+def uses_transformers(network: Network) -> bool:
+    return _backbone(network.blueprint)[0]["library"] == "transformers"
+
+
+def format_version(network: Network) -> int:
+    """Return the oldest version of the encoder and checkpoint formats that can hold this network."""
+    backbone, _ = _backbone(network.blueprint)
+    options = backbone.get("options", {}).keys()
+    newer_options = options - {"img_size"} if backbone["library"] == "timm" else options & {"stride"}
+    return 2 if newer_options or uses_transformers(network) or not isinstance(network.size, int) else 1
+
+
+def _split(weights: Mapping[str, Tensor], prefix: str) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Return the tensors under a prefix, without it, and the others."""
+    inside = {name.removeprefix(prefix): value for name, value in weights.items() if name.startswith(prefix)}
+    return inside, {name: value for name, value in weights.items() if not name.startswith(prefix)}
+
+
+def stored_weights(network: Network) -> dict[str, Tensor]:
+    """Return a network's weights on the CPU, under the names that `rebuild` takes."""
+    weights = {name: tensor.detach().cpu() for name, tensor in network.module.state_dict().items()}
+    if not uses_transformers(network):
+        return weights
+    backbone, prefix = _backbone(network.blueprint)
+    inside, head = _split(weights, prefix)
+    return {prefix + name: tensor for name, tensor in to_saved_names(backbone, inside).items()} | head
+
+
+def _current_weights(
+    blueprint: Blueprint | None, module: nn.Module, weights: Mapping[str, Tensor]
+) -> tuple[Mapping[str, Tensor], dict[str, str]]:
+    """Return stored weights under the module's names, and `Network.stored_names`."""
+    backbone, prefix = _backbone(blueprint)
+    if backbone["library"] != "transformers":
+        return weights, {}
+    if not misfit(module, weights):
+        return weights, {name: name for name in weights}
+    inside, head = _split(weights, prefix)
+    current = {prefix + name: tensor for name, tensor in from_saved_names(backbone, inside).items()}
+    origins = {prefix + new: prefix + old for new, old in name_origins(backbone, inside).items()}
+    origins |= {name: name for name in head}
+    rank = {name: position for position, name in enumerate(weights)}
+    return current | head, dict(sorted(origins.items(), key=lambda pair: rank[pair[1]]))
 
 
 def rebuild(
@@ -77,14 +92,19 @@ def rebuild(
     origin: Path,
     preprocessing: Preprocessing | None = None,
     module: nn.Module | None = None,
+    remedy: str = "Use the model and the library versions that it was made with.",
 ) -> Network:
     """Rebuild a network from its `Network.config` and weights. Pass `module` if there is no blueprint."""
     try:
-        module = module or build(config["blueprint"])
+        module = (module or build(config["blueprint"])).eval().requires_grad_(False)
+        weights, names = _current_weights(config["blueprint"], module, weights)
         given: dict[str, Any] = {**config, "mean": tuple(config["mean"]), "std": tuple(config["std"])}
         given["size"] = stored_size(config["size"])
-        network = Network(module=module.eval().requires_grad_(False), preprocessing=preprocessing, **given)
-    except (LookupError, TypeError, ValueError, RuntimeError, AssertionError) as error:
-        raise EarsweepError(f"{origin}: its network cannot be built ({first_line(error)}).") from error
-    load_weights(module, weights, origin)
+        network = Network(module=module, preprocessing=preprocessing, stored_names=names, **given)
+    except EarsweepError:
+        raise
+    except Exception as error:  # timm and transformers raise many kinds
+        cause = f"its network cannot be built ({first_line(error)})"
+        raise EarsweepError(f"{origin}: {cause}. {remedy}") from error
+    load_weights(module, weights, origin, remedy)
     return network

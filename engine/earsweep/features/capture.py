@@ -38,12 +38,13 @@ class TracedNetwork:
 
     @property
     def identity(self) -> ModelIdentity:
+        flipped = {"bgr": True} if self.network.bgr else {}
         return ModelIdentity(
             model=self.name,
             random_weights=self.network.random_weights,
             size=self.size,
             weights_fingerprint=self.network.fingerprint(),
-            details={"mean": self.network.mean, "std": self.network.std},
+            details={"mean": self.network.mean, "std": self.network.std, **flipped},
         )
 
     @cached_property

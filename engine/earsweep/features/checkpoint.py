@@ -1,5 +1,6 @@
 """Checkpoint files: those of `train`, and those of insightface's `arcface_torch`."""
 
+import logging
 import re
 from collections.abc import Mapping
 from math import isqrt
@@ -9,50 +10,79 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from earsweep.core.errors import EarsweepError
-from earsweep.features.blueprints import rebuild
-from earsweep.features.network import Blueprint, Network, Preprocessing
+from earsweep.core.errors import EarsweepError, first_line
+from earsweep.core.size import Size, format_size, height_width
+from earsweep.features.blueprints import format_version, rebuild, stored_weights
+from earsweep.features.network import DEFAULT_SIZE, Blueprint, Network, Preprocessing
+from earsweep.features.weights import read_tensors, tensors_of
 from earsweep.store.atomic import atomic_write
 from earsweep.store.folder import require_readable
 
-FORMAT, VERSION = "earsweep checkpoint", 1
+log = logging.getLogger(__name__)
+
+FORMAT, VERSION = "earsweep checkpoint", 2
 HALF = (0.5, 0.5, 0.5)  # as mean and deviation, it scales pixels to [-1, 1]
 _ARCFACE_EMBEDDING = {"vit": "feature.3.", "iresnet": "features."}
+_ARCFACE_SIZE = 112
+_OTHER_WEIGHTS = "Give a timm network's weights as --model NAME --weights FILE, or pass a module from Python."
 
 
 def save_checkpoint(path: Path, network: Network, **more: Any) -> None:
     """Save a network. The weights of a ViT or an IResNet get the names that `arcface_torch` uses."""
     library = (network.blueprint or {}).get("library", "")
     prefix = _ARCFACE_EMBEDDING.get(library, "embedding.")
-    state = network.module.state_dict()
-    weights = {re.sub(r"^embedding\.", prefix, name): tensor.detach().cpu() for name, tensor in state.items()}
+    state = stored_weights(network)
+    weights = {re.sub(r"^embedding\.", prefix, name): tensor for name, tensor in state.items()}
     if library == "vit":
         weights["mask_token"] = torch.zeros_like(weights["pos_embed"][:, :1])
-    content = {"format": FORMAT, "format_version": VERSION, "network": network.config}
-    content |= {"preparation": vars(network.preprocessing or Preprocessing()), "state_dict_backbone": weights}
+    preparation = dict(vars(network.preprocessing or Preprocessing()))
+    if not preparation["margin"]:
+        del preparation["margin"]  # version 1 has none
+    version = VERSION if "margin" in preparation else format_version(network)
+    content = {"format": FORMAT, "format_version": version, "network": network.config}
+    content |= {"preparation": preparation, "state_dict_backbone": weights}
     with atomic_write(path) as file:
         torch.save(content | more, file)
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
     """Load a checkpoint's tensors and plain values, without running any code from it."""
-    try:
-        content = torch.load(path, map_location="cpu", weights_only=True)
-        if not isinstance(content, Mapping):
-            raise TypeError
-    except (FileNotFoundError, PermissionError):
-        raise
-    except Exception as error:  # torch raises many kinds, and its advice is to allow code
-        raise EarsweepError(
-            f"{path}: is damaged, or holds more than tensors and plain values. Only such files are loaded, "
-            "since others can run code. Save the model's `state_dict()` alone."
-        ) from error
+    content = read_tensors(path)
     if content.get("format") == FORMAT:
-        require_readable(path, content["format_version"], VERSION)
-    return dict(content)
+        require_readable(path, content.get("format_version", 1), VERSION)
+    return content
 
 
-def _blueprint_of(weights: Mapping[str, Tensor], path: Path) -> Blueprint:
+def _overlap_stride(size: Size, patch: int, tokens: int) -> int | None:
+    """Return the stride below `patch` at which that many patches cover an image exactly, if there is one."""
+    down, across = (side - patch for side in height_width(size))
+    strides = (stride for stride in range(1, patch) if down % stride == 0 == across % stride)
+    return next((each for each in strides if (down // each + 1) * (across // each + 1) == tokens), None)
+
+
+def _patch_layout(patch: int, tokens: int, given: Size | None, path: Path) -> dict[str, Any]:
+    """Work out a ViT's input size, and its stride if its patches overlap. Its weights state neither."""
+    span = patch * isqrt(tokens)  # the side that its patches cover if they do not overlap
+    size = given or _ARCFACE_SIZE
+    stride = _overlap_stride(size, patch, tokens)
+    if not given and not stride and size // patch != isqrt(tokens) and (span < size or span == DEFAULT_SIZE):
+        size = span
+    height, width = height_width(size)
+    if (height // patch) * (width // patch) == tokens:
+        return {"size": size}
+    found = f"{path}: its {tokens} patches of {patch} px"
+    if not stride:
+        raise EarsweepError(
+            f"{found} do not cover {format_size(size)} px at any stride. Give the --size that it was trained "
+            "at. If it pads its input, load it yourself and pass the module from Python."
+        )
+    if not given:
+        message = "%s overlap at %d px, so its stride is read as %d. Give --size if it had another."
+        log.warning(message, found, size, stride)
+    return {"size": size, "stride": stride}
+
+
+def _blueprint_of(weights: Mapping[str, Tensor], path: Path, size: Size | None) -> Blueprint:
     """Infer the architecture of an `arcface_torch` checkpoint from its weights' names and shapes."""
 
     def count(prefix: str) -> int:
@@ -61,34 +91,41 @@ def _blueprint_of(weights: Mapping[str, Tensor], path: Path) -> Blueprint:
     try:
         if "patch_embed.proj.weight" in weights:
             width, _, patch, _ = weights["patch_embed.proj.weight"].shape
-            tokens = weights["pos_embed"].shape[1]
-            size = 112 if 112 // patch == isqrt(tokens) else patch * isqrt(tokens)
-            options = {"width": width, "depth": count("blocks"), "size": size, "patch": patch}
-            return {"library": "vit", "options": options | {"embedding": len(weights["feature.2.weight"])}}
+            options = {"width": width, "depth": count("blocks"), "patch": patch}
+            options["embedding"] = len(weights["feature.2.weight"])
+            layout = _patch_layout(patch, weights["pos_embed"].shape[1], size, path)
+            return {"library": "vit", "options": options | layout}
         blocks = [count(f"layer{stage}") for stage in range(1, 5)]
-        return {"library": "iresnet", "options": {"blocks": blocks, "embedding": len(weights["fc.weight"])}}
-    except (LookupError, ValueError) as error:
-        raise EarsweepError(
-            f"{path}: is no checkpoint of earsweep's, nor a ViT or an IResNet of arcface_torch's. "
-            "Load it yourself, and pass the module from Python."
-        ) from error
+        embedding = len(weights["features.running_mean"])
+        return {"library": "iresnet", "options": {"blocks": blocks, "embedding": embedding}}
+    except (LookupError, ValueError, TypeError) as error:
+        cause = "is no checkpoint of earsweep's, nor a ViT or an IResNet of arcface_torch's"
+        raise EarsweepError(f"{path}: {cause}. {_OTHER_WEIGHTS}") from error
 
 
-def checkpoint_network(content: Mapping[str, Any], path: Path) -> Network:
-    """Build the network from the result of `read_checkpoint`."""
-    stored = content.get("state_dict_backbone", content)
-    tensors = {str(name): value for name, value in stored.items() if isinstance(value, Tensor)}
-    weights = {name.removeprefix("module."): value for name, value in tensors.items()}
-    if content.get("format") == FORMAT:
-        config = content["network"]
-        preprocessing = Preprocessing(**content["preparation"])
-    else:
-        blueprint = _blueprint_of(weights, path)
-        size = blueprint["options"].get("size", 112)
-        config = {"size": size, "mean": HALF, "std": HALF, "blueprint": blueprint}
-        preprocessing = None
-    if prefix := _ARCFACE_EMBEDDING.get(config["blueprint"]["library"]):
+def checkpoint_network(content: Mapping[str, Any], path: Path, size: Size | None = None) -> Network:
+    """Build the network from the result of `read_checkpoint`. `size` must be the one it was trained at."""
+    ours = content.get("format") == FORMAT
+    try:
+        weights = tensors_of(content.get("state_dict_backbone", content))
+        if ours:
+            config = content["network"]
+            preprocessing = Preprocessing(**content["preparation"])
+        else:
+            blueprint = _blueprint_of(weights, path, size)
+            trained = blueprint["options"].get("size", _ARCFACE_SIZE)
+            config = {"size": trained, "mean": HALF, "std": HALF, "blueprint": blueprint}
+            preprocessing = None
+        prefix = _ARCFACE_EMBEDDING.get(config["blueprint"]["library"])
+    except (LookupError, TypeError, AttributeError) as error:
+        cause = f"is not a whole checkpoint ({first_line(error)})"
+        raise EarsweepError(f"{path}: {cause}. Use the file as `train` wrote it.") from error
+    if prefix:
         weights.pop("mask_token", None)  # token masking is for training, and is off
         pattern = f"^{re.escape(prefix)}"
         weights = {re.sub(pattern, "embedding.", name): value for name, value in weights.items()}
-    return rebuild({**config, "name": path.as_posix()}, weights, path, preprocessing)
+    remedy: dict[str, Any] = {} if ours else {"remedy": _OTHER_WEIGHTS}
+    network = rebuild({**config, "name": path.as_posix()}, weights, path, preprocessing, **remedy)
+    if size not in (None, network.size):
+        raise EarsweepError(f"{path}: was trained at {format_size(network.size)} px. Leave out --size.")
+    return network

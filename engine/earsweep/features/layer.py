@@ -78,22 +78,24 @@ def map_shape(layer: Layer, known: Sequence[Layer], size: Size) -> tuple[int, in
     """Return the rows and columns that a layer's positions form. Any left over are class tokens.
 
     Tokens do not say how they were arranged. They get the map of the latest convolution that they can have
-    come from, halved as often as patches were merged since.
+    come from, halved as often as patches were merged since, or else a grid of square patches. Positions that
+    form no map count as one column.
     """
     positions = layer.values // layer.channels
-    square = (isqrt(positions),) * 2
     if isinstance(size, int):
-        return square
+        return isqrt(positions), isqrt(positions)
     if len(layer.shape) == 3:
         rows, columns = (side for axis, side in enumerate(layer.shape) if axis != layer.channel_axis)
         return rows, columns
-    maps = [each.shape[1:] for each in known if "Conv2d" in each.kind and each.tensor <= layer.tensor]
-    for rows, columns in reversed(maps):
-        while rows * columns > positions:
+    earlier = [each for each in reversed(known) if each.tensor <= layer.tensor and len(each.shape) == 3]
+    maps = [each.shape[1:] for each in earlier if "Conv2d" in each.kind]
+    patches = [patch for patch in range(1, min(size) + 1) if size[0] % patch == 0 == size[1] % patch]
+    for rows, columns in maps or [(size[0] // patch, size[1] // patch) for patch in patches]:
+        while maps and rows * columns > positions:
             rows, columns = (rows + 1) // 2, (columns + 1) // 2
-        if rows * columns > 1 and positions - rows * columns <= MAX_CLASS_TOKENS:
+        if rows * columns > 1 and 0 <= positions - rows * columns <= MAX_CLASS_TOKENS:
             return rows, columns
-    return square
+    return positions, 1
 
 
 def select_layers(known: Sequence[Layer], wanted: Sequence[str] | None, owner: str) -> list[Layer]:

@@ -14,7 +14,7 @@ from earsweep.features.checkpoint import checkpoint_network, read_checkpoint
 from earsweep.features.network import Preprocessing
 from earsweep.jobs.results import ExportResult
 from earsweep.settings.encoding import ExportSettings
-from earsweep.store.atomic import atomic_write, require_absent
+from earsweep.store.atomic import atomic_write, claim_output
 
 log = logging.getLogger(__name__)
 
@@ -27,13 +27,17 @@ def _checkpoint_encoder(path: Path) -> Encoder:
     graph = EncoderGraph([Branch(model, [head])]).eval()
     preprocessing = network.preprocessing or Preprocessing()
     orients = preprocessing.align == "resize" and preprocessing.orient == "auto"
-    orienter = Orienter.pretrained(False, preprocessing.axis) if orients else None
+    orienter = Orienter.pretrained(False, preprocessing.axis, preprocessing.margin) if orients else None
     return Encoder(graph, preprocessing, orienter, {"fingerprint": network.fingerprint()})
 
 
 def export(settings: ExportSettings, progress: Progress) -> ExportResult:
     """Write an encoder or a checkpoint as an ONNX model, after checking it against onnxruntime."""
-    require_absent(settings.out, settings.overwrite, ".onnx")
+    with claim_output(settings.out, settings.overwrite, ".onnx"):
+        return _export(settings)
+
+
+def _export(settings: ExportSettings) -> ExportResult:
     path = settings.encoder
     encoder = _checkpoint_encoder(path) if path.is_file() else EncoderFolder(path).load(settings.model)
     align, orient = encoder.preprocessing.align, encoder.preprocessing.orient
