@@ -36,6 +36,7 @@ def unlabelled(count):
         "{0} {1} target\n{1} {2} nontarget\n",
         "Pairs of 2026/27\nimg1;img2;same\n{0};{1};TRUE\n{1};{2};FALSE\n",
         "{0},{1}\n{1},{2}\n",
+        "{0},{1},1.000e+00\n{1},{2},0.000e+00\n",
         "path_b,fold,Label,path_a\n{1},3,1,{0}\n{2},4,,{1}\n",
         "path_a,path_b,label\n{0},{1},easy\n{1},{2},hard\n",
         "Al_B/Al_B_0001.jpg Al_B/Al_B_0002.jpg 1\nAl_B/Al_B_0002.jpg Cy/Cy_0001.png 0\n",

@@ -140,11 +140,14 @@ def test_rows_and_line_numbers_do_not_depend_on_where_blocks_end(tmp_path, monke
     assert [row for batch in columns for row in zip(*batch, strict=True)] == expected
 
 
-def test_the_limit_counts_rows_and_the_rest_of_a_long_manifest_is_not_read(tmp_path, monkeypatch):
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_a_manifest_one_line_over_the_limit_is_refused_before_it_is_parsed(tmp_path, monkeypatch, end):
     monkeypatch.setattr(limits, "MAX_IMAGES", 3)
-    (tmp_path / "set.csv").write_text("path,subject\na,1\n\nb,1\n,\nc,1\n")
+    monkeypatch.setattr(tables, "BLOCK", 23)
+    text = "Title\n\npath,subject\na,1\n\nb,1\nc,1\n".replace("\n", end)
+    (tmp_path / "set.csv").write_bytes(text.encode())
     assert len(read_samples(tmp_path / "set.csv")) == 3
-    (tmp_path / "set.csv").write_bytes(b"path,subject\n" + b"a,1\n" * tables.BLOCK + b"\xff")
+    (tmp_path / "set.csv").write_bytes(text.encode() + b"too,many,cells")
     with pytest.raises(EarsweepError, match="limit of 3 images"):
         read_samples(tmp_path / "set.csv")
 

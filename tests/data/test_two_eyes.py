@@ -34,7 +34,7 @@ def test_a_sweep_equals_that_of_one_file_per_eye_and_resumes(manifests, job, tmp
     )
     assert shared.images == 36
     np.testing.assert_array_equal(metrics(shared), metrics(copied))
-    assert earsweep.sweep(manifests[0], **job | {"align": "eye", "out": shared.out}).reused == len(
+    assert earsweep.sweep(manifests[0], **job | {"align": "eye", "out": shared.out}).rows_reused == len(
         shared.rows
     )
     assert "data:image/jpeg" in (shared.out / "report.html").read_text()

@@ -18,6 +18,7 @@ from earsweep.data.table import (
     clean_label,
     clean_path,
     find_header,
+    has_more_lines,
     read_batches,
     require_header,
 )
@@ -95,23 +96,18 @@ def manifest_samples(
 
 
 def _read(file: Path, header: Header, required: Sequence[str]) -> tuple[Columns, Place]:
-    """Read all columns. The rows are counted first, so that too long a file is refused in little memory."""
-    count = 0
-    for lines, _ in read_batches(file, header, required):
-        if (count := count + len(lines)) > limits.MAX_IMAGES:
-            raise EarsweepError(
-                f"{file}: lists more than the limit of {limits.MAX_IMAGES:,} images. Split it."
-            )
-    if not count:
-        raise EarsweepError(
-            f"{file}: has {'a header but ' * bool(header.line)}no rows. Add one line per image."
-        )
+    """Read all columns. The lines are counted first, so that too long a file is refused without parsing."""
+    if has_more_lines(file, header, limits.MAX_IMAGES):
+        raise EarsweepError(f"{file}: lists more than the limit of {limits.MAX_IMAGES:,} images. Split it.")
     columns: dict[str, list[str]] = defaultdict(list)
     numbers = []
-    for lines, batch in read_batches(file, header):
+    for lines, batch in read_batches(file, header, required):
         numbers.append(lines)
         for name, cells in batch.items():
             columns[name] += as_list(cells)
+    if not numbers:
+        cause = "has a header but no rows" if header.line else "has no rows"
+        raise EarsweepError(f"{file}: {cause}. Add one line per image.")
     return dict(columns), lambda row: f"line {np.concatenate(numbers)[row]}"
 
 

@@ -5,6 +5,7 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import islice
@@ -64,7 +65,8 @@ class _Batch:
         """Return the place, the samples and the label of the first pair that the subjects contradict."""
         same = samples.subjects[self.pairs[:, 0]] == samples.subjects[self.pairs[:, 1]]
         for row in np.flatnonzero((self.labels != _UNLABELLED) & (self.labels != same))[:1]:
-            return f"{self.file}, line {self.lines[row]}", *self.pairs[row], not same[row]
+            a, b = self.pairs[row]
+            return f"{self.file}, line {self.lines[row]}", a, b, not same[row]
         return None
 
 
@@ -165,12 +167,15 @@ def _batches(protocol: str, samples: Samples) -> Iterator[_Batch]:
 
 
 def _read_labels(file: Path, lines: np.ndarray, cells: list[str]) -> np.ndarray:
-    values = {}
-    for cell in dict.fromkeys(cells):
-        if cell and cell.lower() not in CLASSES:
+    values = {"": _UNLABELLED}
+    for cell in filter(None, dict.fromkeys(cells)):
+        word = cell.lower()
+        with suppress(ValueError):
+            word = f"{float(cell):g}"  # as NumPy writes it: 1.000e+00
+        if word not in CLASSES:
             remedy = "Write 1 for genuine and 0 for impostor."
             raise EarsweepError(f"{file}, line {lines[cells.index(cell)]}: `{cell}` is no label. {remedy}")
-        values[cell] = CLASSES.get(cell.lower(), _UNLABELLED)
+        values[cell] = CLASSES[word]
     return np.array(list(map(values.get, cells)), np.int8)
 
 

@@ -9,10 +9,10 @@ RAW_SUFFIXES = frozenset(
     {".3fr", ".arw", ".cr2", ".cr3", ".crw", ".dcr", ".dng", ".erf", ".iiq", ".kdc", ".mef", ".mos", ".mrw"}
     | {".nef", ".nrw", ".orf", ".pef", ".raf", ".raw", ".rw2", ".rwl", ".sr2", ".srf", ".srw", ".x3f"}
 )
-# Formats that Pillow lists, but that hold documents, video or arrays. Such files often lie beside a set.
-NOT_PICTURES = frozenset({"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"})
+# Formats that Pillow lists, but that hold documents, video or arrays. IPTC can wrap an EPS.
+NOT_PICTURES = frozenset({"BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF"})
 # Pictures that must not be passed over in silence, even where Pillow lists no reader.
-_OTHER_SUFFIXES = frozenset({".avif", ".dcm", ".exr", ".jp2", ".jxl", ".mpo", ".webp", ".wsq"})
+_OTHER_SUFFIXES = frozenset({".avif", ".dcm", ".emf", ".eps", ".exr", ".jp2", ".jxl", ".mpo", ".webp", ".wmf", ".wsq"})
 
 
 @cache

@@ -105,6 +105,19 @@ def require_header(path: Path, required: Sequence[str]) -> Header:
     raise EarsweepError(f"{path}: has no header with the columns {' and '.join(required)}. {remedy}")
 
 
+def has_more_lines(path: Path, header: Header, limit: int) -> bool:
+    """Return whether more than `limit` lines that are not empty lie below the header."""
+    count = -sum(map(bool, first_lines(path)[: header.line]))
+    previous = b"\n"
+    with path.open("rb") as file:
+        while count <= limit and (block := file.read(BLOCK)):
+            data = np.frombuffer(previous + block, np.uint8)
+            is_break = (data == ord("\n")) | (data == ord("\r"))
+            count += int(np.count_nonzero(is_break[:-1] & ~is_break[1:]))
+            previous = block[-1:]
+    return count > limit
+
+
 def _regular_block(text: str, header: Header) -> "list[pa.Array] | None":
     """Parse lines that each hold one row of the header's width, or return None if they do not."""
     import pyarrow as pa
