@@ -8,6 +8,7 @@ from earsweep.api import (  # noqa: I001
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.core.version import VERSION as __version__
+from earsweep.encoder.public import Encoder
 from earsweep.jobs.results import (
     Benchmark, Candidate, Check, Diagnosis, EmbedResult, Estimate, Evaluation, ExportResult, ExtractResult,
     FitResult, Fusion, FusionResult, Inspection, LayerInfo, Match, PictureResult, Row, Skipped, SweepResult,
@@ -15,10 +16,10 @@ from earsweep.jobs.results import (
 )
 
 __all__ = [
-    "Benchmark", "Candidate", "Check", "Diagnosis", "EarsweepError", "EmbedResult", "Estimate", "Evaluation",
-    "ExportResult", "ExtractResult", "FitResult", "Fusion", "FusionResult", "Inspection", "LayerInfo",
-    "Match", "PictureResult", "Progress", "Row", "Skipped", "SweepResult", "TrainResult", "Training",
-    "__version__", "bench", "demo", "doctor", "eer", "embed", "evaluate", "export", "extract", "fit", "fuse",
-    "inspect", "layers", "match", "report", "run", "scores", "segment", "study", "sweep", "table", "train",
-    "warp",
+    "Benchmark", "Candidate", "Check", "Diagnosis", "EarsweepError", "EmbedResult", "Encoder", "Estimate",
+    "Evaluation", "ExportResult", "ExtractResult", "FitResult", "Fusion", "FusionResult", "Inspection",
+    "LayerInfo", "Match", "PictureResult", "Progress", "Row", "Skipped", "SweepResult", "TrainResult",
+    "Training", "__version__", "bench", "demo", "doctor", "eer", "embed", "evaluate", "export", "extract",
+    "fit", "fuse", "inspect", "layers", "match", "report", "run", "scores", "segment", "study", "sweep",
+    "table", "train", "warp",
 ]

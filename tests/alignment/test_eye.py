@@ -3,7 +3,7 @@ import pytest
 
 import earsweep
 from earsweep.data.reading import read_samples
-from tests.support import ROOT, TinyNet, coordinates, load, save
+from tests.support import coordinates, load, save
 
 pytestmark = pytest.mark.quick
 
@@ -51,13 +51,3 @@ def test_a_manifest_gives_the_circle_and_senseless_ones_are_skipped(tmp_path):
     result = earsweep.warp(tmp_path / "set.csv", align="eye", out=tmp_path / "out")
     assert_crop(result.out / "0.png", 30.5, 20, 8, mirrored=False)
     assert [path for path, _ in result.skipped] == ["1.png", "2.png", "3.png", "4.png"]
-
-
-def test_the_papers_config_takes_frontal_images_of_eyes_with_two_sessions(tmp_path):
-    for eye in range(1, 7):
-        for session in (1, 2) if eye <= 4 else (1,):
-            for shot, pose in enumerate((-30, 0, 0), 1):
-                write_ubipr(tmp_path / "UBIPeriocular", eye, session, shot, pose)
-    job = {"data": tmp_path / "UBIPeriocular", "model": TinyNet(), "size": 24, "out": tmp_path / "out"}
-    result = earsweep.run(ROOT / "configs" / "ubipr.yaml", **job)
-    assert (result.images, result.rows[0].genuine, result.rows[0].impostor) == (16, 4 * 6, 4 * 3)

@@ -4,7 +4,8 @@ import os
 import numpy as np
 import pytest
 import torch
-from PIL import ImageDraw, ImageOps
+from PIL import Image, ImageDraw, ImageOps
+from scipy.stats import norm
 
 import earsweep
 from earsweep.alignment import orient
@@ -77,9 +78,9 @@ def test_the_quick_copy_decides_as_the_stored_network_does_and_leaves_it_alone()
         if tensor.ndim == 1:
             tensor.uniform_(0.5, 1.5) if name.endswith(("weight", "var")) else tensor.normal_(std=0.1)
     before, pixels = orienter.truncated.model.network.fingerprint(), (pixels * 255).byte()
-    learnt = orienter.sides(pixels, Progress())
+    learnt = orienter.sides(pixels, Progress()).mirror
     assert 0 < learnt.sum() <= 12 and orienter.truncated.model.network.fingerprint() == before
-    assert learnt.tolist() == orienter(pixels).tolist() == orienter.sides(pixels, Progress()).tolist()
+    assert learnt.tolist() == orienter(pixels).tolist() == orienter.sides(pixels, Progress()).mirror.tolist()
 
 
 def test_the_pixels_that_orient_are_reused_unchanged(tmp_path, job):
@@ -89,3 +90,29 @@ def test_the_pixels_that_orient_are_reused_unchanged(tmp_path, job):
     for row in (job["out"] / "rows").iterdir():  # a resumed run decodes with the flags instead
         row.unlink()
     assert earsweep.sweep(**job | {"size": orient.SIZE}).rows == first.rows
+
+
+def test_the_margin_is_where_the_rarer_side_becomes_nine_times_as_likely():
+    strength = np.random.default_rng(0).normal(5, 1, 2000)
+    for rarer in (1000, 100, 0):
+        margin = orient.weak_margin(np.where(np.arange(2000) < rarer, -strength, strength))
+        likelihoods = norm.pdf(-margin, [-strength.mean(), strength.mean()], strength.std())
+        assert likelihoods[0] * (rarer + 1) / (likelihoods[1] * (2001 - rarer)) == pytest.approx(9)
+    assert orient.weak_margin(np.zeros(3)) == 0
+
+
+def test_an_image_of_uncertain_side_is_left_alone_and_reported(tmp_path, job, caplog):
+    need_weights("timm/resnet18.a1_in1k")
+    caplog.set_level("INFO", "earsweep")
+    data = sided_ears(tmp_path / "data", [1])
+    ear = Image.open(data / "0/0.png")
+    Image.blend(ear, ImageOps.mirror(ear), 0.52).save(data / "0/0.png")  # faintly the other side
+    store = earsweep.extract(data, orient="auto", layers="act", **job | {"out": tmp_path / "s.zarr"}).out
+    assert "The side of 1 of 24 images is uncertain" in caplog.text
+    earsweep.sweep(store, out=tmp_path / "stored")
+    for _ in range(2):  # a resumed run keeps the list
+        earsweep.sweep(data, orient="auto", layers="act", **job)
+    for run in (job["out"], tmp_path / "stored"):
+        record = json.loads((run / "run.json").read_text())
+        assert (record["mirrored"], record["uncertain_side"]) == (["0/1.png"], ["0/0.png"])
+        assert "The side of 1 image(s) is uncertain" in (run / "report.html").read_text()

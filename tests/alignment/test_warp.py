@@ -187,8 +187,8 @@ def test_a_missing_mask_or_a_faulty_landmark_file_is_a_listed_skip(scene):
     ],
 )
 def test_landmarks_read_the_same_however_they_were_saved(tmp_path, text):
-    (tmp_path / "a.pts").write_bytes(text.encode())
-    assert read_landmarks(tmp_path / "a.pts").tolist() == [[1.5, 2], [30, 4]]
+    (tmp_path / "a.txt").write_bytes(text.encode())
+    assert read_landmarks(tmp_path / "a.txt").tolist() == [[1.5, 2], [30, 4]]
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,10 @@ from PIL import Image, ImageOps
 
 import earsweep
 from earsweep import EarsweepError
+from earsweep.alignment import orient
 from earsweep.encoder.embedding import Embedding
-from earsweep.features.blueprints import build, safe_config
+from earsweep.features.blueprints import build
+from earsweep.features.transformers_storage import safe_config
 from earsweep.store.templates import read_templates
 from tests.support import SMALL_FIT, call, read_csv
 
@@ -152,19 +154,46 @@ def test_a_changed_encoder_is_refused_and_names_no_code(make, encoder, tmp_path)
     }
 
 
-def test_onnx_gives_our_templates_with_the_orientation_inside(own_ears, tmp_path):
+@pytest.mark.parametrize("size", [(112, 112), (128, 96)])
+def test_onnx_gives_our_templates_with_the_orientation_inside(own_ears, tmp_path, monkeypatch, size):
     onnxruntime = pytest.importorskip("onnxruntime")
-    encoder = earsweep.fit(own_ears, out=tmp_path / "e", **SMALL_FIT | {"orient": "auto", "size": 112}).out
-    for file in sorted(own_ears.glob("*/*"))[:3]:
-        ImageOps.mirror(Image.open(file)).save(own_ears / "004" / f"mirrored {file.stem}.png")
-    ours = np.load(earsweep.embed(own_ears, encoder=encoder, out=tmp_path / "t.npz", dtype="fp32").out)
-    np.testing.assert_allclose((ours["templates"][:3] * ours["templates"][-3:]).sum(1), 1, atol=1e-3)
+    # A margin that leaves about half of the images alone, so that ONNX must know it.
+    monkeypatch.setattr(orient, "weak_margin", lambda evidence: 0.99 * float(np.median(np.abs(evidence))))
+    encoder = earsweep.fit(own_ears, out=tmp_path / "e", **SMALL_FIT | {"orient": "auto", "size": size}).out
+    (own_ears / "mirrored").mkdir()
+    for number, file in enumerate(sorted(own_ears.glob("*/*"))):
+        ImageOps.mirror(Image.open(file)).save(own_ears / "mirrored" / f"{number}.png")
+    ours = read_templates(earsweep.embed(own_ears, encoder=encoder, out=tmp_path / "t.npz", dtype="fp32").out)
+    turned = (ours.templates[:12] * ours.templates[12:]).sum(1) > 0.999
+    assert 0 < turned.sum() < 12
+    assert [path in ours.about["uncertain_side"] for path in ours.paths] == [*~turned, *~turned]
 
     call("export", encoder, "--out", tmp_path / "e.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "e.onnx")
-    pixels = np.stack(
-        [Image.open(own_ears / path).resize((112, 112), Image.BILINEAR) for path in ours["paths"]]
-    )
+    pixels = np.stack([Image.open(own_ears / path).resize(size[::-1], Image.BILINEAR) for path in ours.paths])
     theirs = np.concatenate([session.run(None, {"pixels": part})[0] for part in (pixels[:1], pixels[1:])])
-    assert (theirs * ours["templates"]).sum(1).min() > 0.9999
-    assert session.get_modelmeta().custom_metadata_map["encoder"] == ours["encoder"]
+    assert (theirs * ours.templates).sum(1).min() > 0.9999
+    assert session.get_modelmeta().custom_metadata_map["encoder"] == ours.encoder
+
+
+def test_other_preprocessing_gives_another_fingerprint_and_no_thresholds(make, encoder, own_ears):
+    lines = [f"{file.relative_to(own_ears)},{file.parent.name},R,15,20,20" for file in own_ears.glob("*/*")]
+    (data := own_ears / "m.csv").write_text("\n".join(["path,subject,side,x,y,corner_distance", *lines]))
+    record = json.loads((encoder / "encoder.json").read_text())
+    own = make("own.npz", data, orient="none", align="resize", eye_ratio=0.3)  # a resize has no use for it
+    assert read_templates(own).encoder == record["fingerprint"]
+    assert read_templates(own).about["thresholds"] == record["thresholds"]
+    overrides = [{"orient": "labels"}, {"align": "eye"}, {"align": "eye", "eye_ratio": 0.3}]
+    files = [make(f"{number}.npz", data, **flags) for number, flags in enumerate(overrides)]
+    assert len({read_templates(file).encoder for file in (own, *files)}) == 4
+    with pytest.raises(EarsweepError, match="Embed both with one encoder"):
+        earsweep.match(own, files[0])
+    probes = make("probes.npz", data, orient="labels", where="subject=001")
+    assert [each.matched for each in earsweep.match(files[0], probes)] == [None] * 3
+
+
+def test_sides_that_an_embed_chooses_itself_hold_for_its_images_only(make, own_ears):
+    flags = {"orient": "auto", "random_weights": True}
+    files = make("all.npz", own_ears, **flags), make("one.npz", own_ears, where="subject=001", **flags)
+    with pytest.raises(EarsweepError, match="Embed both with one encoder"):
+        earsweep.match(*files)

@@ -4,6 +4,7 @@ import struct
 import sys
 import zlib
 
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -11,11 +12,12 @@ from PIL import Image
 
 from earsweep import EarsweepError
 from earsweep.core import tuning
+from earsweep.core.size import as_size
 from earsweep.data.synthetic import draw_ear
 from earsweep.imaging import pixels
 from earsweep.imaging.decoder import Decoded, PillowDecoder
 from earsweep.imaging.image import read_image, upright_size
-from tests.support import coordinates, save
+from tests.support import coordinates, oval, save
 
 pytestmark = pytest.mark.quick
 
@@ -32,7 +34,8 @@ def decoder(request, _a_gpu):
 
 
 def gap(decoded, row, image):
-    expected = np.asarray(image.convert("RGB").resize((SIZE, SIZE), Image.BILINEAR), float)
+    height, width = decoded.pixels.shape[1:3]
+    expected = np.asarray(image.convert("RGB").resize((width, height), Image.BILINEAR), float)
     return np.abs(decoded.pixels[row].cpu().numpy() - expected).mean()
 
 
@@ -57,10 +60,12 @@ def test_dali_itself_decodes_plain_files(ears):
 
 
 @pytest.mark.parametrize("size", [(13, 17), (64, 64), (436, 581), (300, 20), (1, 1)])
-def test_resizing_is_antialiased_bilinear(decoder, tmp_path, size):
+@pytest.mark.parametrize("shape", [(64, 64), (64, 40), (24, 80)])
+def test_resizing_is_antialiased_bilinear(decoder, tmp_path, size, shape):
     image = Image.fromarray(np.random.default_rng(0).integers(256, size=(*size[::-1], 3), dtype=np.uint8))
     image.save(tmp_path / "noise.png")
-    assert gap(decode(decoder, tmp_path / "noise.png"), 0, image) < 0.6
+    decoded = decode(decoder.resized(as_size(*shape)), tmp_path / "noise.png")
+    assert decoded.pixels.shape == (1, *shape, 3) and gap(decoded, 0, image) < 0.6
 
 
 @pytest.mark.parametrize(
@@ -69,9 +74,7 @@ def test_resizing_is_antialiased_bilinear(decoder, tmp_path, size):
         ("grey.jpg", "L", {}),
         ("cmyk.jpg", "CMYK", {}),
         ("progressive.jpg", "RGB", {"progressive": True}),
-        ("alpha.png", "RGBA", {}),
-        ("keyed.png", "RGB", {"transparency": (0, 0, 0)}),
-        ("palette.png", "P", {"transparency": 3}),
+        ("palette.png", "P", {}),
         ("bits.png", "1", {}),
         ("lies.jpg", "RGB", {"format": "PNG"}),
         ("Tai phải [1].BMP", "RGB", {}),
@@ -80,12 +83,11 @@ def test_resizing_is_antialiased_bilinear(decoder, tmp_path, size):
         ("a.webp", "RGB", {}),
         ("a.pgm", "L", {}),
         ("a.gif", "P", {}),
+        *((f"a.{suffix}", "RGB", {}) for suffix in ("jfif", "jp2", "tga", "pcx", "sgi", "dib")),
     ],
 )
 def test_every_form_gives_its_rgb_pixels(decoder, tmp_path, name, mode, options):
     image = draw_ear(1, 1).convert(mode)
-    if mode == "RGBA":
-        image.putalpha(100)
     image.save(tmp_path / name, **options)
     assert gap(decode(decoder, tmp_path / name), 0, Image.open(tmp_path / name)) < 0.6
 
@@ -164,7 +166,7 @@ def test_auto_takes_dali_only_if_it_agrees_with_pillow(monkeypatch, ears, caplog
         def decode(self, files, mirror):
             return Decoded(super().decode(files, mirror).pixels + shift, {})
 
-    monkeypatch.setattr(pixels, "dali_decoder", lambda size, device: StandIn(size))
+    monkeypatch.setattr(pixels, "dali_decoder", lambda size, device, bit_depth: StandIn(size))
     assert pixels.choose_decoder("auto", SIZE, torch.device("cuda:0"), [*ears.glob("*/*")]).name == chosen
     assert ("Decoding with Pillow" in caplog.text) == (chosen == "pillow")
 
@@ -181,15 +183,18 @@ def test_without_dali_auto_falls_back_and_an_explicit_choice_fails(monkeypatch, 
 
 
 @pytest.mark.parametrize("box", [(0.2, 0.1, 0.7, 0.95), (-0.2, 0.3, 0.6, 1.25)])
-def test_a_crop_takes_its_box_and_repeats_the_border_beyond_it(decoder, tmp_path, box):
+@pytest.mark.parametrize("shape", [(64, 64), (48, 64)])
+def test_a_crop_takes_its_box_and_repeats_the_border_beyond_it(decoder, tmp_path, box, shape):
     exif = Image.Exif()
     exif[0x0112] = 6
     file = save(tmp_path / "turned.png", np.rot90(coordinates(120, 90)), exif=exif)
     assert upright_size(file) == (120, 90)
-    crop = decoder.decode([file], [True], [box]).pixels[0].cpu().numpy()[:, ::-1] / 2
+    crop = decoder.resized(as_size(*shape)).decode([file], [True], [box]).pixels[0].cpu().numpy()[:, ::-1] / 2
     x, y = (
         np.clip(
-            (box[axis] + (np.arange(SIZE) + 0.5) / SIZE * (box[axis + 2] - box[axis])) * side - 0.5,
+            (box[axis] + (np.arange(shape[1 - axis]) + 0.5) / shape[1 - axis] * (box[axis + 2] - box[axis]))
+            * side
+            - 0.5,
             0,
             side - 1,
         )
@@ -206,6 +211,52 @@ def test_the_upright_size_is_known_from_the_header(tmp_path, suffix):
     assert upright_size(file) == read_image(file).size == (20, 30)
 
 
-def test_dali_rounds_between_its_passes_as_pillow_does(ears):
+@pytest.mark.parametrize("size", [160, (160, 96), (48, 160)])
+def test_dali_rounds_between_its_passes_as_pillow_does(ears, size):
     pytest.importorskip("nvidia.dali")
-    assert pixels.disagreement(pixels.dali_decoder(160, CPU), sorted(ears.glob("*/*"))) < 0.05
+    assert pixels.disagreement(pixels.dali_decoder(size, CPU), sorted(ears.glob("*/*"))) < 0.05
+
+
+@pytest.mark.parametrize("hidden", [0, 255])
+@pytest.mark.parametrize(
+    "form", ["RGBA.png", "RGBA.tiff", "LA.png", "P.png", "P.gif", "RGB.png", "L.png", "I.png"]
+)
+def test_transparent_pixels_are_black_whatever_they_hide(decoder, tmp_path, form, hidden):
+    mode = form.partition(".")[0]
+    grey = np.asarray(draw_ear(1, 1).convert("L")).clip(1, 254)
+    outside = ~oval(*grey.shape[::-1])
+    values = np.where(outside, np.uint8(hidden), grey)
+    if mode == "I":
+        image, key = Image.fromarray(values.astype(np.uint16) * 257), hidden * 257
+    else:
+        image, key = Image.fromarray(values).convert(mode), (hidden,) * 3 if mode == "RGB" else hidden
+    if mode.endswith("A"):
+        image.putalpha(Image.fromarray(~outside))
+    image.save(tmp_path / form, **{} if mode.endswith("A") else {"transparency": key})
+    assert gap(decode(decoder, tmp_path / form), 0, Image.fromarray(grey * ~outside)) < 0.6
+
+
+@pytest.mark.parametrize(("alpha", "expected"), [(0, 200), (51, 40), (255, 200)])
+def test_alpha_blends_with_black_unless_it_is_zero_everywhere(decoder, tmp_path, alpha, expected):
+    Image.new("RGBA", (9, 9), (200, 200, 200, alpha)).save(tmp_path / "a.png")
+    assert decode(decoder, tmp_path / "a.png").pixels.cpu().unique().tolist() == [expected]
+
+
+@pytest.mark.parametrize("name", ["L.png", "L.tiff", "L.pgm", "RGB.png", "RGB.tiff", "RGB.ppm"])
+def test_a_bit_depth_scales_sixteen_bit_images_only(decoder, tmp_path, name):
+    image = draw_ear(1, 1).convert(name.partition(".")[0])
+    twelve = np.rint(np.atleast_3d(image) / 255 * 4095).astype(np.uint16)[..., ::-1]
+    files = [tmp_path / name, tmp_path / "eight.png", tmp_path / f"sixteen {name}"]
+    for file, values in zip(files, (twelve, np.atleast_3d(image)[..., ::-1], twelve * 16), strict=True):
+        cv2.imwrite(file, values)
+    decoder.bit_depth = 12
+    decoded = decode(decoder.resized(SIZE), *files)
+    assert gap(decoded, 0, image) < 0.6 and gap(decoded, 1, image) < 0.6
+    assert decoded.unusable == {2: f"holds values up to {twelve.max() * 16}, and --bit-depth 12 ends at 4095"}
+
+
+@pytest.mark.parametrize("suffix", ["nef", "DNG", "cr2", "tif"])
+def test_a_raw_file_is_not_read_as_its_thumbnail(decoder, tmp_path, suffix):
+    tags = {0xC612: b"\x01\x04\x00\x00"} if suffix == "tif" else {}  # DNGVersion
+    draw_ear(1, 1).save(tmp_path / f"a.{suffix}", "TIFF", tiffinfo=tags)
+    assert "raw file" in decode(decoder, tmp_path / f"a.{suffix}").unusable[0]

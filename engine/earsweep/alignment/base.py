@@ -6,13 +6,14 @@ from typing import Any, ClassVar
 
 import torch
 
+from earsweep.core.size import Size
 from earsweep.data.samples import Samples
 from earsweep.imaging.pixels import Pixels, Reader
 from earsweep.settings.shared import AlignSettings
 
 
 class Alignment:
-    """Turns samples into square pixels. A subclass checks its inputs in `__init__` and overrides `pixels`."""
+    """Turns samples into pixels. A subclass checks its inputs in `__init__` and overrides `pixels`."""
 
     uses_maps: ClassVar[bool] = False  # whether it takes --map, --masks, --landmarks and a segmenter
     default_size: ClassVar[int | None] = None  # for a model that has no size of its own
@@ -26,6 +27,6 @@ class Alignment:
         """Take the mask files that a segmenter wrote, keyed by sample path."""
         raise NotImplementedError
 
-    def pixels(self, samples: Samples, size: int, mirrored: Collection[str], reader: Reader) -> Pixels:
+    def pixels(self, samples: Samples, size: Size, mirrored: Collection[str], reader: Reader) -> Pixels:
         """Decode and align any part of the samples. The images whose path is in `mirrored` are mirrored."""
         return reader.decode(samples, size, mirrored)

@@ -9,7 +9,7 @@ from safetensors.torch import save
 from torch import Tensor, nn
 from torch.nn import functional
 
-from earsweep.core.errors import EarsweepError, first_line
+from earsweep.core.errors import EarsweepError, first_line, require_regular
 from earsweep.core.progress import Progress
 from earsweep.features.models import IMAGENET_MEAN, IMAGENET_STD, load_network
 from earsweep.features.network import Network
@@ -71,6 +71,7 @@ class Compact:
 
     @classmethod
     def load(cls, path: Path, device: torch.device) -> "Compact":
+        require_regular(path)
         net = CompactNet(pretrained=False)
         try:
             with safe_open(path, "pt") as file:

@@ -7,6 +7,7 @@ import torch
 
 from earsweep.alignment.base import Alignment
 from earsweep.core.errors import EarsweepError
+from earsweep.core.size import Size
 from earsweep.data.samples import Samples
 from earsweep.imaging.decoder import Box, map_usable
 from earsweep.imaging.image import UnusableImage, upright_size
@@ -20,7 +21,7 @@ MAX_OVERHANG = 4  # a crop of this many times the image's longer side is a mista
 
 
 class EyeCrop(Alignment):
-    """`--align eye`: crops a square around the eye whose position the manifest gives."""
+    """`--align eye`: crops a square around the eye that the manifest locates, and stretches it to size."""
 
     def __init__(self, settings: AlignSettings, samples: Samples, device: torch.device) -> None:
         super().__init__(settings, samples, device)
@@ -32,7 +33,7 @@ class EyeCrop(Alignment):
         self.identity = {"eye_ratio": self._ratio, "eye_positions_fingerprint": positions}
         self.default_orient = "labels" if "side" in samples.columns else "none"
 
-    def pixels(self, samples: Samples, size: int, mirrored: Collection[str], reader: Reader) -> Pixels:
+    def pixels(self, samples: Samples, size: Size, mirrored: Collection[str], reader: Reader) -> Pixels:
         unusable: dict[int, str] = {}
         found = map_usable(lambda row: eye_box(samples, row, self._ratio), range(len(samples)), unusable)
         boxes = {samples.paths[row]: box for row, box in found.items()}

@@ -48,9 +48,10 @@ def hull_iou(a: np.ndarray, b: np.ndarray) -> float:
 
 
 def thickness(region: np.ndarray) -> float:
-    """The short side of the tightest rectangle around a square map, as a share of the frame."""
-    vertices = hull(region)
-    return min(cv2.minAreaRect(vertices)[1]) / len(region) if len(vertices) else 0.0
+    """The short side of the tightest rectangle around a map, as a share of the frame."""
+    height, width = region.shape
+    vertices = (hull(region) * (height / width, 1)).astype(np.float32)  # as if the frame were square
+    return min(cv2.minAreaRect(vertices)[1]) / height if len(vertices) else 0.0
 
 
 def ellipse(width: int = CANVAS, height: int = CANVAS) -> np.ndarray:

@@ -16,6 +16,7 @@ from earsweep.alignment.geometry import (
     thickness,
 )
 from earsweep.alignment.landmarks import read_landmarks
+from earsweep.core.size import Size, height_width
 from earsweep.imaging.image import UnusableImage, opened_image, upright_size
 from earsweep.store.pictures import FALLBACK_KEY
 
@@ -43,22 +44,22 @@ class Maps:
     masks: Mapping[str, Path | None]
     landmarks: Mapping[str, Path | np.ndarray | None]  # an array holds fractions of the frame
 
-    def make(self, path: str, file: Path, side: int) -> tuple[np.ndarray, list[str]]:
-        """Return the side x side map and notes on any fallback. An unreadable file raises `UnusableImage`."""
+    def make(self, path: str, file: Path, frame: Size) -> tuple[np.ndarray, list[str]]:
+        """Return the map at `frame`, and notes on any fallback. A bad file raises `UnusableImage`."""
         notes: list[str] = []
         size = upright_size(file)
         parts = {}
         if self.kind != "landmark":
-            parts["mask"] = _mask_map(self.masks[path], size, side, notes)
+            parts["mask"] = _mask_map(self.masks[path], size, frame, notes)
         if self.kind != "segmentation":
-            parts["landmark map"] = _landmark_map(self.landmarks[path], size, side)
+            parts["landmark map"] = _landmark_map(self.landmarks[path], size, frame)
 
         valid = {name: region for name, region in parts.items() if thickness(region) >= MIN_HULL_THICKNESS}
         for name in (name for name in parts if name not in valid):
             fault = "has no inside" if parts[name].any() else "is empty"
             notes.append(f"the {name} {fault}: used the {next(iter(valid), 'ellipse')}")
         if len(valid) < 2:
-            return next(iter(valid.values())) if valid else ellipse(side, side), notes
+            return next(iter(valid.values())) if valid else ellipse(*height_width(frame)[::-1]), notes
 
         mask, landmarks = valid.values()
         if self.kind == "intersection":
@@ -68,7 +69,7 @@ class Maps:
         return largest_part(mask | landmarks), notes
 
 
-def _mask_map(file: Path | None, size: tuple[int, int], side: int, notes: list[str]) -> np.ndarray:
+def _mask_map(file: Path | None, size: tuple[int, int], frame: Size, notes: list[str]) -> np.ndarray:
     if file is None:
         raise UnusableImage("no mask in the manifest")
     try:
@@ -79,11 +80,13 @@ def _mask_map(file: Path | None, size: tuple[int, int], side: int, notes: list[s
         notes.append(note)
     if mask.shape[::-1] != size:
         notes.append("the mask is {} x {} and the image {} x {}: stretched".format(*mask.shape[::-1], *size))
-    return largest_part(stretch(mask, side, side) >= 0.5)
+    return largest_part(stretch(mask, *height_width(frame)[::-1]) >= 0.5)
 
 
-def _landmark_map(source: Path | np.ndarray | None, size: tuple[int, int], side: int) -> np.ndarray:
+def _landmark_map(source: Path | np.ndarray | None, size: tuple[int, int], frame: Size) -> np.ndarray:
     if source is None:
         raise UnusableImage("no landmarks in the manifest")
     fractions = (read_landmarks(source) + 0.5) / size if isinstance(source, Path) else source
-    return filled_hull(fractions[np.isfinite(fractions).all(1)] * side - 0.5, (side, side))
+    shape = height_width(frame)
+    scale = np.array(shape[::-1], fractions.dtype)
+    return filled_hull(fractions[np.isfinite(fractions).all(1)] * scale - 0.5, shape)

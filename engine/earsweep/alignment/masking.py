@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from earsweep.alignment.base import Alignment
-from earsweep.alignment.landmarks import predict_landmarks
+from earsweep.alignment.landmarks import landmarks_fingerprint, predict_landmarks
 from earsweep.alignment.maps import Maps
 from earsweep.alignment.outlines import Outlines, outlines
 from earsweep.alignment.user_model import UserModel
 from earsweep.core.device import to_device
 from earsweep.core.errors import EarsweepError
 from earsweep.core.ops import choose_op
+from earsweep.core.size import Size, as_size, height_width
 from earsweep.data.samples import Samples, evenly_spaced
 from earsweep.data.sidecars import find_sidecars
 from earsweep.imaging.pixels import Example, Pixels, Reader, pixel_device, require_usable
@@ -25,10 +26,6 @@ from earsweep.store.fingerprint import file_fingerprint, fingerprint
 from earsweep_kernels.fan import ANCHORS, CANVAS
 
 EXAMPLES = 40  # images on a contact sheet
-
-
-def _files_fingerprint(files: Mapping[str, Path | None]) -> str:
-    return fingerprint(file and file_fingerprint(file) for file in files.values())
 
 
 class Mask(Alignment):
@@ -59,21 +56,23 @@ class Mask(Alignment):
                     f"--map {kind} needs landmarks. Give --landmarks, or a `landmarks` column."
                 )
             predicted = model and fingerprint([file_fingerprint(Path(model.name)), model.size])
-            self.identity["landmarks_fingerprint"] = predicted or _files_fingerprint(landmarks or {})
+            files = (landmarks or {}).values()
+            self.identity["landmarks_fingerprint"] = predicted or landmarks_fingerprint(files)
         if self.needs_masks:
             source = [settings.segmenter, file_fingerprint(Path(settings.segmenter))]
             self.identity["masks_fingerprint"] = fingerprint([*source, settings.input_size, settings.distil])
         elif masks:
-            self.identity["masks_fingerprint"] = _files_fingerprint(masks)
+            digests = (file and file_fingerprint(file) for file in masks.values())
+            self.identity["masks_fingerprint"] = fingerprint(digests)
 
     def use_masks(self, masks: Mapping[str, Path | None]) -> None:
         self._maps = replace(self._maps, masks=masks)
         self.needs_masks = False
 
-    def _transform(self, images: Tensor, batch: Outlines) -> Tensor:  # [B, S, S, 3] uint8, both
+    def _transform(self, images: Tensor, batch: Outlines) -> Tensor:  # [B, H, W, 3] uint8, both
         return images * to_device(np.stack(batch.regions), images.device)[..., None]
 
-    def pixels(self, samples: Samples, size: int, mirrored: Collection[str], reader: Reader) -> Pixels:
+    def pixels(self, samples: Samples, size: Size, mirrored: Collection[str], reader: Reader) -> Pixels:
         maps = self._maps
         if model := self._landmark_model:
             unusable: dict[int, str] = {}
@@ -83,22 +82,23 @@ class Mask(Alignment):
             samples = require_usable(samples, unusable, reader.strict)
         return self._apply(reader.decode(samples, self.default_size or size, mirrored), maps, size, reader)
 
-    def _apply(self, decoded: Pixels, maps: Maps, size: int, reader: Reader) -> Pixels:
+    def _apply(self, decoded: Pixels, maps: Maps, size: Size, reader: Reader) -> Pixels:
         """Compute each image's geometry and transform it, once. Every later pass reads the result."""
         samples = decoded.samples
-        side = decoded.values.shape[1]
+        frame = as_size(*decoded.values.shape[1:3])
         mirrored = set(decoded.mirrored)
         as_fan = isinstance(self, Fan)
         out = decoded.values  # rows only move up, so the result can overwrite its source
-        if side != size:
-            out = out.new_empty(len(out), size, size, 3, device=pixel_device(len(out), size, reader.device))
+        if frame != size:
+            device = pixel_device(len(out), size, reader.device)
+            out = out.new_empty(len(out), *height_width(size), 3, device=device)
         fans = np.zeros((len(samples), ANCHORS + 1, 2), np.float32)
         shown = set(evenly_spaced(len(samples), EXAMPLES))
         unusable: dict[int, str] = {}
         fallbacks, shapes, pictures = [], [], []
         filled = 0
         with reader.progress.task("Aligning", len(samples)) as advance:
-            for batch in outlines(samples, maps, mirrored, side, as_fan):
+            for batch in outlines(samples, maps, mirrored, frame, as_fan):
                 unusable |= batch.unusable
                 if len(rows := batch.rows):
                     images = to_device(decoded.values[to_device(rows, decoded.values.device)], reader.device)
@@ -134,8 +134,8 @@ class Fan(Mask):
         return choose_op("fan", images.device)(images, to_device(batch.fans, images.device))
 
 
-def _resized(pixels: Tensor, size: int) -> Tensor:
-    if pixels.shape[1] == size:
+def _resized(pixels: Tensor, size: Size) -> Tensor:
+    if pixels.shape[1:3] == height_width(size):
         return pixels
     images = pixels.permute(0, 3, 1, 2).float()
     resized = torch.nn.functional.interpolate(images, size, mode="bilinear", antialias=True)

@@ -19,6 +19,7 @@ from earsweep.alignment.geometry import fans, hull
 from earsweep.alignment.maps import Maps
 from earsweep.core import tuning
 from earsweep.core.batches import split_rows
+from earsweep.core.size import Size
 from earsweep.data.samples import Samples
 from earsweep.imaging.decoder import map_usable
 
@@ -28,20 +29,20 @@ class Outlines:
     """The maps and fans of one batch's usable rows, and the reasons why its other rows are unusable."""
 
     rows: np.ndarray
-    regions: list[np.ndarray]  # [S, S] bool, mirrored where the image is
+    regions: list[np.ndarray]  # [H, W] bool, mirrored where the image is
     fans: np.ndarray | None  # [B, 17, 2]
     notes: list[list[str]]  # on fallbacks
     unusable: dict[int, str]
 
 
-def _outline(maps: Maps, images: Mapping[int, tuple[str, Path, bool]], side: int, as_fan: bool) -> Outlines:
+def _outline(maps: Maps, images: Mapping[int, tuple[str, Path, bool]], size: Size, as_fan: bool) -> Outlines:
     """Compute one batch. `images` gives each row's path, its file, and whether it is mirrored."""
     if multiprocessing.parent_process():  # OpenCV's own threads would compete with the other processes
         cv2.setNumThreads(1)
 
     def make(row: int) -> tuple[np.ndarray, list[str]]:
         path, file, mirrored = images[row]
-        region, notes = maps.make(path, file, side)
+        region, notes = maps.make(path, file, size)
         return region[:, ::-1] if mirrored else region, notes
 
     unusable: dict[int, str] = {}
@@ -52,7 +53,7 @@ def _outline(maps: Maps, images: Mapping[int, tuple[str, Path, bool]], side: int
 
 
 def outlines(
-    samples: Samples, maps: Maps, mirrored: Container[str], side: int, as_fan: bool
+    samples: Samples, maps: Maps, mirrored: Container[str], size: Size, as_fan: bool
 ) -> Iterator[Outlines]:
     """Yield the batches in the samples' order. Later ones are computed while the caller uses one."""
 
@@ -68,7 +69,7 @@ def outlines(
             return {path: each.absolute() if isinstance(each, Path) else each for path, each in found.items()}
 
         batch_maps = replace(maps, masks=for_batch(maps.masks), landmarks=for_batch(maps.landmarks))
-        return delayed(_outline)(batch_maps, images, side, as_fan)
+        return delayed(_outline)(batch_maps, images, size, as_fan)
 
     job_size = max(len(maps.masks), len(maps.landmarks))  # the samples may be only a part of the job
     may_start = not multiprocessing.current_process().daemon  # Dask's workers are daemons

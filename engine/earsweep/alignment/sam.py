@@ -4,6 +4,8 @@ The crop says roughly where the ear is, but not how wide its margin is. So SAM g
 to wide margins, on the image and on its mirror image. Its 24 masks vote, weighted by how earlike they are.
 """
 
+from pathlib import Path
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,9 +13,10 @@ from torch.nn import functional
 
 from earsweep.alignment.geometry import filled_hull, hull, largest_part
 from earsweep.core import tuning
-from earsweep.core.errors import EarsweepError, missing_extra
-from earsweep.features.models import IMAGENET_MEAN, IMAGENET_STD, quiet, unavailable
-from earsweep.features.network import Network
+from earsweep.core.errors import EarsweepError, missing_extra, require_regular_tree
+from earsweep.features.hub import unavailable
+from earsweep.features.network import IMAGENET_MEAN, IMAGENET_STD, Network
+from earsweep.features.transformers_storage import quiet
 from earsweep_kernels.fan import CANVAS
 from earsweep_kernels.threads import in_threads
 
@@ -41,6 +44,7 @@ class Sam:
         self._border = int(self._side * BORDER)
         self.size = self._side - 2 * self._border
         self.batch = tuning.SAM_BATCH(device)
+        require_regular_tree(Path(repo))
         try:
             with quiet(transformers):
                 config = transformers.Sam2Config.from_pretrained(repo)

@@ -50,8 +50,6 @@ class _Unfinished(OutputFolder):
 
 def _stored(templates: torch.Tensor, dtype: str, scale: float) -> np.ndarray:
     """Convert templates to the file's dtype. `scale` applies to int8 only."""
-    if not templates.isfinite().all():
-        raise EarsweepError("The encoder gives NaN or infinite values. Check its model.")
     values = (templates * scale).round().clamp(-127, 127) if dtype == "int8" else templates
     return values.numpy().astype(DTYPES[dtype])
 
@@ -72,8 +70,10 @@ class Embedding:
         )
         encoder.graph.to(device)
         self.scale = encoder.record["int8_scale"] if settings.dtype == "int8" else 1.0
+        own = encoder.record["fingerprint"]
+        self.overrides = self._overrides()
         self.identity = {
-            "encoder_fingerprint": encoder.record["fingerprint"],
+            "encoder_fingerprint": fingerprint([own, self.overrides]) if self.overrides else own,
             "images_fingerprint": self.samples.fingerprint,
             "dtype": settings.dtype,
             "decoder": settings.decoder,
@@ -81,18 +81,34 @@ class Embedding:
         }
         self.fingerprint = fingerprint([self.identity])
 
+    def _overrides(self) -> dict[str, Any]:
+        """Return what differs from the encoder's own preprocessing, and so changes the templates."""
+        used = self._preprocessor.identity
+        own = self.encoder.preprocessing.named
+        values = {name: getattr(used, name) for name in own}  # None where the alignment has no use for it
+        changed = {name: value for name, value in values.items() if value not in (None, own[name])}
+        if (
+            changed.get("orient") == "auto"
+        ):  # the encoder has no axis, so these images choose which side stays
+            changed["images_fingerprint"] = self.samples.fingerprint
+        return changed
+
     def _decoded(self, rows: range, progress: Progress) -> Part:
         with self.watch.stage("decode"):
+            self._preprocessor.learn_orientation(progress)
             return self.encoder.read(self._preprocessor, rows, progress)
 
     def _encoded(self, part: Part) -> TemplateFile:
-        samples, pixels, fallbacks = part
-        graph = self.encoder.graph
+        samples = part.samples
         values = torch.empty(0, self.encoder.record["values"])
-        if pixels:
-            with self.watch.stage("encode"):  # the projection is large, so it is read once for the whole part
-                values = graph.project(graph.batched_features(pixels, self._device)).cpu()
-        about = {"skipped": samples.skipped, "fallbacks": fallbacks}
+        if part.pixels:
+            with self.watch.stage("encode"):
+                values = self.encoder.graph.templates(part.pixels, self._device)
+        about = {
+            "skipped": samples.skipped,
+            "fallbacks": part.fallbacks,
+            "uncertain_side": part.uncertain_side,
+        }
         stored = _stored(values, self._settings.dtype, self.scale)
         return TemplateFile(stored, samples.paths, samples.columns["subject"], about=about)
 
@@ -112,17 +128,21 @@ class Embedding:
         skipped = [entry for part in parts for entry in part.about["skipped"]]
         about = {
             "scale": self.scale,
-            "thresholds": record["thresholds"],
+            "thresholds": {} if self.overrides else record["thresholds"],
             "random_weights": any(model["network"]["random_weights"] for model in record["models"]),
             "made": self.fingerprint,
             **{name: self.identity[name] for name in ("align", "orient")},
             "skipped": [*self.samples.skipped, *skipped],
             "fallbacks": [entry for part in parts for entry in part.about["fallbacks"]],
         }
+        if self.identity["orient"] == "auto":
+            about["uncertain_side"] = [
+                path for part in parts for path in part.about.get("uncertain_side", ())
+            ]
         templates = np.concatenate([part.templates for part in parts])
         paths = [path for part in parts for path in part.paths]
         subjects = [subject for part in parts for subject in part.subjects]
-        return TemplateFile(templates, paths, subjects, record["fingerprint"], about)
+        return TemplateFile(templates, paths, subjects, self.identity["encoder_fingerprint"], about)
 
 
 def _set_up_worker(identity: dict[str, Any], settings: EmbedSettings, device: torch.device) -> Embedding:

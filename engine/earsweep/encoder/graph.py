@@ -9,6 +9,8 @@ from torch.nn.functional import normalize
 
 from earsweep.core import tuning
 from earsweep.core.batches import map_images
+from earsweep.core.errors import EarsweepError
+from earsweep.core.size import height_width
 from earsweep.encoder.heads import Head
 from earsweep.features.capture import TracedNetwork
 from earsweep.features.truncated import TruncatedModel, hooked
@@ -30,14 +32,14 @@ class Branch(nn.Module):
 
 
 class EncoderGraph(nn.Module):
-    """Takes one oriented and aligned [B, S, S, 3] uint8 tensor for each of `sizes`, and gives templates."""
+    """Takes one oriented and aligned [B, H, W, 3] uint8 tensor for each of `sizes`, and gives templates."""
 
     def __init__(self, branches: Sequence[Branch], projection: nn.Linear | None = None) -> None:
         super().__init__()
         self.branches = list(branches)
         self.branch = nn.ModuleList(branches)
         self.projection = projection
-        self.sizes = sorted({branch.model.size for branch in branches}, reverse=True)
+        self.sizes = sorted({branch.model.size for branch in branches}, key=height_width, reverse=True)
 
     @property
     def heads(self) -> list[Head]:
@@ -60,3 +62,11 @@ class EncoderGraph(nn.Module):
         run = partial(self.features, fitted=fitted)
         with hooked(self):
             return map_images(run, pixels, tuning.ENCODER_BATCH(device), device)
+
+    def templates(self, pixels: Sequence[Tensor], device: torch.device) -> Tensor:
+        """Compute the fp32 templates of any number of images, and return them on the CPU."""
+        # The projection is large, so it is read once for all batches.
+        templates = self.project(self.batched_features(pixels, device)).cpu()
+        if not templates.isfinite().all():
+            raise EarsweepError("The encoder gives NaN or infinite values. Check its model.")
+        return templates

@@ -1,7 +1,6 @@
 """Heads turn one layer into one part of a template."""
 
 from collections.abc import Mapping
-from math import isqrt
 from typing import Any
 
 import torch
@@ -15,14 +14,21 @@ from earsweep.scoring.norms import as_matrix
 BLUR = 0.65  # the deviation of a cell's Gaussian, in cells; overlapping cells forgive a loose crop
 
 
-def pooling(layer: Layer, grid: int) -> Tensor:
-    """Return [positions, cells] weights for a Gaussian mean around each cell. Class tokens get no weight."""
+def _axis_weights(length: int, grid: int) -> Tensor:  # [length, cells]
+    cells = min(grid, length)
+    gaps = (torch.arange(length)[:, None] + 0.5) * cells / length - (torch.arange(cells) + 0.5)
+    return torch.softmax(-0.5 * (gaps / BLUR) ** 2, 0)
+
+
+def pooling(layer: Layer, grid: int, shape: tuple[int, int]) -> Tensor:
+    """Return [positions, cells] weights for a Gaussian mean around each cell of a map.
+
+    `shape` is the map's rows and columns. The positions before it are class tokens, and get no weight.
+    """
     positions = layer.values // layer.channels
-    side = isqrt(positions)
-    cells = min(grid, side)
-    gaps = (torch.arange(side)[:, None] + 0.5) * cells / side - (torch.arange(cells) + 0.5)
-    rows = torch.softmax(-0.5 * (gaps / BLUR) ** 2, 0)
-    return torch.cat([torch.zeros(positions - side**2, cells**2), torch.kron(rows, rows)])
+    rows, columns = shape
+    weights = torch.kron(_axis_weights(rows, grid), _axis_weights(columns, grid))
+    return torch.cat([torch.zeros(positions - len(weights), weights.shape[1]), weights])
 
 
 class Head(nn.Module):

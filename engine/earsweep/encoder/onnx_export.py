@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from earsweep.alignment.orient import Orienter, Shrink
 from earsweep.core.errors import EarsweepError, first_line, missing_extra
+from earsweep.core.size import format_size, height_width
 from earsweep.data.synthetic import draw_ear
 from earsweep.encoder.folder import Encoder
 from earsweep.encoder.graph import EncoderGraph
@@ -45,9 +46,9 @@ def to_onnx(encoder: Encoder, metadata: Mapping[str, Any]) -> tuple[bytes, float
     sizes = encoder.graph.sizes
     if encoder.orienter and encoder.orients_its_input:
         graph = _Oriented(encoder.graph, encoder.orienter).eval()
-    names = ["pixels"] if len(sizes) == 1 else [f"pixels_{size}" for size in sizes]
+    names = ["pixels"] if len(sizes) == 1 else [f"pixels_{format_size(size)}" for size in sizes]
     drawn = [draw_ear(subject, 1) for subject in range(5)]
-    ears = [np.stack([np.asarray(ear.resize((size, size))) for ear in drawn]) for size in sizes]
+    ears = [np.stack([np.asarray(ear.resize(height_width(size)[::-1])) for ear in drawn]) for size in sizes]
     for pixels in ears:
         pixels[::2] = pixels[::2, :, ::-1]
     examples = tuple(torch.from_numpy(pixels[:3]) for pixels in ears)

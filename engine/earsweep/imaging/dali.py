@@ -16,8 +16,11 @@ from torch import Tensor
 from earsweep.core import tuning
 from earsweep.core.device import is_gpu, is_out_of_memory, release_cached_memory, synchronize, to_device
 from earsweep.core.limits import size_error
+from earsweep.core.size import Size, height_width
+from earsweep.data.suffixes import RAW_SUFFIXES
 from earsweep.imaging.decoder import WHOLE, Box, Decoded, PillowDecoder
-from earsweep.imaging.image import read_image, size_when_upright, upright_size
+from earsweep.imaging.depth import is_deep
+from earsweep.imaging.image import Source, read_image, size_when_upright, upright_size
 
 MAX_PIXELS = 4_000_000  # a whole batch is held at full size, so larger images go one by one to Pillow
 _ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82", "BMP": b""}
@@ -34,20 +37,22 @@ class _Request(NamedTuple):
     mirror: np.ndarray
 
 
-def _request(data: bytes, size: int, mirror: bool, box: Box) -> _Request | None:
+def _request(data: bytes, size: Size, mirror: bool, box: Box) -> _Request | None:
     """Build the inputs for one file, or return None if DALI may read it differently from Pillow.
 
     DALI silently pads a truncated JPEG with grey, so a file must end with its format's end marker.
     """
     with Image.open(io.BytesIO(data), formats=tuple(_ENDINGS)) as image:
-        plain = image.mode in ("RGB", "L") and image.width * image.height <= MAX_PIXELS
+        opaque_bytes = image.mode in ("RGB", "L") and not (image.has_transparency_data or is_deep(image))
+        plain = opaque_bytes and image.width * image.height <= MAX_PIXELS
         if not (plain and data.endswith(_ENDINGS[image.format or ""]) and min(box) >= 0 and max(box) <= 1):
             return None
         width, height = size_when_upright(image)
     # Pillow resizes one axis, rounds to 8 bits, then the other; rows first if they shrink twice as much.
     # The rounding is enough to move an EER by 0.003, so it is repeated here.
-    halfway = (size, width) if height - size > max(0, 2 * (width - size)) else (height, size)
-    numbers = (box[1::-1], box[:1:-1], halfway if box == WHOLE else (size, size), (size, size))
+    rows, columns = height_width(size)
+    halfway = (rows, width) if height - rows > max(0, 2 * (width - columns)) else (height, columns)
+    numbers = (box[1::-1], box[:1:-1], halfway if box == WHOLE else (rows, columns), (rows, columns))
     start, end, between, final = np.array(numbers, np.float32)
     return _Request(np.frombuffer(data, np.uint8), start, end, between, final, np.array(mirror, np.int32))
 
@@ -105,7 +110,7 @@ class DaliPipeline:
         return pipeline
 
     def run(self, requests: Sequence[_Request]) -> Tensor:
-        """Decode a batch to [B, S, S, 3]. One bad file fails the whole batch, often without being named."""
+        """Decode a batch to [B, H, W, 3]. One bad file fails the whole batch, often without being named."""
         pipeline = self._pipeline or self._build()
         self._pipeline = None  # restored on success: a failed pipeline cannot run again
         for name, values in zip(_Request._fields, zip(*requests, strict=True), strict=True):
@@ -122,14 +127,21 @@ class DaliDecoder:
 
     name = "dali"
 
-    def __init__(self, size: int, device: torch.device, pipeline: DaliPipeline | None = None) -> None:
+    def __init__(
+        self,
+        size: Size,
+        device: torch.device,
+        bit_depth: int | None = None,
+        pipeline: DaliPipeline | None = None,
+    ) -> None:
         self.size = size
+        self.bit_depth = bit_depth
         self.pillow_fallbacks = 0  # files that went to Pillow
         self._device = device
         self._pipeline = pipeline or DaliPipeline(device)
 
-    def resized(self, size: int) -> "DaliDecoder":
-        return DaliDecoder(size, self._device, self._pipeline)
+    def resized(self, size: Size) -> "DaliDecoder":
+        return DaliDecoder(size, self._device, self.bit_depth, self._pipeline)
 
     def _run(self, requests: Sequence[_Request]) -> Tensor | None:
         """Decode a batch, or return None if a file is bad or a smaller batch may fit into memory."""
@@ -164,26 +176,29 @@ class DaliDecoder:
                 groups += [group[: len(group) // 2], group[len(group) // 2 :]]
         return rest
 
-    def decode(self, files: Sequence[Path], mirror: Sequence[bool], boxes: Sequence[Box] = ()) -> Decoded:
-        pixels = torch.zeros(len(files), self.size, self.size, 3, dtype=torch.uint8, device=self._device)
+    def decode(self, files: Sequence[Source], mirror: Sequence[bool], boxes: Sequence[Box] = ()) -> Decoded:
+        pixels = torch.zeros(len(files), *height_width(self.size), 3, dtype=torch.uint8, device=self._device)
         boxes = boxes or [WHOLE] * len(files)
 
         def from_file(row: int) -> _Request | None:
-            small = not size_error(files[row], 4 * MAX_PIXELS)
-            return _request(files[row].read_bytes(), self.size, mirror[row], boxes[row]) if small else None
+            file = files[row]
+            if not isinstance(file, Path) or file.suffix.lower() in RAW_SUFFIXES:
+                return None
+            small = not size_error(file, 4 * MAX_PIXELS)
+            return _request(file.read_bytes(), self.size, mirror[row], boxes[row]) if small else None
 
         def through_pillow(row: int) -> _Request | None:
             """Decode with Pillow but resize with DALI, so that the pixels do not depend on the format."""
             if prod(upright_size(files[row])) > MAX_PIXELS:
                 return None
-            read_image(files[row]).save(plain := io.BytesIO(), "BMP")
+            read_image(files[row], self.bit_depth).save(plain := io.BytesIO(), "BMP")
             return _request(plain.getvalue(), self.size, mirror[row], boxes[row])
 
         rest = self._fill(pixels, range(len(files)), from_file)
         self.pillow_fallbacks += len(rest)
         if not (rest := self._fill(pixels, rest, through_pillow)):
             return Decoded(pixels, {})
-        pillow = PillowDecoder(self.size)
+        pillow = PillowDecoder(self.size, self.bit_depth)
         others = pillow.decode([files[r] for r in rest], [mirror[r] for r in rest], [boxes[r] for r in rest])
         pixels[rest] = others.pixels.to(self._device)
         return Decoded(pixels, {rest[row]: reason for row, reason in others.unusable.items()})

@@ -1,17 +1,27 @@
 """Read one file as an upright 8-bit RGB image. This is the reference that every decoder must match."""
 
+import logging
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cache
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
-from earsweep.core.errors import first_line
+from earsweep.core.errors import first_line, missing_extra
 from earsweep.core.limits import MAX_IMAGE_BYTES, MAX_PIXELS, size_error
+from earsweep.data.samples import evenly_spaced
+from earsweep.data.suffixes import HEIF_SUFFIXES, NOT_PICTURES, RAW_SUFFIXES
+from earsweep.imaging.depth import MAX_BITS, deep_values, is_deep
 
-FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM", "GIF")
+log = logging.getLogger(__name__)
+
+Source = Path | Image.Image  # a file, or an image that a caller holds in memory
+
+HEADERS_CHECKED, RANGES_CHECKED = 2048, 64  # images, at most, for the warning on unused bits
+_RAW = "a camera's raw file; develop it to TIFF, PNG or JPEG"
 
 # Pillow warns from 89 million pixels on. The limit that counts here is MAX_PIXELS.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -21,12 +31,83 @@ class UnusableImage(Exception):
     """An image that cannot be decoded. The message is the reason that `skipped.csv` gives."""
 
 
-def read_image(file: Path) -> Image.Image:
-    """Decode a file to RGB and apply its EXIF orientation, or raise `UnusableImage`."""
-    with opened_image(file) as image:
-        image.load()
-        ImageOps.exif_transpose(image, in_place=True)
-        return _as_rgb(image)
+@cache
+def readable_formats() -> tuple[str, ...]:
+    """Return the names of the Pillow formats that are read, with HEIF if its extra is installed."""
+    Image.init()
+    with suppress(ImportError):
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
+    # A format with no signature to check has to parse the file, so those are tried last.
+    names = sorted(Image.OPEN, key=lambda name: Image.OPEN[name][1] is None)
+    return tuple(name for name in names if name not in NOT_PICTURES)
+
+
+def read_image(source: Source, bit_depth: int | None = None) -> Image.Image:
+    """Decode to upright RGB, in which transparent pixels are black, or raise `UnusableImage`.
+
+    `bit_depth` is the number of bits in use in a 16-bit image. It has no effect on other images.
+    """
+    with opened_image(source) as image:
+        if image.mode == "F" or (image.mode == "I" and image.format != "PPM"):
+            raise UnusableImage("32-bit or signed pixels have no fixed range; save it with 8 or 16 bits")
+        bits = bit_depth if is_deep(image) else None
+        # `convert` would clip 16-bit grey to white.
+        scaled = _eight_bits(deep_values(image), bits) if bits or image.mode.startswith("I") else None
+        upright = ImageOps.exif_transpose(image)
+        alpha = _alpha(upright)
+        if scaled is not None:
+            upright = scaled
+        upright.info.clear()  # neither transparency nor orientation may be applied a second time
+        colours = upright if upright.mode == "RGB" else upright.convert("RGB")
+        if alpha is None or alpha.getbbox() is None:  # an alpha of zero everywhere is an unused channel
+            return colours
+        return Image.composite(colours, Image.new("RGB", colours.size), alpha)
+
+
+def _eight_bits(values: np.ndarray, bit_depth: int | None) -> Image.Image:
+    white = 2 ** (bit_depth or MAX_BITS) - 1
+    if (peak := int(values.max())) > white:
+        raise UnusableImage(f"holds values up to {peak}, and --bit-depth {bit_depth} ends at {white}")
+    return Image.fromarray(np.rint(values / (white / 255)).astype(np.uint8))
+
+
+def _alpha(image: Image.Image) -> Image.Image | None:
+    """Return the opacity that an alpha channel, a palette or a transparent colour gives, or None."""
+    if not image.has_transparency_data:
+        return None
+    if image.mode.startswith("I"):
+        return Image.fromarray(np.asarray(image) != image.info["transparency"])
+    return image.convert("RGBA").getchannel("A")
+
+
+def warn_of_unused_bits(sources: Sequence[Source]) -> bool:
+    """Warn if a sample of the 16-bit images stays far below white, and return whether it did."""
+
+    def deep(source: Source) -> bool:
+        with suppress(UnusableImage), opened_image(source) as image:
+            return is_deep(image)
+        return False
+
+    found = [sources[row] for row in evenly_spaced(len(sources), min(len(sources), HEADERS_CHECKED))]
+    found = [source for source in found if deep(source)]
+    ranges = []
+    for row in evenly_spaced(len(found), min(len(found), RANGES_CHECKED)):
+        with suppress(UnusableImage), opened_image(found[row]) as image:
+            values = deep_values(image)
+            ranges.append((int(values.min()), int(values.max())))
+    # Beside images that do use 16 bits, one that fits into 14 may just be dark.
+    limit = 2**14 if all(high < 2**14 for _, high in ranges) else 2**12
+    if dark := [(low, high) for low, high in ranges if high < limit]:
+        low, high = int(np.min(dark)), int(np.max(dark))
+        bits = next(bits for bits in (8, 10, 12, 14) if high < 2**bits)
+        log.warning(
+            "%d of the %d 16-bit images checked hold only values from %d to %d, of 65535, and are read as "
+            "nearly black. If they have %d bits, add --bit-depth %d.",
+            *(len(dark), len(ranges), low, high, bits, bits),
+        )
+    return bool(dark)
 
 
 def size_when_upright(image: Image.Image) -> tuple[int, int]:
@@ -36,36 +117,60 @@ def size_when_upright(image: Image.Image) -> tuple[int, int]:
     return image.size[::-1] if turned else image.size
 
 
-def upright_size(file: Path) -> tuple[int, int]:
+def upright_size(source: Source) -> tuple[int, int]:
     """Return the width and height that `read_image` would give."""
-    with opened_image(file) as image:
+    with opened_image(source) as image:
         return size_when_upright(image)
 
 
 @contextmanager
-def opened_image(file: Path) -> Iterator[Image.Image]:
+def opened_image(source: Source) -> Iterator[Image.Image]:
     """Open an image. Any error in the file, even one raised inside the block, becomes `UnusableImage`."""
     try:
-        if reason := size_error(file, MAX_IMAGE_BYTES):
-            raise UnusableImage(reason)
-        with Image.open(file, formats=FORMATS) as image:
+        with nullcontext(source) if isinstance(source, Image.Image) else _open(source) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
+            if not image.width * image.height:
+                raise UnusableImage("has no pixels")
+            if _is_raw(image):
+                raise UnusableImage(_RAW)
             yield image
     except (UnusableImage, MemoryError):  # a lack of memory is not the file's fault
         raise
     except Image.DecompressionBombError as error:
         raise UnusableImage(f"larger than the limit of {MAX_PIXELS:,} pixels") from error
-    except UnidentifiedImageError as error:
-        raise UnusableImage("not an image" if file.stat().st_size else "empty file") from error
     except Exception as error:  # Pillow's readers raise many kinds on a damaged file
         raise UnusableImage(getattr(error, "strerror", None) or f"damaged: {first_line(error)}") from error
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode == "F" or (image.mode == "I" and image.format != "PPM"):
-        raise UnusableImage("32-bit or signed pixels have no fixed range; save it with 8 or 16 bits")
-    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
-        image = Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
-    image.info.pop("transparency", None)  # alpha is dropped, not blended
-    return image.convert("RGB")
+@contextmanager
+def _open(file: Path) -> Iterator[Image.Image]:
+    if reason := size_error(file, MAX_IMAGE_BYTES):
+        raise UnusableImage(reason)
+    if file.suffix.lower() in RAW_SUFFIXES:  # most are TIFFs, of which Pillow would read the thumbnail
+        raise UnusableImage(_RAW)
+    try:
+        # Given a name, Pillow maps an uncompressed TIFF into memory, and scrambles one that EXIF turns.
+        with file.open("rb") as stream, Image.open(stream, formats=readable_formats()) as image:
+            yield image
+    except UnidentifiedImageError as error:
+        raise UnusableImage(_why_unidentified(file)) from error
+
+
+def _why_unidentified(file: Path) -> str:
+    suffix = file.suffix.lower()
+    if not file.stat().st_size:
+        return "empty file"
+    if suffix in HEIF_SUFFIXES and "HEIF" not in readable_formats():
+        return str(missing_extra("pillow-heif, which reads HEIC,", "heic"))
+    if Image.EXTENSION.get(suffix) in (*readable_formats(), "MPO"):
+        return "not an image"
+    return "not an image in a format that is read; convert it to PNG"
+
+
+def _is_raw(image: Image.Image) -> bool:
+    """Recognise a raw file under a TIFF's name: a DNG, or a thumbnail with the picture in a sub-directory."""
+    if not isinstance(image, TiffImagePlugin.TiffImageFile):
+        return False
+    tags, known = image.tag_v2, ExifTags.Base
+    return known.DNGVersion in tags or (tags.get(known.NewSubfileType) == 1 and known.SubIFDs in tags)

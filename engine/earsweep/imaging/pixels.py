@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
+from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
@@ -18,9 +19,11 @@ from earsweep.core.driver import dali_extra
 from earsweep.core.errors import EarsweepError, first_line, missing_extra
 from earsweep.core.memory import format_bytes
 from earsweep.core.progress import Progress
+from earsweep.core.size import Size, format_size, height_width
 from earsweep.data.samples import Samples, evenly_spaced
 from earsweep.imaging.decoder import Box, Decoded, Decoder, PillowDecoder, map_usable
-from earsweep.imaging.image import read_image
+from earsweep.imaging.depth import MAX_BITS
+from earsweep.imaging.image import read_image, warn_of_unused_bits
 from earsweep.store.fingerprint import fingerprint
 
 if TYPE_CHECKING:
@@ -53,12 +56,13 @@ class Pixels:
     """The decoded, and perhaps aligned, images of the usable samples."""
 
     samples: Samples
-    values: Tensor  # [N, S, S, 3] uint8, row for row
+    values: Tensor  # [N, H, W, 3] uint8, row for row
     decoder: str
     mirrored: list[str]  # paths
     fallbacks: list[tuple[str, str]] = field(default_factory=list)  # path, reason
     fans: np.ndarray | None = None  # [N, 17, 2], in the mirrored 112 x 112 frame
     examples: list[Example] = field(default_factory=list)
+    uncertain_side: list[str] | None = None  # paths that `--orient auto` left alone; None if it did not run
 
 
 class NothingUsable(EarsweepError):
@@ -71,12 +75,12 @@ class NothingUsable(EarsweepError):
         )
 
 
-def dali_decoder(size: int, device: torch.device) -> "DaliDecoder":
+def dali_decoder(size: Size, device: torch.device, bit_depth: int | None = None) -> "DaliDecoder":
     """Start a DALI decoder, or raise an error that says why it cannot start."""
     try:
         from earsweep.imaging.dali import DaliDecoder
 
-        return DaliDecoder(size, device)
+        return DaliDecoder(size, device, bit_depth)
     except ModuleNotFoundError as error:
         raise missing_extra("DALI", dali_extra(torch.version.cuda)) from error
     except (ImportError, RuntimeError) as error:
@@ -86,7 +90,8 @@ def dali_decoder(size: int, device: torch.device) -> "DaliDecoder":
 def disagreement(decoder: Decoder, files: Sequence[Path]) -> float:
     """Return the largest mean difference from Pillow on any of the files, in grey levels."""
     mirror = [row % 2 == 1 for row in range(len(files))]
-    ours, theirs = decoder.decode(files, mirror), PillowDecoder(decoder.size).decode(files, mirror)
+    ours = decoder.decode(files, mirror)
+    theirs = PillowDecoder(decoder.size, decoder.bit_depth).decode(files, mirror)
     if ours.unusable.keys() != theirs.unusable.keys():
         return 255.0
     usable = [row for row in range(len(files)) if row not in ours.unusable]
@@ -94,27 +99,29 @@ def disagreement(decoder: Decoder, files: Sequence[Path]) -> float:
     return max(gaps.tolist(), default=0.0)
 
 
-def choose_decoder(name: str, size: int, device: torch.device, files: Sequence[Path]) -> Decoder:
+def choose_decoder(
+    name: str, size: Size, device: torch.device, files: Sequence[Path], bit_depth: int | None = None
+) -> Decoder:
     """Return the named decoder. `auto` is DALI on a GPU if it matches Pillow on some files, else Pillow."""
     if name == "dali":
-        return dali_decoder(size, device)
+        return dali_decoder(size, device, bit_depth)
     if name == "auto" and tuning.DEFAULT_DECODER(device) == "dali":
         try:
-            decoder = dali_decoder(size, device)
+            decoder = dali_decoder(size, device, bit_depth)
             gap = disagreement(decoder, [files[row] for row in evenly_spaced(len(files), 32)])
             if gap <= MAX_DISAGREEMENT:
                 return decoder
             log.warning("Decoding with Pillow: DALI differs from it by %.1f grey levels here.", gap)
         except Exception as error:  # whatever is wrong with DALI, Pillow can do the job
             log.warning("Decoding with Pillow: %s.", first_line(error))
-    return PillowDecoder(size)
+    return PillowDecoder(size, bit_depth)
 
 
-def pixel_bytes(count: int, size: int) -> int:
-    return count * size * size * 3
+def pixel_bytes(count: int, size: Size) -> int:
+    return count * prod(height_width(size)) * 3
 
 
-def pixel_device(count: int, size: int, device: torch.device) -> torch.device:
+def pixel_device(count: int, size: Size, device: torch.device) -> torch.device:
     """Return where to store the pixels: the compute device, or the host if they would crowd it."""
     needed = pixel_bytes(count, size)
     if needed <= free_memory(device) / 4:
@@ -122,7 +129,8 @@ def pixel_device(count: int, size: int, device: torch.device) -> torch.device:
     host = torch.device("cpu")
     if needed > (free := free_memory(host)):
         sizes = f"need {format_bytes(needed)} of memory, and {format_bytes(free)} is free"
-        raise EarsweepError(f"{count:,} images at {size} px {sizes}. Use a smaller --size, or fewer images.")
+        images = f"{count:,} images at {format_size(size)} px"
+        raise EarsweepError(f"{images} {sizes}. Use a smaller --size, or fewer images.")
     return host
 
 
@@ -134,24 +142,37 @@ class Reader:
     device: torch.device
     strict: bool
     progress: Progress
+    bit_depth: int | None = None  # in use in 16-bit images
     _chosen: list[Decoder] = field(default_factory=list)
 
-    def _decoder(self, samples: Samples, size: int) -> Decoder:
+    def __post_init__(self) -> None:
+        if (self.bit_depth or 0) > MAX_BITS:
+            cause = f"images have at most {MAX_BITS} bits per colour"
+            raise EarsweepError(f"--bit-depth {self.bit_depth}: {cause}. Give a number such as 12.")
+
+    def check_range(self, samples: Samples) -> None:
+        """Warn if the images seem to need a `--bit-depth` that is not given."""
+        if self.bit_depth is None:
+            warn_of_unused_bits(samples.files)
+
+    def _decoder(self, samples: Samples, size: Size) -> Decoder:
         if not self._chosen:
-            self._chosen.append(choose_decoder(self.decoder, size, self.device, samples.files))
+            self._chosen.append(
+                choose_decoder(self.decoder, size, self.device, samples.files, self.bit_depth)
+            )
         return self._chosen[0].resized(size)
 
     def decode(
         self,
         samples: Samples,
-        size: int,
+        size: Size,
         mirrored: Container[str] = (),
         boxes: Mapping[str, Box] | None = None,
     ) -> Pixels:
         """Decode all samples into one tensor. `boxes` has the crop of each path."""
         decoder = self._decoder(samples, size)
         device = pixel_device(len(samples), size, self.device)
-        pixels = torch.empty(len(samples), size, size, 3, dtype=torch.uint8, device=device)
+        pixels = torch.empty(len(samples), *height_width(size), 3, dtype=torch.uint8, device=device)
         unusable: dict[int, str] = {}
 
         def decode_batch(rows: range) -> Tensor:
@@ -172,7 +193,7 @@ class Reader:
         self,
         work: Callable[[Tensor], Iterable[T]],
         samples: Samples,
-        size: int,
+        size: Size,
         unusable: dict[int, str],
         description: str,
         batch: int = 64,
@@ -191,7 +212,7 @@ class Reader:
         """Decode every file, and keep only its digest and size. Fill in `unusable`."""
 
         def facts(row: int) -> ImageFacts:
-            image = read_image(samples.files[row])
+            image = read_image(samples.files[row], self.bit_depth)
             return ImageFacts(fingerprint([np.asarray(image)]), *image.size)
 
         batches = self._batches(lambda rows: map_usable(facts, rows, unusable), samples, unusable, "Decoding")

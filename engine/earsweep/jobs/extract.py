@@ -43,6 +43,8 @@ def extract(settings: ExtractSettings, progress: Progress) -> ExtractResult | Es
         identity = inputs.identity.to_json() | {"samples_fingerprint": fingerprint([dict(samples.columns)])}
         with store.claim(identity, settings.overwrite):
             store.update(complete=False, mirrored=loaded.mirrored, fallbacks=loaded.fallbacks)
+            if loaded.uncertain_side is not None:  # a resumed run keeps the earlier list
+                store.update(uncertain_side=loaded.uncertain_side)
             store.save_columns(samples.columns)
             with watch.stage("check"):
                 written = _prepare_layers(store, inputs, count, batch, progress)

@@ -2,6 +2,8 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection
+from contextlib import nullcontext
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,11 +12,12 @@ from earsweep.alignment.sheets import subject_sheet
 from earsweep.core.progress import Progress
 from earsweep.data.protocols import read_protocol
 from earsweep.data.reading import read_data
-from earsweep.data.samples import Samples, evenly_spaced
+from earsweep.data.samples import Samples, evenly_spaced, split_eye
 from earsweep.imaging.pixels import Reader
 from earsweep.jobs.results import Inspection
+from earsweep.pipeline.preprocess import warn_of_problems
 from earsweep.settings.sweeping import InspectSettings
-from earsweep.store.atomic import atomic_write, require_absent
+from earsweep.store.atomic import atomic_write, claim_output
 
 SHEET_SUBJECTS, SHEET_IMAGES, SHEET_SIZE = 20, 10, 80
 
@@ -33,23 +36,39 @@ def _sheet_rows(samples: Samples, reader: Reader) -> dict[str, np.ndarray]:
     return rows
 
 
+def _count_two_sided(samples: Samples) -> int:
+    """Count the subjects that have both left and right images."""
+    sides = defaultdict(set)
+    for subject, side in zip(samples.columns["subject"], samples.columns.get("side", ()), strict=False):
+        sides[subject].add(side[:1].lower())
+    return sum({"l", "r"} <= own for own in sides.values())
+
+
 def inspect(settings: InspectSettings, progress: Progress) -> Inspection:
     """Read every image of a set, count its subjects and pairs, and find unusable and duplicate files."""
-    if sheet := settings.sheet:
-        require_absent(sheet, settings.overwrite, ".jpg", ".png", ".jpeg")
+    sheet = settings.sheet
+    with claim_output(sheet, settings.overwrite, ".jpg", ".png", ".jpeg") if sheet else nullcontext():
+        return _inspect(settings, progress)
+
+
+def _inspect(settings: InspectSettings, progress: Progress) -> Inspection:
+    sheet = settings.sheet
     listed = read_data(settings)
     unusable: dict[int, str] = {}
-    cpu = torch.device("cpu")
-    found = Reader("pillow", cpu, settings.strict, progress).survey(listed, unusable)
+    reader = Reader("pillow", torch.device("cpu"), settings.strict, progress, settings.bit_depth)
+    reader.check_range(listed)
+    found = reader.survey(listed, unusable)
     samples = listed.without(unusable)
+    warn_of_problems(samples.skipped, ())
     by_digest = defaultdict(list)
     for row, image in found.items():
         by_digest[image.digest].append(row)
-    groups = [rows for rows in by_digest.values() if len(rows) > 1]
+    photos = [split_eye(path)[0] for path in listed.paths]  # two eyes of one photo are no duplicates
+    groups = [rows for rows in by_digest.values() if len({photos[row] for row in rows}) > 1]
     across = [rows for rows in groups if np.ptp(listed.subjects[rows])]
     if sheet and len(samples):
         with atomic_write(sheet) as file:
-            picture = subject_sheet(_sheet_rows(samples, Reader("pillow", cpu, False, Progress())))
+            picture = subject_sheet(_sheet_rows(samples, replace(reader, strict=False, progress=Progress())))
             picture.save(file, "PNG" if sheet.suffix.lower() == ".png" else "JPEG", quality=90)
     protocol = read_protocol(settings.protocol, samples)
     subjects = Counter(samples.columns["subject"])
@@ -67,4 +86,5 @@ def inspect(settings: InspectSettings, progress: Progress) -> Inspection:
         width=_spread([image.width for image in found.values()]),
         height=_spread([image.height for image in found.values()]),
         sheet=sheet if len(samples) else None,
+        two_sided_subjects=_count_two_sided(samples),
     )

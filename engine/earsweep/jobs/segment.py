@@ -6,15 +6,19 @@ from earsweep.data.reading import read_data
 from earsweep.imaging.pixels import Reader
 from earsweep.jobs.results import PictureResult
 from earsweep.pipeline.masks import MaskWriter
+from earsweep.pipeline.preprocess import warn_of_problems
 from earsweep.settings.sweeping import SegmentSettings
 
 
 def segment(settings: SegmentSettings, progress: Progress) -> PictureResult:
     """Write a mask for each image, and a contact sheet to check them by."""
     with use_device(settings.device) as device:
-        reader = Reader(settings.decoder, device, settings.strict, progress)
-        writer = MaskWriter(read_data(settings, labelled=False), settings.out, reader)
+        reader = Reader(settings.decoder, device, settings.strict, progress, settings.bit_depth)
+        samples = read_data(settings, labelled=False)
+        reader.check_range(samples)
+        writer = MaskWriter(samples, settings.out, reader)
         writer.write(settings, settings.overwrite)
+    warn_of_problems(writer.usable.skipped, writer.fallbacks)
     counts = len(writer.usable), writer.reused, list(writer.usable.skipped), writer.fallbacks
     seconds = writer.watch.seconds()
     return PictureResult(settings.out, "model-labelled masks", *counts, seconds, writer.hull_iou)

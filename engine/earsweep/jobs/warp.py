@@ -39,6 +39,8 @@ def warp(settings: WarpSettings, progress: Progress) -> PictureResult:
         reused = 0
         with folder.claim_pictures(identity, list(names.values()), settings.overwrite):
             folder.update(mirrored=pixels.mirrored)
+            if pixels.uncertain_side is not None:  # a resumed run keeps the earlier list
+                folder.update(uncertain_side=pixels.uncertain_side)
             with watch.stage("write"), progress.task("Writing", len(paths)) as advance:
                 for path, canvas in zip(paths, canvases, strict=True):
                     if folder.has(names[path]):

@@ -11,6 +11,7 @@ from earsweep.core import tuning
 from earsweep.core.device import default_budget
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
+from earsweep.core.size import format_size
 from earsweep.data.reading import read_data
 from earsweep.data.samples import Samples
 from earsweep.features.capture import StoreSource, TracedNetwork
@@ -43,6 +44,7 @@ class LoadedInput:
     decoder: str
     mirrored: list[str]
     fallbacks: list[tuple[str, str]]
+    uncertain_side: list[str] | None = None  # as in `Pixels`
 
     @property
     def for_workers(self) -> tuple[str, list[str]]:
@@ -97,7 +99,7 @@ def chosen_network(settings: NetworkSettings) -> Network:
     """Load the network that `--model` names, with any `--mean` and `--std` applied."""
     if settings.model is None:
         raise EarsweepError("--model is missing. Give a timm name such as resnet18.a1_in1k, or hf:REPO.")
-    network = load_network(settings.model, settings.size, settings.random_weights)
+    network = load_network(settings.model, settings.size, settings.random_weights, settings.weights)
     return replace(network, mean=settings.mean or network.mean, std=settings.std or network.std)
 
 
@@ -107,6 +109,8 @@ def chosen_model(settings: SweepSettings | ExtractSettings) -> Model:
         return TracedNetwork(chosen_network(settings))
     if settings.precision not in (None, "fp32") or settings.mean or settings.std:
         raise EarsweepError(f"{settings.model} reads 8-bit pixels. Leave out --precision, --mean and --std.")
+    if settings.weights:
+        raise EarsweepError(f"{settings.model} has no weights. Leave out --weights.")
     size = settings.size or alignment_class(settings.align).default_size or DEFAULT_SIZE
     options = settings.hog_block, settings.hog_overlap, settings.sift_keypoints
     return Handcrafted(settings.model.lower(), size, *options)
@@ -152,7 +156,8 @@ class ImageInput(Input):
 
     def _with_source(self, pixels: Pixels) -> LoadedInput:
         source = self._model.source(pixels.values, self._device, self.precision)
-        return LoadedInput(pixels.samples, source, pixels.decoder, pixels.mirrored, pixels.fallbacks)
+        notes = pixels.mirrored, pixels.fallbacks, pixels.uncertain_side
+        return LoadedInput(pixels.samples, source, pixels.decoder, *notes)
 
     def load(self, progress: Progress, mirrored: list[str] | None = None) -> LoadedInput:
         return self._with_source(self.preprocessor.pixels(self._model.size, progress, mirrored))
@@ -171,12 +176,19 @@ class StoreInput(Input):
         record = store.finished_record()
         made = record["identity"]
         identity = InputIdentity.from_json(made)
-        for name in (*_NETWORK_FLAGS, "align", "orient", "subject_pattern", *MAP_FLAGS):
+        if settings.weights:
+            raise EarsweepError(
+                f"{settings.data}: holds activations, so no network runs. Leave --weights out."
+            )
+        for name in (*_NETWORK_FLAGS, "align", "orient", "bit_depth", "subject_pattern", *MAP_FLAGS):
             given = getattr(settings, name)
             given = type(given).__name__ if isinstance(given, torch.nn.Module) else given
             if given and (list(given) if isinstance(given, tuple) else given) != made.get(name):
                 flag = option(name)
-                problem = f"was extracted with {flag} {made.get(name)}, not {given}"
+                before = made.get(name)
+                if name == "size":
+                    before, given = format_size(identity.size or 0), format_size(given)
+                problem = f"was extracted with {flag} {before}, not {given}"
                 raise EarsweepError(f"{settings.data}: {problem}. Leave {flag} out.")
 
         known = [Layer(**entry | {"shape": tuple(entry["shape"])}) for entry in record["layers"]]
@@ -190,13 +202,15 @@ class StoreInput(Input):
 
         skipped = tuple(Skipped(*entry) for entry in record["skipped"])
         unfiltered = Samples(settings.data, "store", store.columns(), skipped=skipped)
-        rows = unfiltered.matching(settings.where, settings.min_sessions)
+        rows = unfiltered.matching(settings)
         self.samples = replace(unfiltered, filtered=frozenset(record["filtered"])).only(rows)
         source = StoreSource(store, arrays, np.array(rows), device)
         kept = set(self.samples.paths)
         mirrored = [path for path in record["mirrored"] if path in kept]
         fallbacks = [(path, reason) for path, reason in record["fallbacks"] if path in kept]
-        self._loaded = LoadedInput(self.samples, source, record["decoder"], mirrored, fallbacks)
+        uncertain = record.get("uncertain_side")
+        uncertain = uncertain and [path for path in uncertain if path in kept]
+        self._loaded = LoadedInput(self.samples, source, record["decoder"], mirrored, fallbacks, uncertain)
         if len(rows) < len(unfiltered):
             identity = replace(identity, images_fingerprint=fingerprint([identity.images_fingerprint, rows]))
         self.identity = replace(identity, layers=[layer.name for layer in self.layers])

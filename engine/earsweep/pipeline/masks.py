@@ -58,7 +58,7 @@ def _masks(
 
 def _set_up_worker(settings: SegmentSettings, device: torch.device) -> tuple[Segmenter, Reader]:
     segmenter = load_segmenter(settings.segmenter, settings.input_size, device)
-    return segmenter, Reader(settings.decoder, device, settings.strict, Progress())
+    return segmenter, Reader(settings.decoder, device, settings.strict, Progress(), settings.bit_depth)
 
 
 def _segment_part(tools: tuple[Segmenter, Reader], part: tuple[range, Samples]) -> tuple[list[RowMask], dict]:
@@ -94,6 +94,8 @@ class MaskWriter:
             "distil": settings.distil,
             "images_fingerprint": samples.fingerprint,
         }
+        if self._reader.bit_depth:
+            identity["bit_depth"] = self._reader.bit_depth
         with folder.claim_pictures(identity, self._names, overwrite):
             self._done = {row for row, name in enumerate(self._names) if folder.has(name)}
             self.reused = len(self._done)

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import ImageOps
 
+from earsweep.data.samples import split_eye
 from earsweep.imaging.image import UnusableImage, read_image
 from earsweep.reporting.page import Gallery
 from earsweep.store.run import TrialTable
@@ -15,12 +16,15 @@ from earsweep.store.run import TrialTable
 SHOWN = 8
 
 
-def _picture(file: Path) -> str:
-    ImageOps.pad(read_image(file), (120, 150), color="white").save(data := io.BytesIO(), "JPEG", quality=85)
+def _picture(file: Path, bit_depth: int | None) -> str:
+    picture = ImageOps.pad(read_image(file, bit_depth), (120, 150), color="white")
+    picture.save(data := io.BytesIO(), "JPEG", quality=85)
     return "data:image/jpeg;base64," + base64.b64encode(data.getvalue()).decode()
 
 
-def hardest_pairs(scores: np.ndarray, trials: TrialTable, data: Path) -> list[Gallery]:
+def hardest_pairs(
+    scores: np.ndarray, trials: TrialTable, data: Path, bit_depth: int | None = None
+) -> list[Gallery]:
     """Picture the lowest genuine and the highest impostor pairs, without images that are gone.
 
     No image is shown twice, or one bad image would fill the page.
@@ -37,7 +41,8 @@ def hardest_pairs(scores: np.ndarray, trials: TrialTable, data: Path) -> list[Ga
             if len(pairs) < SHOWN and not seen & {a, b}:
                 seen |= {a, b}
                 with suppress(UnusableImage):
-                    pairs.append((f"{scores[number]:.4g}\n{a}\n{b}", _picture(root / a), _picture(root / b)))
+                    first, second = (_picture(root / split_eye(path)[0], bit_depth) for path in (a, b))
+                    pairs.append((f"{scores[number]:.4g}\n{a}\n{b}", first, second))
         if pairs:
             galleries.append(Gallery(title, pairs))
     return galleries

@@ -20,9 +20,19 @@ def write_scores_report(
     record = folder.record()
     metrics = record["figures"]
     keys = ("eer", "eer_low", "eer_high", "auc", "auc_low", "auc_high", *MORE_METRICS)
-    note = "Cllr reads the scores as natural-log likelihood ratios."
+    note = (
+        f"The threshold at the EER is {metrics['threshold_at_eer']:.9g}. "
+        "Cllr reads the scores as natural-log likelihood ratios."
+    )
     numbers = Section("Metrics", [Table("figures", [metrics], keys), note])
     histograms = plots.Plot("scores", [partial(plots.histograms, scores, genuine, "Score")])
     curves = Section("Curves", [curve_plot({"scores": (curve.fmr, curve.fnmr)}), histograms])
     lead = f"{metrics['genuine']:,} genuine and {metrics['impostor']:,} impostor scores."
-    return Page("Evaluation of scores", lead, [], [numbers, curves], record_facts(record)).write(folder.path)
+    sections = [numbers, curves]
+    notices = []
+    if metrics["failed"]:
+        notices.append(f"{metrics['failed']:,} comparison(s) have no score, and are left out of all rates.")
+    if skipped := [{"path": path, "reason": reason} for path, reason in metrics["skipped"]]:
+        notices.append(f"{len(skipped):,} template(s) were skipped. They are listed below.")
+        sections.append(Section("Skipped templates", [Table("skipped", skipped)]))
+    return Page("Evaluation of scores", lead, notices, sections, record_facts(record)).write(folder.path)

@@ -77,7 +77,9 @@ def write_study_report(folder: StudyFolder) -> Path:
     note = "Nested EERs are on people that the choice never saw. The others are in-sample, as in the paper."
     for limit in dict.fromkeys(entry["limit"] for entry in record["fusions"]):
         lines = [_fusion_line(root, entry) for entry in record["fusions"] if entry["limit"] == limit]
-        title = "Table III: the best fusions" + (f" of at most {limit:,} learnables" if limit else "")
+        title = "Table III: the best fusions"
+        if limit:
+            title += " of early layers" if limit == "shallow" else f" of at most {limit:,} learnables"
         sections.append(Section(title, [Table("table-3-small" if limit else "table-3", lines), note]))
 
     unlimited = [entry for entry in record["fusions"] if not entry["limit"]]

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from earsweep.core.errors import EarsweepError
+from earsweep.core.size import format_size
 from earsweep.evaluation.top_rows import breakdown, top_row_metrics
 from earsweep.reporting import plots
 from earsweep.reporting.page import Page, Section, record_facts
@@ -56,6 +57,11 @@ def _notices(record: Record, identity: RunIdentity, rows: Sequence[Row]) -> Iter
         )
     if identity.segmenter:
         yield f"The masks are model-labelled, by {identity.segmenter}."
+    if uncertain := record.get("uncertain_side"):
+        yield (
+            f"The side of {len(uncertain):,} image(s) is uncertain, so --orient auto left them as they are. "
+            "run.json lists them as uncertain_side."
+        )
     if record["fallbacks"]:
         yield f"{record['fallbacks']:,} map(s) took a fallback; fallbacks.csv lists them."
     if record["skipped"]:
@@ -139,7 +145,9 @@ def write_sweep_report(
         name = "by-" + re.sub(r"\W", "-", column)
         table = Table(name, lines, ("value", "genuine", "impostor", *_INTERVALS))
         sections.append(Section(f"The best row by {column}", [table, f"From {basis}."]))
-    if pictures and (galleries := hardest_pairs(stored[0].trial_scores, trials, run.setting_path("data"))):
+    identity = run.identity()
+    data = run.setting_path("data")
+    if pictures and (galleries := hardest_pairs(stored[0].trial_scores, trials, data, identity.bit_depth)):
         note = f"Of the best row, among {basis}. --no-pictures leaves them out."
         sections.append(Section("Hardest pairs", [note, *galleries]))
     if record["skipped"]:
@@ -149,8 +157,7 @@ def write_sweep_report(
     table = Table("rows", [*map(asdict, rows)], (*keys, "genuine", "impostor"))
     sections.append(Section(f"All {len(rows)} rows", [table], folded=True))
 
-    identity = run.identity()
-    size = f", {identity.size} px" if identity.size else ""
+    size = f", {format_size(identity.size)} px" if identity.size else ""
     alignment = f"{identity.align}" + (f" on the {identity.map} map" if identity.map else "")
     orientation = f"{identity.orient}" + (f" ({len(record['mirrored']):,} mirrored)" if identity.size else "")
     method = f"Protocol {identity.protocol}{size}, alignment {alignment}, orientation {orientation}."

@@ -14,7 +14,7 @@ import numpy as np
 import zarr
 from zarr.codecs import Crc32cCodec
 
-from earsweep.core.errors import EarsweepError, first_line
+from earsweep.core.errors import EarsweepError, first_line, require_regular_tree
 from earsweep.store.folder import OutputFolder, Record
 from earsweep.store.score_files import WRITE_ALL, write_text_array
 
@@ -49,6 +49,7 @@ class FeatureStore(OutputFolder):
 
     def finished_record(self) -> Record:
         """Return the record. Raise if `extract` has not finished."""
+        require_regular_tree(self.path)
         record = self.record()
         if not record["complete"]:
             raise EarsweepError(f"{self.path}: the store is unfinished. Run its `extract` command again.")
@@ -76,6 +77,7 @@ class FeatureStore(OutputFolder):
     def prepare_layer(self, name: str, shape: Sequence[int], dtype: str, batch: int) -> np.ndarray:
         """Create the layer's array, or check the existing one. Return a mask of its intact rows."""
         key = f"layers/{name}"
+        require_regular_tree(self.path / key)
         intact = np.zeros(shape[0], bool)
         try:
             array = self._array(key, writable=True)

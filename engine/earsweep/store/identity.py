@@ -7,6 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
+from earsweep.core.size import Size, stored_size
+
+# Keys that are stored only where their option is used, so that their absence must be compared too.
+OPTIONAL_KEYS = ("bit_depth",)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Identity:
@@ -25,7 +30,10 @@ class Identity:
         """Read a stored identity. Keys that are not fields go to `details`."""
         names = {entry.name for entry in fields(cls)}
         details = {name: value for name, value in stored.items() if name not in names}
-        return cls(**{name: stored[name] for name in names & stored.keys()}, details=details)
+        known = {name: stored[name] for name in names & stored.keys()}
+        if known.get("size"):
+            known["size"] = stored_size(known["size"])
+        return cls(**known, details=details)
 
 
 def merge_fields(*parts: Identity, **details: Any) -> dict[str, Any]:
@@ -41,7 +49,7 @@ class ModelIdentity(Identity):
 
     model: str
     random_weights: bool
-    size: int | None = None
+    size: Size | None = None
     weights_fingerprint: str | None = None
 
 
@@ -54,6 +62,7 @@ class PreprocessingIdentity(Identity):
     map: str | None = None
     segmenter: str | None = None  # set if earsweep made the masks
     eye_ratio: float | None = None
+    bit_depth: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
-from earsweep.core.errors import EarsweepError
+from earsweep.core.errors import EarsweepError, require_regular
 from earsweep.store.atomic import atomic_write
 from earsweep.store.folder import OutputFolder, Record
 
@@ -53,8 +53,9 @@ class PictureFolder(OutputFolder):
 
     def has(self, name: str) -> bool:
         """Return whether the picture exists and passes its checksums."""
+        require_regular(self.path / name)
         try:
-            with Image.open(self.path / name) as picture:
+            with Image.open(self.path / name, formats=["PNG"]) as picture:
                 picture.verify()
         except (OSError, SyntaxError):
             return False

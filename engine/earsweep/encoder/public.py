@@ -1,0 +1,67 @@
+"""`earsweep.Encoder`. This module imports nothing heavy, so that `import earsweep` stays quick."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from os import PathLike
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+from earsweep.core.errors import explained_os_errors
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+    from PIL.Image import Image
+
+    ImageLike: TypeAlias = str | PathLike[str] | Image | NDArray[np.uint8]
+
+
+class Encoder:
+    """An encoder that is loaded once, and then turns images into templates.
+
+    Args:
+        folder: The folder that `fit` wrote.
+        device: Where to compute: auto, cpu, cuda or cuda:N.
+        decoder: Decode with dali or pillow. The default chooses as `embed` does.
+        bit_depth: The bits in use in 16-bit images, such as 12.
+        model: The Python modules that the encoder was fitted on, if it was.
+
+    Attributes:
+        values: The length D of a template.
+        fingerprint: What the template files of `embed` hold as `encoder`.
+        thresholds: The score for each FMR, as `fit` measured it. None where it had too few pairs.
+    """
+
+    def __init__(
+        self,
+        folder: str | PathLike[str],
+        *,
+        device: str = "auto",
+        decoder: Literal["auto", "dali", "pillow"] = "auto",
+        bit_depth: int | None = None,
+        model: Any = None,
+    ) -> None:
+        from earsweep.encoder.in_memory import LoadedEncoder
+
+        options = {"device": device, "decoder": decoder, "bit_depth": bit_depth, "model": model}
+        with explained_os_errors(folder):
+            self._loaded = LoadedEncoder(folder, options)
+        record = self._loaded.encoder.record
+        self.values: int = record["values"]
+        self.fingerprint: str = record["fingerprint"]
+        self.thresholds: dict[str, float | None] = record["thresholds"]
+
+    def embed(self, images: ImageLike | Iterable[ImageLike]) -> NDArray[np.float32]:
+        """Return the templates that the `embed` command would write. Their inner product is the score.
+
+        Args:
+            images: One image or a list of them: paths, PIL images, or uint8 arrays of [H, W] grey,
+                [H, W, 3] RGB or [H, W, 4] RGBA. Or a batch of such arrays, as one array.
+
+        Returns:
+            [N, D] fp32, row for row. One image gives [1, D].
+
+        Raises:
+            EarsweepError: If an image cannot be used. None is skipped, so that no row shifts.
+        """
+        return self._loaded.embed(images)
