@@ -1,9 +1,12 @@
 """The exception that bad input raises, and helpers that build its messages."""
 
 import errno
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from pathlib import Path
+from stat import S_ISDIR, S_ISREG
 
 
 class EarsweepError(Exception):
@@ -25,6 +28,23 @@ def first_line(error: BaseException) -> str:
 def missing_extra(what: str, extra: str) -> EarsweepError:
     """Build the error that tells the user which extra installs a missing library."""
     return EarsweepError(f"{what} is not installed. In the earsweep checkout, run: pip install '.[{extra}]'")
+
+
+def require_regular(path: str | Path) -> None:
+    """Raise for a named pipe, a socket or a device, since opening or reading one may never end."""
+    try:
+        mode = Path(path).stat().st_mode
+    except (OSError, ValueError):  # whoever opens it reports that
+        return
+    if not (S_ISREG(mode) or S_ISDIR(mode)):
+        raise EarsweepError(f"{path}: is not a regular file, but a pipe or a device. Use a file on disk.")
+
+
+def require_regular_tree(folder: Path) -> None:
+    """Call `require_regular` on everything below a folder that a library will read."""
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            require_regular(Path(parent, name))
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from earsweep.core.errors import require_regular
 from earsweep.core.memory import parse_bytes
 from earsweep.core.size import Size, as_size
 from earsweep.scoring.norms import NORMS
@@ -23,7 +24,8 @@ def switch(value: Any) -> bool:
 def path(value: Any) -> Path:
     if value == "":
         raise ValueError("expected a path")
-    return Path(value).expanduser()
+    require_regular(parsed := Path(value).expanduser())
+    return parsed
 
 
 def count(value: Any) -> int:
@@ -131,7 +133,10 @@ def ratio(value: Any) -> float:
 def model(value: Any) -> Any:
     if not isinstance(value, str | Path) and not hasattr(value, "named_modules"):
         raise ValueError("expected a model's name or an nn.Module")
-    return str(value).strip() if isinstance(value, str | Path) else value
+    if not isinstance(value, str | Path):
+        return value
+    require_regular(name := str(value).strip())
+    return name
 
 
 def paths(value: Any) -> tuple[Path, ...]:

@@ -1,37 +1,74 @@
-"""Writes that leave either the old file or the whole new one."""
+"""Writes that leave either the old file or the whole new one, and locks that allow one writer."""
 
 import csv
 import io
 import json
 import os
+import re
+import secrets
 import shutil
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+from filelock import FileLock, Timeout
 
-from earsweep.core.errors import EarsweepError
+from earsweep.core.errors import EarsweepError, require_regular
 from earsweep.core.memory import format_bytes
+
+LOCK = ".lock"
+_PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]{8}\.partial", re.DOTALL)  # the group is the final name
+
+
+def _partial_path(path: Path) -> Path:
+    """Name a temporary file or folder beside `path` that no other writer uses."""
+    return path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+
+
+class _WatchedFile(io.FileIO):
+    """A file that remembers why a write failed, since libraries such as torch raise their own error."""
+
+    failure: OSError | None = None
+
+    def write(self, data: Any, /) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            self.failure = error
+            raise
+
+    def fileno(self) -> int:
+        raise io.UnsupportedOperation("fileno")  # or NumPy and Pillow would bypass `write`
+
+    def sync(self) -> None:
+        os.fsync(super().fileno())
 
 
 @contextmanager
 def atomic_write(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
-    """Write to a temporary file beside `path`, then rename it. The caller must hold the folder's lock.
+    """Write to a temporary file beside `path`, then rename it. A failed write raises its `OSError`.
 
+    The caller holds `claim_output` or the folder's lock, which remove a killed writer's temporary files.
     Without `durable` a power cut may corrupt the file. Use that only for files that are checked before reuse.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
+    partial = _partial_path(path)
+    raw = _WatchedFile(partial, "xb")
     try:
-        with partial.open("wb") as file:
-            yield file
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
+        try:
+            with io.BufferedWriter(raw) as file:
+                yield file
+                if durable:
+                    file.flush()
+                    raw.sync()
+        except Exception:
+            if raw.failure is None:
+                raise
+        if raw.failure:
+            raise raw.failure
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -53,7 +90,8 @@ def write_arrays(path: Path, /, **arrays: Any) -> None:
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
     """Read a whole `.npz`, which verifies its checksums. A damaged one raises many kinds of error."""
-    with path.open("rb") as file, np.load(file) as saved:
+    require_regular(path)
+    with path.open("rb") as file, np.load(file, allow_pickle=False) as saved:
         return dict(saved)
 
 
@@ -81,13 +119,64 @@ def require_absent(path: Path, overwrite: bool, *suffixes: str) -> None:
 
 
 @contextmanager
+def write_lock(lock_file: Path, out: Path) -> Iterator[None]:
+    """Lock an output, or raise if it is locked. The system releases the lock when its process dies."""
+    lock_file.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(lock_file)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        cause = "another earsweep command is writing here"
+        raise EarsweepError(f"{out}: {cause}. Wait, or choose another --out.") from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # Zarr warns about a stray file in a group
+            lock_file.unlink()
+        lock.release()
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):  # it may be another user's
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Remove the temporary files below a locked folder, except those of outputs with their own lock."""
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not os.access(Path(parent, name, LOCK), os.F_OK)]
+        for found in filter(None, map(_PARTIAL.fullmatch, names)):
+            if not Path(parent, f".{found[1]}{LOCK}").exists():
+                _remove(Path(parent, found[0]))
+
+
+@contextmanager
+def claim_output(path: Path, overwrite: bool, *suffixes: str) -> Iterator[None]:
+    """Lock an output file or Zarr group while it is computed and written. Raise as `require_absent` does."""
+    require_absent(path, overwrite, *suffixes)
+    with write_lock(path.with_name(f".{path.name}{LOCK}"), path):
+        require_absent(path, overwrite)  # another command may have finished just before the lock was taken
+        for left in path.parent.glob(".*.partial"):
+            if (found := _PARTIAL.fullmatch(left.name)) and found[1] == path.name:
+                _remove(left)
+        yield
+
+
+@contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
     """Yield a temporary path beside `path` to build a folder at, then rename it to `path`."""
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as scratch:
-        yield Path(scratch, "new")
+    scratch = _partial_path(path)
+    scratch.mkdir(parents=True)
+    try:
+        yield scratch / "new"
         if path.exists():
-            path.rename(Path(scratch, "old"))
-        Path(scratch, "new").rename(path)
+            path.rename(scratch / "old")
+        (scratch / "new").rename(path)
+    finally:
+        _remove(scratch)
 
 
 def require_space(folder: Path, needed: int, hint: str = "") -> None:

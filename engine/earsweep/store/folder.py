@@ -4,14 +4,13 @@ import json
 import os
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
 
-from filelock import FileLock, Timeout
-
-from earsweep.core.errors import EarsweepError
-from earsweep.store.atomic import write_csv, write_json
+from earsweep.core.errors import EarsweepError, require_regular
+from earsweep.store.atomic import LOCK, remove_partial_files, write_csv, write_json, write_lock
+from earsweep.store.identity import OPTIONAL_KEYS
 
 Record = dict[str, Any]
 
@@ -49,6 +48,7 @@ class OutputFolder:
 
     def _read_marker(self) -> tuple[str, int, Record] | None:
         """Return the marker file's format, version and record, or None if it is not valid."""
+        require_regular(self.path / self.marker)
         try:
             record = self._unwrap(json.loads((self.path / self.marker).read_bytes()))
             return str(record["format"]), int(record["format_version"]), record
@@ -106,7 +106,8 @@ class OutputFolder:
 
     def changes(self, identity: Record) -> list[str]:
         """Describe each key of `identity` that differs from the stored identity."""
-        before, now = self.record()["identity"], json.loads(json.dumps(identity))
+        before = self.record()["identity"]
+        now = dict.fromkeys(OPTIONAL_KEYS) | json.loads(json.dumps(identity))
         return [_change(key, before.get(key), now[key]) for key in now if before.get(key) != now[key]]
 
     def relative(self, path: Path) -> str:
@@ -119,20 +120,12 @@ class OutputFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Lock the folder. The system releases the lock when its process dies, so none is left stale."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / ".lock")
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            cause = "another earsweep command is writing here"
-            raise EarsweepError(f"{self.path}: {cause}. Wait, or choose another --out.") from None
-        try:
+        """Lock the folder, and remove the temporary files of a writer that was killed."""
+        was_killed = (self.path / LOCK).exists()  # any other writer removes its lock file
+        with write_lock(self.path / LOCK, self.path):
+            if was_killed:
+                remove_partial_files(self.path)
             yield
-        finally:
-            with suppress(OSError):  # Zarr warns about a stray file in a group
-                Path(lock.lock_file).unlink()
-            lock.release()
 
     @contextmanager
     def claim(self, identity: Record, overwrite: bool) -> Iterator[None]:
