@@ -52,20 +52,26 @@ def _spell_out(function: Callable[..., Any]) -> None:
 
 @overload
 def sweep(
-    data: Location, *, dry_run: Literal[False] = ..., **settings: Unpack[kw.SweepKeywords]
+    data: Location | ArrayLike | None = ...,
+    *,
+    dry_run: Literal[False] = ...,
+    **settings: Unpack[kw.SweepKeywords],
 ) -> results.SweepResult: ...
 @overload
 def sweep(
-    data: Location, *, dry_run: Literal[True], **settings: Unpack[kw.SweepKeywords]
+    data: Location | ArrayLike | None = ..., *, dry_run: Literal[True], **settings: Unpack[kw.SweepKeywords]
 ) -> results.Estimate: ...
 @overload
 def sweep(
-    data: Location, *, dry_run: bool, **settings: Unpack[kw.SweepKeywords]
+    data: Location | ArrayLike | None = ..., *, dry_run: bool, **settings: Unpack[kw.SweepKeywords]
 ) -> results.SweepResult | results.Estimate: ...
 def sweep(
-    data: Location, *, dry_run: bool = False, **settings: Unpack[kw.SweepKeywords]
+    data: Location | ArrayLike | None = None, *, dry_run: bool = False, **settings: Unpack[kw.SweepKeywords]
 ) -> results.SweepResult | results.Estimate:
-    """Measure the exact EER and AUC of each layer. Returns the rows, or with `dry_run` an estimate."""
+    """Measure the exact EER and AUC of each layer. Returns the rows, or with `dry_run` an estimate.
+
+    Templates in memory go in `data` or `templates`, as an [N, D] array, with `subjects` or `labels`.
+    """
     return perform("sweep", {"data": data, "dry_run": dry_run, **settings})
 
 
@@ -101,8 +107,10 @@ def study(data: Location, **settings: Unpack[kw.StudyKeywords]) -> Path:
     return perform("study", {"data": data, **settings})
 
 
-def evaluate(scores: Location | None = None, **settings: Unpack[kw.EvaluateKeywords]) -> results.Evaluation:
-    """Return the metrics of a score file, a template file, or the lists `genuine` and `impostor`."""
+def evaluate(
+    scores: Location | ArrayLike | None = None, **settings: Unpack[kw.EvaluateKeywords]
+) -> results.Evaluation:
+    """Return the metrics of a score file, of templates, or of the lists `genuine` and `impostor`."""
     return perform("evaluate", {"scores": scores, **settings})
 
 

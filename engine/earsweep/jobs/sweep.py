@@ -8,6 +8,7 @@ from earsweep.core.timing import Stopwatch
 from earsweep.data.trials import trial_list
 from earsweep.jobs.results import Estimate, SweepResult
 from earsweep.pipeline.cluster import cluster
+from earsweep.pipeline.templates import has_templates
 from earsweep.reporting.sweep_page import report_seconds, write_sweep_report
 from earsweep.settings.sweeping import SweepSettings
 from earsweep.sweeping.cost import seconds_to_start
@@ -25,6 +26,7 @@ ROC_BYTES = 42_000  # of a row's file, beside its trial scores
 
 def sweep(settings: SweepSettings, progress: Progress) -> SweepResult | Estimate:
     """Measure the verification accuracy of each chosen layer, and resume where an earlier run stopped."""
+    settings.require_used(has_templates(settings))
     with use_device(settings.device) as device:
         watch = Stopwatch(device)
         with watch.stage("setup"):

@@ -1,25 +1,30 @@
-"""Templates that are already made, as the input of a sweep."""
+"""Templates that are already made, in a file or in memory, as the input of `sweep` and `evaluate`."""
 
-from collections.abc import Sequence
-from pathlib import Path, PurePosixPath
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from earsweep.core.device import to_device
-from earsweep.core.errors import EarsweepError
-from earsweep.data.layouts import label_images
+from earsweep.core.errors import EarsweepError, first_line
 from earsweep.data.samples import Samples
-from earsweep.data.table import clean_path
 from earsweep.features.layer import Layer, Sink
 from earsweep.pipeline.inputs import Input, LoadedInput
+from earsweep.pipeline.labelling import label_templates
+from earsweep.settings.base import IN_MEMORY
 from earsweep.settings.sweeping import SweepSettings
 from earsweep.store.fingerprint import fingerprint
 from earsweep.store.identity import InputIdentity
-from earsweep.store.rows import Skipped
-from earsweep.store.templates import TemplateFile, read_templates
+from earsweep.store.templates import TemplateFile, checked_templates, is_template_file, read_templates
+
+log = logging.getLogger(__name__)
 
 INNER_PRODUCT = "inner-product"
+ZERO = "its template is all zero"
 
 
 class TemplateSource:
@@ -34,43 +39,106 @@ class TemplateSource:
         sink(self.layer, start, to_device(self._templates[samples], self._device))
 
 
-def labelled_samples(
-    file: TemplateFile, origin: Path, pattern: str | None = None
-) -> tuple[Samples, list[int]]:
-    """Return the samples that have a subject, and their rows. Paths stand in for missing `subjects`."""
-    skipped = tuple(Skipped(*entry) for entry in file.about.get("skipped", ()))
-    subjects = file.subjects
-    if pattern or not any(subjects):
-        images = [PurePosixPath(clean_path(path).lstrip("/")).parts for path in file.paths]
-        try:
-            found = label_images(origin, images, True, pattern).columns
-        except EarsweepError as error:
-            raise EarsweepError(
-                f"{origin}: has no `subjects`, and its paths do not tell them. Add that array, "
-                "or sweep it with --subject-pattern."
-            ) from error
-        by_path = dict(zip(found["path"], found["subject"], strict=True))
-        subjects = [by_path.get("/".join(parts), "") for parts in images]
-    samples = Samples(origin, "templates", {"path": file.paths, "subject": subjects}, skipped=skipped)
-    blank = {row: "has no subject" for row, subject in enumerate(subjects) if not subject}
-    return samples.without(blank), [row for row in range(len(samples)) if row not in blank]
+@dataclass(frozen=True)
+class LabelledTemplates:
+    """The usable templates of a file or an array, with their samples."""
+
+    samples: Samples  # the others are in its `skipped`
+    values: np.ndarray  # [N, D] fp32, whose inner product is the score
+    file: TemplateFile
+    rows: np.ndarray  # [N] rows of `file`
+
+
+def as_array(value: Any) -> np.ndarray:
+    """Convert a tensor of any device and precision, a list of tensors or anything array-like to NumPy."""
+    if isinstance(value, torch.Tensor):
+        is_narrow = value.is_floating_point() and value.element_size() < 4  # NumPy has no bf16
+        return (value.float() if is_narrow else value).detach().cpu().numpy()
+    if isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor):
+        return np.array([*map(as_array, value)])
+    return np.asarray(value)
+
+
+def _in_memory(templates: Any, origin: Path) -> TemplateFile:
+    try:
+        if np.ma.is_masked(templates):
+            raise ValueError("some values are masked")
+        return checked_templates({"templates": as_array(templates)}, origin)
+    except (ValueError, TypeError, RuntimeError) as error:
+        remedy = "Give a path, or numbers of shape [N, D]: one template of D values per image."
+        raise EarsweepError(f"{origin}: holds no templates ({first_line(error)}). {remedy}") from error
+
+
+def warn_of_skipped(origin: Path, paths: Sequence[str], unusable: Mapping[int, str]) -> None:
+    """Log one warning per reason, with the count and the first few paths."""
+    for reason in dict.fromkeys(unusable.values()):
+        names = [paths[row] for row, own in unusable.items() if own == reason]
+        shown = ", ".join(names[:10]) + (", ..." if len(names) > 10 else "")
+        log.warning("%s: %d of %d rows are skipped (%s): %s", origin, len(names), len(paths), reason, shown)
+
+
+def zero_rows(file: TemplateFile) -> dict[int, str]:
+    """Give the reason for each template without a direction. Systems write a failed image so."""
+    return dict.fromkeys(np.flatnonzero(file.peaks == 0).tolist(), ZERO)
+
+
+def load_templates(
+    source: Any,
+    *,
+    labels: Path | None = None,
+    subjects: Any = None,
+    pattern: str | None = None,
+    protocol: str = "all-pairs",
+) -> LabelledTemplates:
+    """Load and label templates. Rows that are all zero or have no subject are skipped, with a warning.
+
+    Args:
+        source: The path of a template file or a `.npy` array, or an [N, D] array, tensor or list.
+        labels: A manifest or a list of paths: by `path` if the file has paths, and otherwise row for row.
+        subjects: One subject per row, as a sequence or as a file's path.
+        pattern: A regular expression that finds the subject in a path.
+        protocol: If it is a pair list with labels, it gives the subjects where nothing else does.
+    """
+    origin = source if isinstance(source, Path) else Path(IN_MEMORY)
+    file = read_templates(source) if isinstance(source, Path) else _in_memory(source, origin)
+    listed = label_templates(file, origin, labels, subjects, pattern, protocol)
+    unknown = {row: "has no subject" for row, name in enumerate(listed.columns["subject"]) if not name}
+    unusable = unknown | zero_rows(file)
+    warn_of_skipped(origin, listed.paths, unusable)
+    if len(unusable) == len(listed):
+        raise EarsweepError(f"{origin}: every template is all zero or has no subject. Check how it was made.")
+    rows = np.delete(np.arange(len(listed)), list(unusable))
+    return LabelledTemplates(listed.without(unusable), file.floats(rows), file, rows)
+
+
+def has_templates(settings: SweepSettings) -> bool:
+    """Return whether a sweep starts from templates, rather than from images or a feature store."""
+    return settings.templates is not None or is_template_file(settings.data)
 
 
 class TemplateInput(Input):
-    """A template file, whose templates are scored by their inner product."""
+    """Templates in a file or in memory, which are scored by their inner product."""
 
     def __init__(self, settings: SweepSettings, device: torch.device) -> None:
         super().__init__(settings, device)
-        if settings.model or settings.centre or settings.align or settings.orient:
-            raise EarsweepError(
-                f"{settings.data}: templates are scored as they are. Leave out --model, --centre, "
-                "--align and --orient."
-            )
-        file = read_templates(settings.data)
-        labelled, rows = labelled_samples(file, settings.data, settings.subject_pattern)
-        kept = labelled.matching(settings.where, settings.min_sessions)
-        self.samples = labelled.only(kept)
-        values = file.floats(np.array(rows)[kept])
+        if settings.model:
+            raise EarsweepError(f"{settings.data}: templates are scored as they are. Leave out --model.")
+        loaded = load_templates(
+            settings.data if settings.templates is None else settings.templates,
+            labels=settings.labels,
+            subjects=settings.subjects,
+            pattern=settings.subject_pattern,
+            protocol=settings.protocol,
+        )
+        file = loaded.file
+        if settings.strict and len(loaded.rows) < len(file.paths):
+            path, reason = loaded.samples.skipped[len(file.about.get("skipped", ()))]
+            raise EarsweepError(f"{settings.data}: {path}: {reason}. Remove that row, or leave out --strict.")
+        kept = loaded.samples.matching(settings)
+        self.samples = loaded.samples.only(kept)
+        # A run's identity holds the paths as the file spells them.
+        self.stored_paths = [file.paths[row] for row in loaded.rows[kept]] if file.has_paths else None
+        values = loaded.values if len(kept) == len(loaded.rows) else loaded.values[kept]
         source = TemplateSource(values, device)
         self.layers = [source.layer]
         self.largest = source.layer.values

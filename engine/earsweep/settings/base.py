@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any, ClassVar, Self, dataclass_transform
 
 from earsweep.core.errors import EarsweepError, first_line, suggest
-from earsweep.settings.parse import Parser
+from earsweep.settings.parse import Parser, array
+
+IN_MEMORY = "array in memory"  # stands for an array in messages and in stored settings
 
 
 def setting(parse: Parser, metavar: str, text: str, default: Any = MISSING, positional: bool = False) -> Any:
@@ -75,7 +77,7 @@ class Settings:
         return cls(**{name: getattr(other, name) for name in shared} | changes)
 
     def plain(self) -> dict[str, Any]:
-        """The settings as JSON values. A module is given by its class name."""
+        """The settings as JSON values. A module is given by its class name, and an array is left out."""
 
         def simple(value: object) -> object:
             if isinstance(value, tuple | list):
@@ -84,4 +86,8 @@ class Settings:
                 return str(value)
             return value if value is None or isinstance(value, str | int | float) else type(value).__name__
 
-        return {name.rstrip("_"): simple(value) for name, value in vars(self).items()}
+        given = dict(vars(self))
+        for entry in fields(self):
+            if entry.metadata["parse"] is array and not isinstance(given[entry.name], Path | None):
+                given[entry.name] = IN_MEMORY
+        return {name.rstrip("_"): simple(value) for name, value in given.items()}

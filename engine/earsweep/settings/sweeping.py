@@ -1,5 +1,6 @@
 """Settings of the commands that take images to layers and metrics, and of those that check an install."""
 
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ from earsweep.core.errors import EarsweepError
 from earsweep.core.size import Size
 from earsweep.scoring.norms import NORMS
 from earsweep.settings import parse, shared
-from earsweep.settings.base import Settings, setting
+from earsweep.settings.base import IN_MEMORY, Settings, option, setting
 from earsweep.settings.parse import switch
 from earsweep.settings.shared import ALIGN, DATA, MODEL, SIZE
 
@@ -80,9 +81,42 @@ class SweepSettings(
     Example: earsweep sweep ears --model resnet18.a1_in1k --size 112 --orient auto --out runs/resnet18
     """
 
-    data: Path = setting(parse.path, "DATA", f"{DATA} Or a feature store or template file.", positional=True)
+    data: Path = setting(
+        parse.array, "DATA", f"{DATA} Or a feature store, a template file or a .npy.", None, positional=True
+    )
     screen: bool = setting(switch, "", "Drop weak layers on samples, and score the rest on all pairs.", False)
     keep: int = setting(parse.count, "N", "With --screen: layers per norm to score on all pairs.", 3)
+
+    def __post_init__(self) -> None:
+        """Leave `data` as a path or as `IN_MEMORY`, and `templates` as None or as the array."""
+        super().__post_init__()
+        given = [value for value in (self.data, self.templates) if value is not None]
+        given = [value for value in given if not isinstance(value, Path) or value != Path(IN_MEMORY)]
+        if len(given) != 1:
+            problem = "Give DATA or --templates, not both." if given else f"DATA is missing. {DATA}"
+            raise EarsweepError(problem)
+        is_path = isinstance(given[0], Path)
+        object.__setattr__(self, "data", given[0] if is_path else Path(IN_MEMORY))
+        object.__setattr__(self, "templates", None if is_path else given[0])
+
+    def require_used(self, has_templates: bool) -> None:
+        """Raise if a setting is given that has no use with this kind of input."""
+        if has_templates:
+            groups = shared.NetworkSettings, shared.AlignSettings, shared.HandcraftedSettings, SiftSettings
+            names = {entry.name for group in groups for entry in fields(group)} - {"device", "memory"}
+            names |= {"norms", "centre", "bit_depth"}
+            cause = "templates are scored as they are"
+        else:
+            names = {"labels", "subjects"}
+            cause = "is no template file or .npy array, and brings its own labels"
+        values = ((entry, getattr(self, entry.name)) for entry in fields(self) if entry.name in names)
+        unused = [
+            option(entry.name)
+            for entry, value in values
+            if value is not None and (entry.default is None or value != entry.default)
+        ]
+        if unused:
+            raise EarsweepError(f"{self.data}: {cause}. Leave out {', '.join(unused)}.")
 
 
 class PictureSettings(shared.DataSettings, shared.FolderSettings):

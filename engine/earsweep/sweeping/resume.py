@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,6 @@ from earsweep.core.device import peak_memory, provenance
 from earsweep.core.memory import format_bytes
 from earsweep.core.timing import Stopwatch
 from earsweep.data.trials import trial_list
-from earsweep.store.fingerprint import fingerprint
 from earsweep.store.folder import Record
 from earsweep.store.rows import Row
 from earsweep.store.run import RowScores, RunFolder, TrialTable
@@ -48,14 +46,15 @@ class SweepRun:
         if spec.pairs is not spec.protocol:
             count = f"{len(trials.pairs):,}"
             log.warning("SIFT is slow, so it scores only the trial list of %s pairs.", count)
-        pairs = fingerprint([list(samples.paths), spec.protocol.fingerprint()])
-        with folder.claim(replace(spec.identity, pairs_fingerprint=pairs).to_json(), spec.settings.overwrite):
+        with folder.claim(spec.identity_with_pairs(samples).to_json(), spec.settings.overwrite):
             # The finished rows were read before the lock was taken, and may be gone since.
             self.finished = {n: row for n, row in self.finished.items() if folder.row_file(n).exists()}
             self.reused = len(self.finished)
             if self.reused:
                 log.info("Resuming: %d finished rows are reused.", self.reused)
             folder.update(**self._description(), rows_reused=self.reused, complete=False)
+            if spec.loaded.uncertain_side is not None:  # a resumed run keeps the earlier list
+                folder.update(uncertain_side=spec.loaded.uncertain_side)
             folder.save_list("skipped", samples.skipped)
             folder.save_list("fallbacks", spec.loaded.fallbacks)
             table = {**samples.columns, "person": samples.persons}

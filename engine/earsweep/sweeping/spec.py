@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Container
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,17 +17,17 @@ from earsweep.data.trials import trial_list
 from earsweep.evaluation.fusion import FLAT
 from earsweep.features.layer import Layer
 from earsweep.pipeline.inputs import ImageInput, Input, LoadedInput, StoreInput
-from earsweep.pipeline.templates import INNER_PRODUCT, TemplateInput
+from earsweep.pipeline.templates import INNER_PRODUCT, TemplateInput, has_templates
 from earsweep.scoring import sift
 from earsweep.scoring.backend import chi_square_backend, choose_backend
 from earsweep.scoring.comparator import Comparator, RawFeatures
 from earsweep.scoring.cosine import Cosine
 from earsweep.scoring.norms import HANDCRAFTED
 from earsweep.settings.sweeping import SweepSettings
+from earsweep.store.fingerprint import fingerprint
 from earsweep.store.identity import RunIdentity, merge_fields
 from earsweep.store.rows import Row
 from earsweep.store.run import RowScores
-from earsweep.store.templates import is_template_file
 from earsweep.sweeping.cost import Rates
 from earsweep.sweeping.executor import Scored
 from earsweep.sweeping.plan import Plan, plan_passes
@@ -40,7 +41,7 @@ class SweepSpec:
 
     def __init__(self, settings: SweepSettings, device: torch.device) -> None:
         self.settings = settings
-        if is_template_file(settings.data):
+        if has_templates(settings):
             self.inputs: Input = TemplateInput(settings, device)
         else:
             self.inputs = (StoreInput if is_store(settings.data) else ImageInput)(settings, device)
@@ -69,6 +70,8 @@ class SweepSpec:
             finalists=settings.keep if settings.screen else None,
         )
         self._read_pairs(self.inputs.samples)
+        if from_file:  # nothing can prove unusable later, so a change of labels is seen at once
+            self.identity = self.identity_with_pairs(self.inputs.samples)
         if settings.screen and not isinstance(self.protocol, AllPairs):
             raise EarsweepError("--screen samples all pairs, and a list is quick without it. Leave it out.")
         for name in settings.by:
@@ -80,6 +83,12 @@ class SweepSpec:
         protocols.require_both_classes(self.protocol, self.settings.protocol, samples)
         if self._model == "sift" and self.protocol.total > sift.MAX_PAIRS:
             self.pairs = ListedPairs(self.protocol.subjects, trial_list(self.protocol).pairs)
+
+    def identity_with_pairs(self, usable: Samples) -> RunIdentity:
+        """Return the whole identity, which includes the usable samples and their pairs."""
+        stored = self.inputs.stored_paths if isinstance(self.inputs, TemplateInput) else None
+        pairs = fingerprint([list(stored or usable.paths), self.protocol.fingerprint()])
+        return replace(self.identity, pairs_fingerprint=pairs)
 
     def use(self, loaded: LoadedInput) -> None:
         """Take the decoded images. If some were unusable, the pairs change."""

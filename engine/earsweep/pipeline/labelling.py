@@ -1,0 +1,143 @@
+"""Give the rows of a template file their subjects and other columns, under a manifest's rules."""
+
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from earsweep.core.errors import EarsweepError, first_line, require_regular, suggest
+from earsweep.data.layouts import label_images
+from earsweep.data.manifest import manifest_samples, read_labels
+from earsweep.data.pair_lists import has_labels, with_listed_subjects
+from earsweep.data.samples import Samples
+from earsweep.data.table import clean_path, has_columns, read_text
+from earsweep.store.rows import Skipped
+from earsweep.store.templates import TemplateFile, text_cells
+
+log = logging.getLogger(__name__)
+
+Columns = dict[str, Sequence[str]]
+
+_MORE_THAN_A_PATH = re.compile(r"\.(jpe?g|png|bmp|tiff?|p[gp]m|webp)\"?[ ,;|][^./]*$", re.IGNORECASE)
+_MISSING = {"nan", "NaN", "None", "<NA>"}  # what NumPy and pandas make of a missing value, as text
+_DOUBTFUL = {"-1", "-1.0", "unknown", "na", "n/a", "#n/a", "nan", "none", "null"}
+
+
+def _require_count(given: object, count: int, origin: Path, file: TemplateFile) -> None:
+    if count != len(file.paths):
+        cause = f"gives {count:,} labels, and {origin} has {len(file.paths):,} templates"
+        raise EarsweepError(f"{given}: {cause}. Give one for each row, in the same order.")
+
+
+def _read_subjects(subjects: Any, origin: Path, file: TemplateFile) -> list[str]:
+    """Read one subject per row from a sequence, an array, a `.npy` file or the lines of a text file."""
+    name = subjects if isinstance(subjects, Path) else "subjects"
+    try:
+        if isinstance(subjects, Path) and subjects.suffix.lower() == ".npy":
+            require_regular(subjects)
+            with subjects.open("rb") as stream:
+                subjects = np.lib.format.read_array(stream, allow_pickle=False)
+        elif isinstance(subjects, Path):
+            subjects = [
+                line.strip().strip('"') for line in read_text(subjects).removesuffix("\n").split("\n")
+            ]
+            if not any(subjects[len(file.paths) :]):  # any other empty line is an unknown subject
+                del subjects[len(file.paths) :]
+        cells = text_cells(subjects)
+    except (ValueError, TypeError) as error:
+        raise EarsweepError(f"{name}: {first_line(error)}. Give one text or number per template.") from error
+    _require_count(name, len(cells), origin, file)
+    return cells
+
+
+def _label_columns(labels: Path, origin: Path, file: TemplateFile) -> Columns:
+    """Read `--labels` in the templates' order: by `path` if both have paths, and otherwise row for row."""
+    if labels.suffix.lower() == ".npy":
+        raise EarsweepError(f"{labels}: --labels takes a CSV. Give an array of subjects as --subjects.")
+    table = read_labels(labels)
+    has_subjects = has_columns(labels, ("subject",))
+    has_paths = has_columns(labels, ("path",)) or not has_subjects
+    if has_paths and (crowded := next(filter(_MORE_THAN_A_PATH.search, table.paths), None)):
+        remedy = "Start the file with a header, such as path,subject."
+        raise EarsweepError(f"{labels}: `{crowded}` is more than a path. {remedy}")
+    if has_paths and file.has_paths:
+        rows = {path: row for row, path in enumerate(table.paths)}
+        paths = [*map(clean_path, file.paths)]
+        if absent := [path for path in paths if path not in rows]:
+            cause = f"has no line for {absent[0]}, a path of {origin} ({len(absent):,} are missing)"
+            remedy = f"Write paths as that file has them.{suggest(absent[0], table.paths[:10_000])}"
+            raise EarsweepError(f"{labels}: {cause}. {remedy}")
+        table = table.take([rows[path] for path in paths])
+    _require_count(labels, len(table), origin, file)
+    given = {"path": has_paths, "subject": has_subjects}
+    return {name: cells for name, cells in table.columns.items() if given.get(name, True)}
+
+
+def _path_columns(origin: Path, paths: Sequence[str], pattern: str | None) -> Columns:
+    """Read the subjects, and any other columns, from the paths as from a folder's."""
+    images = [PurePosixPath(path.lstrip("/")).parts for path in paths]
+    found = label_images(origin, images, True, pattern).columns
+    rows = {path: row for row, path in enumerate(found["path"])}
+    order = [rows.get("/".join(parts)) for parts in images]
+    others = (name for name in found if name != "path")
+    return {name: ["" if row is None else found[name][row] for row in order] for name in others}
+
+
+def clean_samples(origin: Path, columns: Mapping[str, Sequence[str]], from_embed: bool) -> Samples:
+    """Apply a manifest's rules, and empty the subjects that spell a missing value.
+
+    In a file that is `from_embed` they stay, as they do in a sweep of the same images.
+    """
+    samples = manifest_samples(origin, "templates", columns, lambda row: f"row {row} (from 0)")
+    subjects = [s if from_embed or s not in _MISSING else "" for s in samples.columns["subject"]]
+    if doubtful := [subject for subject in dict.fromkeys(subjects) if subject.casefold() in _DOUBTFUL]:
+        text = "%s: `%s` counts as one subject. If it means unknown, make those subjects empty."
+        log.warning(text, origin, doubtful[0])
+    return replace(samples, columns={**samples.columns, "subject": subjects})
+
+
+def label_templates(
+    file: TemplateFile, origin: Path, labels: Path | None, subjects: Any, pattern: str | None, protocol: str
+) -> Samples:
+    """Return one sample for each row of the file, with an empty subject where it is unknown.
+
+    Subjects come from `subjects`, `labels` or `pattern`, else from the file, its paths or a pair list.
+    """
+    given = _label_columns(labels, origin, file) if labels else {}
+    sources = {
+        "--subjects": subjects is not None,
+        "--labels": "subject" in given,
+        "--subject-pattern": pattern,
+    }
+    if len(used := [name for name, value in sources.items() if value]) > 1:
+        raise EarsweepError(f"{origin}: both {used[0]} and {used[1]} give its subjects. Leave one out.")
+    if subjects is not None:
+        given["subject"] = _read_subjects(subjects, origin, file)
+    columns = {"path": file.paths, "subject": [""] * len(file.paths) if pattern else file.subjects} | given
+    samples = clean_samples(origin, columns, file.is_from_embed and not used)
+    samples = replace(samples, skipped=tuple(Skipped(*entry) for entry in file.about.get("skipped", ())))
+    if any(samples.columns["subject"]):
+        return samples
+
+    cause = None
+    if file.has_paths or "path" in given:
+        try:
+            found = _path_columns(origin, samples.paths, pattern)
+            if given.keys() - {"path"} and not pattern:  # one of them may be the subject by another name
+                log.warning("%s gives no `subject`, so the subjects are read from the paths.", labels)
+            return replace(samples, columns={**found, **samples.columns, "subject": found["subject"]})
+        except EarsweepError as error:
+            if pattern:
+                raise
+            cause = error
+    if not pattern and has_labels(protocol):
+        return with_listed_subjects(samples, protocol)
+    raise EarsweepError(
+        f"{origin}: has no `subjects`, and {'its paths do not' if cause else 'no paths that'} tell them. "
+        "Give --labels, a CSV with a `subject` column and one line per template, or --subjects."
+        + (" `sweep` also takes --subject-pattern." if cause else "")
+    ) from cause
