@@ -22,11 +22,14 @@ from earsweep.features.network import Network
 def write_everything():
     torch.manual_seed(0)
     write_ears(Path("ears"), 6, 3)
+    size = (24, 16)
     blueprint = {
         "library": "vit",
-        "options": {"width": 8, "depth": 1, "size": 16, "patch": 8, "embedding": 8},
+        "options": {"width": 8, "depth": 1, "size": size, "patch": 8, "embedding": 8},
     }
-    save_checkpoint(Path("start.pt"), Network("tiny", build(blueprint), 16, HALF, HALF, blueprint=blueprint))
+    save_checkpoint(
+        Path("start.pt"), Network("tiny", build(blueprint), size, HALF, HALF, blueprint=blueprint)
+    )
     earsweep.train("ears", arch="start.pt", epochs=2, out="training")
     job = {"model": "training/model.pt", "layers": "norm,embedding"}
     earsweep.extract("ears", **job, out="store.zarr")

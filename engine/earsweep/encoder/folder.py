@@ -19,7 +19,12 @@ from earsweep.features.blueprints import format_version, rebuild, stored_weights
 from earsweep.features.capture import TracedNetwork
 from earsweep.features.layer import Layer
 from earsweep.features.network import Preprocessing
-from earsweep.features.renamed_layers import layer_by_signature, layer_by_tensors, signatures
+from earsweep.features.renamed_layers import (
+    expose_attention,
+    layer_by_signature,
+    layer_by_tensors,
+    signatures,
+)
 from earsweep.pipeline.preprocess import Part, Preprocessor
 from earsweep.store.atomic import atomic_write
 from earsweep.store.fingerprint import file_fingerprint, fingerprint
@@ -140,7 +145,10 @@ class EncoderFolder(OutputFolder):
                     )
                 module = copy.deepcopy(spare.pop(0)).to("cpu")
             weights = _with_prefix(f"model.{number}.", tensors)
-            model = TracedNetwork(rebuild(config, weights, self.path, module=module))
+            network = rebuild(config, weights, self.path, module=module)
+            if uses_transformers(network):
+                expose_attention(network.module)
+            model = TracedNetwork(network)
             heads = []
             for index, head in enumerate(entry["heads"]):
                 buffers = _with_prefix(f"head.{number}.{index}.", tensors)

@@ -83,7 +83,9 @@ def _current_weights(
     origins = {prefix + new: prefix + old for new, old in name_origins(backbone, inside).items()}
     origins |= {name: name for name in head}
     rank = {name: position for position, name in enumerate(weights)}
-    return current | head, dict(sorted(origins.items(), key=lambda pair: rank[pair[1]]))
+    # Tables of indices follow from the config, and only some versions save them.
+    tables = {name: value for name, value in module.state_dict().items() if not value.is_floating_point()}
+    return tables | current | head, dict(sorted(origins.items(), key=lambda pair: rank.get(pair[1], 0)))
 
 
 def rebuild(

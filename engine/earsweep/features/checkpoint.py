@@ -65,7 +65,7 @@ def _patch_layout(patch: int, tokens: int, given: Size | None, path: Path) -> di
     span = patch * isqrt(tokens)  # the side that its patches cover if they do not overlap
     size = given or _ARCFACE_SIZE
     stride = _overlap_stride(size, patch, tokens)
-    if not given and not stride and size // patch != isqrt(tokens) and (span < size or span == DEFAULT_SIZE):
+    if not given and not stride and (span <= _ARCFACE_SIZE - patch or span == DEFAULT_SIZE):
         size = span
     height, width = height_width(size)
     if (height // patch) * (width // patch) == tokens:

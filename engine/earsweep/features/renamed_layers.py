@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from earsweep.core.size import height_width
 from earsweep.features.capture import TracedNetwork
@@ -17,6 +17,18 @@ PROJECTIONS = 8
 TOLERANCE = 1e-3  # of a signature's length
 
 Signature = Mapping[str, Any]  # JSON: a layer's `shape`, and some `projections` of its output for one image
+
+
+def _through_input(projection: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+    return projection.get_submodule("input")(*inputs)
+
+
+def expose_attention(root: nn.Module) -> None:
+    """Make the input of each attention's output projection a layer. Earlier versions had a module for it."""
+    for path, module in list(root.named_modules()):
+        if path.endswith(".o_proj"):
+            module.add_module("input", nn.Identity())
+            module.register_forward_pre_hook(_through_input)
 
 
 def signatures(model: TracedNetwork, layers: Sequence[Layer]) -> dict[str, Signature]:
@@ -62,8 +74,7 @@ def _moved(path: str, origins: Mapping[str, str]) -> str | None:
     new, old = (_common_module(names) for names in (held, held.values()))
     levels = len(old) - len(path.split("."))  # of containers around the tensors' own module
     moved = ".".join(new[: len(new) - levels])
-    same_tensors = {name for name in origins if name.startswith(f"{moved}.")} == held.keys()
-    return moved if same_tensors and len(set(held.values())) == len(held) else None
+    return moved if {name for name in origins if name.startswith(f"{moved}.")} == held.keys() else None
 
 
 def layer_by_tensors(model: TracedNetwork, name: str) -> Layer | None:
@@ -73,7 +84,7 @@ def layer_by_tensors(model: TracedNetwork, name: str) -> Layer | None:
     """
     origins = model.network.stored_names
     layers = {layer.name: layer for layer in model.layers}
-    if name == "output" or all(new == old for new, old in origins.items()):
+    if all(new == old for new, old in origins.items()):
         return layers.get(name)
     parts = re.fullmatch(r"(.*?)((?:\.add)?(?:#\d+)?)", name)
     assert parts
@@ -81,15 +92,22 @@ def layer_by_tensors(model: TracedNetwork, name: str) -> Layer | None:
     if moved := _moved(path, origins):
         return layers.get(moved + suffix)
 
+    parent, _, child = path.rpartition(".")
+    if child in ("attention", "self") and (projection := _moved(f"{parent}.output.dense", origins)):
+        return None if suffix else layers.get(f"{projection}.input")  # see `expose_attention`
     # A BERT-style block's `intermediate` (dense, activation) and `output` (dense, sum) became one MLP.
-    path = path.removesuffix(".intermediate_act_fn")
+    path = parent if child == "intermediate_act_fn" else path
     if dense := layers.get(_moved(f"{path}.dense", origins) or ""):
         later = [layer for layer in model.layers if layer.listed and layer.tensor > dense.tensor]
         if path.endswith(".intermediate") and not suffix:
             return later[0]
         if path.endswith(".output") and suffix == ".add":
             return next((layer for layer in later if layer.kind == "Add"), None)
-    parent, _, child = path.rpartition(".")
-    if not any(old.startswith(f"{path}.") for old in origins.values()) and (moved := _moved(parent, origins)):
-        return layers.get(f"{moved}.{child}{suffix}")  # a module without tensors, such as an activation
-    return None
+    if any(old.startswith(f"{path}.") for old in origins.values()):
+        return None
+
+    # A module without tensors, such as an activation, stays in its parent.
+    if not parent:
+        return layers.get(name)
+    moved = _moved(parent, origins)
+    return layers.get(f"{moved}.{child}{suffix}") or layers.get(f"{moved}.{child}_fn{suffix}")

@@ -105,4 +105,5 @@ def name_origins(blueprint: Blueprint, weights: Mapping[str, Tensor]) -> dict[st
     """
     names = list(weights)
     numbered = {name: torch.full_like(weights[name], k, dtype=torch.float32) for k, name in enumerate(names)}
-    return {name: names[int(value.max())] for name, value in from_saved_names(blueprint, numbered).items()}
+    converted = from_saved_names(blueprint, numbered)
+    return {name: names[int(value.max())] if value.numel() else name for name, value in converted.items()}

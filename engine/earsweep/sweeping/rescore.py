@@ -47,8 +47,10 @@ def run_settings(run: RunFolder, changes: Mapping[str, Any]) -> SweepSettings:
     if given["weights"] and not changes.get("weights") and not given["weights"].is_file():
         raise EarsweepError(f"{run.path}: its weights, {given['weights']}, are gone. Put them back.")
     for name in ("protocol", "segmenter", "model"):  # a name or a file; a run is often named after its model
-        if given[name] and given[name] not in NAMED and run.setting_path(name).is_file():
-            given[name] = run.setting_path(name)
+        if given[name] and given[name] not in NAMED:
+            path = run.setting_path(name)
+            if path.is_file() or (name == "protocol" and path.is_dir()):
+                given[name] = path
     if str(given["model"]).startswith("hf:"):
         folder = run.path / run.record().get("working_directory", "") / given["model"].removeprefix("hf:")
         given["model"] = f"hf:{folder.resolve()}" if folder.is_dir() else given["model"]
