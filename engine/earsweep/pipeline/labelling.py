@@ -30,7 +30,8 @@ _DOUBTFUL = {"-1", "-1.0", "unknown", "na", "n/a", "#n/a", "nan", "none", "null"
 def _require_count(given: object, count: int, origin: Path, file: TemplateFile) -> None:
     if count != len(file.paths):
         cause = f"gives {count:,} labels, and {origin} has {len(file.paths):,} templates"
-        raise EarsweepError(f"{given}: {cause}. Give one for each row, in the same order.")
+        remedy = "Give one for each row, in the same order. In a CSV, an empty line does not count."
+        raise EarsweepError(f"{given}: {cause}. {remedy}")
 
 
 def _read_subjects(subjects: Any, origin: Path, file: TemplateFile) -> list[str]:
