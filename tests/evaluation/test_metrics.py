@@ -8,7 +8,7 @@ from sklearn.metrics import roc_curve
 import earsweep
 from bench.intervals import simulated_set
 from earsweep import EarsweepError
-from earsweep.evaluation import eer
+from earsweep.evaluation import curve, eer, intervals, sorted_scores
 from earsweep.evaluation.intervals import Bootstrap, paired_test
 from earsweep.evaluation.metrics import all_metrics
 from earsweep.scoring import reducers
@@ -51,6 +51,36 @@ def test_figures_agree_with_scikit_learn(seed, tmp_path):
     expected = 1 - hits[fmr <= 0.01].max() if (~genuine).sum() >= 1000 else None
     assert found.fnmr_at_1e_2 == pytest.approx(expected) and found.fnmr_at_1e_4 is None
 
+    def gap(threshold):
+        return abs((scores[~genuine] >= threshold).mean() - (scores[genuine] < threshold).mean())
+
+    threshold = -found.threshold_at_eer if distance else found.threshold_at_eer
+    assert threshold in scores and gap(threshold) == pytest.approx(abs(fmr + hits - 1)[1:].min(), abs=1e-12)
+
+
+@pytest.mark.parametrize("seed", range(36))
+def test_sorted_scores_give_what_a_tally_gives(seed, monkeypatch):
+    monkeypatch.setattr(sorted_scores, "BLOCK", [2, 50, 700][seed % 3])
+    genuine, scores = drawn(seed)
+    expected_roc, expected = all_metrics(scores[genuine], [scores[~genuine]])
+    roc, found = sorted_scores.SortedScores(scores[genuine], scores[~genuine]).measure()
+    assert {name: found[name] for name in expected} == pytest.approx(expected, abs=1e-9)
+    np.testing.assert_equal(vars(roc), vars(expected_roc))
+
+
+def test_a_hull_whose_last_point_hides_a_long_arc():
+    x = np.arange(100)
+    assert curve.lower_hull(np.r_[np.c_[x, x**2], [[10**6, 99**2]]]).tolist() == [[0, 0], [10**6, 99**2]]
+
+
+def test_a_sample_of_a_long_file_gives_nearly_the_same_intervals(monkeypatch):
+    people, genuine, scores = simulated_set(np.random.default_rng(0), 40, 5)
+    whole = intervals.resample_scores(scores, genuine, people)
+    monkeypatch.setattr(intervals, "MAX_RESAMPLED", 10_000)
+    monkeypatch.setattr(intervals, "SAMPLED_PER_CLASS", 8000)
+    sampled = intervals.resample_scores(scores, genuine, people)
+    assert 0 < abs(sampled.auc.std() / whole.auc.std() - 1) < 0.1
+
 
 def test_batches_of_impostors_add_up():
     genuine, scores = drawn(5)
@@ -77,56 +107,11 @@ def test_public_score_sets(name, eer, auc):
     assert name != "nonsep" or found.eer_rocch == pytest.approx(0.1163636, abs=1e-6)
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "score,genuine\n0.9,1\n0.4,1\n0.5,0\n0.1,0\n",
-        "\ufeffRun 3\n\nGenuine;Score\r\nTRUE;0,9\r\nTRUE;0,4\r\n;\r\nFALSE;0,5\r\nFALSE;0,1\r\n",
-        "probe_subject_id,bio_ref_subject_id,score\nA B,A\xa0B,0.9\n01,01,0.4\n1,01,0.5\n1,2,0.1\n",
-        "# bob.measure\n1 0.9\n1 0.4\n-1 0.5\n-1 0.1\n",
-    ],
-)
-def test_score_tables_read_alike(tmp_path, text):
-    (tmp_path / "scores.csv").write_text(text, newline="")
-    found = earsweep.evaluate(tmp_path / "scores.csv")
-    assert (found.genuine, found.impostor, found.auc) == (2, 2, 0.75)
-
-
-@pytest.mark.parametrize(
-    "text", ["0.9\n0.4", "Run 3\nscore\n0,9\n\n 4e-1 \n", "a b 0.9\n7 8 0.4\n", "\ufeff0.9\r\n0.4\r\n"]
-)
-def test_score_lists_read_alike(tmp_path, text):
-    (tmp_path / "g").write_text(text, newline="")
-    (tmp_path / "i").write_text("0.5\n0.1\n")
-    found = earsweep.evaluate(genuine=tmp_path / "g", impostor=tmp_path / "i")
-    assert (found.genuine, found.auc) == (2, 0.75)
-
-
-@pytest.mark.parametrize(
-    ("text", "as_list", "cause"),
-    [
-        ("1\n\nNaN\n2\n", True, "line 3: the score `NaN`"),
-        ("nan\n2\n", True, "line 1"),
-        ("1\n2 3\n", True, "line 2: has 2 fields"),
-        ("1 2 3\n", True, "one line"),
-        ("", True, "no scores"),
-        ("score,genuine\n1,1\ninf,0\n", False, "line 3"),
-        ("score,genuine\n1,1\n2,maybe\n", False, "line 3: `maybe`"),
-        ("score,genuine\n1,1\n", False, "no impostor"),
-        ("a,b\n1,1\n", False, "no header"),
-    ],
-)
-def test_a_faulty_score_file_is_named(tmp_path, text, as_list, cause):
-    (file := tmp_path / "scores.txt").write_text(text)
-    with pytest.raises(EarsweepError, match=cause):
-        earsweep.evaluate(**({"genuine": file, "impostor": file} if as_list else {"scores": file}))
-
-
 def test_a_resample_weighs_people_as_defined():
     people, genuine, scores = simulated_set(np.random.default_rng(0), 12, 3)
     resampler = Bootstrap(people, genuine, resamples=3)
     moved, (a, b) = resampler(scores), people.T
-    for index, counts in enumerate(resampler._weights.numpy().T[1:].astype(int)):
+    for index, counts in enumerate(resampler._weights.T[1:].astype(int)):
         repeats = np.where(a == b, counts[a], counts[a] * counts[b])
         expected = np.subtract(
             plain_metrics(genuine.repeat(repeats), scores.repeat(repeats)), plain_metrics(genuine, scores)
@@ -171,7 +156,6 @@ def test_the_eer_takes_scores_as_users_hold_them(kind):
         ([], "impostor: needs at least one score"),
         (["0.5"], "impostor: .* numbers only"),
         ([[1, 2], [3]], "impostor: not an array"),
-        (torch.ones(2, requires_grad=True), "impostor: not an array"),
         (np.ma.masked_equal([1, -1], -1), "compressed"),
         ([0.1, np.nan], "NaN"),
     ],

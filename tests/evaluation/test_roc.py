@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from earsweep.evaluation.roc import MAX_POINTS, roc
+from earsweep.evaluation.curve import MAX_POINTS
+from earsweep.evaluation.roc import roc
 from earsweep.scoring.reducers import Counts
 from tests.support import REFERENCE, plain_metrics
 

@@ -8,6 +8,8 @@ import zarr
 import earsweep
 from earsweep import EarsweepError
 from earsweep.data import trials
+from earsweep.jobs.fuse import fuse
+from earsweep.settings.evaluation import FuseSettings
 from earsweep.store.run import RunFolder
 from tests.support import TinyNet, call, plain_metrics, read_csv
 
@@ -75,6 +77,13 @@ def test_one_run_fuses_its_own_rows_within_a_limit(runs, tmp_path):
         earsweep.fuse(runs[0], out=runs[0], overwrite=True)
     with pytest.raises(EarsweepError, match="nothing to fuse"):
         earsweep.fuse(runs[2], out=tmp_path / "none")
+
+
+def test_each_run_may_have_its_own_limit(runs, tmp_path):
+    settings = FuseSettings.parse({"runs": [runs[0], runs[2]], "out": tmp_path / "fused"})
+    assert fuse(settings, earsweep.Progress(), [10_000]).combinations == 2
+    with pytest.raises(EarsweepError, match="no row of at most 100 learnables"):
+        fuse(settings, earsweep.Progress(), [100])
 
 
 @pytest.mark.parametrize(

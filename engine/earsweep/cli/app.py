@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 from earsweep import api
 from earsweep.cli.terminal import Terminal
@@ -31,13 +31,38 @@ _MANY = {option(name) for name, entry in _FIELDS.items() if entry.metadata["pars
 _TOPICS = "Data", "Model", "Scoring", "Output", "Alignment", "Masks and landmarks", "HOG and SIFT", "Hardware"
 
 
+class _HidesTypes:
+    """Leaves `<bool>` and `<str>` out of `--help`. Flags that take a value show their own placeholder."""
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        for parameter in ctx.command.get_params(ctx):
+            if parameter.param_type_name == "argument" or parameter.is_flag:
+                parameter.display_type_rich = lambda ctx: None
+        super().format_help(ctx, formatter)  # type: ignore[misc]
+
+
+class _Group(_HidesTypes, TyperGroup):
+    pass
+
+
+class _Command(_HidesTypes, TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Read `--with a b c` as three values. Otherwise b and c would pass for arguments."""
+        spread: list[str] = []
+        for argument in args:
+            if spread[-2:-1] and spread[-2] in _MANY and not argument.startswith("-"):
+                spread.append(spread[-2])
+            spread.append(argument)
+        return super().parse_args(ctx, spread)
+
+
 def _version(asked: bool) -> None:
     if asked:
         typer.echo(f"earsweep {VERSION}")
         raise typer.Exit
 
 
-@app.callback()
+@app.callback(cls=_Group)
 def _root(
     version: Annotated[bool, typer.Option("--version", callback=_version, help="Print the version.")] = False,
 ) -> None:
@@ -87,18 +112,6 @@ def _parameters(settings: type[Settings], as_options: bool = False) -> list[Para
 
     entries = sorted(fields(settings), key=rank)
     return [_parameter(entry, settings.topics[entry.name], as_options) for entry in entries]
-
-
-class _Command(TyperCommand):
-    """Reads `--with a b c` as three values. Otherwise b and c would pass for arguments."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        spread: list[str] = []
-        for argument in args:
-            if spread[-2:-1] and spread[-2] in _MANY and not argument.startswith("-"):
-                spread.append(spread[-2])
-            spread.append(argument)
-        return super().parse_args(ctx, spread)
 
 
 def _register(name: str, task: str, doc: str | None, body: Callable, flags: list[Parameter]) -> None:

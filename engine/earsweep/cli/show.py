@@ -13,9 +13,9 @@ from rich.table import Table
 
 from earsweep.cli.terminal import duration
 from earsweep.core.memory import format_bytes
+from earsweep.core.size import format_size, height_width, stored_size
 from earsweep.jobs import results
 from earsweep.reporting.tables import format_cell, heading
-from earsweep.store.pictures import SHEET
 from earsweep.store.rows import Skipped, best_rows
 
 MAX_LISTED = 20
@@ -95,8 +95,10 @@ def _(result: results.FusionResult) -> None:
 
 @show.register
 def _(result: results.Evaluation) -> None:
-    metrics = {name: value for name, value in vars(result).items() if value is not None}
-    _print_table(("", ""), ((heading(name), format_cell(name, value)) for name, value in metrics.items()))
+    cells = {name: format_cell(name, value) for name, value in vars(result).items() if name != "skipped"}
+    cells["threshold_at_eer"] = f"{result.threshold_at_eer:.9g}"  # in the user's scale, and no rate
+    _print_table(("", ""), ((heading(name), cell) for name, cell in cells.items() if cell))
+    _print_list("Skipped", [f"{path}: {reason}" for path, reason in result.skipped])
 
 
 @show.register
@@ -120,7 +122,7 @@ def _(result: results.EmbedResult) -> None:
 
 @show.register
 def _(result: results.ExportResult) -> None:
-    inputs = " and ".join(f"[batch, {size}, {size}, 3]" for size in result.sizes)
+    inputs = " and ".join("[batch, {}, {}, 3]".format(*height_width(size)) for size in result.sizes)
     print(f"{result.out}: {format_bytes(result.bytes)}, from uint8 {inputs}")
     print(f"The minimum cosine of onnxruntime's templates with ours is {result.cosine:.6f}.")
 
@@ -144,6 +146,8 @@ def _(result: results.ExtractResult) -> None:
 
 @show.register
 def _(result: results.PictureResult) -> None:
+    from earsweep.store.pictures import SHEET
+
     print(f"{result.images:,} {result.kind} in {duration(result.seconds['total'])}: {result.out}")
     if result.held_out_hull_iou is not None:
         print(f"Distilled against teacher, hull IoU on held-out images: {result.held_out_hull_iou:.3f}")
@@ -188,6 +192,12 @@ def _(result: results.Inspection) -> None:
         ("Duplicate groups", len(result.duplicates)),
     ]
     _print_table(("", ""), lines)
+    if result.two_sided_subjects:
+        print(
+            f"\n{result.two_sided_subjects:,} subject(s) hold two sides, so a left and a right image count "
+            "as a genuine pair. Keep one with --where side=L, mirror with --orient labels, or give each side "
+            "its own subject in a manifest."
+        )
     _print_list("Skipped", [f"{path}: {reason}" for path, reason in result.skipped])
     mixed = {paths[0] for paths in result.duplicates_across}
     within = [" = ".join(paths) for paths in result.duplicates if paths[0] not in mixed]
@@ -202,6 +212,8 @@ def _(result: list[Any]) -> None:
     lines: list[Sequence[object]] = []
     if result and isinstance(result[0], results.Match):
         for match in result:
+            if not match.candidates:
+                lines.append((match.probe, "skipped", "", ""))
             for rank, found in enumerate(match.candidates):
                 probe = ("", "") if rank else (match.probe, match.decision or "")
                 lines.append((*probe, f"{found.score:.4f}", found.path))
@@ -228,7 +240,8 @@ def _(result: results.Benchmark) -> None:
     used = result.settings
     backends = ", ".join(f"{op} {name}" for op, name in result.backends.items())
     print(f"{_hardware(result.hardware)}; {backends}")
-    print(f"{used['model']} at {used['size']} px, {used['layers']} layers, on {used['data']}")
+    size = format_size(stored_size(used["size"]))
+    print(f"{used['model']} at {size} px, {used['layers']} layers, on {used['data']}")
     print(f"Scoring {used['images']:,} templates of {used['values']:,} values\n")
     share = result.scoring_tflops / result.dense_tflops
     lines = [

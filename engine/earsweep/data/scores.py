@@ -1,29 +1,17 @@
-"""Read the score files of other systems."""
+"""The scores of other systems, from files or from memory."""
 
 import logging
-import re
 from dataclasses import dataclass
-from functools import cache
-from math import isfinite
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from earsweep.core.errors import EarsweepError
-from earsweep.data.table import HEADER_WITHIN, clean_label, has_columns, read_table, read_text
+from earsweep.core import limits
+from earsweep.core.errors import EarsweepError, first_line
+from earsweep.data.score_forms import list_form, table_form
 
 log = logging.getLogger(__name__)
-
-_GENUINE = ("1", "+1", "1.0", "1,0", "true", "yes", "genuine", "mated", "target")
-_IMPOSTOR = ("0", "-1", "0.0", "0,0", "-1.0", "false", "no", "impostor", "imposter", "nontarget")
-_LABELS = dict.fromkeys(_GENUINE, True) | dict.fromkeys(_IMPOSTOR, False)
-# The columns that tell a pair's class: a label, or two subjects as bob.bio.base names them, now and formerly.
-_CLASS_COLUMNS = (
-    ("genuine",),
-    ("probe_subject_id", "bio_ref_subject_id"),
-    ("probe_reference_id", "bio_ref_reference_id"),
-)
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|[-+]?(nan|inf|infinity)", re.I | re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -31,80 +19,105 @@ class Scores:
     values: np.ndarray  # [T] float64
     genuine: np.ndarray  # [T] bool
     people: np.ndarray | None = None  # [T, 2] numbers, where the file names the subjects
+    failed: int = 0  # comparisons with no score, which are not among the T
 
 
-def _score(cell: str, path: Path, line: int) -> float:
-    cell = cell.replace("\N{MINUS SIGN}", "-")
-    if not _NUMBER.fullmatch(cell) or not isfinite(value := float(cell.replace(",", "."))):
-        raise EarsweepError(f"{path}, line {line}: the score `{cell}` is no finite number. Fix or remove it.")
-    return value
+def _without_tensors(given: Any) -> Any:
+    """Turn a tensor, or a list of them, into NumPy, which knows no gradient, no GPU and no bf16."""
+    if isinstance(given, list | tuple) and given and hasattr(given[0], "detach"):
+        return [*map(_without_tensors, given)]
+    if not hasattr(given, "detach"):
+        return given
+    is_narrow = given.is_floating_point() and given.element_size() < 4
+    return (given.float() if is_narrow else given).detach().cpu().numpy()
 
 
-def _lines(path: Path) -> list[tuple[int, list[str]]]:
-    """Return each score line's number and fields, skipping comments and any title or header."""
-    texts = read_text(path).replace(";", " ").replace('"', " ").split("\n")
-    split = (text.strip().strip(",").split() for text in texts)
-    lines = [(number, fields) for number, fields in enumerate(split, 1) if fields and fields[0][0] != "#"]
-    width = len(lines[-1][1]) if lines else 0
-    for start, (_, fields) in enumerate(lines[:HEADER_WITHIN]):
-        if _NUMBER.fullmatch(fields[0]) or (len(fields) == width and _NUMBER.fullmatch(fields[-1])):
-            break
-        if len(fields) == width > 1 and len(lines) == start + 1:
-            break
-    else:
-        raise EarsweepError(f"{path}: holds no scores. Write one number per line.")
-    first_number, first_fields = lines[start]
-    if start:
-        log.info("%s: reading from line %d; the lines above are taken as a title.", path, first_number)
-    for number, fields in lines[start:]:
-        if len(fields) != len(first_fields):
-            cause = f"has {len(fields)} fields, and line {first_number} has {len(first_fields)}"
-            raise EarsweepError(f"{path}, line {number}: {cause}. Write one score per line, at its end.")
-    return lines[start:]
+def flat_scores(name: str, given: Any) -> np.ndarray:
+    """Check that an array, a tensor or a list of any shape holds numbers, and flatten it."""
+    try:
+        scores = np.asarray(_without_tensors(given))
+    except (ValueError, TypeError, RuntimeError) as error:  # ragged lists, and tensors that NumPy cannot read
+        raise EarsweepError(f"{name}: not an array of scores ({first_line(error)}).") from error
+    if scores.dtype.kind not in "fiu" or not scores.size:
+        raise EarsweepError(f"{name}: needs at least one score, and numbers only.")
+    if np.ma.is_masked(given):
+        raise EarsweepError(f"{name}: masked scores would count. Pass {name}.compressed().")
+    return scores.ravel()
 
 
-def read_score_list(path: Path) -> np.ndarray:
-    """Read one score per line from the last column, as pyeer does."""
-    lines = _lines(path)
-    if len(lines[0][1]) > 1:
-        if len(lines) == 1:
-            raise EarsweepError(f"{path}: has one line of several fields. Write one score per line.")
-        log.warning("%s: has %d columns, and the last is taken for the score.", path, len(lines[0][1]))
-    return np.array([_score(fields[-1], path, number) for number, fields in lines])
+def _load_vector(path: Path) -> np.ndarray:
+    if reason := limits.size_error(path, limits.MAX_TABLE_BYTES):
+        raise EarsweepError(f"{path}: is {reason}. Check that it is the right file.")
+    remedy = "Save one vector of scores with numpy.save."
+    try:
+        values = np.lib.format.open_memmap(path, "r")
+    except Exception as error:  # NumPy raises many kinds, depending on the damage
+        raise EarsweepError(f"{path}: is no sound array ({first_line(error)}). {remedy}") from error
+    if values.squeeze().ndim > 1:
+        raise EarsweepError(f"{path}: has the shape {values.shape}. {remedy}")
+    return values
 
 
-def _label(cell: str, path: Path, line: int) -> bool:
-    if (label := _LABELS.get(cell.lower())) is None:
-        remedy = "Write 1 for genuine and 0 for impostor."
-        raise EarsweepError(f"{path}, line {line}: `{cell}` is no class. {remedy}")
-    return label
+def _array_scores(name: str, given: Any) -> np.ndarray:
+    scores = flat_scores(name, given).astype(float, copy=False)
+    if (infinite := np.isinf(scores)).any():
+        remedy = "Write a finite number, or NaN for a comparison that failed."
+        raise EarsweepError(f"{name}: the score at index {infinite.argmax()} is infinite. {remedy}")
+    return scores
+
+
+def _usable(values: np.ndarray, genuine: np.ndarray, people: np.ndarray | None, names: list[str]) -> Scores:
+    """Leave out the comparisons that failed, and require both classes. `names` has each class's source."""
+    failed = np.isnan(values)
+    if count := int(np.count_nonzero(failed)):
+        sources = dict.fromkeys(
+            name for name, kind in zip(names, (1, 0), strict=True) if kind in genuine[failed]
+        )
+        log.warning(
+            "%s: %d comparison(s) have no score, %d of them genuine. They count as failed, and are left out.",
+            " and ".join(sources), count, genuine[failed].sum(),
+        )  # fmt: skip
+        kept = ~failed
+        values, genuine, people = values[kept], genuine[kept], None if people is None else people[kept]
+    if not genuine.any():
+        raise EarsweepError(f"{names[0]}: has no genuine score. An EER needs both classes.")
+    if genuine.all():
+        raise EarsweepError(f"{names[1]}: has no impostor score. An EER needs both classes.")
+    return Scores(values, genuine, people, count)
+
+
+def read_score_lists(genuine: Any, impostor: Any) -> Scores:
+    """Read each class's scores from a text file, a `.npy` file, an array, a tensor or a list."""
+    from earsweep.data.score_reader import Decimals, ScoreReader
+
+    decimals = Decimals()
+    parts = [np.empty(0)]
+    names, ends = [], []
+    for kind, given in (("genuine", genuine), ("impostor", impostor)):
+        names.append(str(given) if isinstance(given, Path) else kind)
+        if not isinstance(given, Path):
+            parts.append(_array_scores(kind, given))
+        elif given.suffix.lower() == ".npy":
+            parts.append(_array_scores(str(given), _load_vector(given)))
+        else:
+            parts += [scores for (scores,) in ScoreReader(given, list_form, decimals).read()]
+        ends.append(sum(map(len, parts)))
+    decimals.require_unambiguous()
+    is_genuine = np.repeat([True, False], [ends[0], ends[1] - ends[0]])
+    return _usable(np.concatenate(parts), is_genuine, None, names)
 
 
 def read_score_table(path: Path) -> Scores:
-    """Read labelled scores: a CSV with a header, or bob.measure's two columns of class and score."""
-    columns = next((names for names in _CLASS_COLUMNS if has_columns(path, ("score", *names))), None)
-    if columns is None:
-        try:
-            lines = _lines(path)
-        except EarsweepError:
-            lines = []
-        if not lines or len(lines[0][1]) != 2 or lines[0][1][0] not in ("1", "+1", "-1"):
-            raise EarsweepError(
-                f"{path}: has no header with the columns score and genuine, nor those of bob.bio.base. "
-                "Add the header, or give two lists as --genuine and --impostor."
-            )
-        rows = [(number, {"genuine": label, "score": score}) for number, (label, score) in lines]
-    subject = cache(clean_label)
-    numbers: dict[str, int] = {}
-    values, labels, people = [], [], []
-    for line, row in rows if columns is None else read_table(path, ("score", *columns)):
-        values.append(_score(row["score"], path, line))
-        if columns and len(columns) == 2:
-            people.append([numbers.setdefault(subject(row[name]), len(numbers)) for name in columns])
-            labels.append(people[-1][0] == people[-1][1])
-        else:
-            labels.append(_label(row["genuine"], path, line))
-    if len(set(labels)) < 2:
-        missing = "impostor" if any(labels) else "genuine"
-        raise EarsweepError(f"{path}: has no {missing} score. An EER needs both.")
-    return Scores(np.array(values), np.array(labels), np.array(people) if people else None)
+    """Read a file of both classes: a CSV with a header, or one of bob's score files."""
+    from earsweep.data.score_reader import Decimals, ScoreReader
+
+    decimals = Decimals()
+    blocks = list(ScoreReader(path, table_form, decimals).read())
+    decimals.require_unambiguous()
+    if not blocks:
+        raise EarsweepError(f"{path}: holds no scores. Write one line for each comparison.")
+    values, *classes = map(np.concatenate, zip(*blocks, strict=True))
+    del blocks
+    if len(classes) == 1:
+        return _usable(values, classes[0] == 1, None, [str(path)] * 2)
+    return _usable(values, classes[0] == classes[1], np.stack(classes).T, [str(path)] * 2)

@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from earsweep.data.protocols import Protocol, numbered_pairs
+from earsweep.evaluation.curve import Metrics, Roc
 from earsweep.evaluation.eer import exact_eer
 from earsweep.evaluation.fusion import ScoreTable
-from earsweep.evaluation.metrics import Metrics, all_metrics
+from earsweep.evaluation.metrics import all_metrics
 from earsweep.evaluation.nested import Choice
-from earsweep.evaluation.roc import Roc
 
 _PAIRS_AT_ONCE = 2**25
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from math import prod
 
 import numpy as np
@@ -45,7 +46,7 @@ def _difference(ours: TrialTable, theirs: TrialTable) -> str | None:
 class CandidatePool:
     """The rows of all runs to fuse, in one group per run. The runs must share their trial list."""
 
-    def __init__(self, settings: FuseSettings) -> None:
+    def __init__(self, settings: FuseSettings, run_limits: Sequence[int] = ()) -> None:
         self._settings = settings
         self.candidates: list[Candidate] = []
         self.runs = [RunFolder(path) for path in (*settings.runs, *settings.with_)]
@@ -60,20 +61,24 @@ class CandidatePool:
                     f"{self.runs[0].path} and {run.path} cannot be fused: {difference}{note}. "
                     "Sweep both over the same DATA, with the same filters and --protocol."
                 )
-        self.groups = [self._add(run) for run in self.runs]
+        self.groups = [self._add(run, limit) for run, limit in zip_longest(self.runs, run_limits)]
         self._learnables = np.array([candidate.row.learnables for candidate in self.candidates])
         _, self._networks = np.unique([each.network for each in self.candidates], return_inverse=True)
 
-    def _add(self, run: RunFolder) -> np.ndarray:
-        """Add a run's rows that have the chosen norms, and return their indices in the pool."""
+    def _add(self, run: RunFolder, limit: int | None) -> np.ndarray:
+        """Add a run's rows that have the chosen norms and at most `limit` learnables. Returns their indices."""
         first = len(self.candidates)
         identity = run.identity()
         for number, (row, stored) in enumerate(run.all_rows()):
             wanted = row.norm not in NORMS or row.norm in (self._settings.norms or NORMS)
-            if wanted and len(stored.trial_scores):
+            if wanted and (limit is None or row.learnables <= limit) and len(stored.trial_scores):
                 network = identity.weights_fingerprint or row.model
                 self.candidates.append(Candidate(run, number, row, stored.trial_scores, network))
         if first == len(self.candidates):
+            if limit is not None:
+                raise EarsweepError(
+                    f"{run.path}: has no row of at most {limit:,} learnables. Leave out --shallow."
+                )
             norms = ", ".join(identity.norms)
             raise EarsweepError(f"{run.path}: has no row with those --norms; it has {norms}.")
         return np.arange(first, len(self.candidates))

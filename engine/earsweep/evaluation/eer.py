@@ -1,17 +1,21 @@
 """The EER. `eer_of_curve` defines it, and everything that reports an EER calls that function.
 
-The other functions only find the two ROC points around it, each in the fastest way for its input.
+The other functions only find the two ROC points around it, each in the fastest way for its input. They
+import torch late, so that score files are evaluated without it.
 """
 
-from typing import Literal
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
-import torch
-from numpy.typing import ArrayLike
-from torch import Tensor
 
 from earsweep.core.errors import EarsweepError
-from earsweep_kernels.threads import in_threads
+from earsweep.data.scores import flat_scores
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+    from torch import Tensor
 
 SAMPLE = 2**17  # impostor scores that locate the EER point roughly
 MARGIN = 0.005  # of FMR + FNMR, to either side; over three times a sample's standard error
@@ -34,6 +38,8 @@ def eer_of_curve(fmr: np.ndarray, fnmr: np.ndarray) -> np.ndarray:  # [..., poin
 
 def sorted_eer(genuine: Tensor, impostor: Tensor) -> np.ndarray:  # [B, G] and [B, I], ascending -> [B]
     """Compute each row's exact EER, by bisection for the genuine score at the EER point."""
+    import torch
+
     total, impostors = genuine.shape[1], impostor.shape[1]
     low = torch.zeros(len(genuine), 1, dtype=torch.int64, device=genuine.device)
     high = low + total - 1
@@ -50,6 +56,7 @@ def sorted_eer(genuine: Tensor, impostor: Tensor) -> np.ndarray:  # [B, G] and [
 
 def _split(impostor: np.ndarray, low: float, high: float) -> tuple[int, np.ndarray]:
     """Count the scores under `low`, and return those from `low` to `high` in ascending order."""
+    from earsweep_kernels.threads import in_threads
 
     def scan(part: np.ndarray) -> tuple[int, np.ndarray]:
         under, inside = 0, []
@@ -89,21 +96,9 @@ def exact_eer(genuine: np.ndarray, impostor: np.ndarray) -> float:
     return float(eer_of_curve((impostors - rejected) / impostors, fnmr))
 
 
-def _flat_scores(name: str, given: ArrayLike) -> np.ndarray:
-    try:
-        scores = np.asarray(given)
-    except (ValueError, TypeError, RuntimeError) as error:  # ragged lists, and tensors that NumPy cannot read
-        raise EarsweepError(f"{name}: not an array of scores ({error}).") from error
-    if scores.dtype.kind not in "fiu" or not scores.size:
-        raise EarsweepError(f"{name}: needs at least one score, and numbers only.")
-    if np.ma.is_masked(given):
-        raise EarsweepError(f"{name}: masked scores would count. Pass {name}.compressed().")
-    return scores.ravel()
-
-
 def checked_eer(genuine: ArrayLike, impostor: ArrayLike) -> float:
     """Validate a user's scores, which may have any shape, and compute their exact EER."""
     try:
-        return exact_eer(_flat_scores("genuine", genuine), _flat_scores("impostor", impostor))
+        return exact_eer(flat_scores("genuine", genuine), flat_scores("impostor", impostor))
     except FloatingPointError as error:
         raise EarsweepError("A score is NaN. Leave out the comparisons that failed.") from error

@@ -7,9 +7,10 @@ import numpy as np
 
 from earsweep.evaluation.all_pairs import AllPairScores
 from earsweep.evaluation.candidates import CandidatePool
+from earsweep.evaluation.curve import cllr
 from earsweep.evaluation.fusion import TOP_ROWS, Ranking, ScoreTable
 from earsweep.evaluation.intervals import bootstrap, interval
-from earsweep.evaluation.metrics import all_metrics, cllr
+from earsweep.evaluation.metrics import all_metrics
 from earsweep.evaluation.nested import Choice, Folds
 from earsweep.store.atomic import write_arrays, write_csv, write_json
 from earsweep.store.folder import Record

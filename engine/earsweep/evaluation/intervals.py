@@ -2,17 +2,20 @@
 
 import zlib
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
-import torch
 
 from earsweep.evaluation.eer import eer_of_curve
 
 RESAMPLES = 1000
 LEVEL = 0.95
 MIN_PEOPLE = 4
+MAX_RESAMPLED = 2**20  # scores of a file that are all used
+SAMPLED_PER_CLASS = 2**17  # scores of a longer file, as many as in a run's trial list
 _GRID = 150  # thresholds of each of four kinds
 _TRIALS_AT_ONCE = 256
+_RESAMPLES_AT_ONCE = 50
 
 
 @dataclass(frozen=True)
@@ -37,12 +40,27 @@ class Bootstrap:
         self._genuine = genuine
         # Seeded by who is in the set, so that the folds of one set draw independently.
         random = np.random.RandomState(zlib.crc32(names.tobytes()))
-        draws = random.multinomial(self.people, np.full(self.people, 1 / self.people), resamples)
         # Column 0 is the set as it is. The last row is for pairs within one person, who counts once.
-        weights = np.pad(draws.T, ((0, 1), (1, 0)), constant_values=1)
-        self._weights = torch.tensor(weights, dtype=torch.float32).contiguous()
-        a, b = numbers.reshape(-1, 2).T
-        self._a, self._b = torch.tensor(a), torch.tensor(np.where(a == b, self.people, b))
+        self._weights = np.ones((self.people + 1, resamples + 1), np.uint8)
+        chances = np.full(self.people, 1 / self.people)
+        for start in range(1, resamples + 1, _RESAMPLES_AT_ONCE):
+            columns = self._weights[:-1, start : start + _RESAMPLES_AT_ONCE]
+            columns[:] = random.multinomial(self.people, chances, columns.shape[1]).T
+        self._a, b = numbers.reshape(-1, 2).T
+        self._b = np.where(self._a == b, self.people, b)
+
+    def _weigh(self, slots: np.ndarray, count: int) -> np.ndarray:
+        """Sum the trials' weights in each of `count` slots, as [count, 1 + resamples]."""
+        order = np.argsort(slots.astype(np.uint16), kind="stable")
+        slots, a, b = slots[order], self._a[order], self._b[order]
+        edges = np.union1d(np.flatnonzero(np.diff(slots)) + 1, [*range(0, len(a), _TRIALS_AT_ONCE), len(a)])
+        sums = np.zeros((count, self._weights.shape[1]))
+        for start, stop in pairwise(edges.tolist()):
+            products = np.multiply(
+                self._weights[a[start:stop]], self._weights[b[start:stop]], dtype=np.uint16
+            )
+            sums[slots[start]] += products.sum(0, dtype=np.uint32)
+        return sums
 
     def __call__(self, scores: np.ndarray) -> BootstrapDeltas:
         """Measure each resample's ROC at about 600 thresholds, which are dense in both tails."""
@@ -52,13 +70,10 @@ class Bootstrap:
         # Each mark has a bin of its own, so that a heavy tie stays a tie.
         bins = np.searchsorted(marks, scores, "left") + np.searchsorted(marks, scores, "right")
         count = 2 * len(marks) + 1
-        slots = torch.tensor(bins + count * self._genuine)
-        sums = torch.zeros(2 * count, self._weights.shape[1])
-        for a, b, slot in zip(*(t.split(_TRIALS_AT_ONCE) for t in (self._a, self._b, slots)), strict=True):
-            sums.index_add_(0, slot, self._weights.index_select(0, a).mul_(self._weights.index_select(0, b)))
+        sums = self._weigh(bins + count * self._genuine, 2 * count)
 
         with np.errstate(invalid="ignore"):
-            rejected = np.pad(sums.double().view(2, count, -1).cumsum(1).numpy(), ((0, 0), (1, 0), (0, 0)))
+            rejected = np.pad(sums.reshape(2, count, -1).cumsum(1), ((0, 0), (1, 0), (0, 0)))
             right, fnmr = rejected / rejected[:, -1:]
         eer = eer_of_curve(1 - right.T, fnmr.T)
         auc = np.trapezoid(right, fnmr, axis=0)
@@ -89,3 +104,17 @@ def bootstrap(people: np.ndarray, genuine: np.ndarray) -> Bootstrap | None:
     """Make a `Bootstrap`, or return None if there are too few people to resample."""
     resampler = Bootstrap(people, genuine)
     return resampler if resampler.people >= MIN_PEOPLE else None
+
+
+def resample_scores(scores: np.ndarray, genuine: np.ndarray, people: np.ndarray) -> BootstrapDeltas | None:
+    """Resample the people of a score file, or return None if they are too few."""
+    if len(scores) > MAX_RESAMPLED:
+        random = np.random.default_rng(0)
+        classes = (np.flatnonzero(mask) for mask in (genuine, ~genuine))
+        drawn = [random.choice(rows, min(len(rows), SAMPLED_PER_CLASS), replace=False) for rows in classes]
+        chosen = np.sort(np.concatenate(drawn))
+        scores, genuine, people = scores[chosen], genuine[chosen], people[chosen]
+    # Numbered by first appearance, so that the resamples do not depend on how the file was read.
+    _, first, numbers = np.unique(people, return_index=True, return_inverse=True)
+    resampler = bootstrap(first.argsort().argsort()[numbers], genuine)
+    return resampler(scores) if resampler else None

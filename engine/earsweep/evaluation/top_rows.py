@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from earsweep.core.errors import EarsweepError
+from earsweep.evaluation.curve import cllr
 from earsweep.evaluation.intervals import BootstrapDeltas, bootstrap, paired_test, with_intervals
 from earsweep.evaluation.logistic import calibrated
-from earsweep.evaluation.metrics import cllr, count_scores
+from earsweep.evaluation.metrics import count_scores
 from earsweep.evaluation.roc import roc
 from earsweep.store.folder import Record
 from earsweep.store.rows import Row

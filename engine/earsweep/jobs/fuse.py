@@ -1,6 +1,7 @@
 """`fuse`: the best linear fusion of rows, and how well that choice does on unseen people."""
 
 import logging
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -22,9 +23,12 @@ from earsweep.sweeping.rescore import rescore_candidates
 log = logging.getLogger(__name__)
 
 
-def fuse(settings: FuseSettings, progress: Progress) -> FusionResult:
-    """Search combinations of the runs' rows for the best fusion, and cross-validate that choice by person."""
-    pool = CandidatePool(settings)
+def fuse(settings: FuseSettings, progress: Progress, run_limits: Sequence[int] = ()) -> FusionResult:
+    """Search combinations of the runs' rows for the best fusion, and cross-validate that choice by person.
+
+    `run_limits` holds the most learnables that a row may have, for each of the first runs.
+    """
+    pool = CandidatePool(settings, run_limits)
     folder = FusionFolder(settings.out)
     space = pool.space()
     identity = {

@@ -1,9 +1,10 @@
 """What the commands return."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from earsweep.core.size import Size
 from earsweep.store.rows import Fusion as Fusion
 from earsweep.store.rows import Row as Row
 from earsweep.store.rows import Skipped as Skipped
@@ -99,6 +100,7 @@ class Inspection:
     width: dict[str, int]
     height: dict[str, int]
     sheet: Path | None
+    two_sided_subjects: int = 0  # subjects that have both left and right images
 
 
 @dataclass(frozen=True)
@@ -164,6 +166,10 @@ class Evaluation:
     `eer_rocch` is the EER of the ROC's convex hull, and `fnmr_at_1e_3` the FNMR at an FMR of 0.001. The
     `_low` and `_high` fields bound 95% bootstrap intervals. A metric is None where the scores are too few for
     it, or name no people to resample.
+
+    At `threshold_at_eer` the FMR and FNMR are closest. A pair matches when its score is at least that, or its
+    distance at most that. `failed` counts the comparisons with no score, which no rate includes, and
+    `skipped` lists the templates that could not be used.
     """
 
     eer: float
@@ -182,6 +188,9 @@ class Evaluation:
     auc_high: float | None
     genuine: int
     impostor: int
+    threshold_at_eer: float | None = None
+    failed: int = 0
+    skipped: list[Skipped] = field(default_factory=list, hash=False)
 
 
 @dataclass(frozen=True)
@@ -249,7 +258,7 @@ class Match:
     """The result of `match` for one probe."""
 
     probe: str
-    matched: bool | None  # None where there is no threshold
+    matched: bool | None  # None without a threshold, and for a zero template, which has no candidates
     decision: str | None  # the best entry's subject, or else its path; "unknown" below the threshold
     candidates: list[Candidate]  # the best first
 
@@ -259,7 +268,7 @@ class ExportResult:
     """The result of `export`. `bytes` is the size of the ONNX file."""
 
     out: Path
-    sizes: list[int]  # the side of each input, in pixels
+    sizes: list[Size]  # of each input, in pixels: one side, or height and width
     bytes: int
     cosine: float  # the minimum between onnxruntime's templates and ours, on synthetic ears
 

@@ -1,5 +1,7 @@
 """`scores`: every score of one row, for other tools."""
 
+import logging
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -8,12 +10,15 @@ from earsweep.core.device import use_device
 from earsweep.core.errors import EarsweepError, suggest
 from earsweep.core.progress import Progress
 from earsweep.data.protocols import ListedPairs, Protocol, numbered_pairs
+from earsweep.data.table import clean_label
 from earsweep.settings.evaluation import ScoresSettings
-from earsweep.store.atomic import require_absent
+from earsweep.store.atomic import claim_output, escape_formula
 from earsweep.store.rows import Row, best_rows
 from earsweep.store.run import RunFolder
-from earsweep.store.score_files import write_bob_csv, write_matrix
+from earsweep.store.score_files import Batches, write_bob_csv, write_matrix
 from earsweep.sweeping.rescore import all_scores, reopen
+
+log = logging.getLogger(__name__)
 
 _PAIRS_AT_ONCE = 2**18
 
@@ -27,16 +32,38 @@ def find_row(rows: list[Row], name: str | None, owner: Path) -> int:
     return rows.index(best_rows(matching, 1)[0])
 
 
-def scores(settings: ScoresSettings, progress: Progress) -> Path:
-    """Write every score of one row as CSV or Zarr. It is scored again if the run stored only a sample."""
-    out = settings.out
-    run = RunFolder(settings.run)
-    require_absent(out, settings.overwrite, ".csv", ".zarr")
+def _distinct_ids(names: Iterable[str]) -> list[str]:
+    """Write each name as a cell that no spreadsheet runs, and that `evaluate` tells from all the others."""
+    ids, taken = [], {""}
+    for name in names:
+        cell, repeat = str(escape_formula(name)), 1
+        while clean_label(cell) in taken:
+            repeat += 1
+            cell = f"{escape_formula(name)} ({repeat})"
+        taken.add(clean_label(cell))
+        ids.append(cell)
+    return ids
+
+
+def _write_csv(out: Path, columns: Mapping[str, np.ndarray], batches: Batches, both_directions: bool) -> None:
+    names, numbers = np.unique(columns["subject"], return_inverse=True)
+    ids = _distinct_ids(names.tolist())
+    paths = columns["path"].tolist()
+    # bob tells probes apart by their template id, and the two eyes of one photo share a path.
+    samples = zip((ids[number] for number in numbers), _distinct_ids(paths), paths, strict=True)
+    write_bob_csv(out, samples, batches, both_directions)
+    if both_directions:
+        log.info("Each pair is written in both directions, as bob's rank-1 and CMC need.")
+    else:
+        log.info("Each pair is written once, as an EER needs. bob's rank-1 and CMC need --both-directions.")
+
+
+def _row_scores(run: RunFolder, settings: ScoresSettings, progress: Progress) -> tuple[Row, Batches]:
+    """Return the chosen row and all of its scores. It is scored again if the run stored only a sample."""
     saved = run.all_rows()
     rows = [row for row, _ in saved]
     number = find_row(rows, settings.row, run.path)
     trials = run.trials()
-    out.parent.mkdir(parents=True, exist_ok=True)
 
     protocol: Protocol
     if len(trials.pairs) == rows[number].genuine + rows[number].impostor and rows[number].exact:
@@ -46,12 +73,21 @@ def scores(settings: ScoresSettings, progress: Progress) -> Path:
         with use_device(settings.device) as device:
             given = {name: getattr(settings, name) for name in ("data", "model", "memory")}
             spec = reopen(run, given, device)
-            protocol, arrays = all_scores(run, spec, [number], out.parent, progress)
+            protocol, arrays = all_scores(run, spec, [number], settings.out.parent, progress)
         values = arrays[number]
 
     batches = ((pairs, values[numbers]) for numbers, pairs in numbered_pairs(protocol, _PAIRS_AT_ONCE))
-    if out.suffix.lower() == ".csv":
-        write_bob_csv(out, trials.columns, batches)
-    else:
-        write_matrix(out, trials.columns, batches, rows[number].label)
+    return rows[number], batches
+
+
+def scores(settings: ScoresSettings, progress: Progress) -> Path:
+    """Write every score of one row as CSV or Zarr."""
+    out = settings.out
+    run = RunFolder(settings.run)
+    with claim_output(out, settings.overwrite, ".csv", ".zarr"):
+        row, batches = _row_scores(run, settings, progress)
+        if out.suffix.lower() == ".csv":
+            _write_csv(out, run.trials().columns, batches, settings.both_directions)
+        else:
+            write_matrix(out, run.trials().columns, batches, row.label)
     return out

@@ -37,13 +37,17 @@ class FuseSettings(SearchSettings, DeviceSettings, topic="Fusion"):
 
 
 class EvaluateSettings(LabelSettings, ProtocolSettings, OverwriteSettings, DeviceSettings, topic="Scores"):
-    """Compute the EER, the AUC and other metrics of a score file or a template file.
+    """Compute the EER, the AUC and other metrics of scores or of templates.
 
     Example: earsweep evaluate --genuine genuine.txt --impostor impostor.txt --out runs/theirs
     """
 
-    scores: Path | None = setting(
-        parse.path, "SCORES", "A CSV of score and genuine, bob's scores, or templates.", None, positional=True
+    scores: Any = setting(
+        parse.array,
+        "SCORES",
+        "A CSV of score and genuine, bob's scores, or templates.",
+        None,
+        positional=True,
     )
     genuine: Any = setting(parse.array, "FILE", "Genuine scores, one per line.", None)
     impostor: Any = setting(parse.array, "FILE", "Impostor scores, one per line.", None)
@@ -51,8 +55,14 @@ class EvaluateSettings(LabelSettings, ProtocolSettings, OverwriteSettings, Devic
     out: Path | None = setting(parse.path, "FOLDER", "Also write a report to this folder.", None)
 
     def __post_init__(self) -> None:
-        if (self.genuine is None, self.impostor is None) != (self.scores is not None,) * 2:
-            raise EarsweepError("Give either SCORES, or both --genuine and --impostor.")
+        sources = sum(source is not None for source in (self.scores, self.templates, self.genuine))
+        if sources != 1 or (self.genuine is None) != (self.impostor is None):
+            raise EarsweepError("Give either SCORES, or both --genuine and --impostor, or --templates.")
+
+    def template_flags(self) -> list[str]:
+        """The flags that were given and apply to templates alone."""
+        given = {"--labels": self.labels is not None, "--subjects": self.subjects is not None}
+        return [name for name, used in (given | {"--protocol": self.protocol != "all-pairs"}).items() if used]
 
 
 class ScoresSettings(OverwriteSettings, DeviceSettings, topic="Run"):
@@ -64,9 +74,16 @@ class ScoresSettings(OverwriteSettings, DeviceSettings, topic="Run"):
     run: Path = setting(parse.path, "RUN", "The folder that `sweep` wrote.", positional=True)
     row: str | None = setting(str, "LAYER[:NORM]", "The row to write. Default: the best.", None)
     out: Path = setting(parse.path, "FILE", "A name that ends in .csv or .zarr.")
+    both_directions: bool = setting(
+        switch, "", "Write each pair twice, once for each image as the probe. bob's rank-1 needs it.", False
+    )
     data: Path | None = setting(parse.path, "DATA", "Where the run's data is now, if it has moved.", None)
     model: Any = setting(parse.model, "MODEL", "The run's model, if its name does not find it.", None)
     memory: int | None = setting(parse.byte_count, "SIZE", "Budget for activations and scores.", None)
+
+    def __post_init__(self) -> None:
+        if self.both_directions and self.out.suffix.lower() == ".zarr":
+            raise EarsweepError("--both-directions is for a CSV, since a matrix has both. Leave it out.")
 
 
 class StudySettings(SearchSettings, ScoreSettings, topic="Model"):
@@ -79,6 +96,9 @@ class StudySettings(SearchSettings, ScoreSettings, topic="Model"):
     vits: tuple[str, ...] = setting(parse.names, "MODEL,...", "The ViTs to sweep.")
     handcrafted: tuple[str, ...] = setting(parse.names, "A,B", "Added to each best fusion.", HANDCRAFTED)
     fuse_norm: str = setting(parse.choice(*NORMS), "NORM", "The norm of the tables and fusions.", "channel")
+    shallow: bool = setting(
+        switch, "", "Also fuse early layers only, unless --max-learnables is given.", False
+    )
 
     def __post_init__(self) -> None:
         if odd := set(self.handcrafted) - {*HANDCRAFTED, "none"}:

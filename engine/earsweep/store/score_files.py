@@ -3,7 +3,7 @@
 import csv
 import io
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 import zarr
 from zarr.codecs import Crc32cCodec
 
-from earsweep.store.atomic import atomic_folder, atomic_write, escape_formula
+from earsweep.store.atomic import atomic_folder, atomic_write, escape_formula, require_space
 
 Batches = Iterable[tuple[np.ndarray, np.ndarray]]  # [K, 2] samples and [K] scores
 
@@ -20,22 +20,28 @@ WRITE_ALL: Any = {"write_empty_chunks": True}
 _CHUNK = 1024  # rows and columns in a chunk of the score matrix
 
 
-def write_bob_csv(path: Path, columns: Mapping[str, np.ndarray], batches: Batches) -> None:
-    """Write scores as bob.bio.base's CSV, where a pair is genuine if its two subject ids are equal."""
+def write_bob_csv(
+    path: Path, samples: Iterable[Sequence[str]], batches: Batches, both_directions: bool
+) -> None:
+    """Write scores as bob.bio.base's CSV, where a pair is genuine if its two subject ids are equal.
 
-    def cells(subject: str, name: str) -> str:
-        csv.writer(text := io.StringIO()).writerow(map(escape_formula, (subject, name, name)))
+    `samples` has each sample's subject id, template id and key.
+    """
+
+    def joined(sample: Sequence[str]) -> str:
+        csv.writer(text := io.StringIO()).writerow(map(escape_formula, sample))
         return text.getvalue().removesuffix("\r\n")
 
-    samples = list(map(cells, columns["subject"].tolist(), columns["path"].tolist()))
+    cells = list(map(joined, samples))
     parts = ("subject_id", "template_id", "key")
     header = [f"{side}_{part}" for side in ("probe", "bio_ref") for part in parts]
     with atomic_write(path) as file:
         file.write(f"{','.join(header)},score\n".encode())
         for pairs, scores in batches:
-            trials = zip(pairs.tolist(), scores.tolist(), strict=True)
-            lines = [f"{samples[b]},{samples[a]},{score:.9g}\n" for (a, b), score in trials]
-            file.write("".join(lines).encode())
+            for directed in (pairs, pairs[:, ::-1]) if both_directions else (pairs,):
+                trials = zip(directed.tolist(), scores.tolist(), strict=True)
+                lines = [f"{cells[b]},{cells[a]},{score:.9g}\n" for (a, b), score in trials]
+                file.write("".join(lines).encode())
 
 
 def write_text_array(group: zarr.Group, name: str, values: Iterable[str]) -> None:
@@ -51,6 +57,7 @@ def write_text_array(group: zarr.Group, name: str, values: Iterable[str]) -> Non
 def write_matrix(path: Path, columns: Mapping[str, np.ndarray], batches: Batches, row: str) -> None:
     """Write a Zarr group with a symmetric [N, N] `scores`, NaN where two samples were not compared."""
     count = len(columns["path"])
+    require_space(path.parent, 8 * count**2)  # on a full disk, a memory map kills the process
     with atomic_folder(path) as folder, tempfile.TemporaryFile(dir=path.parent) as file:
         half = np.memmap(file, np.float32, "w+", shape=(count, count))
         half[:] = np.nan

@@ -1,0 +1,90 @@
+"""The ROC and the metrics of scores in host memory, by sorting both classes, with NumPy alone."""
+
+import os
+from bisect import bisect_left
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from earsweep.evaluation import curve
+from earsweep.evaluation.curve import Metrics, Roc
+from earsweep.evaluation.eer import SIDES
+
+BLOCK = 2**16  # scores that are handled at once, within the cache
+
+
+class SortedScores:
+    """Finite genuine and impostor scores. The arrays are sorted in place."""
+
+    def __init__(self, genuine: np.ndarray, impostor: np.ndarray) -> None:
+        self._genuine = genuine
+        self._impostor = impostor
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(np.ndarray.sort, (genuine, impostor)))
+
+    def _rates(self, thresholds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the FMR and FNMR at each threshold."""
+        accepted = len(self._impostor) - self._impostor.searchsorted(thresholds)
+        return accepted / len(self._impostor), self._genuine.searchsorted(thresholds) / len(self._genuine)
+
+    def threshold_at_eer(self) -> float:
+        """Find the score that, as a threshold, brings the FMR and FNMR closest together."""
+        around = []
+        for scores in (self._genuine, self._impostor):
+            first = bisect_left(scores, True, key=lambda score: np.less_equal(*self._rates(score)))
+            around.append(scores[max(first - 1, 0) : first + 1])
+        thresholds = np.unique(np.concatenate(around))
+        return curve.closest_threshold(thresholds, *self._rates(thresholds))
+
+    def _tally(self, start: int) -> tuple[float, np.ndarray]:
+        """Return a block of genuine scores' part of the AUC's numerator, and its candidates for the hull."""
+        block = self._genuine[start : start + BLOCK]
+        low, high = self._impostor.searchsorted(block[0]), self._impostor.searchsorted(block[-1], "right")
+        window = self._impostor[low:high]
+        below = window.searchsorted(block)
+        tied = np.flatnonzero(window.take(below, mode="clip") == block) if len(window) else below[:0]
+        ties = (window.searchsorted(block[tied], "right") - below[tied]).sum()
+        wins = low * len(block) + below.sum() + ties / 2  # a tie counts half
+        moved = np.flatnonzero(np.diff(below, prepend=-1) > 0)
+        return wins, curve.hull_candidates(low + below[moved], start + moved)
+
+    def _moments(self, scores: np.ndarray) -> np.ndarray:
+        """Return the mean and the mean square. For precision, the genuine median is subtracted."""
+        sums = np.zeros(2)
+        with np.errstate(over="ignore", invalid="ignore"):
+            for start in range(0, len(scores), BLOCK):
+                centred = scores[start : start + BLOCK] - self._genuine[len(self._genuine) // 2]
+                sums += centred.sum(), np.square(centred, out=centred).sum()
+        return sums / len(scores)
+
+    def _missed(self, rejected: np.ndarray) -> np.ndarray:
+        """Count the genuine scores that are rejected along with each number of impostor scores."""
+        return np.where(rejected > 0, self._genuine.searchsorted(self._impostor[rejected - 1], "right"), 0)
+
+    def _roc(self, wins: float) -> Roc:
+        genuine, impostor = self._genuine, self._impostor
+        total, impostors = len(genuine), len(impostor)
+
+        def crossed(rank: int) -> bool:
+            accepted = impostors - int(impostor.searchsorted(genuine[rank], "right"))
+            return (rank + 1) * impostors >= accepted * total
+
+        kept = curve.kept_points(total, impostors)
+        spread = np.r_[kept[0], self._missed(kept[1])] if kept else np.arange(total)
+        scores = genuine.take(np.r_[bisect_left(range(total), True, key=crossed), spread], mode="clip")
+        counts = [each.searchsorted(scores, side) for each in (genuine, impostor) for side in SIDES]
+        return curve.roc_of(np.stack([scores, *counts, np.full(len(scores), wins)]), total, impostors)
+
+    def measure(self) -> tuple[Roc, Metrics]:
+        """Compute the ROC and every metric, with the EER, the AUC and the Cllr."""
+        total, impostors = len(self._genuine), len(self._impostor)
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            cllr = pool.submit(curve.cllr, self._genuine, self._impostor)
+            moments = pool.map(self._moments, (self._genuine, self._impostor))
+            wins, points = zip(*pool.map(self._tally, range(0, total, BLOCK)), strict=True)
+        hull = curve.lower_hull(np.vstack([(0, 0), *points, (impostors, total)]))
+        missed = self._missed(curve.rejected_at_fmrs(impostors))
+        with np.errstate(over="ignore", invalid="ignore"):  # huge scores have no d', and no fp32 thresholds
+            roc = self._roc(sum(wins))
+            metrics = curve.metrics_of(hull, np.stack([*moments], 1), missed)
+        return roc, {"eer": roc.eer, "auc": roc.auc, "cllr": cllr.result(), **metrics}
