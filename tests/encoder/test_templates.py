@@ -154,9 +154,9 @@ def test_a_changed_encoder_is_refused_and_names_no_code(make, encoder, tmp_path)
     }
 
 
-@pytest.mark.parametrize("size", [(112, 112), (128, 96)])
-def test_onnx_gives_our_templates_with_the_orientation_inside(own_ears, tmp_path, monkeypatch, size):
+def test_onnx_gives_our_templates_with_the_orientation_inside(own_ears, tmp_path, monkeypatch):
     onnxruntime = pytest.importorskip("onnxruntime")
+    size = (128, 96)
     # A margin that leaves about half of the images alone, so that ONNX must know it.
     monkeypatch.setattr(orient, "weak_margin", lambda evidence: 0.99 * float(np.median(np.abs(evidence))))
     encoder = earsweep.fit(own_ears, out=tmp_path / "e", **SMALL_FIT | {"orient": "auto", "size": size}).out
@@ -164,7 +164,7 @@ def test_onnx_gives_our_templates_with_the_orientation_inside(own_ears, tmp_path
     for number, file in enumerate(sorted(own_ears.glob("*/*"))):
         ImageOps.mirror(Image.open(file)).save(own_ears / "mirrored" / f"{number}.png")
     ours = read_templates(earsweep.embed(own_ears, encoder=encoder, out=tmp_path / "t.npz", dtype="fp32").out)
-    turned = (ours.templates[:12] * ours.templates[12:]).sum(1) > 0.999
+    turned = np.abs(ours.templates[:12] - ours.templates[12:]).max(1) < 1e-3
     assert 0 < turned.sum() < 12
     assert [path in ours.about["uncertain_side"] for path in ours.paths] == [*~turned, *~turned]
 

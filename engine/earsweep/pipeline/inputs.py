@@ -186,8 +186,8 @@ class StoreInput(Input):
             if given and (list(given) if isinstance(given, tuple) else given) != made.get(name):
                 flag = option(name)
                 before = made.get(name)
-                if name == "size":
-                    before, given = format_size(identity.size or 0), format_size(given)
+                if name == "size" and identity.size and settings.size:
+                    before, given = format_size(identity.size), format_size(settings.size)
                 problem = f"was extracted with {flag} {before}, not {given}"
                 raise EarsweepError(f"{settings.data}: {problem}. Leave {flag} out.")
 
