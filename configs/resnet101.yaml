@@ -2,7 +2,7 @@
 #   earsweep run configs/resnet101.yaml --data path/to/images
 # The paper's own pairs are --protocol first-second.
 command: sweep
-model: resnet101.a1_in1k
+model: resnet101.tv_in1k
 size: 224
 norms: all
 protocol: all-pairs

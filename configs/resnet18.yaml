@@ -2,7 +2,7 @@
 #   earsweep run configs/resnet18.yaml --data path/to/images
 # The paper's own pairs are --protocol first-second.
 command: sweep
-model: resnet18.a1_in1k
+model: resnet18.tv_in1k
 size: 224
 norms: all
 protocol: all-pairs

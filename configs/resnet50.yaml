@@ -2,7 +2,7 @@
 #   earsweep run configs/resnet50.yaml --data path/to/images
 # The paper's own pairs are --protocol first-second.
 command: sweep
-model: resnet50.a1_in1k
+model: resnet50.tv_in1k
 size: 224
 norms: all
 protocol: all-pairs

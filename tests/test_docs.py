@@ -1,7 +1,10 @@
 import re
 import shlex
 
+import numpy as np
 import pytest
+import timm
+import torch
 
 import earsweep
 from tests.support import ROOT, SMALL_FIT, call, need_weights
@@ -24,6 +27,17 @@ def test_the_examples_run(tmp_path, capsys):
 
     (tmp_path / "job.yaml").write_text(*blocks("commands.md", "yaml"))
     assert earsweep.run("job.yaml", random_weights=True, dry_run=True).rows == 17 * 5
+
+
+def test_the_readmes_own_network_and_own_features(capsys):
+    torch.save(timm.create_model("resnet10t", num_classes=3).state_dict(), "mine.pth")
+    np.save("features.npy", np.eye(3).repeat(2, 0))
+    np.save("subjects.npy", ["a", "a", "b", "b", "c", "c"])
+    for example in blocks("../README.md", "python"):
+        assert len(example.splitlines()) == 5
+        exec(example, {})
+    network, features = (line.split() for line in capsys.readouterr().out.splitlines())
+    assert float(network[2]) < 0.4 and features[:2] == ["0.0", "1.0"]
 
 
 def test_templates_go_into_faiss_and_onnxruntime(capsys):

@@ -12,7 +12,9 @@ RAW_SUFFIXES = frozenset(
 # Formats that Pillow lists, but that hold documents, video or arrays. IPTC can wrap an EPS.
 NOT_PICTURES = frozenset({"BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF"})
 # Pictures that must not be passed over in silence, even where Pillow lists no reader.
-_OTHER_SUFFIXES = frozenset({".avif", ".dcm", ".emf", ".eps", ".exr", ".jp2", ".jxl", ".mpo", ".webp", ".wmf", ".wsq"})
+_OTHER_SUFFIXES = frozenset(
+    {".avif", ".dcm", ".emf", ".eps", ".exr", ".jp2", ".jxl", ".mpo", ".webp", ".wmf", ".wsq"}
+)
 
 
 @cache

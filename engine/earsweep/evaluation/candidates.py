@@ -66,7 +66,7 @@ class CandidatePool:
         _, self._networks = np.unique([each.network for each in self.candidates], return_inverse=True)
 
     def _add(self, run: RunFolder, limit: int | None) -> np.ndarray:
-        """Add a run's rows that have the chosen norms and at most `limit` learnables. Returns their indices."""
+        """Add a run's rows with the chosen norms and at most `limit` learnables. Returns their indices."""
         first = len(self.candidates)
         identity = run.identity()
         for number, (row, stored) in enumerate(run.all_rows()):

@@ -13,15 +13,26 @@ from earsweep.jobs.sweep import sweep
 from earsweep.reporting.study_page import write_study_report
 from earsweep.settings.evaluation import FuseSettings, StudySettings
 from earsweep.settings.sweeping import SweepSettings
+from earsweep.store.run import RunFolder
 from earsweep.store.summaries import StudyFolder
 
 log = logging.getLogger(__name__)
 
 _NETWORK_ONLY: dict[str, Any] = {"centre": False, "precision": None, "mean": None, "std": None}
 
+# The lower half of the paper's Table III fuses CNN layers of 0.10 to 0.16 million learnables with layers of
+# a ViT's blocks 3 to 6 of 12. Its ViT counts fit the MLPs alone; in full, six blocks are just over half.
+SHALLOW_CNN = 200_000
+SHALLOW_VIT = 0.51
+
 
 def _folder_name(*models: str) -> str:
     return "+".join(re.sub(r"[^\w.-]+", "-", model).strip(".-") for model in models)
+
+
+def _shallow_limits(vit: Path) -> tuple[int, int]:
+    """Return the most learnables that `--shallow` allows a CNN's layer, and a layer of this ViT's run."""
+    return SHALLOW_CNN, int(SHALLOW_VIT * max(row.learnables for row, _ in RunFolder(vit).all_rows()))
 
 
 def study(settings: StudySettings, progress: Progress) -> Path:
@@ -33,12 +44,13 @@ def study(settings: StudySettings, progress: Progress) -> Path:
     handcrafted = [name for name in settings.handcrafted if name != "none"]
     runs = {model: f"runs/{_folder_name(model)}" for model in (*handcrafted, *settings.cnns, *settings.vits)}
 
-    def fused(name: str, models: Sequence[str], limit: int | None = None, **more: Any) -> str:
+    def fused(name: str, models: Sequence[str], limit: int | str | None = None, **more: Any) -> str:
         log.info("Fusing %s.", name)
         out = f"fusions/{name}"
         paths = tuple(folder.path / runs[model] for model in models)
-        given = {"runs": paths, "norms": (settings.fuse_norm,), "max_learnables": limit, **more}
-        fuse(FuseSettings.taken_from(settings, out=folder.path / out, **given), progress)
+        total, per_run = (None, _shallow_limits(paths[1])) if limit == "shallow" else (limit, ())
+        given = {"runs": paths, "norms": (settings.fuse_norm,), "max_learnables": total, **more}
+        fuse(FuseSettings.taken_from(settings, out=folder.path / out, **given), progress, per_run)
         return out
 
     with folder.claim({}, settings.overwrite):
@@ -49,9 +61,9 @@ def study(settings: StudySettings, progress: Progress) -> Path:
 
         fusions = []
         joining = tuple(folder.path / runs[model] for model in handcrafted)
-        limits = dict.fromkeys((None, settings.max_learnables))
+        limits = dict.fromkeys((None, settings.max_learnables or ("shallow" if settings.shallow else None)))
         for limit, pair in product(limits, product(settings.cnns, settings.vits)):
-            name = _folder_name(*pair) + ("-small" if limit else "")
+            name = _folder_name(*pair) + ("-shallow" if limit == "shallow" else "-small" if limit else "")
             entry = {"models": pair, "limit": limit, "alone": fused(name, pair, limit)}
             if joining:
                 entry["joined"] = fused(f"{name}+handcrafted", pair, limit, with_=joining, join_last=True)

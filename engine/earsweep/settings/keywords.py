@@ -42,7 +42,7 @@ class DemoKeywords(WeightsKeywords, DeviceKeywords, total=False):
 
 class ProtocolKeywords(Keywords, total=False):
     protocol: Location | None
-    """The pairs: all-pairs, first-second, or a CSV of path_a and path_b. Default: all-pairs."""
+    """The pairs: all-pairs, first-second, or a list of pairs. Default: all-pairs."""
 
 
 class DataKeywords(Keywords, total=False):
@@ -50,6 +50,10 @@ class DataKeywords(Keywords, total=False):
     """Keep only these samples. May be repeated."""
     min_sessions: int | None
     """Keep only subjects with this many sessions."""
+    one_per: Names | None
+    """Keep the first sample of each combination of these columns."""
+    expect: Names | Mapping[str, object] | Sequence[tuple[str, str]] | None
+    """Warn unless the filters leave images=N or subjects=N."""
     strict: bool | None
     """Stop at the first unusable file, instead of listing it."""
     bit_depth: int | None
@@ -222,6 +226,8 @@ class StudyKeywords(SearchKeywords, ScoreKeywords, total=False):
     """Added to each best fusion. Default: lbp,hog,sift."""
     fuse_norm: str | None
     """The norm of the tables and fusions. Default: channel."""
+    shallow: bool | None
+    """Also fuse early layers only, unless --max-learnables is given."""
 
 
 class EvaluateKeywords(LabelKeywords, ProtocolKeywords, OverwriteKeywords, DeviceKeywords, total=False):
@@ -240,6 +246,8 @@ class ScoresKeywords(OverwriteKeywords, DeviceKeywords, total=False):
     """The row to write. Default: the best."""
     out: Required[Location]
     """A name that ends in .csv or .zarr."""
+    both_directions: bool | None
+    """Write each pair twice, once for each image as the probe. bob's rank-1 needs it."""
     data: Location | None
     """Where the run's data is now, if it has moved."""
     model: Model | None
