@@ -24,8 +24,10 @@ assert_type(earsweep.sweep(Path("x"), model="m", layers=["a", "b"], dry_run=True
 assert_type(earsweep.extract("x", model="m", memory="4GB", out=Path("o")), earsweep.ExtractResult)
 assert_type(earsweep.fuse("a", "b", with_=["c"], out="o").eer_nested, float | None)
 assert_type(earsweep.match("g.npz", "p.npz", fmr=1e-3)[0].candidates[0], earsweep.Candidate)
+assert_type(earsweep.evaluate("t.npz").eer, float)
+assert_type(earsweep.evaluate(gallery="g.npz", probes="p.npz").cmc, list[float])
 earsweep.sweep("x", modle="m", out="o")  # call-overload
-earsweep.sweep("x", model="m", size="large", out="o")  # call-overload
+earsweep.sweep("x", model="m", size=1.5, out="o")  # call-overload
 earsweep.sweep("x", model="m", dry_run=True).out  # attr-defined
 earsweep.fit("x", out="o", sise=112)  # call-arg
 earsweep.fit("x", out="o", size=1.5)  # arg-type

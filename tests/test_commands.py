@@ -147,6 +147,17 @@ def test_embed(made):
     np.testing.assert_allclose(np.linalg.norm(file["templates"], axis=1), 1, atol=2e-3)
 
 
+def test_calibrate(made, tmp_path):
+    found = result("calibrate", made("gallery.npz")["out"], *CPU, "--out", tmp_path / "site.json")
+    assert found["people"] == 12 and found["fmr"]["0.001"] is None
+    assert found["fmr"]["0.01"]["low"] < found["fmr"]["0.01"]["threshold"] < 1
+
+
+def test_enrol(made, tmp_path):
+    found = result("enrol", made("gallery.npz")["out"], "--pool", "--gallery", tmp_path / "g.npz")
+    assert (found["added"], found["entries"]) == (60, 12) and len(np.load(found["gallery"])["paths"]) == 12
+
+
 def test_match(made):
     gallery = made("gallery.npz")["out"]
     found = result("match", gallery, gallery, "--threshold", 0.99, *CPU)

@@ -46,6 +46,7 @@ class Keywords(TypedDict, total=False):
 ACCEPTED = {
     parse.path: "Location",
     parse.paths: "Location | Sequence[Location]",
+    parse.texts: "str | Sequence[str]",
     parse.array: "Location | ArrayLike",
     parse.image_size: "int | str | tuple[int, int]",
     parse.model: "Model",
@@ -57,9 +58,8 @@ ACCEPTED = {
     parse.learnables: "int | str",
     str: "Location",
 }
-OWN_PARAMETERS = {
-    "dry_run"
-}  # the functions declare these themselves, since the result's type depends on them
+# The functions declare these themselves, since the result's type depends on them.
+OWN_PARAMETERS = {"DryRunSettings": "dry_run", "EvaluateSettings": "gallery"}
 
 
 def annotation(entry: Field[Any]) -> str:
@@ -72,7 +72,8 @@ def annotation(entry: Field[Any]) -> str:
 def keywords(settings: type[Settings]) -> dict[str, str]:
     """The types of a class's keywords, inherited ones included."""
     entries = (entry for entry in fields(settings) if not entry.metadata["positional"])
-    return {entry.name: annotation(entry) for entry in entries if entry.name not in OWN_PARAMETERS}
+    declared = {OWN_PARAMETERS.get(base.__name__) for base in settings.__mro__}
+    return {entry.name: annotation(entry) for entry in entries if entry.name not in declared}
 
 
 def shared_bases(settings: type[Settings]) -> list[type[Settings]]:

@@ -107,11 +107,23 @@ def study(data: Location, **settings: Unpack[kw.StudyKeywords]) -> Path:
     return perform("study", {"data": data, **settings})
 
 
+@overload
 def evaluate(
-    scores: Location | ArrayLike | None = None, **settings: Unpack[kw.EvaluateKeywords]
-) -> results.Evaluation:
-    """Return the metrics of a score file, of templates, or of the lists `genuine` and `impostor`."""
-    return perform("evaluate", {"scores": scores, **settings})
+    scores: Location | ArrayLike | None = ..., *, gallery: None = ..., **settings: Unpack[kw.EvaluateKeywords]
+) -> results.Evaluation: ...
+@overload
+def evaluate(*, gallery: Location, **settings: Unpack[kw.EvaluateKeywords]) -> results.Identification: ...
+def evaluate(
+    scores: Location | ArrayLike | None = None,
+    *,
+    gallery: Location | None = None,
+    **settings: Unpack[kw.EvaluateKeywords],
+) -> results.Evaluation | results.Identification:
+    """Return the metrics of a score file, of templates, or of the lists `genuine` and `impostor`.
+
+    With `gallery` and `probes`, they are the metrics of identification.
+    """
+    return perform("evaluate", {"scores": scores, "gallery": gallery, **settings})
 
 
 def eer(genuine: ArrayLike, impostor: ArrayLike) -> float:
@@ -134,6 +146,16 @@ def fit(data: Location, **settings: Unpack[kw.FitKeywords]) -> results.FitResult
 def embed(data: Location, **settings: Unpack[kw.EmbedKeywords]) -> results.EmbedResult:
     """Write one template per image to a file. Returns the counts, and the files that were skipped."""
     return perform("embed", {"data": data, **settings})
+
+
+def calibrate(templates: Location, **settings: Unpack[kw.CalibrateKeywords]) -> results.Calibration:
+    """Measure thresholds on a site's labelled templates, and write them. Returns a few of them."""
+    return perform("calibrate", {"templates": templates, **settings})
+
+
+def enrol(templates: Location | None = None, **settings: Unpack[kw.EnrolKeywords]) -> results.EnrolResult:
+    """Add templates to a gallery file, pool them, or remove subjects. Returns what has changed."""
+    return perform("enrol", {"templates": templates, **settings})
 
 
 def match(gallery: Location, probes: Location, **settings: Unpack[kw.MatchKeywords]) -> list[results.Match]:

@@ -36,6 +36,7 @@ def test_inspect_counts_and_lists(own_ears):
         "width": ANY,
         "height": ANY,
         "sheet": None,
+        "two_sided_subjects": 0,
     }
     assert "001/1.jpg = 002/9.jpg" in call("inspect", own_ears).stdout
 
@@ -88,7 +89,8 @@ def test_extract_sweep_and_report_work_together(ears, tmp_path):
         (["--protocol", "first"], "no such protocol"),
         (["--where", "side"], "COLUMN=VALUE"),
         (["--min-sessions", "2"], "no column `session`"),
-        (["--out", "/dev/null"], "must be a folder"),
+        (["--out", "/dev/null"], "not a regular file"),
+        (["--out", __file__], "must be a folder"),
         (["--out", "/dev/null/run"], "Check the path"),
     ],
 )

@@ -112,4 +112,5 @@ def test_a_labelled_list_on_images_without_subjects_gives_the_figures_of_all_pai
     (flat / "set.csv").write_text("\n".join(["path", *subjects]))
     data = flat / "set.csv" if as_manifest else flat
     listed = earsweep.sweep(data, **job | {"protocol": tmp_path / "pairs.tsv", "out": tmp_path / "listed"})
-    np.testing.assert_allclose(metrics(listed), metrics(earsweep.sweep(ears, **job)), atol=1e-6)
+    # The images come in another order, so rounding may swap two scores, which is 5e-6 of the AUC.
+    np.testing.assert_allclose(metrics(listed), metrics(earsweep.sweep(ears, **job)), atol=1.1e-5)

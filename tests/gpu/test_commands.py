@@ -166,6 +166,14 @@ def test_match_with_the_callers_tf32_on(agree, narrow_templates):
         agree(match, 2e-6)
 
 
+def test_calibrate(agree, narrow_templates):
+    def calibrate(**on):
+        found = earsweep.calibrate(narrow_templates, gallery_size=5, **on)
+        return found.fmr["0.01"].threshold, found.fpir["0.1"].threshold
+
+    agree(calibrate, 2e-6, ".json")
+
+
 def test_fit(agree, ears):
     agree(lambda **on: earsweep.fit(ears, **SMALL_FIT, **PILLOW, **on).held_out["auc"], 1e-3)
 

@@ -98,7 +98,7 @@ def test_pillow_blames_no_file_either(ears, monkeypatch):
     def fail(*_):
         raise MemoryError
 
-    monkeypatch.setattr(Image.Image, "convert", fail)
+    monkeypatch.setattr(Image.Image, "copy", fail)
     with pytest.raises(MemoryError):
         read_image(ears / "001/1.jpg")
 

@@ -31,7 +31,7 @@ def sweeps(data, folder, **models):
 
 
 @pytest.fixture
-def image_runs(ears, tmp_path):
+def runs(ears, tmp_path):
     return sweeps(
         ears, tmp_path, a=RESNET, b={"model": TinyNet()}, lbp={"model": "lbp"}, hog={"model": "hog"}
     )

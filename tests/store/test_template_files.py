@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from earsweep import EarsweepError
-from earsweep.store.templates import TemplateFile, read_templates, require_fits, write_templates
+from earsweep.store.template_formats import require_fits
+from earsweep.store.templates import TemplateFile, read_templates, write_templates
 
 pytestmark = pytest.mark.quick
 

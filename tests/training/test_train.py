@@ -290,7 +290,7 @@ def test_faulty_checkpoints_are_refused(tmp_path):
         (wrong, r"`blocks.1.mlp.fc1.bias` has the shape \[7\] in the file, and has the shape \[128\]"),
         ({"weight": torch.zeros(1)}, "is no checkpoint"),
         ({"trap": Trap(str(tmp_path / "ran"))}, "can run code"),
-        ({"format": "earsweep checkpoint", "format_version": 2}, "Upgrade"),
+        ({"format": "earsweep checkpoint", "format_version": 99}, "Upgrade"),
     ):
         torch.save(content, tmp_path / "model.pt")
         with pytest.raises(EarsweepError, match=cause):

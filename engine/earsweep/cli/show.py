@@ -28,6 +28,8 @@ def _jsonable(value: Any) -> Any:
         return value._asdict()
     if isinstance(value, list | tuple):
         return [_jsonable(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _jsonable(item) for key, item in value.items()}
     return str(value) if isinstance(value, Path) else value
 
 
@@ -54,6 +56,10 @@ def _print_list(title: str, lines: Sequence[str]) -> None:
         print(f"\n{title}:", *lines[:MAX_LISTED], sep="\n  ")
     if len(lines) > MAX_LISTED:
         print(f"  and {len(lines) - MAX_LISTED:,} more; --json lists all")
+
+
+def _print_skipped(skipped: Sequence[Skipped]) -> None:
+    _print_list("Skipped", [f"{path}: {reason}" for path, reason in skipped])
 
 
 @singledispatch
@@ -98,7 +104,36 @@ def _(result: results.Evaluation) -> None:
     cells = {name: format_cell(name, value) for name, value in vars(result).items() if name != "skipped"}
     cells["threshold_at_eer"] = f"{result.threshold_at_eer:.9g}"  # in the user's scale, and no rate
     _print_table(("", ""), ((heading(name), cell) for name, cell in cells.items() if cell))
-    _print_list("Skipped", [f"{path}: {reason}" for path, reason in result.skipped])
+    _print_skipped(result.skipped)
+
+
+@show.register
+def _(result: results.Identification) -> None:
+    shown = (name for name in vars(result) if name not in ("cmc", "skipped"))
+    cells = ((heading(name), format_cell(name, getattr(result, name)) or "too few probes") for name in shown)
+    _print_table(("", ""), cells)
+    _print_skipped(result.skipped)
+
+
+@show.register
+def _(result: results.Calibration) -> None:
+    lines = []
+    for name, thresholds in (("FMR", result.fmr), (f"FPIR among {result.gallery_size:,}", result.fpir)):
+        for rate, found in thresholds.items():
+            cells = ("too few people", "", "")
+            if found:
+                interval = f"{found.low:.4f} to {found.high:.4f}"
+                cells = (f"{found.threshold:.4f}", interval, format_cell("fnmr", found.fnmr))
+            lines.append((name, rate, *cells))
+    _print_table(("Measure", ">Rate", ">Threshold", ">95% interval", ">FNMR"), lines)
+    print(f"\nMeasured on {result.images:,} images of {result.people:,} people: {result.out}")
+
+
+@show.register
+def _(result: results.EnrolResult) -> None:
+    contents = f"{result.entries:,} entries of {result.subjects:,} subjects"
+    print(f"Added {result.added:,} and removed {result.removed:,}. {result.gallery} has {contents}.")
+    _print_skipped(result.skipped)
 
 
 @show.register
@@ -117,7 +152,7 @@ def _(result: results.FitResult) -> None:
 def _(result: results.EmbedResult) -> None:
     took = duration(result.seconds["total"])
     print(f"{result.images:,} template(s) of {result.bytes:,} bytes in {took}: {result.out}")
-    _print_list("Skipped", [f"{path}: {reason}" for path, reason in result.skipped])
+    _print_skipped(result.skipped)
 
 
 @show.register
@@ -141,7 +176,7 @@ def _(result: results.TrainResult) -> None:
 def _(result: results.ExtractResult) -> None:
     stored = f"{len(result.layers)} layer(s) of {result.images:,} images, {format_bytes(result.bytes)}"
     print(f"{stored}, in {duration(result.seconds['total'])}: {result.out}")
-    _print_list("Skipped", [f"{path}: {reason}" for path, reason in result.skipped])
+    _print_skipped(result.skipped)
 
 
 @show.register
@@ -198,7 +233,7 @@ def _(result: results.Inspection) -> None:
             "as a genuine pair. Keep one with --where side=L, mirror with --orient labels, or give each side "
             "its own subject in a manifest."
         )
-    _print_list("Skipped", [f"{path}: {reason}" for path, reason in result.skipped])
+    _print_skipped(result.skipped)
     mixed = {paths[0] for paths in result.duplicates_across}
     within = [" = ".join(paths) for paths in result.duplicates if paths[0] not in mixed]
     across = [" = ".join(paths) for paths in result.duplicates_across]

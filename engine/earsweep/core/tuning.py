@@ -57,7 +57,10 @@ SQUARE = 1024  # side of the dense products that cover a pair list where gatheri
 GATHER_COST = 60  # gathering one value takes as long as this many multiplications
 FUSION_SCORES = PerDevice(2**21, 2**26)  # scores fused at once: fits a CPU's cache, or fills a GPU
 FUSION_TASKS = PerDevice(64, 1)  # groups of FUSION_SCORES per batch, which a CPU's threads share
-MATCH_PROBES, MATCH_GALLERY = 2048, 16384  # a block of 134 MB of scores
+# A gallery search. Its tile holds 67 MB of scores on a CPU, and 1 GB on a GPU, for few launches.
+MATCH_PROBES = PerDevice(1024, 2048)
+MATCH_GALLERY = PerDevice(16384, 131072)
+MATCH_HELD = PerDevice(16384, 65536)  # probes that stay on the device while the gallery is read once
 # Seconds per network operation, captured value, product operation and score. They weight the progress bar.
 ROUGH_RATES = PerDevice((1e-11, 2e-9, 7e-12, 1e-8), (5e-14, 1e-11, 2e-15, 2e-10))
 

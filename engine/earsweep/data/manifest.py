@@ -4,7 +4,6 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +14,8 @@ from earsweep.data.samples import SIDES, Files, Samples
 from earsweep.data.table import (
     Header,
     as_list,
-    clean_label,
-    clean_path,
+    clean_labels,
+    clean_paths,
     find_header,
     has_more_lines,
     read_batches,
@@ -69,9 +68,10 @@ def _sample_names(source: Path, paths: list[str], columns: Columns, place: Place
     return names
 
 
-def _warn_of_alike(source: Path, subjects: Sequence[str]) -> None:
+def warn_of_alike(source: Path, subjects: Sequence[str]) -> None:
+    """Warn of two subjects that differ only in case or in leading zeros."""
     alike: dict[str, str] = {}
-    for subject in filter(None, dict.fromkeys(subjects)):
+    for subject in filter(None, subjects):
         if (other := alike.setdefault(subject.casefold().lstrip("0"), subject)) != subject:
             log.warning("%s: `%s` and `%s` count as two subjects. Is that meant?", source, other, subject)
             break
@@ -85,13 +85,12 @@ def manifest_samples(
     Without a `path` column the rows are numbered from 1. Missing and empty subjects are "".
     """
     count = len(next(iter(columns.values())))
-    label = cache(clean_label)
     cleaned = {
-        name: list(cells if name in PATH_COLUMNS else map(label, cells)) for name, cells in columns.items()
+        name: list(cells) if name in PATH_COLUMNS else clean_labels(cells) for name, cells in columns.items()
     }
-    paths = list(map(clean_path, columns.get("path") or map(str, range(1, count + 1))))
+    paths = clean_paths(columns["path"]) if columns.get("path") else list(map(str, range(1, count + 1)))
     cleaned["path"] = _sample_names(source, paths, cleaned, place)
-    _warn_of_alike(source, cleaned.setdefault("subject", [""] * count))
+    warn_of_alike(source, cleaned.setdefault("subject", [""] * count))
     return Samples(source, layout, cleaned)
 
 

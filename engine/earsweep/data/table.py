@@ -6,7 +6,7 @@ import posixpath
 import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import reduce
+from functools import cache, reduce
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TextIO
@@ -72,6 +72,20 @@ def clean_label(cell: str) -> str:
 def clean_path(cell: str) -> str:
     """Normalise a path from a table, and turn backslashes into slashes."""
     return posixpath.normpath(cell.replace("\\", "/"))
+
+
+def clean_labels(cells: Sequence[str]) -> list[str]:
+    """Apply `clean_label` to a column. One look at its joined text shows that most columns are clean."""
+    text = "|".join(["", *cells, ""])
+    is_clean = text.isascii() and text.isprintable() and not any(part in text for part in ("  ", " |", "| "))
+    return list(cells if is_clean else map(cache(clean_label), cells))
+
+
+def clean_paths(cells: Sequence[str]) -> list[str]:
+    """Apply `clean_path` to a column, likewise."""
+    text = "/".join(["", *(cell.removeprefix("/") for cell in cells), ""])
+    is_clean = not any(part in text for part in ("\\", "//", "/./", "/../"))
+    return list(cells if is_clean else map(clean_path, cells))
 
 
 def split_line(line: str, separator: str) -> list[str]:

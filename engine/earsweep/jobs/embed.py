@@ -21,10 +21,10 @@ from earsweep.scoring.comparator import MAX_NARROW
 from earsweep.settings.encoding import EmbedSettings
 from earsweep.store.atomic import claim_output
 from earsweep.store.rows import Skipped
+from earsweep.store.template_formats import require_fits
 from earsweep.store.templates import (
     TemplateFile,
     read_templates,
-    require_fits,
     require_library,
     write_templates,
 )

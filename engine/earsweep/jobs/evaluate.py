@@ -4,9 +4,11 @@ Score files need NumPy and pyarrow alone. torch takes seconds to load, so the re
 """
 
 import logging
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, astuple
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,16 +16,24 @@ from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.data.scores import Scores, read_score_lists, read_score_table
 from earsweep.evaluation.curve import Roc, cllr, closest_threshold
+from earsweep.evaluation.discard import error_versus_discard
+from earsweep.evaluation.identification import FPIR_POWERS
 from earsweep.evaluation.intervals import bootstrap, resample_scores, with_intervals
 from earsweep.evaluation.sorted_scores import SortedScores
-from earsweep.jobs.results import Evaluation
+from earsweep.jobs.results import Evaluation, Identification
 from earsweep.settings.evaluation import EvaluateSettings
-from earsweep.store.templates import is_template_file
+from earsweep.store.fingerprint import fingerprint
+from earsweep.store.summaries import EvaluationFolder
+from earsweep.store.templates import is_template_file, require_same_origin
+
+if TYPE_CHECKING:
+    from earsweep.pipeline.templates import LabelledTemplates
+    from earsweep.reporting.page import Section
 
 log = logging.getLogger(__name__)
 
 
-def _of_scores(settings: EvaluateSettings) -> tuple[Evaluation, Roc, Scores]:
+def _of_scores(settings: EvaluateSettings) -> Evaluation:
     if unused := settings.template_flags():
         raise EarsweepError(f"{unused[0]} is for templates, and these are scores. Leave it out.")
     if settings.device.startswith("cuda"):
@@ -45,11 +55,28 @@ def _of_scores(settings: EvaluateSettings) -> tuple[Evaluation, Roc, Scores]:
         failed=scores.failed,
         **metrics,
     )
-    return result, curve, scores
+    if settings.out:
+        _write_report(settings.out, settings, result, curve, scores, [])
+    return result
 
 
-def _of_templates(source: Any, settings: EvaluateSettings) -> tuple[Evaluation, Roc, Scores]:
-    """Score the protocol's pairs. The scores that are returned are those of the trial list."""
+def _quality_sections(
+    templates: "LabelledTemplates", genuine: np.ndarray, rejected: np.ndarray, settings: EvaluateSettings
+) -> "list[Section]":
+    """Make the report's section on quality, if every template has one. `genuine` is [G, 2] samples."""
+    from earsweep.reporting.quality_section import quality_section
+
+    quality = templates.file.column("quality")[templates.rows]
+    if not np.isfinite(quality).all():
+        return []
+    stored = templates.file.about.get("data")
+    data = settings.data or (templates.samples.source.resolve().parent / stored if stored else None)
+    curve = error_versus_discard(quality, genuine, rejected)
+    return [quality_section(curve, quality, templates.samples.paths, None if settings.no_pictures else data)]
+
+
+def _of_templates(source: Any, settings: EvaluateSettings) -> Evaluation:
+    """Score the protocol's pairs. The report's histograms are those of the trial list."""
     from earsweep.core.device import use_device
     from earsweep.data.protocols import read_protocol, require_both_classes
     from earsweep.data.trials import trial_list
@@ -86,33 +113,83 @@ def _of_templates(source: Any, settings: EvaluateSettings) -> tuple[Evaluation, 
         skipped=list(samples.skipped),
         **metrics,
     )
-    return result, curve, Scores(values, trials.genuine)
+    if settings.out:
+        more = _quality_sections(templates, trials.pairs[trials.genuine], genuine < threshold, settings)
+        _write_report(settings.out, settings, result, curve, Scores(values, trials.genuine), more)
+    return result
+
+
+def _of_gallery(
+    gallery_file: Path, probes_file: Path, settings: EvaluateSettings, progress: Progress
+) -> Identification:
+    from earsweep.core.device import use_device
+    from earsweep.gallery.identify import identify, shared_images
+    from earsweep.pipeline.templates import load_templates
+    from earsweep.reporting.identification_page import write_identification_report
+    from earsweep.scoring.ranks import MAX_RANKS
+
+    gallery, probes = load_templates(gallery_file), load_templates(probes_file)
+    require_same_origin(gallery_file, gallery.file.origin, probes_file, probes.file.origin)
+    notices = []
+    if shared := shared_images(gallery, probes):
+        notices.append(f"{len(shared):,} probe(s) are in the gallery themselves, such as {shared[0]}.")
+    with use_device(settings.device) as device:
+        searches = identify(gallery, probes, device, progress)
+    subjects = int(gallery.samples.subjects.max()) + 1
+    if not (cmc := searches.cmc(min(MAX_RANKS, subjects))):
+        notices.append("No probe's subject is in the gallery. Check that both files name subjects alike.")
+    result = Identification(
+        cmc[0] if cmc else None,
+        cmc[:5][-1] if cmc else None,
+        cmc,
+        **{f"fnir_at_fpir_1e_{power}": searches.fnir_at_fpir(power) for power in FPIR_POWERS},
+        mated=len(searches.ranks),
+        non_mated=len(searches.stranger_scores),
+        subjects=subjects,
+        entries=len(gallery.samples),
+        skipped=[*gallery.samples.skipped, *probes.samples.skipped],
+    )
+    for notice in notices:
+        log.warning("%s", notice)
+    if settings.out:
+        with _report_folder(settings.out, settings, result, astuple(searches)) as folder:
+            write_identification_report(folder, searches.curve(), notices)
+    return result
+
+
+@contextmanager
+def _report_folder(
+    out: Path, settings: EvaluateSettings, result: Evaluation | Identification, scores: Sequence[np.ndarray]
+) -> Iterator[EvaluationFolder]:
+    folder = EvaluationFolder(out)
+    with folder.claim({"scores_fingerprint": fingerprint(scores)}, settings.overwrite):
+        folder.update(settings=settings.plain(), figures=asdict(result), complete=True)
+        yield folder
 
 
 def _write_report(
-    out: Path, settings: EvaluateSettings, result: Evaluation, curve: Roc, scores: Scores
+    out: Path,
+    settings: EvaluateSettings,
+    result: Evaluation,
+    curve: Roc,
+    scores: Scores,
+    more: "list[Section]",
 ) -> None:
     from earsweep.reporting.scores_page import write_scores_report
-    from earsweep.store.fingerprint import fingerprint
-    from earsweep.store.summaries import EvaluationFolder
 
     values = -scores.values if settings.distance else scores.values
-    identity = {"scores_fingerprint": fingerprint([values[scores.genuine], values[~scores.genuine]])}
-    folder = EvaluationFolder(out)
-    with folder.claim(identity, settings.overwrite):
-        folder.update(settings=settings.plain(), figures=asdict(result), complete=True)
-        write_scores_report(folder, curve, scores.values, scores.genuine)
+    with _report_folder(out, settings, result, [values[scores.genuine], values[~scores.genuine]]) as folder:
+        write_scores_report(folder, curve, scores.values, scores.genuine, more)
 
 
-def evaluate(settings: EvaluateSettings, progress: Progress) -> Evaluation:
-    """Compute the verification metrics of scores or of templates, and write a report if asked."""
+def evaluate(settings: EvaluateSettings, progress: Progress) -> Evaluation | Identification:
+    """Compute the metrics of scores, of templates or of probes in a gallery, and write a report if asked."""
+    if settings.gallery and settings.probes:
+        return _of_gallery(settings.gallery, settings.probes, settings, progress)
     source = settings.scores if settings.templates is None else settings.templates
     if isinstance(source, Path):
         source.stat()  # a missing file raises its own error
         has_templates = settings.templates is not None or is_template_file(source)
     else:
         has_templates = source is not None
-    result, curve, scores = _of_templates(source, settings) if has_templates else _of_scores(settings)
-    if settings.out:
-        _write_report(settings.out, settings, result, curve, scores)
-    return result
+    return _of_templates(source, settings) if has_templates else _of_scores(settings)

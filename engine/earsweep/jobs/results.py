@@ -8,6 +8,7 @@ from earsweep.core.size import Size
 from earsweep.store.rows import Fusion as Fusion
 from earsweep.store.rows import Row as Row
 from earsweep.store.rows import Skipped as Skipped
+from earsweep.store.rows import Threshold as Threshold
 
 
 @dataclass(frozen=True)
@@ -194,6 +195,27 @@ class Evaluation:
 
 
 @dataclass(frozen=True)
+class Identification:
+    """The result of `evaluate` with a gallery. A probe is `mated` if its subject is among the `subjects`.
+
+    `cmc` is the share of mated probes within rank 1, 2 and so on, up to 100. `fnir_at_fpir_1e_2` is the share
+    that are not found first when 1% of the strangers are accepted. A metric is None for too few probes.
+    """
+
+    rank1: float | None
+    rank5: float | None
+    cmc: list[float] = field(hash=False)
+    fnir_at_fpir_1e_1: float | None
+    fnir_at_fpir_1e_2: float | None
+    fnir_at_fpir_1e_3: float | None
+    mated: int
+    non_mated: int
+    subjects: int
+    entries: int
+    skipped: list[Skipped] = field(hash=False)
+
+
+@dataclass(frozen=True)
 class FusionResult:
     """The result of `fuse`. `top` holds the best of the `combinations` that were tried.
 
@@ -261,6 +283,36 @@ class Match:
     matched: bool | None  # None without a threshold, and for a zero template, which has no candidates
     decision: str | None  # the best entry's subject, or else its path; "unknown" below the threshold
     candidates: list[Candidate]  # the best first
+    threshold: float | None = field(default=None, compare=False)  # that the decision was made at
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """The result of `calibrate`: some of its file's thresholds, by rate. None means too few people.
+
+    Those of `fpir` are for a gallery of `gallery_size` subjects with one image each.
+    """
+
+    out: Path
+    encoder: str  # the encoder's fingerprint
+    images: int
+    subjects: int
+    people: int
+    fmr: dict[str, Threshold | None]
+    fpir: dict[str, Threshold | None]
+    gallery_size: int
+
+
+@dataclass(frozen=True)
+class EnrolResult:
+    """The result of `enrol`. `added` counts templates, and `removed` entries. The rest is the gallery now."""
+
+    gallery: Path
+    added: int
+    removed: int
+    entries: int
+    subjects: int
+    skipped: list[Skipped]  # already enrolled, or unusable
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -11,12 +11,13 @@ import numpy as np
 
 from earsweep.core.errors import EarsweepError, first_line, require_regular, suggest
 from earsweep.data.layouts import label_images
-from earsweep.data.manifest import manifest_samples, read_labels
+from earsweep.data.manifest import manifest_samples, read_labels, warn_of_alike
 from earsweep.data.pair_lists import has_labels, with_listed_subjects
 from earsweep.data.samples import Samples
-from earsweep.data.table import clean_path, has_columns, read_text
+from earsweep.data.table import clean_labels, clean_path, has_columns, read_text
 from earsweep.store.rows import Skipped
-from earsweep.store.templates import TemplateFile, text_cells
+from earsweep.store.template_formats import text_cells
+from earsweep.store.templates import TemplateFile
 
 log = logging.getLogger(__name__)
 
@@ -88,17 +89,25 @@ def _path_columns(origin: Path, paths: Sequence[str], pattern: str | None) -> Co
     return {name: ["" if row is None else found[name][row] for row in order] for name in others}
 
 
-def clean_samples(origin: Path, columns: Mapping[str, Sequence[str]], from_embed: bool) -> Samples:
-    """Apply a manifest's rules, and empty the subjects that spell a missing value.
+def _without_missing(origin: Path, subjects: Sequence[str], from_embed: bool) -> list[str]:
+    """Empty the subjects that spell a missing value.
 
     In a file that is `from_embed` they stay, as they do in a sweep of the same images.
     """
-    samples = manifest_samples(origin, "templates", columns, lambda row: f"row {row} (from 0)")
-    subjects = [s if from_embed or s not in _MISSING else "" for s in samples.columns["subject"]]
+    if _DOUBTFUL.isdisjoint(map(str.casefold, subjects)) and "<NA>" not in subjects:
+        return list(subjects)
+    subjects = [s if from_embed or s not in _MISSING else "" for s in subjects]
     if doubtful := [subject for subject in dict.fromkeys(subjects) if subject.casefold() in _DOUBTFUL]:
         text = "%s: `%s` counts as one subject. If it means unknown, make those subjects empty."
         log.warning(text, origin, doubtful[0])
-    return replace(samples, columns={**samples.columns, "subject": subjects})
+    return subjects
+
+
+def clean_subjects(origin: Path, subjects: Sequence[str], from_embed: bool) -> list[str]:
+    """Apply a manifest's rules to a template file's subjects alone."""
+    cleaned = clean_labels(subjects)
+    warn_of_alike(origin, cleaned)
+    return _without_missing(origin, cleaned, from_embed)
 
 
 def label_templates(
@@ -119,7 +128,9 @@ def label_templates(
     if subjects is not None:
         given["subject"] = _read_subjects(subjects, origin, file)
     columns = {"path": file.paths, "subject": [""] * len(file.paths) if pattern else file.subjects} | given
-    samples = clean_samples(origin, columns, file.is_from_embed and not used)
+    samples = manifest_samples(origin, "templates", columns, lambda row: f"row {row} (from 0)")
+    subjects = _without_missing(origin, samples.columns["subject"], file.is_from_embed and not used)
+    samples = replace(samples, columns={**samples.columns, "subject": subjects})
     samples = replace(samples, skipped=tuple(Skipped(*entry) for entry in file.about.get("skipped", ())))
     if any(samples.columns["subject"]):
         return samples

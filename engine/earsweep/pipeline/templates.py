@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -44,9 +45,13 @@ class LabelledTemplates:
     """The usable templates of a file or an array, with their samples."""
 
     samples: Samples  # the others are in its `skipped`
-    values: np.ndarray  # [N, D] fp32, whose inner product is the score
     file: TemplateFile
     rows: np.ndarray  # [N] rows of `file`
+
+    @cached_property
+    def values(self) -> np.ndarray:
+        """The [N, D] fp32 templates, whose inner product is the score."""
+        return self.file.floats(self.rows)
 
 
 def as_array(value: Any) -> np.ndarray:
@@ -87,6 +92,7 @@ def load_templates(
     *,
     labels: Path | None = None,
     subjects: Any = None,
+    subject: str | None = None,
     pattern: str | None = None,
     protocol: str = "all-pairs",
 ) -> LabelledTemplates:
@@ -96,11 +102,13 @@ def load_templates(
         source: The path of a template file or a `.npy` array, or an [N, D] array, tensor or list.
         labels: A manifest or a list of paths: by `path` if the file has paths, and otherwise row for row.
         subjects: One subject per row, as a sequence or as a file's path.
+        subject: The subject of all rows.
         pattern: A regular expression that finds the subject in a path.
         protocol: If it is a pair list with labels, it gives the subjects where nothing else does.
     """
     origin = source if isinstance(source, Path) else Path(IN_MEMORY)
     file = read_templates(source) if isinstance(source, Path) else _in_memory(source, origin)
+    subjects = subjects if subject is None else [subject] * len(file.paths)
     listed = label_templates(file, origin, labels, subjects, pattern, protocol)
     unknown = {row: "has no subject" for row, name in enumerate(listed.columns["subject"]) if not name}
     unusable = unknown | zero_rows(file)
@@ -108,7 +116,7 @@ def load_templates(
     if len(unusable) == len(listed):
         raise EarsweepError(f"{origin}: every template is all zero or has no subject. Check how it was made.")
     rows = np.delete(np.arange(len(listed)), list(unusable))
-    return LabelledTemplates(listed.without(unusable), file.floats(rows), file, rows)
+    return LabelledTemplates(listed.without(unusable) if unusable else listed, file, rows)
 
 
 def has_templates(settings: SweepSettings) -> bool:

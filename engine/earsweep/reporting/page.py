@@ -15,7 +15,7 @@ from earsweep.store.atomic import write_text
 @dataclass(frozen=True)
 class Gallery:
     title: str
-    pairs: Sequence[tuple[str, str, str]]  # a caption and two data URLs
+    entries: Sequence[tuple[str, ...]]  # a caption, and the data URLs of one image or two
 
 
 @dataclass(frozen=True)

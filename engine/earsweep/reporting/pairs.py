@@ -16,10 +16,12 @@ from earsweep.store.run import TrialTable
 SHOWN = 8
 
 
-def _picture(file: Path, bit_depth: int | None) -> str:
-    picture = ImageOps.pad(read_image(file, bit_depth), (120, 150), color="white")
-    picture.save(data := io.BytesIO(), "JPEG", quality=85)
-    return "data:image/jpeg;base64," + base64.b64encode(data.getvalue()).decode()
+def picture(data: Path, path: str, bit_depth: int | None) -> str:
+    """Return a small picture of a sample of a folder or a manifest, as a data URL."""
+    file = (data if data.is_dir() else data.parent) / split_eye(path)[0]
+    small = ImageOps.pad(read_image(file, bit_depth), (120, 150), color="white")
+    small.save(jpeg := io.BytesIO(), "JPEG", quality=85)
+    return "data:image/jpeg;base64," + base64.b64encode(jpeg.getvalue()).decode()
 
 
 def hardest_pairs(
@@ -29,7 +31,6 @@ def hardest_pairs(
 
     No image is shown twice, or one bad image would fill the page.
     """
-    root = data if data.is_dir() else data.parent
     galleries = []
     kinds = ("Lowest genuine scores", trials.genuine, 1), ("Highest impostor scores", ~trials.genuine, -1)
     for title, mask, sign in kinds:
@@ -41,7 +42,7 @@ def hardest_pairs(
             if len(pairs) < SHOWN and not seen & {a, b}:
                 seen |= {a, b}
                 with suppress(UnusableImage):
-                    first, second = (_picture(root / split_eye(path)[0], bit_depth) for path in (a, b))
+                    first, second = (picture(data, path, bit_depth) for path in (a, b))
                     pairs.append((f"{scores[number]:.4g}\n{a}\n{b}", first, second))
         if pairs:
             galleries.append(Gallery(title, pairs))

@@ -145,6 +145,16 @@ def det_curves(curves: Curves, axes: Axes) -> None:
     axes.set(xlabel="FMR (%)", ylabel="FNMR (%)", xlim=(low[0], high), ylim=(low[1], high), title="DET")
 
 
+def fnir_against_fpir(points: Sequence[Mapping[str, float]], axes: Axes) -> None:
+    shown = [(100 * point["fpir"], 100 * point["fnir"]) for point in points if point["fpir"]]
+    axes.plot(*zip(*shown, strict=True), ".-", ms=2, drawstyle="steps-pre")
+    axes.set(
+        xscale="log", xlabel="FPIR (%)", ylabel="FNIR (%)", ylim=(0, None), title="Open-set identification"
+    )
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_formatter("")
+
+
 def histograms(scores: np.ndarray, genuine: np.ndarray, label: str, axes: Axes) -> None:
     ends = [np.quantile(scores[mask].astype(float), [0.0005, 0.9995]) for mask in (genuine, ~genuine)]
     edges = np.linspace(np.min(ends), max(np.max(ends), np.min(ends) + 1e-6), 61)

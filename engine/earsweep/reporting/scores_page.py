@@ -1,5 +1,6 @@
 """The report of `evaluate`."""
 
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -13,8 +14,14 @@ from earsweep.reporting.tables import Table
 from earsweep.store.summaries import EvaluationFolder
 
 
+def skipped_section(skipped: Sequence[tuple[str, str]]) -> list[Section]:
+    """List the skipped templates, if there are any."""
+    rows = [{"path": path, "reason": reason} for path, reason in skipped]
+    return [Section("Skipped templates", [Table("skipped", rows)])] if rows else []
+
+
 def write_scores_report(
-    folder: EvaluationFolder, curve: Roc, scores: np.ndarray, genuine: np.ndarray
+    folder: EvaluationFolder, curve: Roc, scores: np.ndarray, genuine: np.ndarray, more: Sequence[Section]
 ) -> Path:
     """Write the `report.html` of `evaluate`, with its tables and plots, and return its path."""
     record = folder.record()
@@ -28,11 +35,10 @@ def write_scores_report(
     histograms = plots.Plot("scores", [partial(plots.histograms, scores, genuine, "Score")])
     curves = Section("Curves", [curve_plot({"scores": (curve.fmr, curve.fnmr)}), histograms])
     lead = f"{metrics['genuine']:,} genuine and {metrics['impostor']:,} impostor scores."
-    sections = [numbers, curves]
+    sections = [numbers, curves, *more, *skipped_section(metrics["skipped"])]
     notices = []
     if metrics["failed"]:
         notices.append(f"{metrics['failed']:,} comparison(s) have no score, and are left out of all rates.")
-    if skipped := [{"path": path, "reason": reason} for path, reason in metrics["skipped"]]:
+    if skipped := metrics["skipped"]:
         notices.append(f"{len(skipped):,} template(s) were skipped. They are listed below.")
-        sections.append(Section("Skipped templates", [Table("skipped", skipped)]))
     return Page("Evaluation of scores", lead, notices, sections, record_facts(record)).write(folder.path)

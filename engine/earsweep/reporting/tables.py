@@ -23,8 +23,12 @@ _HEADINGS = {
     "rank1": "Rank-1",
     "rank5": "Rank-5",
     **{f"fnmr_at_1e_{power}": f"FNMR at 1e-{power}" for power in range(2, 6)},
+    **{f"fnir_at_fpir_1e_{power}": f"FNIR at an FPIR of 1e-{power}" for power in range(1, 4)},
+    "non_mated": "Non-mated",
 }
-_CAPITALS = {"eer": "EER", "auc": "AUC", "cnn": "CNN", "vit": "ViT", "fmr": "FMR", "fnmr": "FNMR"}
+_CAPITALS = {"vit": "ViT"} | {
+    word: word.upper() for word in ("eer", "auc", "cnn", "fmr", "fnmr", "fpir", "fnir")
+}
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "\n": " ", "\r": " "}
@@ -45,7 +49,7 @@ def format_cell(key: str, value: Any) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, float):
-        is_rate = key.startswith("rank") or {"eer", "fnmr"} & {*key.split("_")}
+        is_rate = key.startswith("rank") or {"eer", "fnmr", "fnir", "fpir"} & {*key.split("_")}
         return f"{value:.2%}" if is_rate else f"{value:.4f}"
     return "" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
 

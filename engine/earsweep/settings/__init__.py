@@ -27,6 +27,8 @@ TASKS: dict[str, dict[str, type[Settings]]] = {
     "Make and match templates": {
         "fit": encoding.FitSettings,
         "embed": encoding.EmbedSettings,
+        "calibrate": encoding.CalibrateSettings,
+        "enrol": encoding.EnrolSettings,
         "match": encoding.MatchSettings,
         "export": encoding.ExportSettings,
     },

@@ -37,7 +37,7 @@ class FuseSettings(SearchSettings, DeviceSettings, topic="Fusion"):
 
 
 class EvaluateSettings(LabelSettings, ProtocolSettings, OverwriteSettings, DeviceSettings, topic="Scores"):
-    """Compute the EER, the AUC and other metrics of scores or of templates.
+    """Compute the EER, the AUC and other metrics of scores or of templates, or ranks in a gallery.
 
     Example: earsweep evaluate --genuine genuine.txt --impostor impostor.txt --out runs/theirs
     """
@@ -52,12 +52,24 @@ class EvaluateSettings(LabelSettings, ProtocolSettings, OverwriteSettings, Devic
     genuine: Any = setting(parse.array, "FILE", "Genuine scores, one per line.", None)
     impostor: Any = setting(parse.array, "FILE", "Impostor scores, one per line.", None)
     distance: bool = setting(switch, "", "The scores are distances: lower means more alike.", False)
+    gallery: Path | None = setting(parse.path, "FILE", "Measure identification in this template file.", None)
+    probes: Path | None = setting(parse.path, "FILE", "The templates to search for in --gallery.", None)
     out: Path | None = setting(parse.path, "FOLDER", "Also write a report to this folder.", None)
+    data: Path | None = setting(parse.path, "DATA", "Where the report finds the images, if they moved.", None)
+    no_pictures: bool = setting(switch, "", "Leave the images of lowest quality out of the report.", False)
 
     def __post_init__(self) -> None:
-        sources = sum(source is not None for source in (self.scores, self.templates, self.genuine))
-        if sources != 1 or (self.genuine is None) != (self.impostor is None):
-            raise EarsweepError("Give either SCORES, or both --genuine and --impostor, or --templates.")
+        sources = sum(
+            source is not None for source in (self.scores, self.templates, self.genuine, self.gallery)
+        )
+        pairs = (self.genuine, self.impostor), (self.gallery, self.probes)
+        if sources != 1 or any((a is None) != (b is None) for a, b in pairs):
+            raise EarsweepError(
+                "Give either SCORES, or both --genuine and --impostor, or --templates, "
+                "or both --gallery and --probes."
+            )
+        if self.gallery and (unused := self.template_flags() + ["--distance"] * self.distance):
+            raise EarsweepError(f"{unused[0]} has no use with --gallery. Leave it out.")
 
     def template_flags(self) -> list[str]:
         """The flags that were given and apply to templates alone."""

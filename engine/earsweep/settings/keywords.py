@@ -237,8 +237,14 @@ class EvaluateKeywords(LabelKeywords, ProtocolKeywords, OverwriteKeywords, Devic
     """Impostor scores, one per line."""
     distance: bool | None
     """The scores are distances: lower means more alike."""
+    probes: Location | None
+    """The templates to search for in --gallery."""
     out: Location | None
     """Also write a report to this folder."""
+    data: Location | None
+    """Where the report finds the images, if they moved."""
+    no_pictures: bool | None
+    """Leave the images of lowest quality out of the report."""
 
 
 class ScoresKeywords(OverwriteKeywords, DeviceKeywords, total=False):
@@ -290,11 +296,41 @@ class EmbedKeywords(ClusterKeywords, ImageKeywords, total=False):
     """From Python only: the modules that the encoder was fitted on."""
 
 
+class CalibrateKeywords(OverwriteKeywords, DeviceKeywords, total=False):
+    labels: Location | None
+    """A manifest that gives the templates their subjects, persons and sides."""
+    fmr: float | None
+    """Show the threshold for this FMR."""
+    fpir: float | None
+    """Show the threshold for this FPIR."""
+    gallery_size: int | None
+    """Show it for a gallery of N subjects."""
+    out: Required[Location]
+    """The .json file to write. It holds every rate and size."""
+
+
+class EnrolKeywords(Keywords, total=False):
+    gallery: Required[Location]
+    """The template file to change. It is made if it is absent."""
+    pool: bool | None
+    """From now on, keep one template per subject and side."""
+    remove: str | Sequence[str] | None
+    """Remove this subject. May be repeated."""
+    subject: Location | None
+    """Enrol all the templates as this subject."""
+    labels: Location | None
+    """A manifest that gives the templates their subjects, persons and sides."""
+
+
 class MatchKeywords(OverwriteKeywords, DeviceKeywords, total=False):
     top: int | None
     """Candidates to list per probe. Default: 5."""
+    calibration: Location | None
+    """Decide with what `calibrate` wrote."""
     fmr: float | None
-    """Decide at an FMR of 1e-2, 1e-3 (default) or 1e-4."""
+    """Decide at this FMR per comparison. Default: 1e-3."""
+    fpir: float | None
+    """Accept this share of strangers. Needs --calibration."""
     threshold: float | None
     """Decide at this score instead."""
     out: Location | None

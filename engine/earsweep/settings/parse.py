@@ -64,6 +64,11 @@ def names(value: Any) -> tuple[str, ...]:
     return found
 
 
+def texts(value: Any) -> tuple[str, ...]:
+    """Take one text or several. Unlike in `names`, a comma is part of the text."""
+    return tuple(map(str, value if isinstance(value, list | tuple) else [value]))
+
+
 def choice(*options: str) -> Parser:
     def parse(value: Any) -> str:
         if (text := str(value).strip().lower()) not in options:
@@ -180,4 +185,4 @@ def number(value: Any) -> float:
     return parsed
 
 
-REPEATABLE = {conditions, paths, models}  # parsers of flags that may be given more than once
+REPEATABLE = {conditions, paths, models, texts}  # parsers of flags that may be given more than once

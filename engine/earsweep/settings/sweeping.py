@@ -89,12 +89,12 @@ class SweepSettings(
 
     def __post_init__(self) -> None:
         """Leave `data` as a path or as `IN_MEMORY`, and `templates` as None or as the array."""
-        super().__post_init__()
         given = [value for value in (self.data, self.templates) if value is not None]
         given = [value for value in given if not isinstance(value, Path) or value != Path(IN_MEMORY)]
         if len(given) != 1:
             problem = "Give DATA or --templates, not both." if given else f"DATA is missing. {DATA}"
             raise EarsweepError(problem)
+        super().__post_init__()
         is_path = isinstance(given[0], Path)
         object.__setattr__(self, "data", given[0] if is_path else Path(IN_MEMORY))
         object.__setattr__(self, "templates", None if is_path else given[0])

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import logging
 import os
 import re
 import secrets
@@ -18,6 +19,8 @@ from filelock import FileLock, Timeout
 
 from earsweep.core.errors import EarsweepError, require_regular
 from earsweep.core.memory import format_bytes
+
+log = logging.getLogger(__name__)
 
 LOCK = ".lock"
 _PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]{8}\.partial", re.DOTALL)  # the group is the final name
@@ -119,15 +122,18 @@ def require_absent(path: Path, overwrite: bool, *suffixes: str) -> None:
 
 
 @contextmanager
-def write_lock(lock_file: Path, out: Path) -> Iterator[None]:
-    """Lock an output, or raise if it is locked. The system releases the lock when its process dies."""
+def write_lock(lock_file: Path, out: Path, wait: bool = False) -> Iterator[None]:
+    """Lock an output. If it is locked, raise or `wait`. The system releases a dead process's lock."""
     lock_file.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(lock_file)
     try:
         lock.acquire(blocking=False)
     except Timeout:
         cause = "another earsweep command is writing here"
-        raise EarsweepError(f"{out}: {cause}. Wait, or choose another --out.") from None
+        if not wait:
+            raise EarsweepError(f"{out}: {cause}. Wait, or choose another --out.") from None
+        log.info("%s: %s. Waiting for it.", out, cause)
+        lock.acquire()
     try:
         yield
     finally:
@@ -144,6 +150,13 @@ def _remove(path: Path) -> None:
             path.unlink()
 
 
+def _discard(partial: Path, path: Path) -> None:
+    """Remove a temporary file or folder. If it holds the only copy of `path`, put that back first."""
+    if (partial / "old").is_dir() and (partial / "new").is_dir() and not path.exists():
+        (partial / "old").rename(path)
+    _remove(partial)
+
+
 def remove_partial_files(folder: Path) -> None:
     """Remove the temporary files below a locked folder, except those of outputs with their own lock."""
     for parent, folders, names in os.walk(folder):
@@ -154,14 +167,21 @@ def remove_partial_files(folder: Path) -> None:
 
 
 @contextmanager
+def lock_output(path: Path, wait: bool = False) -> Iterator[None]:
+    """Lock a file or a Zarr group, and clean up after a writer that was killed."""
+    with write_lock(path.with_name(f".{path.name}{LOCK}"), path, wait):
+        for left in path.parent.glob(".*.partial"):
+            if (found := _PARTIAL.fullmatch(left.name)) and found[1] == path.name:
+                _discard(left, path)
+        yield
+
+
+@contextmanager
 def claim_output(path: Path, overwrite: bool, *suffixes: str) -> Iterator[None]:
     """Lock an output file or Zarr group while it is computed and written. Raise as `require_absent` does."""
     require_absent(path, overwrite, *suffixes)
-    with write_lock(path.with_name(f".{path.name}{LOCK}"), path):
+    with lock_output(path):
         require_absent(path, overwrite)  # another command may have finished just before the lock was taken
-        for left in path.parent.glob(".*.partial"):
-            if (found := _PARTIAL.fullmatch(left.name)) and found[1] == path.name:
-                _remove(left)
         yield
 
 
@@ -176,7 +196,12 @@ def atomic_folder(path: Path) -> Iterator[Path]:
             path.rename(scratch / "old")
         (scratch / "new").rename(path)
     finally:
-        _remove(scratch)
+        _discard(scratch, path)
+
+
+def atomic_remove(path: Path) -> None:
+    """Remove a file or a folder at one stroke. The caller holds `lock_output`."""
+    _remove(path.rename(_partial_path(path)))
 
 
 def require_space(folder: Path, needed: int, hint: str = "") -> None:

@@ -1,4 +1,4 @@
-"""The lines of `results.csv`, `fusion.csv` and `skipped.csv`. Importing them loads no NumPy."""
+"""The lines of `results.csv`, `fusion.csv`, `skipped.csv` and calibrations. They need no NumPy."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -63,3 +63,14 @@ class Skipped(NamedTuple):
 
     path: str
     reason: str
+
+
+@dataclass(frozen=True)
+class Threshold:
+    """The lowest score that keeps to an error rate. `low` and `high` bound its 95% interval over people."""
+
+    rate: float
+    threshold: float
+    low: float
+    high: float
+    fnmr: float | None = None  # of single comparisons at this threshold

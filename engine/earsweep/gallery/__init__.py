@@ -1,0 +1,1 @@
+"""Templates in service: enrolment, calibration, decisions and identification."""

@@ -1,0 +1,76 @@
+"""Look a threshold up in a calibration, for a rate and a gallery that lie between those it measured."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from earsweep.store.calibration import CalibrationFile
+from earsweep.store.rows import Threshold
+
+
+@dataclass(frozen=True)
+class GallerySize:
+    subjects: int  # of a pooled gallery: its entries
+    images: float  # per subject, on average
+    pooled: bool = False
+
+
+def _between(
+    at: float, places: Sequence[float], rows: Sequence[Threshold | None], rate: float
+) -> Threshold | None:
+    """Interpolate in the logarithm of the rows' ascending places. It gives None beside a missing row."""
+    at = min(max(at, places[0]), places[-1])
+    upper = int(np.searchsorted(places, at * (1 - 1e-9)))
+    lower = upper if np.isclose(places[upper], at, rtol=1e-8, atol=0) else upper - 1
+    a, b = rows[lower], rows[upper]
+    if a is None or b is None:
+        return None
+    share = (
+        0.0 if lower == upper else float(np.log(at / places[lower]) / np.log(places[upper] / places[lower]))
+    )
+
+    def mixed(first: float, second: float) -> float:
+        return first + share * (second - first)
+
+    fnmr = None if a.fnmr is None or b.fnmr is None else mixed(a.fnmr, b.fnmr)
+    return Threshold(rate, mixed(a.threshold, b.threshold), mixed(a.low, b.low), mixed(a.high, b.high), fnmr)
+
+
+def _at_rate(rows: Sequence[Threshold], rate: float) -> Threshold | None:
+    if not rows or rate < rows[-1].rate * (1 - 1e-9):
+        return None
+    return _between(rate, [row.rate for row in rows[::-1]], rows[::-1], rate)
+
+
+def is_beyond(calibration: CalibrationFile, gallery: GallerySize) -> bool:
+    """Tell whether a gallery has more subjects than any that the calibration could draw."""
+    return gallery.subjects >= calibration.subjects
+
+
+def fpir_threshold(calibration: CalibrationFile, rate: float, gallery: GallerySize) -> Threshold | None:
+    """Find the threshold at which such galleries accept that share of strangers. None means too few people.
+
+    Subjects and images beyond those of the largest drawn gallery count as independent chances. That errs on
+    the strict side, since a stranger who resembles one entry is likelier to resemble the next.
+    """
+    drawn = [each for each in calibration.fpir if each.pooled == gallery.pooled]
+    if not (depths := sorted({each.images for each in drawn})):
+        return None
+    size = gallery.subjects * (1 if gallery.pooled else max(1, gallery.images / depths[-1]))
+    excess = max(1, size / max(each.subjects for each in drawn))
+    rate_of_drawn = 1 - (1 - rate) ** (1 / excess) if excess > 1 else rate
+    by_depth = []
+    for depth in depths:
+        sizes = {
+            each.subjects: _at_rate(each.thresholds, rate_of_drawn) for each in drawn if each.images == depth
+        }
+        by_depth.append(_between(size, sorted(sizes), [sizes[key] for key in sorted(sizes)], rate))
+    return _between(gallery.images, depths, by_depth, rate)
+
+
+def fmr_threshold(calibration: CalibrationFile, rate: float, gallery: GallerySize) -> Threshold | None:
+    """Return the threshold of one comparison with an entry of the gallery, or None for too few pairs."""
+    if gallery.pooled and gallery.images > 1:
+        return fpir_threshold(calibration, rate, GallerySize(1, gallery.images, pooled=True))
+    return _at_rate(calibration.fmr, rate)

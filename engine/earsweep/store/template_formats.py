@@ -1,0 +1,161 @@
+"""The containers of template files: `.npz`, `.zarr`, `.parquet`, `.mat` and bare `.npy`.
+
+A reader runs no code from the file. It gives None for each key that is not one of a template file's.
+"""
+
+from collections.abc import Callable, Sequence
+from math import isnan
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from earsweep.core.errors import EarsweepError
+from earsweep.store.atomic import atomic_folder, atomic_write, write_arrays
+
+MAX_MAT_BYTES = 2**32 - 2**10  # MAT 5 stores a variable's size, headers included, in 32 bits
+# The columns that a file may lack, each with the value for a row of which it is not known.
+OPTIONAL_COLUMNS = {"quality": np.float32("nan"), "sides": np.str_(""), "digests": np.str_("")}
+TEXT_COLUMNS = ("paths", "subjects", "sides", "digests")
+COLUMNS = (*TEXT_COLUMNS, "quality")  # one cell per template
+METADATA = ("encoder", "about")
+KEYS = ("templates", *COLUMNS, *METADATA)
+
+Content = dict[str, Any]  # by key; `about` is JSON text
+
+
+def _text(cell: Any) -> str:
+    if isinstance(cell, str):
+        return str(cell)
+    cell = cell.tolist() if hasattr(cell, "tolist") else cell  # a NumPy scalar, an array or a tensor
+    if isinstance(cell, list | tuple):
+        if len(cell) != 1:
+            raise ValueError(f"a row has {len(cell)} labels, not one")
+        return _text(cell[0])
+    if isinstance(cell, bytes):
+        return cell.decode(errors="backslashreplace")
+    if isinstance(cell, float):
+        return "" if isnan(cell) else str(int(cell) if cell.is_integer() else cell)
+    return "" if cell is None else str(cell)
+
+
+def text_cells(cells: Any) -> list[str]:
+    """Turn a column of labels into text: 1.0 is "1", bytes are UTF-8, and None and NaN are empty."""
+    if isinstance(cells, np.ndarray) and cells.ndim == 1 and cells.dtype.kind in "UT":
+        return cells.tolist()
+    cells = cells.tolist() if hasattr(cells, "tolist") else cells
+    if not isinstance(cells, Sequence) or isinstance(cells, str | bytes):
+        raise ValueError(f"the labels are one {type(cells).__name__}, not a sequence")
+    return [*map(_text, cells)]
+
+
+def require_fits(path: Path, count: int, width: int, dtype: str) -> None:
+    """Raise if the format cannot hold `count` templates of `width` values. Call this before any long work."""
+    size = count * width * (1 if dtype == "int8" else 4)  # `.mat` stores fp16 as single
+    if path.suffix.lower() == ".mat" and size > MAX_MAT_BYTES:
+        cause = f"{count:,} templates take {size / 2**30:.1f} GiB, and a .mat file holds arrays below 4 GiB"
+        raise EarsweepError(f"{path}: {cause}. Write .parquet, which MATLAB reads too, or .npz or .zarr.")
+
+
+def _read_npy(path: Path) -> Content:
+    with path.open("rb") as file:
+        return {"templates": np.lib.format.read_array(file, allow_pickle=False)}
+
+
+def _read_npz(path: Path) -> Content:
+    with path.open("rb") as file, np.load(file, allow_pickle=False) as saved:
+        content = {}
+        for name in saved:
+            try:
+                content[name] = saved[name] if name in KEYS else None
+            except ValueError:  # Python objects, which are never loaded
+                if name not in OPTIONAL_COLUMNS:
+                    raise
+                content[name] = None
+        return content
+
+
+def _write_zarr(path: Path, content: Content) -> None:
+    import zarr
+
+    from earsweep.store.score_files import WRITE_ALL, write_text_array
+
+    with atomic_folder(path) as folder:
+        group = zarr.create_group(folder, attributes={key: content[key] for key in METADATA})
+        values = content["templates"]
+        checksum = zarr.codecs.Crc32cCodec()
+        chunks = (max(1, 2**22 // values[0].nbytes), values.shape[1])
+        group.create_array("templates", data=values, chunks=chunks, compressors=checksum, config=WRITE_ALL)
+        for name in filter(content.__contains__, TEXT_COLUMNS):
+            write_text_array(group, name, content[name])
+        if "quality" in content:
+            group.create_array("quality", data=content["quality"], compressors=checksum, config=WRITE_ALL)
+
+
+def _read_zarr(path: Path) -> Content:
+    import zarr
+
+    group = zarr.open_group(path, mode="r", zarr_format=3)  # format 2 may name a pickle codec
+    arrays = {name: array for name, array in group.arrays() if name in KEYS}
+    if any(array.nchunks_initialized < array.nchunks for array in arrays.values()):
+        raise ValueError("a chunk is missing")
+    return {**dict.fromkeys(group), **group.attrs, **{name: array[:] for name, array in arrays.items()}}
+
+
+def _write_parquet(path: Path, content: Content) -> None:
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    values = content["templates"]
+    columns = {name: content[name] for name in COLUMNS if name in content}
+    columns["templates"] = pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
+    with atomic_write(path) as file:
+        table = pa.table(columns, metadata={key: content[key] for key in METADATA})
+        parquet.write_table(table, file, write_page_checksum=True)
+
+
+def _read_parquet(path: Path) -> Content:
+    from pyarrow import parquet
+
+    table = parquet.read_table(path, page_checksum_verification=True)
+    content: Content = {key.decode(): text.decode() for key, text in (table.schema.metadata or {}).items()}
+    content |= {name: table[name].to_pylist() if name in COLUMNS else None for name in table.column_names}
+    return content | {"templates": np.stack(table["templates"].to_numpy())}
+
+
+def _write_mat(path: Path, content: Content) -> None:
+    from scipy.io import savemat
+
+    values = content["templates"]
+    require_fits(path, len(values), values.shape[1], values.dtype.name)
+    cells = {name: np.array(content[name], object)[:, None] for name in TEXT_COLUMNS if name in content}
+    values = values.astype("f4") if values.dtype == "f2" else values  # MATLAB has no built-in half type
+    with atomic_write(path) as file:
+        savemat(file, content | cells | {"templates": values}, oned_as="column")
+
+
+def _read_mat(path: Path) -> Content:
+    from scipy.io import loadmat
+
+    def text(cell: Any) -> Any:
+        return "".join(text_cells(cell.ravel())) if isinstance(cell, np.ndarray) else _text(cell).rstrip()
+
+    saved = loadmat(path)
+    columns = {name: [*map(text, saved[name].ravel())] for name in TEXT_COLUMNS if name in saved}
+    metadata = {name: text(saved[name]) for name in METADATA if name in saved}
+    return {name: value for name, value in saved.items() if not name.startswith("__")} | columns | metadata
+
+
+WRITERS: dict[str, Callable[[Path, Content], None]] = {
+    ".npz": lambda path, content: write_arrays(path, **content),
+    ".zarr": _write_zarr,
+    ".parquet": _write_parquet,
+    ".mat": _write_mat,
+}
+READERS = {
+    ".npz": _read_npz,
+    ".zarr": _read_zarr,
+    ".parquet": _read_parquet,
+    ".mat": _read_mat,
+    ".npy": _read_npy,
+}

@@ -1,0 +1,134 @@
+import json
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import earsweep
+from earsweep import EarsweepError
+from earsweep.gallery import calibration
+from tests.gallery.sites import people, save, unit
+from tests.support import call
+
+pytestmark = pytest.mark.quick
+
+
+def all_pairs(templates):
+    values = templates.reshape(-1, templates.shape[2])
+    subjects = np.arange(len(values)) // templates.shape[1]
+    a, b = np.triu_indices(len(values), 1)
+    scores, same = (values @ values.T)[a, b], subjects[a] == subjects[b]
+    return scores[same], scores[~same]
+
+
+def test_each_fmr_has_the_lowest_threshold_that_keeps_to_it(tune, device):
+    tune(MATCH_GALLERY=70, MATCH_PROBES=50, MATCH_HELD=120)
+    site = people(0, 60, 4)
+    genuine, impostor = all_pairs(site)
+    result = earsweep.calibrate(save("site.npz", site), fmr=0.03, out="c.json", device=str(device))
+    stored = json.loads(Path("c.json").read_text())
+    assert (stored["encoder"], stored["format_version"], result.people) == ("e", 1, 60)
+    assert [row["rate"] for row in stored["fmr"]][-1] == 5e-4  # 28,320 pairs give 14 false matches there
+    assert vars(result.fmr["0.03"]) in stored["fmr"]
+    for row in stored["fmr"]:
+        assert (impostor >= row["threshold"]).sum() == int(row["rate"] * len(impostor) + 1e-6)
+        assert row["fnmr"] == pytest.approx((genuine < row["threshold"]).mean())
+        assert row["low"] < row["threshold"] < row["high"]
+
+
+def test_a_set_beyond_the_sample_still_keeps_to_each_fmr(monkeypatch):
+    monkeypatch.setattr(calibration, "GRID_IMAGES", 100)
+    site = people(0, 200, 4)
+    earsweep.calibrate(save("site.npz", site), out="c.json")
+    impostor = all_pairs(site)[1]
+    rows = json.loads(Path("c.json").read_text())["fmr"]
+    shares = [(impostor >= row["threshold"]).mean() / row["rate"] for row in rows]
+    assert rows[-1]["rate"] == 5e-5 and min(shares) > 0.6 and max(shares) <= 1
+
+
+def test_the_chances_are_the_mean_over_every_gallery():
+    for size in (1, 3, 7):
+        galleries = list(combinations(range(7), size))
+        expected = [np.mean([min(gallery) < accepting for gallery in galleries]) for accepting in range(8)]
+        np.testing.assert_allclose(calibration.acceptance_chances(7, size), expected, atol=1e-12)
+
+
+@pytest.mark.parametrize(("subjects", "images", "pooled"), [(5, 1, False), (50, 3, False), (50, 4, True)])
+def test_the_share_of_strangers_is_the_fpir_on_other_people(subjects, images, pooled):
+    earsweep.calibrate(save("site.npz", people(0, 700, 4)), out="c.json")
+    earsweep.enrol(save("new.npz", people(1, subjects, images)), gallery="g.npz", pool=pooled)
+    probe = save("p.npz", people(2, 1, 1))
+    (found,) = earsweep.match("g.npz", probe, calibration="c.json", fpir=0.07)
+    galleries = people(3, 200 * subjects, images)
+    entries = unit(galleries.sum(1)) if pooled else galleries
+    best = (entries.reshape(-1, 24) @ people(4, 1500, 1)[:, 0].T).reshape(200, -1, 1500).max(1)
+    assert (best >= found.threshold).mean() == pytest.approx(0.07, rel=0.25)
+
+
+def test_a_gallery_beyond_the_calibration_errs_on_the_strict_side(caplog):
+    earsweep.calibrate(save("site.npz", people(0, 200, 5)), out="c.json")
+    files = save("g.npz", people(1, 600, 1)), save("p.npz", people(2, 2000, 1))
+    found = earsweep.match(*files, calibration="c.json", fpir=0.2)
+    assert 0.05 < np.mean([each.matched for each in found]) < 0.2 and "extrapolated" in caplog.text
+    with pytest.raises(EarsweepError, match=r"200 people are too few for --fpir 0\.01 in a gallery of 600"):
+        earsweep.match(*files, calibration="c.json", fpir=0.01)
+
+
+def test_the_intervals_cover_the_true_threshold():
+    truth = np.quantile(all_pairs(people(999, 3000, 1))[1], 0.99)
+    found = [
+        earsweep.calibrate(save("s.npz", people(seed, 80, 2)), out="c.json", overwrite=True).fmr["0.01"]
+        for seed in range(40)
+    ]
+    assert sum(row.low <= truth <= row.high for row in found) >= 34
+    widths = np.mean([row.high - row.low for row in found])
+    assert widths < 6 * np.std([row.threshold for row in found])  # 3.9 would be exact
+
+
+def test_too_few_people_are_announced():
+    printed = call("calibrate", save("site.npz", people(0, 20, 3)), "--out", "c.json")
+    assert "too few for an FMR of 0.001 or 0.0001" in printed.stderr and "too few people" in printed.stdout
+    assert (
+        "too few for --fmr 0.001"
+        in call("match", "site.npz", "site.npz", "--calibration", "c.json", code=2).stderr
+    )
+    with pytest.raises(EarsweepError, match="3 people are too few"):
+        earsweep.calibrate(save("few.npz", people(0, 3, 9)), out="few.json")
+
+
+def test_a_wrong_calibration_is_refused():
+    site = save("site.npz", people(0, 60, 3))
+    earsweep.calibrate(site, out="c.json")
+    good = Path("c.json").read_text()
+    for text, cause in (
+        (good.replace('"encoder": "e"', '"encoder": "x"'), "one encoder"),
+        (good.replace('"format_version": 1', '"format_version": 2'), "Upgrade"),
+        (good.replace('"rate": 0.5', '"rate": "half"'), "is no calibration"),
+        (good[:500], "is no calibration"),
+        ("[]", "is no calibration"),
+    ):
+        Path("c.json").write_text(text)
+        with pytest.raises(EarsweepError, match=cause):
+            earsweep.match(site, site, calibration="c.json")
+    with pytest.raises(EarsweepError, match="--fpir needs --calibration"):
+        earsweep.match(site, site, fpir=0.1)
+
+
+def test_match_says_whose_threshold_it_is_and_when_it_does_not_fit(caplog):
+    own = people(0, 100, 3)
+    threshold = float(np.quantile(all_pairs(own)[1], 0.999))
+    home, probe = save("home.npz", own, thresholds={"1e-3": threshold}), save("p.npz", own[:1])
+    away = save("away.npz", unit(own + 0.3), thresholds={"1e-3": threshold})
+    earsweep.calibrate(home, out="c.json")
+    for gallery, settings, expected in (
+        (home, {}, (True, False)),
+        (away, {}, (True, True)),
+        (home, {"calibration": "c.json"}, (False, False)),
+        (away, {"calibration": "c.json"}, (False, True)),
+        (home, {"calibration": "c.json", "fpir": 0.1}, (False, False)),
+        (away, {"calibration": "c.json", "fpir": 0.1}, (False, True)),
+    ):
+        caplog.clear()
+        earsweep.match(gallery, probe, **settings)
+        assert ("measured on other data" in caplog.text, "does not fit" in caplog.text) == expected
