@@ -188,7 +188,7 @@ def test_warp(made, ears, tmp_path):
 
 
 def test_train(ears, tmp_path):
-    job = ("--arch", "test_resnet", "--epochs", 3, "--batch", 16, "--learning-rate", 3e-3)
+    job = ("--arch", "test_resnet", "--orient", "none", "--epochs", 3, "--batch", 16, "--learning-rate", 3e-3)
     (trained,) = result("train", ears, *job, *SMALL, "--out", tmp_path)["trainings"]
     history = json.loads((tmp_path / "run.json").read_text())["history"]
     assert history[-1]["loss"] < history[0]["loss"]
@@ -197,6 +197,7 @@ def test_train(ears, tmp_path):
 
 def test_table(own_ears, ears, tmp_path):
     job = ("--tests", ears, "--archs", "test_resnet", "--rows", "resize", "--repeats", 1, "--epochs", 1)
+    job += ("--recipe", "paw-vit")
     assert Path(result("table", own_ears, *job, *SMALL, "--out", tmp_path / "table")).is_file()
     (cell,) = read_csv(tmp_path / "table/tables/trainings.csv")
     assert (cell["model"], cell["row"]) == ("test_resnet", "resize") and float(cell["auc"]) > 0.5

@@ -51,6 +51,8 @@ def test_an_encoder_gives_the_templates_that_it_gave(suffix):
     old = Path(f"templates.{suffix}")
     new = earsweep.embed("ears", encoder="encoder", out="new.npz").out
     np.testing.assert_allclose(read_templates(new).floats(), read_templates(old).floats(), atol=0.01)
+    assert (read_templates(new).columns["quality"] > 0).all()
+    assert earsweep.enrol(new, gallery=old).entries == 18
     assert all(found.candidates[0].path == found.probe for found in earsweep.match(old, new, threshold=0.9))
 
 

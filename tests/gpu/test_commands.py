@@ -20,7 +20,15 @@ pytestmark = pytest.mark.gpu
 
 PILLOW = {"decoder": "pillow"}  # DALI's pixels differ a little, and have their own tests
 TINY = {"model": TinyNet(), "size": 24, **PILLOW}
-TRAINING = {"random_weights": True, "size": 32, "batch": 20, "epochs": 1, "learning_rate": 1e-6, **PILLOW}
+TRAINING = {
+    "recipe": "paw-vit",
+    "random_weights": True,
+    "size": 32,
+    "batch": 20,
+    "epochs": 1,
+    "learning_rate": 1e-6,
+    **PILLOW,
+}
 
 
 @pytest.fixture

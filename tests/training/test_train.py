@@ -21,7 +21,14 @@ from earsweep.training.cosface import CosFace, sample_classes
 from earsweep.training.loop import Schedule, Trainer
 from tests.support import ROOT, call, environment, need_weights, oval, python, read_csv, save
 
-QUICK = {"arch": "test_resnet", "random_weights": True, "size": 32, "batch": 16, "device": "cpu"}
+QUICK = {
+    "arch": "test_resnet",
+    "recipe": "paw-vit",
+    "random_weights": True,
+    "size": 32,
+    "batch": 16,
+    "device": "cpu",
+}
 
 
 def flags(settings):
@@ -123,8 +130,9 @@ def test_a_checkpoint_carries_its_preprocessing(own_ears, tmp_path):
     assert earsweep.embed(own_ears, encoder=encoder, masks=job["masks"], out=tmp_path / "t.npz").images == 12
 
 
-def test_a_killed_training_resumes_to_the_same_weights(ears, tmp_path):
-    settings = QUICK | {"epochs": 12, "augment": "shift,colour,erase"}
+@pytest.mark.parametrize("recipe", [{"augment": "shift,colour,erase"}, {"recipe": "fine-tune"}], ids=str)
+def test_a_killed_training_resumes_to_the_same_weights(ears, tmp_path, recipe):
+    settings = QUICK | {"epochs": 12} | recipe
     command = [sys.executable, "-m", "earsweep", "train", ears, *flags(settings), "--out", tmp_path / "a"]
     threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(torch.get_num_threads()))
     with subprocess.Popen(command, env=environment(**threads)) as child:
@@ -157,7 +165,7 @@ def test_two_processes_train_and_agree(ears, tmp_path):
         "earsweep",
         "train",
         ears,
-        *flags(QUICK),
+        *flags(QUICK | {"recipe": "fine-tune", "orient": "none"}),
         "--epochs=6",
         "--repeats=2",
         "--out",

@@ -143,6 +143,9 @@ def _(result: results.FitResult) -> None:
     print(f"An encoder of {result.values:,} values, from {data}, in {took}: {result.out}")
     if metrics := result.held_out:
         print(f"On {metrics['on']}: EER {metrics['eer']:.2%}, AUC {metrics['auc']:.4f}")
+    if card := result.card:
+        each = f"{card['operations'] / 1e9:.3g} billion operations and {card['latency_ms']:.3g} ms per image"
+        print(f"{card['parameters']:,} parameters, {each}: {result.out / 'card.md'}")
     for fmr, threshold in result.thresholds.items():
         value = "too few pairs" if threshold is None else f"{threshold:.4f}"
         print(f"Threshold for an FMR of {fmr}: {value}")
@@ -170,6 +173,8 @@ def _(result: results.TrainResult) -> None:
     ]
     _print_table(("Model", ">Seed", ">Best epoch", ">EER, held out", ">AUC"), lines)
     print(f"\nTrained in {duration(result.seconds['total'])}. Report: {result.out / 'report.html'}")
+    for encoder in filter(None, (each.encoder for each in result.trainings)):
+        show(encoder)
 
 
 @show.register

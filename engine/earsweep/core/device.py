@@ -149,6 +149,16 @@ def used_memory(device: torch.device) -> int:
     return torch.cuda.memory_allocated(device) if is_gpu(device) else psutil.Process().memory_info().rss
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """Return whether the hardware multiplies in bf16. Emulated, it is slower than fp32."""
+    if is_gpu(device):
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    features: dict[str, bool] = getattr(
+        torch.cpu, "get_capabilities", dict
+    )()  # older versions of torch cannot tell
+    return bool(features.get("amx_bf16") or features.get("avx512_bf16"))
+
+
 def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if is_gpu(device) else 1
 

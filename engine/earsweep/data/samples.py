@@ -16,7 +16,7 @@ from earsweep.core.errors import EarsweepError, suggest
 from earsweep.core.limits import MAX_IMAGE_BYTES
 from earsweep.data.table import clean_path
 from earsweep.settings.shared import DataSettings
-from earsweep.store.fingerprint import file_fingerprint, fingerprint
+from earsweep.store.fingerprint import DIGEST_LENGTH, file_fingerprint, fingerprint
 from earsweep.store.rows import Skipped
 
 log = logging.getLogger(__name__)
@@ -72,10 +72,19 @@ class Samples:
         return [p or s for p, s in zip(self.columns.get("person", subjects), subjects, strict=True)]
 
     @cached_property
+    def _file_digests(self) -> list[str]:
+        return [file_fingerprint(file, MAX_IMAGE_BYTES) for file in self.files]
+
+    @cached_property
+    def digests(self) -> dict[str, str]:
+        """A short digest of each image's file, by path. That of one of a photo's eyes ends in its tag."""
+        found = zip(self.paths, self._file_digests, strict=True)
+        return {path: digest[:DIGEST_LENGTH] + split_eye(path)[1] for path, digest in found}
+
+    @cached_property
     def fingerprint(self) -> str:
         """A digest of the paths, subjects and image bytes. Moving the set does not change it."""
-        digests = [file_fingerprint(file, MAX_IMAGE_BYTES) for file in self.files]
-        return fingerprint([list(self.paths), list(self.columns["subject"]), digests])
+        return fingerprint([list(self.paths), list(self.columns["subject"]), self._file_digests])
 
     def take(self, rows: Sequence[int]) -> "Samples":
         """Return the samples in these rows."""

@@ -83,7 +83,7 @@ class CopiedProjection(Projection):
         self.calibration = None if offset is None else {"scale": total, "offset": offset}
 
     def fit(self, features: FeatureReader, watch: Stopwatch) -> Fitted:
-        """Nothing is learned but the mean of a centred row."""
+        """Nothing is learned but each row's mean, for centring and for quality."""
         with watch.stage("features"):
             rows, sample, rest = features.sample()
             total = sample.sum(0).double()

@@ -1,8 +1,10 @@
 """Embed a set a part at a time: in this process or on a cluster, with finished parts kept for resuming."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch
 from earsweep.data.reading import read_data
+from earsweep.data.samples import SIDES
 from earsweep.encoder.folder import EncoderFolder
 from earsweep.pipeline.cluster import cluster
 from earsweep.pipeline.preprocess import MASK_FOLDER, Part, Preprocessor
@@ -22,7 +25,7 @@ from earsweep.settings.encoding import EmbedSettings
 from earsweep.store.atomic import read_arrays, write_arrays
 from earsweep.store.fingerprint import fingerprint
 from earsweep.store.folder import OutputFolder
-from earsweep.store.templates import DTYPES, TemplateFile
+from earsweep.store.templates import DTYPES, TemplateFile, as_stored
 
 
 class _Unfinished(OutputFolder):
@@ -38,20 +41,16 @@ class _Unfinished(OutputFolder):
 
     def save(self, rows: range, part: TemplateFile) -> None:
         rest = json.dumps([part.paths, part.subjects, "", part.about])
-        write_arrays(self._file(rows), templates=part.templates, rest=rest)
+        write_arrays(self._file(rows), templates=part.templates, quality=part.columns["quality"], rest=rest)
 
     def load(self, rows: range) -> TemplateFile | None:
         """Read a finished part. Returns None if it is missing or fails its checksum."""
         with suppress(Exception):
             saved = read_arrays(self._file(rows))
-            return TemplateFile(saved["templates"], *json.loads(saved["rest"].item()))
+            return TemplateFile(
+                saved["templates"], *json.loads(saved["rest"].item()), columns={"quality": saved["quality"]}
+            )
         return None
-
-
-def _stored(templates: torch.Tensor, dtype: str, scale: float) -> np.ndarray:
-    """Convert templates to the file's dtype. `scale` applies to int8 only."""
-    values = (templates * scale).round().clamp(-127, 127) if dtype == "int8" else templates
-    return values.numpy().astype(DTYPES[dtype])
 
 
 class Embedding:
@@ -79,7 +78,10 @@ class Embedding:
             "decoder": settings.decoder,
             **self._preprocessor.identity.to_json(),
         }
-        self.fingerprint = fingerprint([self.identity])
+        limit = [] if settings.min_quality is None else [settings.min_quality]
+        if limit:
+            encoder.require_quality()
+        self.fingerprint = fingerprint([self.identity, *limit])
 
     def _overrides(self) -> dict[str, Any]:
         """Return what differs from the encoder's own preprocessing, and so changes the templates."""
@@ -100,17 +102,19 @@ class Embedding:
 
     def _encoded(self, part: Part) -> TemplateFile:
         samples = part.samples
-        values = torch.empty(0, self.encoder.record["values"])
+        values, quality = np.empty((0, self.encoder.record["values"]), np.float32), np.empty(0, np.float32)
         if part.pixels:
             with self.watch.stage("encode"):
-                values = self.encoder.graph.templates(part.pixels, self._device)
+                values, quality = self.encoder.graph.encode(part.pixels, self._device)
         about = {
             "skipped": samples.skipped,
             "fallbacks": part.fallbacks,
             "uncertain_side": part.uncertain_side,
         }
-        stored = _stored(values, self._settings.dtype, self.scale)
-        return TemplateFile(stored, samples.paths, samples.columns["subject"], about=about)
+        stored = as_stored(values, DTYPES[self._settings.dtype], self.scale)
+        return TemplateFile(
+            stored, samples.paths, samples.columns["subject"], about=about, columns={"quality": quality}
+        )
 
     def parts(self, todo: list[range], progress: Progress) -> Iterator[tuple[range, TemplateFile]]:
         """Yield each range of rows with its templates. On a GPU, decoding overlaps the networks."""
@@ -131,6 +135,7 @@ class Embedding:
             "thresholds": {} if self.overrides else record["thresholds"],
             "random_weights": any(model["network"]["random_weights"] for model in record["models"]),
             "made": self.fingerprint,
+            "data": os.path.relpath(self._settings.data.resolve(), self._settings.out.resolve().parent),
             **{name: self.identity[name] for name in ("align", "orient")},
             "skipped": [*self.samples.skipped, *skipped],
             "fallbacks": [entry for part in parts for entry in part.about["fallbacks"]],
@@ -142,7 +147,27 @@ class Embedding:
         templates = np.concatenate([part.templates for part in parts])
         paths = [path for part in parts for path in part.paths]
         subjects = [subject for part in parts for subject in part.subjects]
-        return TemplateFile(templates, paths, subjects, self.identity["encoder_fingerprint"], about)
+        columns = {"digests": np.array([self.samples.digests[path] for path in paths], str)}
+        if self.encoder.graph.has_quality:
+            columns["quality"] = np.concatenate([part.columns["quality"] for part in parts])
+        if "side" in self.samples.columns:
+            sides = dict(zip(self.samples.paths, self.samples.columns["side"], strict=True))
+            columns["sides"] = np.array([SIDES.get(sides[path].lower(), "") for path in paths], str)
+        file = TemplateFile(
+            templates, paths, subjects, self.identity["encoder_fingerprint"], about, columns=columns
+        )
+        return file if (limit := self._settings.min_quality) is None else _without_low_quality(file, limit)
+
+
+def _without_low_quality(file: TemplateFile, limit: float) -> TemplateFile:
+    """Move the images whose quality is below the limit to those that are skipped."""
+    quality = file.columns["quality"]
+    low = [
+        (file.paths[row], f"its quality, {quality[row]:.4g}, is below --min-quality")
+        for row in np.flatnonzero(quality < limit).tolist()
+    ]
+    kept = file.take(np.flatnonzero(quality >= limit).tolist())
+    return replace(kept, about={**file.about, "skipped": [*file.about["skipped"], *low]})
 
 
 def _set_up_worker(identity: dict[str, Any], settings: EmbedSettings, device: torch.device) -> Embedding:

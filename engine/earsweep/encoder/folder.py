@@ -31,6 +31,7 @@ from earsweep.store.fingerprint import file_fingerprint, fingerprint
 from earsweep.store.folder import OutputFolder, Record
 
 WEIGHTS = "weights.safetensors"
+CARD = "card.md"
 _DEFINING = ("models", "orienter", "preprocessing")  # with the weights, all that a template depends on
 
 
@@ -48,6 +49,12 @@ class Encoder:
         """Whether the orienter sees the graph's input, as it must in ONNX, and not a resize of its own."""
         return self.orienter is not None and self.preprocessing.align == "resize"
 
+    def require_quality(self) -> None:
+        if not self.graph.has_quality:
+            raise EarsweepError(
+                "This encoder lacks the mean that quality needs. Run its `fit` with --overwrite."
+            )
+
     def read(self, preprocessor: Preprocessor, rows: Sequence[int], progress: Progress) -> Part:
         """Decode and align these rows of the preprocessor's samples into the graph's inputs."""
         sizes = self.graph.sizes
@@ -62,6 +69,8 @@ def _model_entry(branch: Branch) -> Record:
     """Describe one network and its heads for `encoder.json`."""
     network = branch.model.network
     entry: Record = {"network": network.config, "heads": [head.config for head in branch.heads]}
+    if branch.mirror_sum:
+        entry["mirror_sum"] = True
     if uses_transformers(network):
         entry["signatures"] = signatures(branch.model, [head.layer for head in branch.heads])
     return entry
@@ -71,7 +80,7 @@ class EncoderFolder(OutputFolder):
     format = "earsweep encoder"
     version = 2
     marker = "encoder.json"
-    contents = (WEIGHTS, "skipped.csv")
+    contents = (WEIGHTS, CARD, "skipped.csv")
 
     def _fingerprint(self, record: Record) -> str:
         return fingerprint([file_fingerprint(self.path / WEIGHTS), *(record.get(key) for key in _DEFINING)])
@@ -91,7 +100,8 @@ class EncoderFolder(OutputFolder):
         } | ({"orientation": orienter.axis} if orienter else {})
         for number, network in enumerate(networks):
             tensors |= {f"model.{number}.{name}": value for name, value in stored_weights(network).items()}
-        version = max(map(format_version, networks))
+        sums_mirrors = any(branch.mirror_sum for branch in graph.branches)
+        version = self.version if sums_mirrors else max(map(format_version, networks))
         if orienter and orienter.margin:
             tensors["orientation_margin"] = torch.tensor(orienter.margin, dtype=torch.float64)
             version = self.version
@@ -153,7 +163,7 @@ class EncoderFolder(OutputFolder):
             for index, head in enumerate(entry["heads"]):
                 buffers = _with_prefix(f"head.{number}.{index}.", tensors)
                 heads.append(HEADS[head["kind"]](self._layer(model, head["layer"], entry), head, buffers))
-            branches.append(Branch(model, heads))
+            branches.append(Branch(model, heads, entry.get("mirror_sum", False)))
 
         orienter = projection = None
         margin = float(tensors.get("orientation_margin", 0.0))

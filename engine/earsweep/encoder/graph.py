@@ -1,14 +1,15 @@
 """An encoder as one module, from resized 8-bit pixels to the template. `embed` and ONNX run the same ops."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from earsweep.core import tuning
 from earsweep.core.batches import map_images
+from earsweep.core.device import to_host
 from earsweep.core.errors import EarsweepError
 from earsweep.core.size import height_width
 from earsweep.encoder.heads import Head
@@ -17,18 +18,26 @@ from earsweep.features.truncated import TruncatedModel, hooked
 
 
 class Branch(nn.Module):
-    """One network, and a head on each of some layers."""
+    """One network, and a head on each of some layers. With `mirror_sum`, it also sees each mirror image."""
 
-    def __init__(self, model: TracedNetwork, heads: Sequence[Head]) -> None:
+    def __init__(self, model: TracedNetwork, heads: Sequence[Head], mirror_sum: bool = False) -> None:
         super().__init__()
+        self.mirror_sum = mirror_sum
         self.model = model
         self.heads = list(heads)
         self.truncated = TruncatedModel(model, [head.layer for head in heads])
         self.head = nn.ModuleList(heads)
 
-    def forward(self, pixels: Tensor, fitted: bool) -> list[Tensor]:
-        heads = [head if fitted else head.gather for head in self.heads]
-        return self.truncated(pixels, lambda index, activations: heads[index](activations))
+    def forward(self, pixels: Tensor) -> list[Tensor]:
+        """Return what each head gathers."""
+
+        def gather(images: Tensor) -> list[Tensor]:
+            return self.truncated(images, lambda index, activations: self.heads[index].gather(activations))
+
+        parts = gather(pixels)
+        if self.mirror_sum:
+            parts = [(a + b) / 2 for a, b in zip(parts, gather(pixels.float().flip(2)), strict=True)]
+        return parts
 
 
 class EncoderGraph(nn.Module):
@@ -45,28 +54,52 @@ class EncoderGraph(nn.Module):
     def heads(self) -> list[Head]:
         return [head for branch in self.branches for head in branch.heads]
 
-    def features(self, *pixels: Tensor, fitted: bool = True) -> Tensor:
-        """Run the networks and concatenate their heads' outputs. Until `fitted`, heads only `gather`."""
+    def _gather(self, pixels: Sequence[Tensor]) -> list[Tensor]:
         inputs = dict(zip(self.sizes, pixels, strict=True))
-        parts = [part for branch in self.branches for part in branch(inputs[branch.model.size], fitted)]
-        return torch.cat(parts, 1)
+        return [part for branch in self.branches for part in branch(inputs[branch.model.size])]
+
+    def _finish(self, parts: Sequence[Tensor]) -> list[Tensor]:
+        return [head.finish(part) for head, part in zip(self.heads, parts, strict=True)]
 
     def project(self, features: Tensor) -> Tensor:
         return features if self.projection is None else normalize(self.projection(features))
 
     def forward(self, *pixels: Tensor) -> Tensor:
-        return self.project(self.features(*pixels))
+        return self.project(torch.cat(self._finish(self._gather(pixels)), 1))
 
-    def batched_features(self, pixels: Sequence[Tensor], device: torch.device, fitted: bool = True) -> Tensor:
-        """Compute `features` for any number of images, in batches. The result stays on the device."""
-        run = partial(self.features, fitted=fitted)
+    def _in_batches(
+        self, run: Callable[..., Tensor], pixels: Sequence[Tensor], device: torch.device
+    ) -> Tensor:
         with hooked(self):
             return map_images(run, pixels, tuning.ENCODER_BATCH(device), device)
 
-    def templates(self, pixels: Sequence[Tensor], device: torch.device) -> Tensor:
-        """Compute the fp32 templates of any number of images, and return them on the CPU."""
-        # The projection is large, so it is read once for all batches.
-        templates = self.project(self.batched_features(pixels, device)).cpu()
-        if not templates.isfinite().all():
+    def gathered(self, pixels: Sequence[Tensor], device: torch.device) -> Tensor:
+        """Return what the heads gather from any number of images, side by side and on the device."""
+        return self._in_batches(lambda *batch: torch.cat(self._gather(batch), 1), pixels, device)
+
+    @property
+    def has_quality(self) -> bool:
+        return self.projection is not None or all(hasattr(head, "mean") for head in self.heads)
+
+    def _features_and_distance(self, *pixels: Tensor) -> Tensor:
+        parts = self._gather(pixels)
+        found = (head.distance(part) for head, part in zip(self.heads, parts, strict=True))
+        distances = [each for each in found if each is not None] or [parts[0].new_ones(len(parts[0]))]
+        return torch.cat([*self._finish(parts), torch.stack(distances, 1).mean(1, keepdim=True)], 1)
+
+    def encode(self, pixels: Sequence[Tensor], device: torch.device) -> tuple[np.ndarray, np.ndarray]:
+        """Compute the fp32 templates of any number of images, and their quality.
+
+        Quality is a template's length before it is scaled, over its features' distance from the training
+        ears. The length is low where little tells people apart, and the distance is high for what is no ear.
+        """
+        values = self._in_batches(self._features_and_distance, pixels, device)
+        features, quality = values[:, :-1], 1 / values[:, -1].clamp(min=1e-6)
+        if self.projection is not None:  # it is large, so it is read once for all batches
+            features = self.projection(features)
+            quality = quality * features.norm(dim=1)
+            features = normalize(features)
+        templates, qualities = to_host(features.contiguous(), quality)
+        if not np.isfinite(templates).all():
             raise EarsweepError("The encoder gives NaN or infinite values. Check its model.")
-        return templates
+        return templates, qualities

@@ -62,8 +62,9 @@ class Head(nn.Module):
     def finish(self, gathered: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def forward(self, activations: Tensor) -> Tensor:
-        return self.finish(self.gather(activations))
+    def distance(self, gathered: Tensor) -> Tensor | None:
+        """Return each image's [B] distance from the mean of the training ears, or None if it is unknown."""
+        return None
 
 
 class PooledHead(Head):
@@ -93,11 +94,16 @@ class PooledHead(Head):
     def finish(self, gathered: Tensor) -> Tensor:
         return normalize((gathered - self.mean) * self.scale)
 
+    def distance(self, gathered: Tensor) -> Tensor | None:
+        if len(self.pooling) == 1:  # a trained embedding lies far from the mean for a clear ear
+            return None
+        return ((gathered - self.mean) * self.scale).square().mean(1).sqrt()
+
 
 class CosineHead(Head):
     """A sweep's own template, scaled so that inner products add up to the weighted mean of the scores."""
 
-    mean: Tensor  # [width], if centred
+    mean: Tensor  # [width]; an uncentred head of format version 1 may lack it
 
     @classmethod
     def of(cls, layer: Layer, norm: str, share: float, centred: bool) -> "CosineHead":
@@ -116,13 +122,27 @@ class CosineHead(Head):
         return self._cosine.templates(activations, self.layer.channel_axis)
 
     def fit(self, gathered: Tensor) -> None:
-        if self.config["centred"]:
-            self._set_buffers(mean=gathered.mean(0))
+        self._set_buffers(mean=gathered.mean(0))
 
     def finish(self, gathered: Tensor) -> Tensor:
         if self.config["centred"]:
             return normalize(gathered - self.mean) * self.config["share"] ** 0.5
         return gathered * (self.config["share"] / self._cosine.count) ** 0.5
+
+    def distance(self, gathered: Tensor) -> Tensor | None:
+        if not hasattr(self, "mean"):
+            return None
+        return (gathered - self.mean).norm(dim=1) / self._cosine.count**0.5
+
+
+class EmbeddingHead(Head):
+    """A trained network's embedding at unit length. It needs no fitting, and is never stored."""
+
+    def gather(self, activations: Tensor) -> Tensor:
+        return activations.clone()
+
+    def finish(self, gathered: Tensor) -> Tensor:
+        return normalize(gathered)
 
 
 HEADS = {"pooled": PooledHead, "normed": CosineHead}

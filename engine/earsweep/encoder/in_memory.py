@@ -102,15 +102,16 @@ class LoadedEncoder:
             raise _unusable(*part.samples.skipped[0])
         return part
 
-    def embed(self, images: Any) -> np.ndarray:
-        """Return [N, D] fp32 templates, or raise at the first image that cannot be used."""
+    def embed(self, images: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Return [N, D] fp32 templates and their quality, or raise at the first image that cannot be used."""
         listed = _listed(images)
         templates = np.empty((len(listed), self.encoder.record["values"]), np.float32)
+        quality = np.empty(len(listed), np.float32)
         with use_device(str(self._device)) as device:
             ranges = split_rows(range(len(listed)), tuning.PART(device))
             parts = prefetch_map(
                 self._decoded, [{row: listed[row] for row in rows} for rows in ranges], device
             )
             for rows, part in zip(ranges, parts, strict=True):
-                templates[rows.start : rows.stop] = self.encoder.graph.templates(part.pixels, device).numpy()
-        return templates
+                templates[rows], quality[rows] = self.encoder.graph.encode(part.pixels, device)
+        return templates, quality

@@ -1,23 +1,25 @@
 """`fit`'s default: pool a few layers, and learn a linear map from them to a small template."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import asdict
 
 import numpy as np
 
 from earsweep.core.errors import EarsweepError
 from earsweep.core.timing import Stopwatch
+from earsweep.data.samples import Samples
 from earsweep.encoder import whitening
 from earsweep.encoder.folder import linear
 from earsweep.encoder.graph import Branch
 from earsweep.encoder.heads import PooledHead, pooling
 from earsweep.encoder.projection import FeatureReader, Fitted, Projection
 from earsweep.encoder.whitening import SampleBasis, Statistics, weight_and_bias
-from earsweep.evaluation.fusion import person_folds
+from earsweep.evaluation.fusion import FOLDS, person_folds
 from earsweep.features.capture import TracedNetwork
 from earsweep.features.layer import Layer, map_shape, select_layers
 from earsweep.features.models import load_network
+from earsweep.features.pawvit import Embedder
 from earsweep.scoring.norms import HANDCRAFTED
 from earsweep.settings.encoding import FitSettings
 
@@ -27,6 +29,14 @@ MODEL, SIZE, LAYERS = "resnet50.a1_in1k", 160, ("layer2.3", "layer3.0", "layer3.
 DEPTHS = (0.4, 0.55, 0.75)  # of other models' default layers, as shares of their operations
 GRID = 5  # cells along each side of a layer's map, at most
 MAX_FEATURES = 2**17  # per image, before the projection
+TUNED_DEPTHS = (0.55, 0.77, 1.0)  # of a fine-tuned network, whose late layers have learned ears too
+TUNED_SHARE = 0.5  # of a fine-tuned network's parameters, the most that the projection adds
+MIN_TUNED_VALUES = 256  # the template length that the grid of a fine-tuned network leaves room for
+PEOPLE_PER_FOLD = 8  # at least, among the few that a training held out
+
+
+def _is_fine_tuned(model: TracedNetwork) -> bool:
+    return isinstance(model.network.module, Embedder) and bool(model.network.training.images)
 
 
 def _default_layers(model: TracedNetwork) -> list[str]:
@@ -34,11 +44,12 @@ def _default_layers(model: TracedNetwork) -> list[str]:
     if model.name.removeprefix("timm/") == MODEL:
         return [*LAYERS]
     listed = [layer for layer in model.layers if layer.listed]
-    if listed[-1].name == "embedding":
-        return ["embedding"]
+    last = ["embedding"] if listed[-1].name == "embedding" else []
+    if last and not _is_fine_tuned(model):
+        return last
     sums = [layer for layer in listed if layer.kind == "Add"] or listed
-    targets = [share * listed[-1].operations for share in DEPTHS]
-    return [min(sums, key=lambda layer: abs(layer.operations - target)).name for target in targets]
+    targets = [share * listed[-1].operations for share in (TUNED_DEPTHS if last else DEPTHS)]
+    return [min(sums, key=lambda layer: abs(layer.operations - target)).name for target in targets] + last
 
 
 def _asked_layers(models: Sequence[TracedNetwork], patterns: Sequence[str]) -> list[list[Layer]]:
@@ -59,6 +70,24 @@ def _asked_layers(models: Sequence[TracedNetwork], patterns: Sequence[str]) -> l
 def _pooled_head(model: TracedNetwork, layer: Layer, grid: int) -> PooledHead:
     weights = pooling(layer, grid, map_shape(layer, model.layers, model.size))
     return PooledHead(layer, {"kind": "pooled"}, {"pooling": weights})
+
+
+def _folds(samples: Samples, seen: Container[str], seed: int) -> tuple[np.ndarray, int]:
+    """Return each subject's fold, and how many folds can validate.
+
+    The people with an image among those `seen` in a training would flatter any setting and threshold. They
+    form one further fold, which is only fitted on.
+    """
+    persons = np.array(samples.persons)
+    is_unseen = ~np.isin(persons, persons[[digest in seen for digest in samples.digests.values()]])
+    unseen = len(set(persons[is_unseen]))
+    own = person_folds(persons[is_unseen], seed)
+    if unseen <= len(set(persons)) / 2 and unseen < FOLDS * PEOPLE_PER_FOLD:
+        own[:] = 0
+    validated = int(own.max(initial=-1)) + 1
+    folds = np.full(samples.subjects.max() + 1, validated)
+    folds[samples.subjects[is_unseen]] = own
+    return folds, validated
 
 
 class LearnedProjection(Projection):
@@ -82,13 +111,21 @@ class LearnedProjection(Projection):
         for model, layers in zip(models, chosen, strict=True):
             if not layers:
                 layers += _asked_layers([model], _default_layers(model))[0]
+        self._seen = frozenset().union(*(model.network.training.images for model in models))
+        # A network that was trained to be small must not get a projection several times its size.
+        self._max_weights = MAX_FEATURES * settings.values
+        if not settings.layers and all(map(_is_fine_tuned, models)):
+            self._max_weights = int(TUNED_SHARE * sum(model.layers[-1].learnables for model in models))
         for grid in range(GRID, 0, -1):
             heads = [
                 [_pooled_head(model, layer, grid) for layer in layers]
                 for model, layers in zip(models, chosen, strict=True)
             ]
-            if sum(head.width for layers in heads for head in layers) <= MAX_FEATURES:
-                self.branches = list(map(Branch, models, heads))
+            width = sum(head.width for layers in heads for head in layers)
+            is_small = width * min(settings.values, MIN_TUNED_VALUES) <= self._max_weights
+            if width <= MAX_FEATURES and (is_small or grid == 1):
+                sums = [model.network.training.mirror_sum for model in models]
+                self.branches = list(map(Branch, models, heads, sums))
                 stored = (model.network.preprocessing for model in models)
                 self.preprocessing = next(filter(None, stored), None)
                 return
@@ -107,9 +144,8 @@ class LearnedProjection(Projection):
                 raise EarsweepError(
                     f"{samples.source}: all images give the same features, so there is nothing to learn."
                 )
-            folds = np.zeros(samples.subjects.max() + 1, np.int64)
-            folds[samples.subjects] = person_folds(np.array(samples.persons), self._settings.seed)
-            statistics = Statistics(samples.subjects, folds, basis.of_sample.shape[1])
+            folds, validated = _folds(samples, self._seen, self._settings.seed)
+            statistics = Statistics(samples.subjects, folds, validated, basis.of_sample.shape[1])
             statistics.add(rows, basis.of_sample.numpy())
             for usable, values in features.read(rest, "Reading the rest") if rest else ():
                 statistics.add(usable, basis(features.finish(values)).numpy())
@@ -119,10 +155,16 @@ class LearnedProjection(Projection):
             )
         task = features.progress.task("Choosing settings", statistics.rounds)
         with watch.stage("projection"), task as advance:
-            choice, scores = whitening.choose(statistics, self._settings.values, advance)
-            graph.projection = linear(*weight_and_bias(statistics, basis, choice))
+            length = min(self._settings.values, max(MIN_TUNED_VALUES, self._max_weights // sample.shape[1]))
+            choice, scores = whitening.choose(statistics, length, advance)
+            # A single fold of unseen people stays unseen, so that its thresholds are this very encoder's.
+            without = 0 if validated == 1 and scores else -1
+            graph.projection = linear(*weight_and_bias(statistics, basis, choice, without))
         if not scores:
+            cause = (
+                "too few subjects that the network was not trained on" if self._seen else "too few subjects"
+            )
             log.warning(
-                "There are too few subjects to hold any out, so the encoder has no metrics and no thresholds."
+                "There are %s to hold any out, so the encoder has no metrics and no thresholds.", cause
             )
         return Fitted(scores, graph.project(sample), {"projection": asdict(choice)})

@@ -52,7 +52,7 @@ class FeatureReader:
                 self.fallbacks += part.fallbacks
                 if not part.pixels:
                     continue
-                values = self.graph.batched_features(part.pixels, self.device, fitted=False).cpu()
+                values = self.graph.gathered(part.pixels, self.device).cpu()
                 if not values.isfinite().all():
                     raise EarsweepError("A chosen layer holds NaN or infinite values. Choose other --layers.")
                 yield [self._rows[path] for path in part.samples.paths], values

@@ -64,4 +64,11 @@ class Encoder:
         Raises:
             EarsweepError: If an image cannot be used. None is skipped, so that no row shifts.
         """
+        return self._loaded.embed(images)[0]
+
+    def embed_with_quality(
+        self, images: ImageLike | Iterable[ImageLike]
+    ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """As `embed`, and also return the [N] quality that the `embed` command would write."""
+        self._loaded.encoder.require_quality()
         return self._loaded.embed(images)

@@ -49,8 +49,9 @@ class SampleBasis:
 class Statistics:
     """Sums by subject and second moments by fold, so that any folds can be left out afterwards."""
 
-    def __init__(self, subjects: np.ndarray, folds: np.ndarray, width: int) -> None:
-        """`subjects` is [N] numbers, and `folds` is [subjects]."""
+    def __init__(self, subjects: np.ndarray, folds: np.ndarray, validated: int, width: int) -> None:
+        """`subjects` is [N] numbers, and `folds` is [subjects]. The first `validated` folds can validate."""
+        self._validated = validated
         self._subjects = subjects
         self._folds = folds
         self._counts, self._sums = np.zeros(len(folds)), np.zeros((len(folds), width))
@@ -92,14 +93,14 @@ class Statistics:
 
     def held_out(self) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """Yield each fold that can be used for validation, with its subjects and features."""
-        for fold, entries in enumerate(self._validation):
+        for fold, entries in enumerate(self._validation[: self._validated]):
             subjects = np.array([subject for subject, _ in entries])
             if self.can_fit(without=fold) and 1 < len(np.unique(subjects)) < len(subjects):
                 yield fold, subjects, np.stack([features for _, features in entries])
 
     @property
     def rounds(self) -> int:
-        return len(self._squares) * len(SHRINKAGES)
+        return self._validated * len(SHRINKAGES)
 
 
 def choose(statistics: Statistics, max_values: int, advance: Advance) -> tuple[Hyperparameters, HeldOut]:
@@ -129,9 +130,11 @@ def choose(statistics: Statistics, max_values: int, advance: Advance) -> tuple[H
     return best, scores(best)
 
 
-def weight_and_bias(stats: Statistics, basis: SampleBasis, choice: Hyperparameters) -> tuple[Tensor, Tensor]:
-    """Fit the linear map from features to templates on all subjects, and return its weight and bias."""
-    mean, directions, ratios = stats.directions(choice.shrinkage, choice.values)
+def weight_and_bias(
+    stats: Statistics, basis: SampleBasis, choice: Hyperparameters, without: int
+) -> tuple[Tensor, Tensor]:
+    """Fit the linear map from features to templates on all folds but `without`. Returns weight and bias."""
+    mean, directions, ratios = stats.directions(choice.shrinkage, choice.values, without)
     directions = directions * (ratios / ratios[0]) ** choice.power
     directions /= np.abs(directions).max()
     return basis.widened(directions), torch.from_numpy(-mean @ directions)

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from math import isqrt
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from torch import Tensor
 from earsweep.core.errors import EarsweepError, first_line
 from earsweep.core.size import Size, format_size, height_width
 from earsweep.features.blueprints import format_version, rebuild, stored_weights
-from earsweep.features.network import DEFAULT_SIZE, Blueprint, Network, Preprocessing
+from earsweep.features.network import DEFAULT_SIZE, Blueprint, Network, Preprocessing, TrainingFacts
 from earsweep.features.weights import read_tensors, tensors_of
 from earsweep.store.atomic import atomic_write
 from earsweep.store.folder import require_readable
@@ -38,9 +39,11 @@ def save_checkpoint(path: Path, network: Network, **more: Any) -> None:
     preparation = dict(vars(network.preprocessing or Preprocessing()))
     if not preparation["margin"]:
         del preparation["margin"]  # version 1 has none
-    version = VERSION if "margin" in preparation else format_version(network)
+    facts = network.training
+    version = VERSION if "margin" in preparation or facts.mirror_sum else format_version(network)
     content = {"format": FORMAT, "format_version": version, "network": network.config}
     content |= {"preparation": preparation, "state_dict_backbone": weights}
+    content |= {"trained_on": " ".join(sorted(facts.images)), "mirror_sum": facts.mirror_sum}
     with atomic_write(path) as file:
         torch.save(content | more, file)
 
@@ -128,4 +131,7 @@ def checkpoint_network(content: Mapping[str, Any], path: Path, size: Size | None
     network = rebuild({**config, "name": path.as_posix()}, weights, path, preprocessing, **remedy)
     if size not in (None, network.size):
         raise EarsweepError(f"{path}: was trained at {format_size(network.size)} px. Leave out --size.")
-    return network
+    facts = TrainingFacts(
+        frozenset(str(content.get("trained_on", "")).split()), content.get("mirror_sum") is True
+    )
+    return replace(network, training=facts)

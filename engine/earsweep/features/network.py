@@ -36,6 +36,14 @@ class Preprocessing:
 
 
 @dataclass(frozen=True)
+class TrainingFacts:
+    """What `train` records in a checkpoint for those who use it."""
+
+    images: frozenset[str] = frozenset()  # the digests of the files that it was trained on
+    mirror_sum: bool = False  # whether an image's embedding is to be summed with its mirror image's
+
+
+@dataclass(frozen=True)
 class Network:
     """A module with its input size, its normalisation and the source of its weights."""
 
@@ -52,6 +60,7 @@ class Network:
     bgr: bool = False  # whether the module takes its channels in reverse order
     # Of a stored transformers model: each tensor's name here -> its name in the file, in the file's order.
     stored_names: Mapping[str, str] = field(default_factory=dict)
+    training: TrainingFacts = TrainingFacts()
 
     def fingerprint(self) -> str:
         """Return a digest of the weights, so that a run never mixes two models of one name."""
@@ -70,5 +79,5 @@ class Network:
     @property
     def config(self) -> dict[str, Any]:
         """What a file holds besides the weights and the preprocessing, as JSON values."""
-        apart = ("module", "preprocessing", "stored_names", *(() if self.bgr else ("bgr",)))
+        apart = ("module", "preprocessing", "stored_names", "training", *(() if self.bgr else ("bgr",)))
         return {name: value for name, value in vars(self).items() if name not in apart}

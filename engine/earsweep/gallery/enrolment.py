@@ -12,10 +12,10 @@ from earsweep.data.samples import SIDES
 from earsweep.data.table import clean_labels, clean_paths
 from earsweep.gallery.pooling import pool
 from earsweep.pipeline.templates import LabelledTemplates
-from earsweep.store.fingerprint import fingerprint
+from earsweep.store.fingerprint import DIGEST_LENGTH, fingerprint
 from earsweep.store.rows import Skipped
 from earsweep.store.template_formats import OPTIONAL_COLUMNS
-from earsweep.store.templates import DIGEST_LENGTH, FORMAT, TemplateFile, as_stored
+from earsweep.store.templates import FORMAT, TemplateFile, as_stored
 
 ALREADY = "already enrolled"
 # The rest of `about` names images, and would keep a trace of a removed person.
@@ -36,6 +36,12 @@ def _members(file: TemplateFile) -> list[list[str]]:
     # In fp16, as a .mat file changes the dtype, and pooling that of an int8 gallery.
     templates = (fingerprint([row])[:DIGEST_LENGTH] for row in file.floats().astype(np.float16))
     return [[*filter(None, both)] for both in zip(file.column("digests").tolist(), templates, strict=True)]
+
+
+def _differ_by_rounding(a: TemplateFile, row_a: int, b: TemplateFile, row_b: int) -> bool:
+    """Recognise an image that was embedded again, where a file has no digests."""
+    step = 1 / a.about["scale"] if a.templates.dtype == np.int8 else 0
+    return bool(np.abs(a.floats([row_a]) - b.floats([row_b])).max() <= step + 5e-4)
 
 
 def _pooled_entries(file: TemplateFile) -> list[dict[str, Any]]:
@@ -111,12 +117,17 @@ class Gallery:
 
     def unknown_to(self, gallery: "Gallery") -> tuple["Gallery", list[Skipped]]:
         """Split these entries into those that the gallery lacks, and the others with their reasons."""
-        enrolled = zip(_members(gallery.file), gallery.file.subjects, strict=True)
+        own = gallery.file
+        enrolled = zip(_members(own), own.subjects, strict=True)
         owners = {digest: subject for digests, subject in enrolled for digest in digests}
+        by_name = {name: row for row, name in enumerate(zip(own.subjects, own.paths, strict=True))}
         rows, skipped = [], []
         for row, digests in enumerate(_members(self.file)):
             subject = self.file.subjects[row]
             owner = next((owners[digest] for digest in digests if digest in owners), None)
+            namesake = by_name.get((subject, self.file.paths[row]))
+            if namesake is not None and _differ_by_rounding(own, namesake, self.file, row):
+                owner = subject
             if owner is None:
                 owners |= dict.fromkeys(digests, subject)
                 rows.append(row)

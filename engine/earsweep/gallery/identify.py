@@ -21,7 +21,7 @@ def shared_images(gallery: LabelledTemplates, probes: LabelledTemplates) -> list
     is_shared = np.isin(probes.file.column("digests")[probes.rows], list(known))
     stored = {hash(row.tobytes()) for row in entries.templates}
     is_shared |= [hash(probes.file.templates[row].tobytes()) in stored for row in probes.rows]
-    return [probes.samples.paths[row] for row in np.flatnonzero(is_shared)]
+    return [probes.samples.paths[row] for row in np.flatnonzero(is_shared).tolist()]
 
 
 def identify(

@@ -7,7 +7,7 @@ from earsweep.alignment.orient import Orienter
 from earsweep.core.progress import Progress
 from earsweep.encoder.folder import Encoder, EncoderFolder
 from earsweep.encoder.graph import Branch, EncoderGraph
-from earsweep.encoder.heads import CosineHead
+from earsweep.encoder.heads import EmbeddingHead
 from earsweep.encoder.onnx_export import to_onnx
 from earsweep.features.capture import TracedNetwork
 from earsweep.features.checkpoint import checkpoint_network, read_checkpoint
@@ -20,11 +20,11 @@ log = logging.getLogger(__name__)
 
 
 def _checkpoint_encoder(path: Path) -> Encoder:
-    """An encoder whose template is the checkpoint's embedding at unit length."""
+    """An encoder whose template is the checkpoint's embedding at unit length, with its mirror sum."""
     network = checkpoint_network(read_checkpoint(path), path)
     model = TracedNetwork(network)
-    head = CosineHead.of(model.layer("embedding"), "whole", share=1.0, centred=False)
-    graph = EncoderGraph([Branch(model, [head])]).eval()
+    head = EmbeddingHead(model.layer("embedding"), {"kind": "embedding"}, {})
+    graph = EncoderGraph([Branch(model, [head], network.training.mirror_sum)]).eval()
     preprocessing = network.preprocessing or Preprocessing()
     orients = preprocessing.align == "resize" and preprocessing.orient == "auto"
     orienter = Orienter.pretrained(False, preprocessing.axis, preprocessing.margin) if orients else None

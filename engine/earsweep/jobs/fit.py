@@ -7,8 +7,9 @@ from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch
 from earsweep.data.protocols import AllPairs, require_both_classes
 from earsweep.data.reading import read_data
+from earsweep.encoder.card import card_text, measure_costs
 from earsweep.encoder.copied import CopiedProjection
-from earsweep.encoder.folder import Encoder, EncoderFolder
+from earsweep.encoder.folder import CARD, Encoder, EncoderFolder
 from earsweep.encoder.graph import EncoderGraph
 from earsweep.encoder.learned import LearnedProjection
 from earsweep.encoder.projection import FeatureReader, Fitted, Projection
@@ -17,6 +18,7 @@ from earsweep.imaging.pixels import require_usable
 from earsweep.jobs.results import FitResult
 from earsweep.pipeline.preprocess import MASK_FOLDER, Preprocessor, warn_of_problems
 from earsweep.settings.encoding import FitSettings
+from earsweep.store.atomic import write_text
 from earsweep.store.fingerprint import fingerprint
 from earsweep.store.folder import Record
 from earsweep.store.rows import Skipped
@@ -53,9 +55,12 @@ def fit(settings: FitSettings, progress: Progress) -> FitResult:
                 record = _describe(projection, projection.fit(features, watch), features)
                 warn_of_problems(record["skipped"], features.fallbacks)
                 folder.save_list("skipped", record["skipped"])
+                record["card"] = measure_costs(encoder, device)
                 folder.save(encoder, **record, **provenance(device), peak_memory=peak_memory(device))
+                write_text(folder.path / CARD, card_text(folder.record()))
             record = folder.record()
     stored = {name: record[name] for name in ("images", "subjects", "values", "held_out", "thresholds")}
+    stored["card"] = record.get("card")
     skipped = [Skipped(*entry) for entry in record["skipped"]]
     return FitResult(folder.path, record["fingerprint"], **stored, skipped=skipped, seconds=watch.seconds())
 

@@ -246,6 +246,7 @@ class FitResult:
     thresholds: dict[str, float | None]  # by FMR
     skipped: list[Skipped]
     seconds: dict[str, float]
+    card: dict[str, Any] | None = None  # parameters, and one image's operations and latency_ms
 
 
 @dataclass(frozen=True)
@@ -334,6 +335,7 @@ class Training:
     epoch: int  # the best epoch, which `model` holds
     eer: float | None  # on the held-out people
     auc: float | None
+    encoder: FitResult | None = None  # with `fit`
 
 
 @dataclass(frozen=True)

@@ -11,16 +11,15 @@ import torch
 
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
-from earsweep.data.reading import read_data, read_samples
-from earsweep.features.network import Network
+from earsweep.data.reading import read_samples
 from earsweep.imaging.pixels import Reader
 from earsweep.reporting.training_page import write_table_report
 from earsweep.settings.shared import AlignSettings
 from earsweep.settings.training import TableSettings, TrainSettings
 from earsweep.store.fingerprint import fingerprint
 from earsweep.store.training import TableFolder
-from earsweep.training.architectures import initial_network
-from earsweep.training.data import TrainingData
+from earsweep.training.data import TrainingData, read_training_samples
+from earsweep.training.recipes import apply_recipe
 from earsweep.training.runner import follow, repeats, train_one, training_device
 from earsweep.training.testing import HeldOutSet
 
@@ -40,7 +39,7 @@ def _for_row(settings: TrainSettings, row: str) -> TrainSettings:
 def _shared_images(settings: TableSettings, names: list[str], progress: Progress) -> Iterator[str]:
     """Yield a notice for each test set that has images in common with the training set."""
     reader = Reader("pillow", torch.device("cpu"), False, progress)
-    trained = set(reader.survey(read_data(settings), {}).values())
+    trained = set(reader.survey(read_training_samples(settings), {}).values())
     for name, test in zip(names, settings.tests, strict=True):
         samples = read_samples(test)
         if shared := [row for row, image in reader.survey(samples, {}).items() if image in trained]:
@@ -80,13 +79,16 @@ def table(settings: TableSettings, progress: Progress) -> Path | None:
                 cache = masks / fingerprint([test.resolve().as_posix()])
                 yield HeldOutSet(_for_row(own, row), device, cache, progress)
 
-        def training_set(row: str, network: Network) -> TrainingData:
-            return TrainingData(_for_row(base, row), network, device, masks / "training", progress)
+        def training(row: str, arch: str) -> tuple[TrainSettings, TrainingData]:
+            out = folder.path / "runs" / re.sub(r"[^\w.-]+", "-", f"{arch}-{row}").strip(".-")
+            own, network = apply_recipe(replace(_for_row(base, row), arch=arch, out=out))
+            return own, TrainingData(own, network, device, masks / "training", progress)
 
-        networks = {arch: initial_network(arch, base.size, base.random_weights, 0) for arch in settings.archs}
-        # A row that lacks its landmarks must fail now, and not after the rows before it are trained.
+        # An unknown model, or a row that lacks its landmarks, must fail before anything is trained.
+        for arch in settings.archs[1:]:
+            training(settings.rows[0], arch)
         for row in settings.rows:
-            training_set(row, networks[settings.archs[0]])
+            training(row, settings.archs[0])
             list(test_sets(row))
 
         with folder.claim({}, settings.overwrite):
@@ -96,17 +98,17 @@ def table(settings: TableSettings, progress: Progress) -> Path | None:
                 log.warning("%s Its metrics are too good.", notice)
             for row in settings.rows:
                 tests = list(test_sets(row))
-                sets: dict[int, TrainingData] = {}  # by input size
-                for arch, network in networks.items():
-                    data = sets[network.size] = sets.get(network.size) or training_set(row, network)
-                    out = folder.path / "runs" / re.sub(r"[^\w.-]+", "-", f"{arch}-{row}").strip(".-")
-                    for each in repeats(replace(_for_row(base, row), arch=arch, out=out)):
+                sets: dict[object, TrainingData] = {}  # networks of one size and recipe share their pixels
+                for arch in settings.archs:
+                    own, data = training(row, arch)
+                    data = sets.setdefault((own.size or arch, own.recipe), data)
+                    for each in repeats(own):
                         log.info("Training %s on %s, seed %d.", arch, row, each.seed)
-                        training = train_one(each, data, device, group, progress)
-                        cell = {"model": arch, "row": row, "seed": each.seed}
+                        trained = train_one(each, data, device, group, progress)
+                        cell = {"model": arch, "row": row, "seed": each.seed, "epochs": each.epochs}
                         for name, test in zip(names, tests, strict=True):
-                            cells.append({**cell, "test": name, **test.metrics(training)})
-            outcome = {"cells": cells, "notices": notices, "images": training.record()["images"]}
+                            cells.append({**cell, "test": name, **test.metrics(trained)})
+            outcome = {"cells": cells, "notices": notices, "images": trained.record()["images"]}
             folder.update(settings=settings.plain(), **outcome, complete=True)
             group.broadcast(None)
             return write_table_report(folder)

@@ -1,14 +1,26 @@
-"""`train`: a PaW-ViT from scratch, or a pretrained model fine-tuned, with CosFace."""
+"""`train`: a pretrained model fine-tuned, or a PaW-ViT from scratch, with CosFace."""
+
+from pathlib import Path
 
 from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch
+from earsweep.jobs.fit import fit
 from earsweep.jobs.results import Training, TrainResult
 from earsweep.pipeline.preprocess import MASK_FOLDER
+from earsweep.settings.encoding import FitSettings
 from earsweep.settings.training import TrainSettings
-from earsweep.store.training import BEST
-from earsweep.training.architectures import initial_network
+from earsweep.store.training import BEST, ENCODER
 from earsweep.training.data import TrainingData
+from earsweep.training.recipes import apply_recipe
 from earsweep.training.runner import follow, repeats, train_one, training_device
+
+
+def _encoder_settings(settings: TrainSettings, out: Path) -> FitSettings:
+    """Fit on the same data, with the checkpoint's own size and orientation."""
+    model = (str(out / BEST),)
+    return FitSettings.taken_from(
+        settings, model=model, out=out / ENCODER, size=None, weights=None, orient=None
+    )
 
 
 def train(settings: TrainSettings, progress: Progress) -> TrainResult | None:
@@ -18,11 +30,16 @@ def train(settings: TrainSettings, progress: Progress) -> TrainResult | None:
             follow(device, group)
             return None
         watch = Stopwatch(device)
-        network = initial_network(settings.arch, settings.size, settings.random_weights, 0)
+        settings, network = apply_recipe(settings)
         data = TrainingData(settings, network, device, settings.out / MASK_FOLDER, progress)
-        trainings = []
-        for each in repeats(settings):
-            best = train_one(each, data, device, group, progress).record()["best"]
-            trainings.append(Training(each.out / BEST, each.seed, best["epoch"], best["eer"], best["auc"]))
+        trained = [(each, train_one(each, data, device, group, progress)) for each in repeats(settings)]
         group.broadcast(None)
+        settings = data.preprocessor.for_workers(settings, progress) if settings.fit else settings
+    trainings = []
+    for each, folder in trained:
+        best = folder.record()["best"]
+        encoder = fit(_encoder_settings(settings, each.out), progress) if settings.fit else None
+        trainings.append(
+            Training(each.out / BEST, each.seed, best["epoch"], best["eer"], best["auc"], encoder)
+        )
     return TrainResult(settings.out, trainings, watch.seconds())

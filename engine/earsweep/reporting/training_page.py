@@ -25,7 +25,7 @@ def write_training_report(folder: TrainingFolder) -> Path:
     epochs = [entry["epoch"] for entry in history]
     panels = [
         partial(plots.lines, {label: (epochs, [entry[key] for entry in history])}, "Epoch", name)
-        for key, name, label in (("loss", "CosFace loss", "training"), ("auc", "AUC", "held-out people"))
+        for key, name, label in (("loss", "Loss", "training"), ("auc", "AUC", "held-out people"))
         if history[0][key] is not None
     ]
     lead = (
@@ -35,6 +35,7 @@ def write_training_report(folder: TrainingFolder) -> Path:
     )
     epoch = record["best"]["epoch"]
     best = f"model.pt is epoch {epoch}. It was chosen on the held-out people, so test it on others."
+    best = "model.pt is the last epoch." if identity.get("recipe") else best
     curves = Section("Curves", [plots.Plot("curves", panels), best])
     sections = [curves, Section("Epochs", [Table("history", history)], folded=True)]
     title = f"Training of {identity['arch']}"
@@ -73,6 +74,7 @@ def write_table_report(folder: TableFolder) -> Path:
         Section("The same, as numbers", [Table("means", means)], folded=True),
         Section("Every training", [Table("trainings", record["cells"])], folded=True),
     ]
-    lead = f"Trained on {record['images']:,} images for {settings['epochs']} epochs. "
+    epochs = sorted({cell.get("epochs", settings["epochs"]) for cell in record["cells"]})
+    lead = f"Trained on {record['images']:,} images for {' or '.join(map(str, epochs))} epochs. "
     lead += "Each training has its own report, in runs/."
     return Page("PaW-ViT table", lead, record["notices"], sections, record_facts(record)).write(folder.path)

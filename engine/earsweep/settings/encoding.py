@@ -43,6 +43,7 @@ class EmbedSettings(shared.ClusterSettings, shared.ImageSettings, topic="Encoder
     encoder: Path = setting(parse.path, "ENCODER", "The folder that `fit` wrote.")
     out: Path = setting(parse.path, "FILE", "A name that ends in .npz, .zarr, .parquet or .mat.")
     dtype: str = setting(choice("fp16", "fp32", "int8"), "TYPE", "Store as fp16, fp32 or int8.", "fp16")
+    min_quality: float | None = setting(parse.number, "Q", "Skip and list images of lower quality.", None)
     model: tuple[Any, ...] = setting(parse.models, "MODULE", _OWN_MODULE, ())
 
 

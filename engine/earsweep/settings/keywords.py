@@ -292,6 +292,8 @@ class EmbedKeywords(ClusterKeywords, ImageKeywords, total=False):
     """A name that ends in .npz, .zarr, .parquet or .mat."""
     dtype: str | None
     """Store as fp16, fp32 or int8. Default: fp16."""
+    min_quality: float | None
+    """Skip and list images of lower quality."""
     model: Model | Sequence[Model] | None
     """From Python only: the modules that the encoder was fitted on."""
 
@@ -357,26 +359,30 @@ class WarpKeywords(PictureKeywords, ImageKeywords, total=False):
 
 
 class RecipeKeywords(FolderKeywords, ImageKeywords, total=False):
+    recipe: str | None
+    """fine-tune, which is the default for a pretrained model, or paw-vit, which is that of the ViTs."""
     size: int | str | tuple[int, int] | None
-    """The model's input in pixels: one side, or height x width. Default: 112."""
+    """The model's input in pixels: one side, or height x width. Default: the recipe's."""
     epochs: int | None
-    """Number of epochs. Default: 100."""
+    """Number of epochs. Default: the recipe's."""
     batch: int | None
-    """Batch size, over all processes. Default: 128."""
+    """Batch size, over all processes. Default: the recipe's."""
     learning_rate: float | None
-    """Peak rate: 1e-3, or 3e-4 to fine-tune."""
+    """AdamW's peak rate. Default: the recipe's."""
     weight_decay: float | None
-    """AdamW's weight decay. Default: 0.1."""
+    """AdamW's weight decay. Default: the recipe's."""
     scale: float | None
-    """CosFace's scale s. Default: 64.0."""
+    """CosFace's scale s. Default: the recipe's."""
     margin: float | None
-    """CosFace's margin m. Default: 0.4."""
+    """CosFace's margin m. Default: the recipe's."""
     class_share: float | None
-    """Share of the classes in each step's softmax. Default: 0.3."""
+    """Share of the classes in a softmax. Default: the recipe's."""
     augment: Names | None
-    """Any of shift, colour and erase. Default: none."""
+    """none, or any of turn, recolour, mirror, shift, colour, erase. Default: the recipe's."""
     validation: float | None
     """Share of the people who are held out. Default: 0.1."""
+    leave_out: str | None
+    """Leave out the subjects with these numbers."""
     seed: int | None
     """Seed of the first training. Default: 0."""
     repeats: int | None
@@ -386,6 +392,12 @@ class RecipeKeywords(FolderKeywords, ImageKeywords, total=False):
 class TrainKeywords(RecipeKeywords, total=False):
     arch: Location | None
     """vit-t, vit-s, vit-b, vit-l, or a MODEL to fine-tune. Default: vit-t."""
+    weights: Location | None
+    """Your own weights for a timm architecture: .pth, .pt, .bin or .safetensors."""
+    teacher: Location | None
+    """A checkpoint whose embeddings to learn as well."""
+    fit: bool | None
+    """Then fit an encoder on the network, in the folder `encoder`."""
 
 
 class TableKeywords(RecipeKeywords, total=False):

@@ -154,6 +154,12 @@ def whole(value: Any) -> int:
     return int(value)
 
 
+def number_range(value: Any) -> str:
+    if not (found := re.fullmatch(r"(\d+) *- *(\d+)", str(value).strip())) or int(found[1]) > int(found[2]):
+        raise ValueError("expected the first and the last number, as in 1-100")
+    return f"{int(found[1])}-{int(found[2])}"
+
+
 def positive(value: Any) -> float:
     if (parsed := number(value)) <= 0:
         raise ValueError("expected a number above 0")

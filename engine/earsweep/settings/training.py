@@ -6,36 +6,57 @@ from earsweep.core.errors import EarsweepError
 from earsweep.core.size import Size
 from earsweep.settings import parse
 from earsweep.settings.base import setting
-from earsweep.settings.shared import MAPS, SIZE, FolderSettings, ImageSettings
+from earsweep.settings.shared import MAPS, SIZE, WEIGHTS, FolderSettings, ImageSettings
 
 PAPER_ROWS = ("resize", "mask", *MAPS)
 PAPER_ARCHS = ("vit-t", "vit-s", "vit-b", "vit-l")
+AUGMENTATIONS = ("turn", "recolour", "mirror", "shift", "colour", "erase")
+_OWN = "Default: the recipe's."
 
 
 class RecipeSettings(FolderSettings, ImageSettings, topic="Training"):
-    size: Size | None = setting(parse.image_size, "N|HxW", f"{SIZE} Default: 112.", None)
-    epochs: int = setting(parse.count, "N", "Number of epochs.", 100)
-    batch: int = setting(parse.count, "N", "Batch size, over all processes.", 128)
-    learning_rate: float | None = setting(parse.positive, "X", "Peak rate: 1e-3, or 3e-4 to fine-tune.", None)
-    weight_decay: float = setting(parse.share, "X", "AdamW's weight decay.", 0.1)
-    scale: float = setting(parse.positive, "X", "CosFace's scale s.", 64.0)
-    margin: float = setting(parse.share, "X", "CosFace's margin m.", 0.4)
-    class_share: float = setting(parse.ratio, "X", "Share of the classes in each step's softmax.", 0.3)
-    augment: tuple[str, ...] = setting(
-        parse.choices("shift", "colour", "erase", "none"), "A,B", "Any of shift, colour and erase.", ("none",)
+    recipe: str | None = setting(
+        parse.choice("fine-tune", "paw-vit"),
+        "NAME",
+        "fine-tune, which is the default for a pretrained model, or paw-vit, which is that of the ViTs.",
+        None,
+    )
+    size: Size | None = setting(parse.image_size, "N|HxW", f"{SIZE} {_OWN}", None)
+    epochs: int | None = setting(parse.count, "N", f"Number of epochs. {_OWN}", None)
+    batch: int | None = setting(parse.count, "N", f"Batch size, over all processes. {_OWN}", None)
+    learning_rate: float | None = setting(parse.positive, "X", f"AdamW's peak rate. {_OWN}", None)
+    weight_decay: float | None = setting(parse.share, "X", f"AdamW's weight decay. {_OWN}", None)
+    scale: float | None = setting(parse.positive, "X", f"CosFace's scale s. {_OWN}", None)
+    margin: float | None = setting(parse.share, "X", f"CosFace's margin m. {_OWN}", None)
+    class_share: float | None = setting(parse.ratio, "X", f"Share of the classes in a softmax. {_OWN}", None)
+    augment: tuple[str, ...] | None = setting(
+        parse.choices(*AUGMENTATIONS, "none"),
+        "A,B",
+        f"none, or any of {', '.join(AUGMENTATIONS)}. {_OWN}",
+        None,
     )
     validation: float = setting(parse.share, "X", "Share of the people who are held out.", 0.1)
+    leave_out: str | None = setting(
+        parse.number_range, "A-B", "Leave out the subjects with these numbers.", None
+    )
     seed: int = setting(parse.whole, "N", "Seed of the first training.", 0)
     repeats: int = setting(parse.count, "N", "Number of trainings, each with the next seed.", 1)
 
 
 class TrainSettings(RecipeSettings, topic="Model"):
-    """Train a PaW-ViT, or fine-tune a pretrained model, with CosFace. `torchrun` spreads it over GPUs.
+    """Fine-tune a pretrained model, or train a PaW-ViT, with CosFace. `torchrun` spreads it over GPUs.
 
-    Example: earsweep train ears --arch vit-t --align fan --orient auto --out runs/vit-t
+    Example: earsweep train ears --arch resnet18.a1_in1k --fit --out runs/resnet18
     """
 
     arch: str = setting(str, "NAME", "vit-t, vit-s, vit-b, vit-l, or a MODEL to fine-tune.", "vit-t")
+    weights: Path | None = setting(parse.path, "FILE", WEIGHTS, None)
+    teacher: Path | None = setting(
+        parse.path, "MODEL", "A checkpoint whose embeddings to learn as well.", None
+    )
+    fit: bool = setting(
+        parse.switch, "", "Then fit an encoder on the network, in the folder `encoder`.", False
+    )
 
 
 class TableSettings(RecipeSettings, topic="Table"):

@@ -9,6 +9,8 @@ import numpy as np
 
 from earsweep.core.limits import size_error
 
+DIGEST_LENGTH = 16  # hexadecimal digits, where a digest is stored for each image
+
 
 def fingerprint(parts: Iterable[object]) -> str:
     """Return a digest of a sequence of arrays and JSON values."""

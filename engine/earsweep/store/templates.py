@@ -23,7 +23,6 @@ from earsweep.store.template_formats import KEYS, OPTIONAL_COLUMNS, READERS, WRI
 FORMAT, VERSION = "earsweep templates", 1
 SUFFIXES = (".npz", ".zarr", ".parquet", ".mat")  # those that can be written
 DTYPES = {"fp16": np.float16, "fp32": np.float32, "int8": np.int8}
-DIGEST_LENGTH = 16  # hexadecimal digits in the column `digests`
 _MAX_PEAK = 1e12  # from its inverse up to here, sums of squares neither underflow nor overflow in fp32
 
 

@@ -3,6 +3,7 @@
 from earsweep.store.folder import REPORT, OutputFolder
 
 BEST, LAST = "model.pt", "last.pt"
+ENCODER = "encoder"  # the folder of `train --fit`
 
 
 class TrainingFolder(OutputFolder):

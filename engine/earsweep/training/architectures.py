@@ -6,37 +6,48 @@ from typing import Any
 import torch
 
 from earsweep.core.errors import EarsweepError
+from earsweep.core.size import format_size, height_width
 from earsweep.features import pawvit
 from earsweep.features.blueprints import build
 from earsweep.features.checkpoint import HALF
-from earsweep.features.models import load_network
+from earsweep.features.models import load_network, model_source
 from earsweep.features.network import Network
+from earsweep.settings.training import TrainSettings
 
 
 def from_scratch(arch: str) -> bool:
     return arch.lower().replace("_", "-") in pawvit.VARIANTS
 
 
-def initial_network(arch: str, size: int | None, random_weights: bool, seed: int) -> Network:
+def is_checkpoint(arch: str) -> bool:
+    return not from_scratch(arch) and model_source(arch) == "checkpoint"
+
+
+def initial_network(settings: TrainSettings) -> Network:
     """A PaW-ViT with random weights, a checkpoint as it is, or a pretrained model under a new head."""
-    torch.manual_seed(seed)
+    arch = settings.arch
+    torch.manual_seed(settings.seed)
     if from_scratch(arch):
-        size = size or pawvit.SIZE
-        if size % pawvit.PATCH:
-            raise EarsweepError(f"--size {size}: {arch} needs a multiple of its patch, {pawvit.PATCH} px.")
+        size = settings.size or pawvit.SIZE
+        if any(side % pawvit.PATCH for side in height_width(size)):
+            cause = f"{arch} needs a multiple of its patch, {pawvit.PATCH} px"
+            raise EarsweepError(f"--size {format_size(size)}: {cause}.")
+        if settings.weights:
+            raise EarsweepError(
+                f"--weights: is for a timm architecture. Give a {arch}'s checkpoint as --arch."
+            )
         width, depth, drop_path = pawvit.VARIANTS[arch.lower().replace("_", "-")]
         options: dict[str, Any] = {"width": width, "depth": depth, "drop_path": drop_path, "size": size}
         blueprint: dict[str, Any] = {"library": "vit", "options": options}
         return Network(arch, build(blueprint), size, HALF, HALF, blueprint=blueprint)
 
-    is_file = arch.lower().endswith((".pt", ".pth"))
-    backbone = load_network(arch, size or (None if is_file else pawvit.SIZE), random_weights)
+    backbone = load_network(arch, settings.size, settings.random_weights, settings.weights)
     if isinstance(backbone.module, pawvit.Vit | pawvit.IResNet | pawvit.Embedder):
         return backbone
     if hasattr(backbone.module, "reset_classifier"):
         backbone.module.reset_classifier(0)  # type: ignore[operator]
     with torch.no_grad():
-        output = backbone.module(torch.zeros(2, 3, backbone.size, backbone.size), **backbone.arguments)
+        output = backbone.module(torch.zeros(2, 3, *height_width(backbone.size)), **backbone.arguments)
     width = pawvit.pooled(output).shape[1]
     arguments = dict(backbone.arguments)
     module = pawvit.Embedder(backbone.module, width, arguments)

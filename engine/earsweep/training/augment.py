@@ -1,16 +1,54 @@
-"""Augmentation with kornia, on the device that holds the batch."""
+"""Augmentation with kornia, a batch at a time, on the device that holds it."""
 
+import math
 from collections.abc import Sequence
 
-from kornia import augmentation
+import torch
+from kornia import augmentation, enhance
+from kornia.geometry import remap
 from torch import Tensor, nn
+
+MAX_ANGLE = math.radians(26)
+
+
+def _uniform(images: Tensor, low: float, high: float, channels: int = 1) -> Tensor:
+    """Draw [B, channels, 1, 1] values on the images' device, so that the host never waits for it."""
+    return torch.rand(len(images), channels, 1, 1, device=images.device) * (high - low) + low
+
+
+class _Turn(nn.Module):
+    """Turns, zooms, stretches and shifts each image, in one resampling."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        height, width = images.shape[2:]
+        angle = _uniform(images, -MAX_ANGLE, MAX_ANGLE)
+        zoom = _uniform(images, 0.85, 1.15)
+        # In pixels from the centre, so that a tall image turns without shear.
+        x = (torch.arange(width, device=images.device) - (width - 1) / 2) * zoom * _uniform(images, 0.9, 1.1)
+        y = (torch.arange(height, device=images.device)[:, None] - (height - 1) / 2) * zoom
+        across = (x * angle.cos() - y * angle.sin()) / (width / 2) + _uniform(images, -0.12, 0.12)
+        down = (x * angle.sin() + y * angle.cos()) / (height / 2) + _uniform(images, -0.12, 0.12)
+        return remap(images, across[:, 0], down[:, 0], padding_mode="border", normalized_coordinates=True)
+
+
+class _Recolour(nn.Module):
+    """Changes saturation, contrast, brightness and white balance. One image in five turns grey."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        saturation = _uniform(images, 0.5, 1.5) * (_uniform(images, 0, 1) > 0.2)
+        images = enhance.adjust_saturation_with_gray_subtraction(images, saturation)
+        images = enhance.adjust_contrast_with_mean_subtraction(images, _uniform(images, 0.6, 1.4))
+        gains = _uniform(images, 0.7, 1.3) * _uniform(images, 0.9, 1.1, channels=3)
+        return enhance.adjust_brightness_accumulative(images, gains)
 
 
 class Augment:
-    """Applies the chosen random augmentations. None of them mirrors, since that would undo `--orient`."""
+    """Applies the chosen random augmentations."""
 
     def __init__(self, kinds: Sequence[str]) -> None:
-        steps = {
+        steps: dict[str, list[nn.Module]] = {
+            "turn": [_Turn()],
+            "recolour": [_Recolour()],
             "shift": [augmentation.RandomAffine(15, (0.08, 0.08), (0.85, 1.15), padding_mode="border", p=1)],
             "colour": [
                 augmentation.RandomBrightness((0.8, 1.2), p=0.8),
@@ -21,8 +59,10 @@ class Augment:
         }
         self._steps = nn.Sequential(*(step for kind, some in steps.items() if kind in kinds for step in some))
 
-    def __call__(self, pixels: Tensor) -> Tensor:
-        """Augment [B, S, S, 3] pixels in 0..255. The result has the same shape and range."""
+    def __call__(self, pixels: Tensor, mirror: Tensor | None = None) -> Tensor:
+        """Augment [B, H, W, 3] pixels in 0..255, and mirror those that [B] `mirror` marks."""
+        if mirror is not None:
+            pixels = torch.where(mirror[:, None, None, None], pixels.flip(2), pixels)
         if not len(self._steps):
             return pixels
         return self._steps(pixels.permute(0, 3, 1, 2) / 255).permute(0, 2, 3, 1) * 255

@@ -1,8 +1,10 @@
 """The images of a training: aligned once, with some people held out for validation."""
 
 import logging
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +15,12 @@ from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.data.reading import read_data
 from earsweep.data.samples import Samples
-from earsweep.features.network import Network
+from earsweep.features.network import Network, Preprocessing
 from earsweep.imaging.pixels import Pixels
 from earsweep.pipeline.preprocess import Preprocessor
-from earsweep.settings.training import TrainSettings
+from earsweep.settings.training import RecipeSettings, TrainSettings
 from earsweep.store.fingerprint import fingerprint
+from earsweep.training.recipes import FINE_TUNE
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +33,7 @@ class TrainingSet:
     labels: Tensor  # classes
     validation_pixels: Tensor  # of people who are not trained on
     validation_subjects: np.ndarray
+    digests: frozenset[str]  # of the images that are trained on
 
 
 def _held_out(samples: Samples, share: float) -> np.ndarray:
@@ -44,6 +48,25 @@ def _held_out(samples: Samples, share: float) -> np.ndarray:
     return is_held_out
 
 
+def _without_numbers(samples: Samples, numbers: str) -> Samples:
+    """Apply `--leave-out` to the number that each subject's name ends in."""
+    first, last = map(int, numbers.split("-"))
+    found = [re.search(r"\d{1,18}$", subject) for subject in samples.columns["subject"]]
+    rows = [row for row, number in enumerate(found) if not (number and first <= int(number[0]) <= last)]
+    if not rows:
+        log.warning(
+            "--leave-out %s is meant for a larger set, and is ignored: no subject would be left.", numbers
+        )
+        return samples
+    log.info("Leaving out %d images of the subjects %s.", len(samples) - len(rows), numbers)
+    return samples.only(rows)
+
+
+def read_training_samples(settings: RecipeSettings) -> Samples:
+    samples = read_data(settings)
+    return _without_numbers(samples, settings.leave_out) if settings.leave_out else samples
+
+
 class TrainingData:
     """A training set under one preprocessing. Its images are aligned once, when they are first needed."""
 
@@ -53,14 +76,32 @@ class TrainingData:
         self._settings = settings
         self._size = network.size
         self._progress = progress
-        self.samples = read_data(settings)
-        self.preprocessor = Preprocessor(settings, self.samples, device, masks, network.preprocessing)
+        self.samples = read_training_samples(settings)
+        self._mirrors = "mirror" in (settings.augment or ())
+        trained = network.preprocessing
+        if settings.recipe == FINE_TUNE and not settings.orient and (not trained or trained.orient == "none"):
+            orient = "labels" if all(self.samples.columns.get("side", [""])) else "auto"
+            if trained:
+                trained = replace(trained, orient=orient)
+            else:
+                settings = replace(settings, orient=orient)
+        self.preprocessor = Preprocessor(settings, self.samples, device, masks, trained)
         labels = [self.samples.persons, self.samples.columns.get("side")]
         self.identity = self.preprocessor.identity.to_json() | {
             "images_fingerprint": fingerprint([self.samples.fingerprint, *labels]),
             "decoder": settings.decoder,
             "validation": settings.validation,
         }
+
+    @property
+    def is_oriented(self) -> bool:
+        return self.preprocessor.identity.orient != "none"
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        """What a checkpoint stores. Summed with its mirror image, an image needs no orienting."""
+        used = self.preprocessor.preprocessing
+        return replace(used, orient="none", axis=None, margin=0.0) if self._mirrors else used
 
     @cached_property
     def pixels(self) -> Pixels:
@@ -71,7 +112,7 @@ class TrainingData:
         samples, pixels = self.pixels.samples, self.pixels.values
         is_held_out = _held_out(samples, self._settings.validation)
         classes = samples.subjects
-        if self.preprocessor.identity.orient == "none" and "side" in samples.columns:  # a class per side
+        if not (self.is_oriented or self._mirrors) and "side" in samples.columns:  # a class per side
             sides = [side[:1].lower() for side in samples.columns["side"]]
             pairs = list(zip(map(str, classes), sides, strict=True))
             classes = np.unique(pairs, axis=0, return_inverse=True)[1]
@@ -80,4 +121,6 @@ class TrainingData:
             raise EarsweepError(f"{samples.source}: training needs usable images of two subjects at least.")
         rows = np.sort(np.random.RandomState(0).permutation(np.flatnonzero(is_held_out))[:MAX_VALIDATED])
         trained = pixels[np.flatnonzero(~is_held_out).tolist()]
-        return TrainingSet(trained, torch.tensor(labels), pixels[rows.tolist()], samples.subjects[rows])
+        digests = frozenset(self.samples.digests[path] for path in compress(samples.paths, ~is_held_out))
+        validation = pixels[rows.tolist()], samples.subjects[rows]
+        return TrainingSet(trained, torch.tensor(labels), *validation, digests)

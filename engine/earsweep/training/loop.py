@@ -11,12 +11,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from earsweep.core import tuning
 from earsweep.core.batches import map_images
-from earsweep.core.device import to_device
+from earsweep.core.device import has_bfloat16, to_device
 from earsweep.core.progress import Advance
 from earsweep.features.network import Network
 from earsweep.training.augment import Augment
 from earsweep.training.cosface import CosFace, sample_classes
 from earsweep.training.group import ProcessGroup
+from earsweep.training.teacher import Imitation, embedding_width, teacher_embeddings
 
 WARM_UP = 0.1  # of all steps
 MAX_GRADIENT_NORM = 5.0
@@ -33,6 +34,8 @@ class Schedule:
     class_share: float
     augment: tuple[str, ...]
     seed: int
+    recipe: str | None = None  # None is paw-vit, whose folders name no recipe
+    mirror_classes: bool | None = None  # whether the mirror images of a class are another class
 
     def rate(self, step: int, steps: int) -> float:
         """Linear warm-up, then linear decay towards zero."""
@@ -41,13 +44,16 @@ class Schedule:
 
 
 class _WithLoss(nn.Module):
-    def __init__(self, module: nn.Module, head: CosFace) -> None:
+    def __init__(self, module: nn.Module, head: CosFace, imitation: Imitation | None) -> None:
         super().__init__()
         self.module = module
         self.head = head
+        self.imitation = imitation
 
-    def forward(self, images: Tensor, labels: Tensor, sampled: Tensor) -> Tensor:
-        return self.head(self.module(images), labels, sampled)
+    def forward(self, images: Tensor, labels: Tensor, sampled: Tensor, targets: Tensor | None) -> Tensor:
+        values = self.module(images)
+        loss = self.head(values, labels, sampled)
+        return loss if self.imitation is None else loss + self.imitation(values, targets)
 
 
 class Trainer:
@@ -56,37 +62,47 @@ class Trainer:
     def __init__(
         self,
         network: Network,
-        pixels: Tensor,  # [N, S, S, 3] uint8, on any device
+        pixels: Tensor,  # [N, H, W, 3] uint8, on any device
         labels: Tensor,  # [N] classes, on the CPU
         schedule: Schedule,
         device: torch.device,
         group: ProcessGroup,
+        teacher: Network | None = None,
     ) -> None:
+        self._teacher = teacher
         self._network = network
         self._pixels = pixels
         self._labels = labels
         self._schedule = schedule
         self._device = device
         self._group = group
-        self._classes = int(labels.max()) + 1
+        self._classes = (int(labels.max()) + 1) * (2 if schedule.mirror_classes else 1)
         self._augment = Augment(schedule.augment)
         # Batches are made even, and no process gets a single image, which BatchNorm cannot take.
         self.steps = max(1, min(-(-len(labels) // schedule.batch), len(labels) // (2 * group.size)))
 
         torch.manual_seed(schedule.seed)
-        width = network.module.get_parameter("embedding.weight").numel()
+        width = embedding_width(network)
         self._head = CosFace(self._classes, width, schedule.scale, schedule.margin)
-        self._unwrapped = _WithLoss(network.module, self._head).requires_grad_().to(device)
+        self._imitation = None
+        if teacher:
+            teacher.module.to(device)
+            self._imitation = Imitation(width, embedding_width(teacher))
+        self._unwrapped = _WithLoss(network.module, self._head, self._imitation).requires_grad_().to(device)
         self._model: nn.Module = self._unwrapped
         if group.size > 1:
             self._model = DistributedDataParallel(self._unwrapped, find_unused_parameters=True)
         parameters = self._unwrapped.parameters()
         self._optimiser = torch.optim.AdamW(parameters, weight_decay=schedule.weight_decay, fused=True)
-        self._half = tuning.MIXED_PRECISION(device)
-        self._scaler = torch.GradScaler(device.type, growth_interval=100, enabled=self._half)
+        in_bfloat16 = schedule.recipe is not None and has_bfloat16(device)
+        self._dtype = torch.bfloat16 if in_bfloat16 else torch.float16
+        self._is_mixed = in_bfloat16 or tuning.MIXED_PRECISION(device)
+        needs_scaling = self._is_mixed and not in_bfloat16
+        self._scaler = torch.GradScaler(device.type, growth_interval=100, enabled=needs_scaling)
 
     def _parts(self) -> dict[str, Any]:
-        return {"head": self._head, "optimiser": self._optimiser, "scaler": self._scaler}
+        parts = {"head": self._head, "optimiser": self._optimiser, "scaler": self._scaler}
+        return parts if self._imitation is None else parts | {"imitation": self._imitation}
 
     def state(self) -> dict[str, Any]:
         """Return everything that resuming needs, except the network's weights."""
@@ -97,13 +113,16 @@ class Trainer:
             if state[name]:  # a CPU has no scaler
                 part.load_state_dict(state[name])
 
-    def _step(self, batch: Tensor, sampled: Tensor) -> Tensor:
+    def _step(self, batch: Tensor, labels: Tensor, mirror: Tensor | None, sampled: Tensor) -> Tensor:
+        """Train on the images of `batch`. `labels` and `mirror` are those of all images in this epoch."""
         group, device = self._group, self._device
         own = batch.tensor_split(group.size)[group.rank]
         pixels = to_device(self._pixels[to_device(own, self._pixels.device)], device)
-        images = self._network.normalise(self._augment(pixels))
-        with torch.autocast(device.type, torch.float16, enabled=self._half):
-            loss = self._model(images, to_device(self._labels[own], device), to_device(sampled, device))
+        pixels = self._augment(pixels, None if mirror is None else to_device(mirror[own], device))
+        images = self._network.normalise(pixels)
+        with torch.autocast(device.type, self._dtype, enabled=self._is_mixed):
+            targets = teacher_embeddings(self._teacher, pixels) if self._teacher else None
+            loss = self._model(images, to_device(labels[own], device), to_device(sampled, device), targets)
             loss = loss * (len(own) / len(batch))
         self._optimiser.zero_grad()
         self._scaler.scale(loss * group.size).backward()  # the processes' gradients are averaged
@@ -123,11 +142,15 @@ class Trainer:
         torch.manual_seed(own[self._group.rank])
         self._unwrapped.train()
         order = torch.randperm(len(self._labels), generator=generator)
+        labels, mirror = self._labels, None
+        if "mirror" in schedule.augment:
+            mirror = torch.rand(len(labels), generator=generator) < 0.5
+            labels = labels + mirror * (self._classes // 2) if schedule.mirror_classes else labels
         for step, batch in enumerate(order.tensor_split(self.steps)):
             for settings in self._optimiser.param_groups:
                 settings["lr"] = schedule.rate(number * self.steps + step, schedule.epochs * self.steps)
-            sampled = sample_classes(self._labels[batch], self._classes, schedule.class_share, generator)
-            losses.append(self._step(batch, sampled))
+            sampled = sample_classes(labels[batch], self._classes, schedule.class_share, generator)
+            losses.append(self._step(batch, labels, mirror, sampled))
             if step % 16 == 0 and not losses[-1].isfinite():  # asking every time would stall a GPU
                 break
             advance(1)
@@ -139,8 +162,12 @@ class Trainer:
 
 
 def embeddings(network: Network, pixels: Tensor, device: torch.device) -> np.ndarray:
-    """Return the [N, width] embeddings of the images, at unit length."""
+    """Return the [N, width] embeddings of the images, at unit length, with the mirror sum if it has one."""
     module = network.module.eval().to(device)
-    batch = tuning.VALIDATION_BATCH(device)
-    values = map_images(lambda images: module(network.normalise(images)), [pixels], batch, device)
+
+    def embed(images: Tensor) -> Tensor:
+        values = module(network.normalise(images))
+        return values + module(network.normalise(images.flip(2))) if network.training.mirror_sum else values
+
+    values = map_images(embed, [pixels], tuning.VALIDATION_BATCH(device), device)
     return nn.functional.normalize(values.cpu()).numpy()

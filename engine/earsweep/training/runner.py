@@ -15,7 +15,7 @@ from earsweep.core.progress import Progress, ignore
 from earsweep.core.timing import Stopwatch
 from earsweep.evaluation.thresholds import held_out_metrics, pair_scores
 from earsweep.features.checkpoint import checkpoint_network, read_checkpoint, save_checkpoint
-from earsweep.features.network import Network
+from earsweep.features.network import Network, TrainingFacts
 from earsweep.reporting.training_page import write_training_report
 from earsweep.settings.training import TrainSettings
 from earsweep.store.fingerprint import fingerprint
@@ -24,15 +24,16 @@ from earsweep.training.architectures import from_scratch, initial_network
 from earsweep.training.data import TrainingData, TrainingSet
 from earsweep.training.group import ProcessGroup, local_device, process_group
 from earsweep.training.loop import Schedule, Trainer, embeddings
+from earsweep.training.recipes import PAW_VIT
+from earsweep.training.teacher import load_teacher
 
 log = logging.getLogger(__name__)
 
-LEARNING_RATES = {True: 1e-3, False: 3e-4}  # by whether the network starts from scratch
 
-
-def _schedule(settings: TrainSettings) -> Schedule:
-    given = {entry.name: getattr(settings, entry.name) for entry in fields(Schedule)}
-    given["learning_rate"] = settings.learning_rate or LEARNING_RATES[from_scratch(settings.arch)]
+def _schedule(settings: TrainSettings, data: TrainingData) -> Schedule:
+    given: dict[str, Any] = {entry.name: getattr(settings, entry.name, None) for entry in fields(Schedule)}
+    given["recipe"] = None if settings.recipe == PAW_VIT else settings.recipe
+    given["mirror_classes"] = data.is_oriented if "mirror" in given["augment"] else None
     return Schedule(**given)
 
 
@@ -44,7 +45,10 @@ def _validate(network: Network, split: TrainingSet, device: torch.device) -> dic
     return {name: metrics[name] for name in ("eer", "auc")}
 
 
-def _best(history: list[dict[str, Any]]) -> dict[str, Any]:
+def _best(history: list[dict[str, Any]], schedule: Schedule) -> dict[str, Any]:
+    """Choose the epoch of `model.pt`. Fine-tuning takes the last, which leaves the held-out people unused."""
+    if schedule.recipe:
+        return history[-1]
     return max(history, key=lambda entry: (entry["auc"] or 0, entry["epoch"]))
 
 
@@ -58,11 +62,12 @@ class TrainingTask:
     labels: Tensor
     first_epoch: int
     state: dict[str, Any] | None  # of the trainer, when resuming
+    teacher: Network | None
 
     def trainer(self, device: torch.device, group: ProcessGroup) -> Trainer:
         if len(self.labels) < 2 * group.size:
             raise EarsweepError(f"{group.size} process(es) need {2 * group.size} training images at least.")
-        trainer = Trainer(self.network, self.pixels, self.labels, self.schedule, device, group)
+        trainer = Trainer(self.network, self.pixels, self.labels, self.schedule, device, group, self.teacher)
         if self.state:
             trainer.restore(self.state)
         return trainer
@@ -94,13 +99,20 @@ def _require_agreement(network: Network, group: ProcessGroup) -> None:
 def train_one(
     settings: TrainSettings, data: TrainingData, device: torch.device, group: ProcessGroup, progress: Progress
 ) -> TrainingFolder:
-    """Train one seed into `settings.out`, unless it is finished there."""
+    """Train one seed into `settings.out`, unless it is finished there. The recipe must be applied."""
     folder = TrainingFolder(settings.out)
-    schedule = _schedule(settings)
+    schedule = _schedule(settings, data)
     watch = Stopwatch(device)
-    network = initial_network(settings.arch, settings.size, settings.random_weights, settings.seed)
-    identity = {"arch": settings.arch, "size": network.size, "random_weights": settings.random_weights}
-    identity |= asdict(schedule) | data.identity
+    teacher = load_teacher(settings.teacher, data.preprocessor.identity.align) if settings.teacher else None
+    network = initial_network(settings)
+    identity: dict[str, Any] = {
+        "arch": settings.arch,
+        "size": network.size,
+        **asdict(schedule),
+        **data.identity,
+    }
+    identity["random_weights"] = settings.random_weights
+    identity["teacher_fingerprint"] = teacher and teacher.fingerprint()
     if not from_scratch(settings.arch):
         identity["weights_fingerprint"] = network.fingerprint()
     if folder.resumed_record(identity, settings.overwrite).get("complete") and (folder.path / BEST).exists():
@@ -110,13 +122,17 @@ def train_one(
     with folder.claim(identity, settings.overwrite):
         folder.save_list("skipped", data.pixels.samples.skipped)
         folder.save_list("fallbacks", data.pixels.fallbacks)
-        network = replace(network, preprocessing=data.preprocessor.preprocessing)
+        seen = split.digests.union(*(each.training.images for each in (network, teacher) if each))
+        facts = TrainingFacts(seen, mirror_sum="mirror" in schedule.augment)
+        network = replace(network, preprocessing=data.preprocessing, training=facts)
         last = read_checkpoint(folder.path / LAST) if (folder.path / LAST).exists() else {}
         if history := last.get("history", []):
             network.module.load_state_dict(checkpoint_network(last, folder.path / LAST).module.state_dict())
             log.info("Resuming after epoch %d.", len(history))
         pixels = split.pixels.cpu() if group.size > 1 else split.pixels
-        task = TrainingTask(network, schedule, pixels, split.labels, len(history), last.get("trainer"))
+        task = TrainingTask(
+            network, schedule, pixels, split.labels, len(history), last.get("trainer"), teacher
+        )
         trainer = group.broadcast(task).trainer(device, group)
         classes = int(split.labels.max()) + 1
         folder.update(settings=settings.plain(), images=len(split.labels), classes=classes)
@@ -135,14 +151,14 @@ def train_one(
                 with watch.stage("validate"):
                     history.append({"epoch": number + 1, "loss": loss, **_validate(network, split, device)})
                 with watch.stage("write"):  # the best first, since `last.pt` says that an epoch is done
-                    if _best(history) is history[-1]:
+                    if _best(history, schedule) is history[-1]:
                         save_checkpoint(folder.path / BEST, network, validation=history[-1])
                     save_checkpoint(folder.path / LAST, network, trainer=trainer.state(), history=history)
                     folder.update(history=history)
         _require_agreement(network, group)
         if not (best := folder.path / BEST).exists():
             raise EarsweepError(f"{best}: is gone. Use {LAST}, or train again with --overwrite.")
-        folder.update(history=history, best=_best(history), timings=watch.seconds())
+        folder.update(history=history, best=_best(history, schedule), timings=watch.seconds())
         write_training_report(folder)
         folder.update(complete=True)
     return folder

@@ -27,7 +27,7 @@ class HeldOutSet:
         self._device = device
         self._progress = progress
         self._samples = read_samples(settings.data)
-        self._pixels: dict[int, Pixels] = {}  # by input size
+        self._pixels: dict[object, Pixels] = {}  # by input size and preprocessing
         require_both_classes(AllPairs(self._samples.subjects), "all-pairs", self._samples)
         self._make_preprocessor = partial(Preprocessor, settings, self._samples, device, masks)
         self._key = fingerprint([self._samples.fingerprint, self._make_preprocessor().identity.to_json()])
@@ -37,10 +37,10 @@ class HeldOutSet:
         tested = folder.record().get("tests", {})
         if self._key not in tested:
             network = load_network(str(folder.path / BEST), None, False)
-            if network.size not in self._pixels:
-                preprocessor = self._make_preprocessor(network.preprocessing)
-                self._pixels[network.size] = preprocessor.pixels(network.size, self._progress)
-            pixels = self._pixels[network.size]
+            preprocessor = self._make_preprocessor(network.preprocessing)
+            if (kind := fingerprint([network.size, preprocessor.identity.to_json()])) not in self._pixels:
+                self._pixels[kind] = preprocessor.pixels(network.size, self._progress)
+            pixels = self._pixels[kind]
             templates = embeddings(network, pixels.values, self._device)
             curve = score_templates(templates, AllPairs(pixels.samples.subjects), self._device).roc
             tested[self._key] = {"auc": curve.auc, "eer": curve.eer, "images": len(templates)}

@@ -1,0 +1,70 @@
+"""An encoder's card: its size and speed beside its accuracy, as competitions ask for them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from earsweep.alignment import orient
+from earsweep.core.errors import EarsweepError
+from earsweep.core.size import format_size, height_width, stored_size
+from earsweep.core.timing import best_seconds
+from earsweep.encoder.folder import Encoder
+from earsweep.features.truncated import hooked
+
+TIMED_RUNS = 8
+
+
+@torch.no_grad()
+def measure_costs(encoder: Encoder, device: torch.device) -> dict[str, Any]:
+    """Count the parameters in use and one image's operations, and time that image from its resized pixels.
+
+    Operations are those of convolutions and linear maps, where a multiplication and an addition are two.
+    """
+    graph, orienter = encoder.graph, encoder.orienter
+    runs = [(branch.truncated, 2 if branch.mirror_sum else 1) for branch in graph.branches]
+    runs += [(orienter.truncated, 2)] if orienter else []
+    parameters = sum(max(layer.learnables for layer in model.layers) for model, _ in runs)
+    operations = sum(views * max(layer.operations for layer in model.layers) for model, views in runs)
+    if graph.projection is not None:
+        parameters += sum(weights.numel() for weights in graph.projection.parameters())
+        operations += 2 * graph.projection.weight.numel()
+    sizes = [*graph.sizes, orient.SIZE]
+    *pixels, plain = (
+        torch.zeros(1, *height_width(size), 3, dtype=torch.uint8, device=device) for size in sizes
+    )
+
+    def embed() -> None:
+        if orienter:
+            orienter(plain)
+        graph(*pixels)
+
+    try:
+        with hooked(graph):
+            seconds = best_seconds(embed, device, TIMED_RUNS)
+    except (RuntimeError, EarsweepError):  # a model whose `squeeze()` drops a batch axis of 1 runs on pairs
+        seconds = best_seconds(lambda: graph.encode(pixels, device), device, TIMED_RUNS)
+    return {"parameters": parameters, "operations": operations, "latency_ms": 1000 * seconds}
+
+
+def card_text(record: Mapping[str, Any]) -> str:
+    """Write `card.md` from the contents of `encoder.json`."""
+    card, metrics, hardware = record["card"], record["held_out"], record["hardware"]
+    machine = hardware.get("gpu") or f"{hardware['cpu']}, {hardware['threads']} threads"
+    sizes = " and ".join(format_size(stored_size(size)) for size in record["preprocessing"]["sizes"])
+    lines = {
+        "Input": f"{sizes} px, aligned by {record['preprocessing']['align']}",
+        "Template": f"{record['values']:,} values, or {2 * record['values']:,} bytes in fp16",
+        "Parameters": f"{card['parameters']:,}",
+        "Operations per image": f"{card['operations']:,}",
+        "Latency of one image": f"{card['latency_ms']:.3g} ms on {machine}, without decoding",
+        "Fitted on": f"{record['images']:,} images of {record['subjects']:,} subjects",
+        "Accuracy": "not measured, for lack of people to hold out",
+    }
+    if metrics:
+        pairs = f"{metrics['genuine']:,} genuine and {metrics['impostor']:,} impostor pairs"
+        lines["Accuracy"] = (
+            f"EER {metrics['eer']:.2%} and AUC {metrics['auc']:.4f}, on {pairs} of {metrics['on']}"
+        )
+    table = "".join(f"| {name} | {text} |\n" for name, text in lines.items())
+    return f"# Encoder {record['fingerprint']}\n\n| | |\n|---|---|\n{table}"

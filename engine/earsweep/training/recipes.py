@@ -1,0 +1,79 @@
+"""The recipes of `train`: the defaults that each gives to the settings that were left out."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from earsweep.core.errors import EarsweepError
+from earsweep.core.size import Size
+from earsweep.features import pawvit
+from earsweep.features.network import Network
+from earsweep.settings.training import TrainSettings
+from earsweep.store.training import TrainingFolder
+from earsweep.training.architectures import from_scratch, initial_network, is_checkpoint
+
+FINE_TUNE, PAW_VIT = "fine-tune", "paw-vit"
+RECIPES: dict[str, dict[str, Any]] = {
+    FINE_TUNE: {
+        "epochs": 16,
+        "batch": 64,
+        "weight_decay": 0.05,
+        "scale": 10.0,
+        "margin": 0.1,
+        "class_share": 1.0,
+        "augment": ("turn", "recolour", "mirror"),
+    },
+    PAW_VIT: {
+        "epochs": 100,
+        "batch": 128,
+        "weight_decay": 0.1,
+        "scale": 64.0,
+        "margin": 0.4,
+        "class_share": 0.3,
+        "augment": ("none",),
+    },
+}
+EAR_SIZE = (96, 64)
+RELATIVE_RATE = 0.016  # fine-tuning's peak step, as a share of a typical weight
+
+
+def _recipe(settings: TrainSettings) -> str:
+    if settings.recipe:
+        return settings.recipe
+    record = None if settings.overwrite else TrainingFolder(settings.out).find_record()
+    if record and record.get("identity") and not record["identity"].get("recipe"):
+        return PAW_VIT  # a folder that names no recipe was begun with this one
+    return PAW_VIT if from_scratch(settings.arch) else FINE_TUNE
+
+
+def _size(settings: TrainSettings) -> Size | None:
+    if settings.size or is_checkpoint(settings.arch):
+        return settings.size
+    is_square = settings.align in ("fan", "eye") or from_scratch(settings.arch)
+    return EAR_SIZE if settings.recipe == FINE_TUNE and not is_square else pawvit.SIZE
+
+
+def _learning_rate(settings: TrainSettings, network: Network) -> float:
+    if from_scratch(settings.arch):
+        return 1e-3
+    if settings.recipe == PAW_VIT:
+        return 3e-4
+    # AdamW's steps have one size, and pretrained weights differ tenfold in theirs.
+    sizes = [weights.square().mean().sqrt() for weights in network.module.parameters() if weights.ndim > 1]
+    return float(f"{RELATIVE_RATE * torch.stack(sizes).median().item():.1g}")
+
+
+def apply_recipe(settings: TrainSettings) -> tuple[TrainSettings, Network]:
+    """Return the settings with their recipe's defaults filled in, and the network that they start from."""
+    settings = replace(settings, recipe=(recipe := _recipe(settings)))
+    settings = replace(settings, size=_size(settings))
+    network = initial_network(settings)
+    defaults: dict[str, Any] = RECIPES[recipe] | {"learning_rate": _learning_rate(settings, network)}
+    if (settings.align or (network.preprocessing and network.preprocessing.align)) == "fan":
+        # A canvas that is turned or mirrored is not the canvas of any ear.
+        defaults["augment"] = tuple(kind for kind in defaults["augment"] if kind not in ("turn", "mirror"))
+        if "mirror" in (settings.augment or ()):
+            raise EarsweepError("--augment mirror: a fan's canvas cannot be mirrored. Use --orient auto.")
+    missing = {name: value for name, value in defaults.items() if getattr(settings, name) is None}
+    return replace(settings, **missing), network

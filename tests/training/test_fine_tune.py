@@ -1,0 +1,197 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+from torch.utils.flop_counter import FlopCounterMode
+
+import earsweep
+from earsweep import EarsweepError
+from earsweep.data.synthetic import write_ears
+from earsweep.features.models import load_network
+from earsweep.training import loop
+from earsweep.training.augment import Augment
+from earsweep.training.loop import Trainer, embeddings
+from tests.support import ROOT, coordinates
+
+QUICK = {"arch": "test_resnet", "random_weights": True, "size": "48x32", "batch": 16, "device": "cpu"}
+SHORT = QUICK | {"epochs": 1, "orient": "none"}
+
+
+def record(folder):
+    return json.loads((folder / "run.json").read_text())
+
+
+def pixels_of(folder):
+    files = sorted(folder.glob("*/*"))
+    return np.stack([np.asarray(Image.open(file).resize((32, 48), Image.BILINEAR)) for file in files])
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory):
+    """20 people, of whom 4 are held out, through the config that makes an encoder."""
+    home = tmp_path_factory.mktemp("tuned")
+    data = write_ears(home / "ears", 20, 12)
+    job = QUICK | {"epochs": 6, "validation": 0.2, "learning_rate": 3e-3}
+    return data, earsweep.run(ROOT / "configs/ear-encoder.yaml", data=data, out=home / "t", **job).trainings[
+        0
+    ]
+
+
+def test_each_kind_of_network_gets_its_recipe_and_a_flag_wins(own_ears, tmp_path):
+    job = {"random_weights": True, "epochs": 1, "orient": "none"}
+    for name, settings, expected in (
+        ("a", {"arch": "test_resnet", "margin": 0}, ("fine-tune", [96, 64], 64, 0)),
+        ("b", {"arch": "test_resnet", "recipe": "paw-vit"}, (None, 112, 128, 0.4)),
+        ("c", {"size": "56x28"}, (None, [56, 28], 128, 0.4)),
+    ):
+        identity = record(earsweep.train(own_ears, out=tmp_path / name, **job, **settings).out)["identity"]
+        assert tuple(identity[key] for key in ("recipe", "size", "batch", "margin")) == expected
+    with pytest.raises(EarsweepError, match="canvas cannot be mirrored"):
+        earsweep.train(own_ears, align="fan", augment="mirror", out=tmp_path / "d")
+
+
+def test_the_learning_rate_follows_the_size_of_the_users_weights(own_ears, tmp_path):
+    state = load_network("test_resnet", None, True).module.state_dict()
+    rates = []
+    for factor in (1, 10):
+        torch.save({k: v * factor if v.ndim > 1 else v for k, v in state.items()}, tmp_path / "own.pth")
+        out = earsweep.train(own_ears, weights=tmp_path / "own.pth", out=tmp_path / str(factor), **SHORT).out
+        rates.append(record(out)["identity"]["learning_rate"])
+    assert rates[1] == pytest.approx(10 * rates[0])
+
+
+@pytest.mark.parametrize(("orient", "classes"), [("none", 4), (None, 8)])
+def test_the_mirror_images_of_oriented_ears_are_classes_of_their_own(
+    own_ears, tmp_path, monkeypatch, orient, classes
+):
+    files = sorted(own_ears.glob("*/*"))
+    (tmp_path / "set.csv").write_text(
+        "path,subject,side\n" + "".join(f"{f},{f.parent.name},L\n" for f in files)
+    )
+    seen, real = [], loop._WithLoss.forward
+    monkeypatch.setattr(loop._WithLoss, "forward", lambda *given: seen.append(given[1:3]) or real(*given))
+    job = SHORT | {"epochs": 8, "orient": orient, "augment": "mirror", "validation": 0}
+    model = earsweep.train(tmp_path / "set.csv", out=tmp_path / "t", **job).trainings[0].model
+    network = load_network(str(model), None, False)
+    originals = network.normalise(torch.from_numpy(pixels_of(own_ears)))
+    both = torch.cat([originals, originals.flip(3)]).flatten(1)
+    images, labels = map(torch.cat, zip(*seen, strict=True))
+    rows = torch.cdist(images.flatten(1), both).argmin(1)
+    assert torch.equal(labels, rows // 3 % classes) and 0.3 < (rows >= 12).float().mean() < 0.7
+    assert network.preprocessing.orient == "none" and network.training.mirror_sum
+
+
+def test_turning_keeps_right_angles_on_a_tall_image():
+    torch.manual_seed(0)
+    turned = Augment(["turn"])(torch.from_numpy(coordinates(64, 96)).expand(200, -1, -1, -1))[..., :2]
+    across, down = turned[:, 48, 40] - turned[:, 48, 24], turned[:, 56, 32] - turned[:, 40, 32]
+    angles = torch.atan2(across[:, 1], across[:, 0]).rad2deg()
+    assert 24 < angles.max() < 26.1 and -26.1 < angles.min() < -24
+    assert torch.cosine_similarity(across, down).abs().max() < 1e-3
+
+
+def test_a_step_on_a_gpu_is_in_bfloat16_and_does_not_wait(gpu, ears, tmp_path, monkeypatch):
+    waits, real = [], Trainer._step
+
+    def step(self, *given):
+        before = gpu.counts["host waits"]
+        loss = real(self, *given)
+        waits.append(gpu.counts["host waits"] - before)
+        assert self._dtype == torch.bfloat16 and not self._scaler.is_enabled()
+        return loss
+
+    monkeypatch.setattr(Trainer, "_step", step)
+    # torch's clipping asks C++ for the device, which takes simulated tensors for the host's.
+    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", lambda *_: None)
+    earsweep.train(ears, out=tmp_path, decoder="pillow", **SHORT | {"device": "cuda"})
+    assert waits[1:] == [0, 0, 0] and gpu.counts["host waits"]
+
+
+def test_the_encoder_is_measured_on_the_people_that_neither_step_saw(tuned, tmp_path, caplog):
+    data, training = tuned
+    assert training.epoch == 6 and len(load_network(str(training.model), None, False).training.images) == 192
+    encoder = training.encoder
+    assert (encoder.held_out["genuine"], encoder.held_out["impostor"]) == (4 * 66, 6 * 144)
+    seen = load_network(str(training.model), None, False).training.images
+    file = np.load(earsweep.embed(data, encoder=encoder.out, dtype="fp32", out=tmp_path / "t.npz").out)
+    unseen = ~np.isin(file["digests"], list(seen))
+    measured = earsweep.evaluate(templates=file["templates"][unseen], subjects=file["subjects"][unseen])
+    assert encoder.held_out["auc"] == pytest.approx(measured.auc, abs=1e-3)
+    assert measured.auc > training.auc - 0.01
+
+    trained_on = [f"subject={name}" for name in set(file["subjects"][~unseen])]
+    assert earsweep.fit(data, where=trained_on, model=training.model, out=tmp_path / "e").held_out is None
+    assert "was not trained on" in caplog.text
+
+
+@pytest.mark.parametrize("exported", ["encoder", "checkpoint"])
+def test_the_mirror_sum_is_kept_in_onnx(tuned, own_ears, tmp_path, exported):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    _, training = tuned
+    pixels = pixels_of(own_ears)
+    if exported == "encoder":
+        source, ours = training.encoder.out, earsweep.Encoder(training.encoder.out).embed(pixels)
+    else:
+        source = training.model
+        ours = embeddings(load_network(str(source), None, False), torch.tensor(pixels), torch.device("cpu"))
+    session = onnxruntime.InferenceSession(earsweep.export(source, out=tmp_path / "e.onnx").out)
+    for images in (pixels, pixels[:, :, ::-1].copy()):
+        np.testing.assert_allclose(session.run(["template"], {"pixels": images})[0], ours, atol=1e-3)
+
+
+def test_the_card_counts_parameters_and_operations(tuned):
+    _, training = tuned
+    last = earsweep.layers(training.model)[-1]
+    stored = json.loads((training.encoder.out / "encoder.json").read_text())
+    network = load_network(str(training.model), None, False)
+    with FlopCounterMode(display=False) as counter:
+        network.module(torch.zeros(2, 3, 48, 32))
+    projection = load_file(training.encoder.out / "weights.safetensors")["projection.weight"]
+    card = training.encoder.card
+    assert card["parameters"] == last.learnables + projection.numel() + len(projection)
+    assert card["operations"] == counter.get_total_flops() + 2 * projection.numel()
+    text = (training.encoder.out / "card.md").read_text()
+    assert (
+        f"{card['parameters']:,}" in text
+        and f"AUC {stored['held_out']['auc']:.4f}" in text
+        and " ms " in text
+    )
+
+
+def test_a_student_learns_its_teachers_embeddings(tuned, tmp_path):
+    data, teacher = tuned
+    pixels = torch.from_numpy(pixels_of(data))
+    job = QUICK | {"learning_rate": 3e-3, "seed": 1, "where": ["subject=001", "subject=002", "subject=003"]}
+    job |= {"orient": "none", "validation": 0, "epochs": 12}
+
+    def embed(model):
+        return embeddings(load_network(str(model), None, False), pixels, torch.device("cpu"))
+
+    alone = earsweep.train(data, out=tmp_path / "a", **job).trainings[0].model
+    taught = earsweep.train(data, teacher=teacher.model, out=tmp_path / "b", **job).trainings[0].model
+    agreement = [(embed(model) * embed(teacher.model)).sum(1).mean() for model in (alone, taught)]
+    assert agreement[1] > agreement[0] + 0.2
+    seen = [load_network(str(model), None, False).training.images for model in (teacher.model, taught)]
+    assert seen[0] <= seen[1]
+    with pytest.raises(EarsweepError, match="the teacher changed"):
+        earsweep.train(data, out=tmp_path / "b", **job)
+    with pytest.raises(EarsweepError, match="Give a checkpoint"):
+        earsweep.train(data, teacher=teacher.model.parent, out=tmp_path / "c", **job)
+
+
+def test_the_papers_config_leaves_out_awe_and_has_a_class_per_side(own_ears, ears, tmp_path):
+    shutil.move(own_ears / "003", own_ears / "0101")
+    shutil.move(own_ears / "004", own_ears / "0102")
+    lines = (f"{f},{f.parent.name},{'LR'[f.stem == '1']}\n" for f in sorted(own_ears.glob("*/*")))
+    (tmp_path / "set.csv").write_text("path,subject,side\n" + "".join(lines))
+    small = {"archs": "vit-t", "rows": "resize", "size": 28, "epochs": 1, "repeats": 1}
+    earsweep.run(
+        ROOT / "configs/paw-vit.yaml", data=tmp_path / "set.csv", tests=ears, out=tmp_path / "t", **small
+    )
+    trained = record(tmp_path / "t/runs/vit-t-resize")
+    assert (trained["images"], trained["classes"], trained["held_out"]) == (6, 4, 0)
+    assert (trained["identity"]["orient"], trained["identity"]["augment"]) == ("none", ["none"])
