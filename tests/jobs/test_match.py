@@ -40,3 +40,10 @@ def test_templates_of_one_encoder_with_other_preprocessing_are_refused():
         np.savez(name, templates=np.eye(2), encoder="e", about=json.dumps({"orient": name}))
     with pytest.raises(EarsweepError, match=r"--orient auto.*--orient none"):
         earsweep.match("auto.npz", "none.npz")
+
+
+def test_a_long_result_is_printed_whole():
+    np.savez("g.npz", templates=np.eye(3), subjects=["{ann}", "bob", "eve"])
+    np.save("p.npy", np.eye(3).repeat(100, 0))
+    lines = call("match", "g.npz", "p.npy", "--threshold", 0.5).stdout.splitlines()
+    assert len(lines) == 901 and lines[1].split() == ["0", "{ann}", "1.0000", "0"]

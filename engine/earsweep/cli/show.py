@@ -19,6 +19,7 @@ from earsweep.reporting.tables import format_cell, heading
 from earsweep.store.rows import Skipped, best_rows
 
 MAX_LISTED = 20
+MAX_DRAWN = 500  # lines of a table; rich takes a second for every 2,500
 
 
 def _jsonable(value: Any) -> Any:
@@ -37,14 +38,25 @@ def show_json(result: Any) -> None:
     print(json.dumps(_jsonable(result), indent=1))
 
 
+def _print_plain(header: Sequence[str], lines: list[list[str]]) -> None:
+    lines = [[name.lstrip(">") for name in header], *lines]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    sides = [">" if name.startswith(">") else "<" for name in header]
+    layout = "   ".join(f"{{:{side}{width}}}" for side, width in zip(sides, widths, strict=True))
+    print(*(layout.format(*line).rstrip() for line in lines), sep="\n")
+
+
 def _print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Print a table. A heading that starts with > aligns its column right; empty headings are not shown."""
+    lines = [[f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row] for row in rows]
+    if len(lines) > MAX_DRAWN:
+        return _print_plain(header, lines)
     table = Table(box=box.SIMPLE_HEAD if any(header) else None, show_header=any(header), show_edge=False)
     for name in header:
         justify: Any = "right" if name.startswith(">") else "left"
         table.add_column(name.lstrip(">"), justify=justify, overflow="fold")
-    for row in rows:
-        table.add_row(*(f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row))
+    for line in lines:
+        table.add_row(*line)
     console = Console(highlight=False, markup=False, emoji=False)
     if not console.is_terminal:
         console.width = 240  # a pipe wants whole lines

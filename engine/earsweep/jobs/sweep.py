@@ -8,7 +8,7 @@ from earsweep.core.timing import Stopwatch
 from earsweep.data.trials import trial_list
 from earsweep.jobs.results import Estimate, SweepResult
 from earsweep.pipeline.cluster import cluster
-from earsweep.pipeline.templates import has_templates
+from earsweep.pipeline.template_input import has_templates
 from earsweep.reporting.sweep_page import report_seconds, write_sweep_report
 from earsweep.settings.sweeping import SweepSettings
 from earsweep.sweeping.cost import seconds_to_start

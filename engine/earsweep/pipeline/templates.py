@@ -1,6 +1,7 @@
-"""Templates that are already made, in a file or in memory, as the input of `sweep` and `evaluate`."""
+"""Templates that are already made, in a file or in memory, with their labels. It loads no torch."""
 
 import logging
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,36 +9,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
-from earsweep.core.device import to_device
 from earsweep.core.errors import EarsweepError, first_line
 from earsweep.data.samples import Samples
-from earsweep.features.layer import Layer, Sink
-from earsweep.pipeline.inputs import Input, LoadedInput
 from earsweep.pipeline.labelling import label_templates
 from earsweep.settings.base import IN_MEMORY
-from earsweep.settings.sweeping import SweepSettings
-from earsweep.store.fingerprint import fingerprint
-from earsweep.store.identity import InputIdentity
-from earsweep.store.templates import TemplateFile, checked_templates, is_template_file, read_templates
+from earsweep.store.templates import TemplateFile, checked_templates, read_templates
 
 log = logging.getLogger(__name__)
 
-INNER_PRODUCT = "inner-product"
 ZERO = "its template is all zero"
-
-
-class TemplateSource:
-    """A layer source whose one layer is an array of templates."""
-
-    def __init__(self, templates: np.ndarray, device: torch.device) -> None:
-        self._templates = templates
-        self._device = device
-        self.layer = Layer("templates", "Template", templates.shape[1:], 0, 0, 0, 1, True, 0)
-
-    def feed(self, layers: Sequence[Layer], samples: np.ndarray, start: int, sink: Sink) -> None:
-        sink(self.layer, start, to_device(self._templates[samples], self._device))
 
 
 @dataclass(frozen=True)
@@ -56,6 +37,8 @@ class LabelledTemplates:
 
 def as_array(value: Any) -> np.ndarray:
     """Convert a tensor of any device and precision, a list of tensors or anything array-like to NumPy."""
+    if (torch := sys.modules.get("torch")) is None:  # then nobody can have made a tensor
+        return np.asarray(value)
     if isinstance(value, torch.Tensor):
         is_narrow = value.is_floating_point() and value.element_size() < 4  # NumPy has no bf16
         return (value.float() if is_narrow else value).detach().cpu().numpy()
@@ -117,44 +100,3 @@ def load_templates(
         raise EarsweepError(f"{origin}: every template is all zero or has no subject. Check how it was made.")
     rows = np.delete(np.arange(len(listed)), list(unusable))
     return LabelledTemplates(listed.without(unusable) if unusable else listed, file, rows)
-
-
-def has_templates(settings: SweepSettings) -> bool:
-    """Return whether a sweep starts from templates, rather than from images or a feature store."""
-    return settings.templates is not None or is_template_file(settings.data)
-
-
-class TemplateInput(Input):
-    """Templates in a file or in memory, which are scored by their inner product."""
-
-    def __init__(self, settings: SweepSettings, device: torch.device) -> None:
-        super().__init__(settings, device)
-        if settings.model:
-            raise EarsweepError(f"{settings.data}: templates are scored as they are. Leave out --model.")
-        loaded = load_templates(
-            settings.data if settings.templates is None else settings.templates,
-            labels=settings.labels,
-            subjects=settings.subjects,
-            pattern=settings.subject_pattern,
-            protocol=settings.protocol,
-        )
-        file = loaded.file
-        if settings.strict and len(loaded.rows) < len(file.paths):
-            path, reason = loaded.samples.skipped[len(file.about.get("skipped", ()))]
-            raise EarsweepError(f"{settings.data}: {path}: {reason}. Remove that row, or leave out --strict.")
-        kept = loaded.samples.matching(settings)
-        self.samples = loaded.samples.only(kept)
-        # A run's identity holds the paths as the file spells them.
-        self.stored_paths = [file.paths[row] for row in loaded.rows[kept]] if file.has_paths else None
-        values = loaded.values if len(kept) == len(loaded.rows) else loaded.values[kept]
-        source = TemplateSource(values, device)
-        self.layers = [source.layer]
-        self.largest = source.layer.values
-        self._loaded = LoadedInput(self.samples, source, "none", [], [])
-        self.identity = InputIdentity(
-            model=f"encoder {file.encoder[:8]}" if file.encoder else settings.data.name,
-            random_weights=file.about.get("random_weights", False),
-            align=file.about.get("align", "unknown"),
-            orient=file.about.get("orient", "unknown"),
-            details={"templates_fingerprint": fingerprint([values])},
-        )

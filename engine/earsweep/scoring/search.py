@@ -16,6 +16,7 @@ from earsweep.core.device import to_device
 from earsweep.core.progress import Advance, ignore
 from earsweep.scoring.backend import check_product, choose_backend
 from earsweep.store.templates import TemplateFile
+from earsweep_kernels.product import product_blas, product_torch
 
 GROUP = 64  # a tile's width is a multiple of this
 
@@ -90,6 +91,8 @@ def search(
     height = min(len(probes), tuning.MATCH_PROBES(device))
     longest = max(map(len, spans))
     backend = check_product(backend, [(height, longest)], {dtype: gallery.file.templates.shape[1]})
+    # BLAS's threads would spin against torch's, which convert and reduce between the products.
+    product = product_torch if backend.product is product_blas else backend.product
 
     def run(part: range) -> Result:
         held = probes.load(part, dtype, device)
@@ -101,7 +104,7 @@ def search(
             for rows in split_rows(range(len(part)), height):
                 tile = GalleryTile(slice(rows.start, rows.stop), span)
                 scores = buffer[: len(rows) * width].view(len(rows), width)
-                backend.product(held[tile.probes], entries, scores[:, : len(span)], False)
+                product(held[tile.probes], entries, scores[:, : len(span)], False)
                 scores[:, len(span) :].fill_(-torch.inf)
                 reducer.add(tile, scores)
                 advance(len(rows) * len(span))

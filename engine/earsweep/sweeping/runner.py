@@ -14,7 +14,7 @@ from earsweep.core.timing import Stopwatch
 from earsweep.data.protocols import Protocol
 from earsweep.pipeline.cluster import Workers
 from earsweep.pipeline.inputs import ImageInput
-from earsweep.pipeline.templates import INNER_PRODUCT, TemplateSource
+from earsweep.pipeline.template_input import INNER_PRODUCT, TemplateSource
 from earsweep.scoring.backend import choose_backend
 from earsweep.scoring.comparator import RawFeatures
 from earsweep.settings.sweeping import SweepSettings

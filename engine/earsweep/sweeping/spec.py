@@ -17,7 +17,7 @@ from earsweep.data.trials import trial_list
 from earsweep.evaluation.fusion import FLAT
 from earsweep.features.layer import Layer
 from earsweep.pipeline.inputs import ImageInput, Input, LoadedInput, StoreInput
-from earsweep.pipeline.templates import INNER_PRODUCT, TemplateInput, has_templates
+from earsweep.pipeline.template_input import INNER_PRODUCT, TemplateInput, has_templates
 from earsweep.scoring import sift
 from earsweep.scoring.backend import chi_square_backend, choose_backend
 from earsweep.scoring.comparator import Comparator, RawFeatures

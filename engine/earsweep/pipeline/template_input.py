@@ -1,0 +1,71 @@
+"""Templates as the input of a sweep: a source with one layer."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from earsweep.core.device import to_device
+from earsweep.core.errors import EarsweepError
+from earsweep.features.layer import Layer, Sink
+from earsweep.pipeline.inputs import Input, LoadedInput
+from earsweep.pipeline.templates import load_templates
+from earsweep.settings.sweeping import SweepSettings
+from earsweep.store.fingerprint import fingerprint
+from earsweep.store.identity import InputIdentity
+from earsweep.store.templates import is_template_file
+
+INNER_PRODUCT = "inner-product"
+
+
+class TemplateSource:
+    """A layer source whose one layer is an array of templates."""
+
+    def __init__(self, templates: np.ndarray, device: torch.device) -> None:
+        self._templates = templates
+        self._device = device
+        self.layer = Layer("templates", "Template", templates.shape[1:], 0, 0, 0, 1, True, 0)
+
+    def feed(self, layers: Sequence[Layer], samples: np.ndarray, start: int, sink: Sink) -> None:
+        sink(self.layer, start, to_device(self._templates[samples], self._device))
+
+
+def has_templates(settings: SweepSettings) -> bool:
+    """Return whether a sweep starts from templates, rather than from images or a feature store."""
+    return settings.templates is not None or is_template_file(settings.data)
+
+
+class TemplateInput(Input):
+    """Templates in a file or in memory, which are scored by their inner product."""
+
+    def __init__(self, settings: SweepSettings, device: torch.device) -> None:
+        super().__init__(settings, device)
+        if settings.model:
+            raise EarsweepError(f"{settings.data}: templates are scored as they are. Leave out --model.")
+        loaded = load_templates(
+            settings.data if settings.templates is None else settings.templates,
+            labels=settings.labels,
+            subjects=settings.subjects,
+            pattern=settings.subject_pattern,
+            protocol=settings.protocol,
+        )
+        file = loaded.file
+        if settings.strict and len(loaded.rows) < len(file.paths):
+            path, reason = loaded.samples.skipped[len(file.about.get("skipped", ()))]
+            raise EarsweepError(f"{settings.data}: {path}: {reason}. Remove that row, or leave out --strict.")
+        kept = loaded.samples.matching(settings)
+        self.samples = loaded.samples.only(kept)
+        # A run's identity holds the paths as the file spells them.
+        self.stored_paths = [file.paths[row] for row in loaded.rows[kept]] if file.has_paths else None
+        values = loaded.values if len(kept) == len(loaded.rows) else loaded.values[kept]
+        source = TemplateSource(values, device)
+        self.layers = [source.layer]
+        self.largest = source.layer.values
+        self._loaded = LoadedInput(self.samples, source, "none", [], [])
+        self.identity = InputIdentity(
+            model=f"encoder {file.encoder[:8]}" if file.encoder else settings.data.name,
+            random_weights=file.about.get("random_weights", False),
+            align=file.about.get("align", "unknown"),
+            orient=file.about.get("orient", "unknown"),
+            details={"templates_fingerprint": fingerprint([values])},
+        )
