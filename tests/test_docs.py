@@ -1,3 +1,4 @@
+import os
 import re
 import shlex
 
@@ -7,7 +8,8 @@ import timm
 import torch
 
 import earsweep
-from tests.support import ROOT, SMALL_FIT, call, need_weights
+from earsweep.data.synthetic import write_ears
+from tests.support import ROOT, SMALL_FIT, call, need_weights, python, read_csv
 
 
 def blocks(page, language):
@@ -40,12 +42,29 @@ def test_the_readmes_own_network_and_own_features(capsys):
     assert float(network[2]) < 0.4 and features[:2] == ["0.0", "1.0"]
 
 
-def test_templates_go_into_faiss_and_onnxruntime(capsys):
+def test_an_encoder_runs_in_a_program(capsys):
     earsweep.fit("ears", out="encoder", **SMALL_FIT)
-    for example in blocks("templates.md", "python"):
-        exec(example, {})
-    printed = capsys.readouterr().out
-    assert printed.startswith("['001/1.jpg' '001/") and printed.endswith("1.00\n")
+    exec(*blocks("templates.md", "python"), {})
+    assert capsys.readouterr().out == "0\n"
+
+
+def test_the_guide_ends_with_the_same_decisions_without_earsweep(tmp_path):
+    for model in ("resnet18", "resnet50"):
+        need_weights(f"timm/{model}.a1_in1k")
+    for file in write_ears(tmp_path / "all", 48, 3).glob("*/*"):
+        number = int(file.parent.name)
+        folder = "training" if number <= 12 else "site" if number <= 36 else "visitors"
+        folder = "members" if 36 < number <= 42 and file.stem != "1" else folder
+        os.renames(file, tmp_path / folder / file.parent.name / file.name)
+    for line in "".join(blocks("identification.md", "sh")).splitlines():
+        call(*shlex.split(line)[1:])
+    exporting, program = blocks("identification.md", "python")
+    exec(exporting, {})
+    done = python("-c", f"import sys; sys.modules.update(earsweep=None, torch=None)\n{program}")
+    ours = {line["probe"]: line["decision"] for line in read_csv("matches.csv")}
+    assert dict(line.split() for line in done.stdout.splitlines()) == ours, done.stderr
+    assert len(ours) == 24 and "unknown" in ours.values() and len(set(ours.values())) > 2
+    assert (tmp_path / "report/report.html").exists()
 
 
 def test_the_quick_start_runs():
