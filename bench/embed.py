@@ -17,6 +17,7 @@ import torch
 
 import earsweep
 from earsweep.core.progress import Progress
+from earsweep.core.size import height_width
 from earsweep.core.timing import best_seconds
 from earsweep.data.reading import read_samples
 from earsweep.data.samples import evenly_spaced
@@ -44,7 +45,7 @@ def bare_seconds(truncated: TruncatedModel) -> float:
                 truncated.module(part)
 
     size, deepest = truncated.model.size, max(truncated.layers, key=lambda layer: layer.tensor)
-    images = torch.randn(SAMPLE, 3, size, size).contiguous(memory_format=torch.channels_last)
+    images = torch.randn(SAMPLE, 3, *height_width(size)).contiguous(memory_format=torch.channels_last)
     site = truncated.module.get_submodule(truncated.model.trace.locations[deepest.name].point.path)
     with site.register_forward_hook(stop), torch.inference_mode():
         return min(best_seconds(lambda batch=batch: run(batch), CPU) for batch in (8, 32)) / SAMPLE
@@ -56,7 +57,7 @@ def main() -> None:
     parser.add_argument("encoder", type=Path)
     args = parser.parse_args()
     encoder = EncoderFolder(args.encoder).load()
-    bare = sum(bare_seconds(branch.truncated) for branch in encoder.graph.branches)
+    bare = sum((1 + branch.mirror_sum) * bare_seconds(branch.truncated) for branch in encoder.graph.branches)
     if encoder.orienter:
         bare += 2 * bare_seconds(encoder.orienter.truncated)  # the image and its mirror image
 

@@ -19,9 +19,9 @@ from earsweep.features.checkpoint import HALF, save_checkpoint
 from earsweep.features.network import Network
 
 
-def write_everything():
+def write_ears_and_network(subjects):
     torch.manual_seed(0)
-    write_ears(Path("ears"), 6, 3)
+    write_ears(Path("ears"), subjects, 3)
     size = (24, 16)
     blueprint = {
         "library": "vit",
@@ -30,7 +30,11 @@ def write_everything():
     save_checkpoint(
         Path("start.pt"), Network("tiny", build(blueprint), size, HALF, HALF, blueprint=blueprint)
     )
-    earsweep.train("ears", arch="start.pt", epochs=2, out="training")
+
+
+def write_everything():
+    write_ears_and_network(6)
+    earsweep.train("ears", arch="start.pt", recipe="paw-vit", epochs=2, out="training")
     job = {"model": "training/model.pt", "layers": "norm,embedding"}
     earsweep.extract("ears", **job, out="store.zarr")
     earsweep.sweep("ears", **job, no_pictures=True, out="run")
@@ -55,11 +59,15 @@ def wanted(entry):
     )
 
 
-if __name__ == "__main__":
+def write_archive(path, write):
     with (
-        tarfile.open(sys.argv[1], "x:xz") as archive,
+        tarfile.open(path, "x:xz") as archive,
         tempfile.TemporaryDirectory() as scratch,
         contextlib.chdir(scratch),
     ):
-        write_everything()
+        write()
         archive.add(".", filter=wanted)
+
+
+if __name__ == "__main__":
+    write_archive(sys.argv[1], write_everything)

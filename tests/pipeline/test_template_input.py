@@ -254,3 +254,9 @@ def test_the_examples_in_the_docs_run(capsys):
     for line in re.findall(r"(?m)^earsweep ((?:sweep|evaluate) .*)", page):
         call(*line.split())
     assert capsys.readouterr().out.startswith("200 4750 ")
+
+
+@pytest.mark.parametrize("typed", ["ANN", "ann.", "\N{FULLWIDTH LATIN SMALL LETTER A}nn", "0ann"])
+def test_a_subject_that_is_typed_in_another_way_is_announced(caplog, typed):
+    load_templates(NOISY[:3], subjects=["ann", typed, "bo"])
+    assert f"`ann` and `{typed}` count as two subjects" in caplog.text

@@ -195,3 +195,8 @@ def test_the_papers_config_leaves_out_awe_and_has_a_class_per_side(own_ears, ear
     trained = record(tmp_path / "t/runs/vit-t-resize")
     assert (trained["images"], trained["classes"], trained["held_out"]) == (6, 4, 0)
     assert (trained["identity"]["orient"], trained["identity"]["augment"]) == ("none", ["none"])
+
+
+def test_subjects_that_are_left_out_stay_out_of_the_encoder(ears, tmp_path):
+    (training,) = earsweep.train(ears, leave_out="2-5", fit=True, out=tmp_path, **SHORT).trainings
+    assert (training.encoder.subjects, training.encoder.images) == (8, 40)

@@ -1,6 +1,7 @@
 """Read a manifest CSV, or the labels of templates, into a table of samples."""
 
 import logging
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -69,10 +70,11 @@ def _sample_names(source: Path, paths: list[str], columns: Columns, place: Place
 
 
 def warn_of_alike(source: Path, subjects: Sequence[str]) -> None:
-    """Warn of two subjects that differ only in case or in leading zeros."""
+    """Warn of two subjects that differ only in case, letter width, leading zeros or closing punctuation."""
     alike: dict[str, str] = {}
     for subject in filter(None, subjects):
-        if (other := alike.setdefault(subject.casefold().lstrip("0"), subject)) != subject:
+        plain = unicodedata.normalize("NFKC", subject).casefold().lstrip("0").rstrip(".,;")
+        if (other := alike.setdefault(plain, subject)) != subject:
             log.warning("%s: `%s` and `%s` count as two subjects. Is that meant?", source, other, subject)
             break
 

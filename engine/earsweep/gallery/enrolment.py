@@ -11,6 +11,7 @@ from earsweep.core.errors import EarsweepError, suggest
 from earsweep.data.samples import SIDES
 from earsweep.data.table import clean_labels, clean_paths
 from earsweep.gallery.pooling import pool
+from earsweep.pipeline.labelling import clean_subjects
 from earsweep.pipeline.templates import LabelledTemplates
 from earsweep.store.fingerprint import DIGEST_LENGTH, fingerprint
 from earsweep.store.rows import Skipped
@@ -24,9 +25,10 @@ _KEPT = ("format", "scale", "thresholds", "random_weights", "align", "orient", "
 
 def _as_gallery(file: TemplateFile) -> TemplateFile:
     """Bring a file into the form that a gallery is written in. Another system's templates get unit length."""
+    about = {"scale": 1} | {key: file.about[key] for key in _KEPT if key in file.about}
     if file.is_from_embed:
-        return replace(file, about={key: file.about[key] for key in _KEPT if key in file.about})
-    return replace(file, templates=file.floats(), about={"format": FORMAT})
+        return replace(file, about=about)
+    return replace(file, templates=file.floats(), about=about | {"format": FORMAT, "scale": 1})
 
 
 def _members(file: TemplateFile) -> list[list[str]]:
@@ -79,7 +81,8 @@ class Gallery:
         if file.other_keys:
             cause = f"holds `{file.other_keys[0]}`, which `enrol` would drop"
             raise EarsweepError(f"{path}: {cause}. Enrol this file into a new --gallery.")
-        return cls(path, replace(_as_gallery(file), subjects=clean_labels(file.subjects)))
+        subjects = clean_subjects(path, file.subjects, file.is_from_embed)
+        return cls(path, replace(_as_gallery(file), subjects=subjects))
 
     @classmethod
     def of_templates(cls, path: Path, templates: LabelledTemplates) -> "Gallery":
@@ -109,8 +112,8 @@ class Gallery:
     def stored_as(self, gallery: "Gallery") -> "Gallery":
         """Convert these templates to another gallery's dtype and scale."""
         file = self.file
-        dtype, scale = gallery.file.templates.dtype, gallery.file.about.get("scale", 1)
-        if (file.templates.dtype, file.about.get("scale", 1)) == (dtype, scale):
+        dtype, scale = gallery.file.templates.dtype, gallery.file.about["scale"]
+        if (file.templates.dtype, file.about["scale"]) == (dtype, scale):
             return self
         templates = as_stored(file.floats(), dtype, scale)
         return replace(self, file=replace(file, templates=templates, about={**file.about, "scale": scale}))

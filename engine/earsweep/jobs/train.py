@@ -1,5 +1,6 @@
 """`train`: a pretrained model fine-tuned, or a PaW-ViT from scratch, with CosFace."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from earsweep.core.progress import Progress
@@ -13,6 +14,15 @@ from earsweep.store.training import BEST, ENCODER
 from earsweep.training.data import TrainingData
 from earsweep.training.recipes import apply_recipe
 from earsweep.training.runner import follow, repeats, train_one, training_device
+
+
+def _same_images(settings: TrainSettings, data: TrainingData, progress: Progress) -> TrainSettings:
+    """Return settings that give `fit` the subjects of the training, and the masks that it made."""
+    if settings.leave_out:
+        kept = [("subject", name) for name in dict.fromkeys(data.samples.columns["subject"])]
+        others = [condition for condition in settings.where if condition[0] != "subject"]
+        settings = replace(settings, where=(*kept, *others), expect=())
+    return data.preprocessor.for_workers(settings, progress)
 
 
 def _encoder_settings(settings: TrainSettings, out: Path) -> FitSettings:
@@ -34,7 +44,7 @@ def train(settings: TrainSettings, progress: Progress) -> TrainResult | None:
         data = TrainingData(settings, network, device, settings.out / MASK_FOLDER, progress)
         trained = [(each, train_one(each, data, device, group, progress)) for each in repeats(settings)]
         group.broadcast(None)
-        settings = data.preprocessor.for_workers(settings, progress) if settings.fit else settings
+        settings = _same_images(settings, data, progress) if settings.fit else settings
     trainings = []
     for each, folder in trained:
         best = folder.record()["best"]
