@@ -6,6 +6,7 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
+from torch.nn.functional import normalize
 from torch.utils.flop_counter import FlopCounterMode
 
 import earsweep
@@ -15,6 +16,7 @@ from earsweep.features.models import load_network
 from earsweep.training import loop
 from earsweep.training.augment import Augment
 from earsweep.training.loop import Trainer, embeddings
+from earsweep.training.teacher import Teacher
 from tests.support import ROOT, coordinates
 
 QUICK = {"arch": "test_resnet", "random_weights": True, "size": "48x32", "batch": 16, "device": "cpu"}
@@ -145,14 +147,14 @@ def test_the_mirror_sum_is_kept_in_onnx(tuned, own_ears, tmp_path, exported):
 
 def test_the_card_counts_parameters_and_operations(tuned):
     _, training = tuned
-    last = earsweep.layers(training.model)[-1]
     stored = json.loads((training.encoder.out / "encoder.json").read_text())
-    network = load_network(str(training.model), None, False)
+    assert stored["models"][0]["heads"][-1]["layer"] == "backbone.layer4.0.add"
+    backbone = load_network(str(training.model), None, False).module.backbone
     with FlopCounterMode(display=False) as counter:
-        network.module(torch.zeros(2, 3, 48, 32))
+        backbone(torch.zeros(2, 3, 48, 32))
     projection = load_file(training.encoder.out / "weights.safetensors")["projection.weight"]
     card = training.encoder.card
-    assert card["parameters"] == last.learnables + projection.numel() + len(projection)
+    assert card["parameters"] == sum(weights.numel() for weights in backbone.parameters()) + projection.numel() + len(projection)
     assert card["operations"] == counter.get_total_flops() + 2 * projection.numel()
     text = (training.encoder.out / "card.md").read_text()
     assert (
@@ -162,7 +164,7 @@ def test_the_card_counts_parameters_and_operations(tuned):
     )
 
 
-def test_a_student_learns_its_teachers_embeddings(tuned, tmp_path):
+def test_a_student_learns_its_teachers_features(tuned, tmp_path):
     data, teacher = tuned
     pixels = torch.from_numpy(pixels_of(data))
     job = QUICK | {"learning_rate": 3e-3, "seed": 1, "where": ["subject=001", "subject=002", "subject=003"]}
@@ -173,8 +175,11 @@ def test_a_student_learns_its_teachers_embeddings(tuned, tmp_path):
 
     alone = earsweep.train(data, out=tmp_path / "a", **job).trainings[0].model
     taught = earsweep.train(data, teacher=teacher.model, out=tmp_path / "b", **job).trainings[0].model
-    agreement = [(embed(model) * embed(teacher.model)).sum(1).mean() for model in (alone, taught)]
-    assert agreement[1] > agreement[0] + 0.2
+    teaching = Teacher(load_network(str(teacher.model), None, False))
+    theirs = normalize(teaching(pixels) + teaching(pixels.flip(2))).numpy()
+    scores = [(values @ values.T).ravel() for values in (theirs, embed(alone), embed(taught))]
+    _, without, with_teacher = np.corrcoef(scores)[0]
+    assert with_teacher > without + 0.05
     seen = [load_network(str(model), None, False).training.images for model in (teacher.model, taught)]
     assert seen[0] <= seen[1]
     with pytest.raises(EarsweepError, match="the teacher changed"):

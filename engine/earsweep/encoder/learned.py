@@ -29,7 +29,7 @@ MODEL, SIZE, LAYERS = "resnet50.a1_in1k", 160, ("layer2.3", "layer3.0", "layer3.
 DEPTHS = (0.4, 0.55, 0.75)  # of other models' default layers, as shares of their operations
 GRID = 5  # cells along each side of a layer's map, at most
 MAX_FEATURES = 2**17  # per image, before the projection
-TUNED_DEPTHS = (0.55, 0.77, 1.0)  # of a fine-tuned network, whose late layers have learned ears too
+TUNED_DEPTHS = (0.77, 0.88)  # of a fine-tuned network; its last block knows little but the training people
 TUNED_SHARE = 0.5  # of a fine-tuned network's parameters, the most that the projection adds
 MIN_TUNED_VALUES = 256  # the template length that the grid of a fine-tuned network leaves room for
 PEOPLE_PER_FOLD = 8  # at least, among the few that a training held out
@@ -39,17 +39,16 @@ def _is_fine_tuned(model: TracedNetwork) -> bool:
     return isinstance(model.network.module, Embedder) and bool(model.network.training.images)
 
 
-def _default_layers(model: TracedNetwork) -> list[str]:
+def default_layers(model: TracedNetwork) -> list[str]:
     """Name the layers to pool where `--layers` gives none for this model."""
     if model.name.removeprefix("timm/") == MODEL:
         return [*LAYERS]
     listed = [layer for layer in model.layers if layer.listed]
-    last = ["embedding"] if listed[-1].name == "embedding" else []
-    if last and not _is_fine_tuned(model):
-        return last
+    if listed[-1].name == "embedding" and not _is_fine_tuned(model):
+        return ["embedding"]
     sums = [layer for layer in listed if layer.kind == "Add"] or listed
-    targets = [share * listed[-1].operations for share in (TUNED_DEPTHS if last else DEPTHS)]
-    return [min(sums, key=lambda layer: abs(layer.operations - target)).name for target in targets] + last
+    targets = [share * listed[-1].operations for share in (TUNED_DEPTHS if _is_fine_tuned(model) else DEPTHS)]
+    return [min(sums, key=lambda layer: abs(layer.operations - target)).name for target in targets]
 
 
 def _asked_layers(models: Sequence[TracedNetwork], patterns: Sequence[str]) -> list[list[Layer]]:
@@ -67,7 +66,7 @@ def _asked_layers(models: Sequence[TracedNetwork], patterns: Sequence[str]) -> l
     return [list({layer.tensor: layer for layer in layers}.values()) for layers in chosen]
 
 
-def _pooled_head(model: TracedNetwork, layer: Layer, grid: int) -> PooledHead:
+def pooled_head(model: TracedNetwork, layer: Layer, grid: int) -> PooledHead:
     weights = pooling(layer, grid, map_shape(layer, model.layers, model.size))
     return PooledHead(layer, {"kind": "pooled"}, {"pooling": weights})
 
@@ -110,7 +109,7 @@ class LearnedProjection(Projection):
         chosen = _asked_layers(models, settings.layers or ())
         for model, layers in zip(models, chosen, strict=True):
             if not layers:
-                layers += _asked_layers([model], _default_layers(model))[0]
+                layers += _asked_layers([model], default_layers(model))[0]
         self._seen = frozenset().union(*(model.network.training.images for model in models))
         # A network that was trained to be small must not get a projection several times its size.
         self._max_weights = MAX_FEATURES * settings.values
@@ -118,7 +117,7 @@ class LearnedProjection(Projection):
             self._max_weights = int(TUNED_SHARE * sum(model.layers[-1].learnables for model in models))
         for grid in range(GRID, 0, -1):
             heads = [
-                [_pooled_head(model, layer, grid) for layer in layers]
+                [pooled_head(model, layer, grid) for layer in layers]
                 for model, layers in zip(models, chosen, strict=True)
             ]
             width = sum(head.width for layers in heads for head in layers)

@@ -17,7 +17,7 @@ from earsweep.features.network import Network
 from earsweep.training.augment import Augment
 from earsweep.training.cosface import CosFace, sample_classes
 from earsweep.training.group import ProcessGroup
-from earsweep.training.teacher import Imitation, embedding_width, teacher_embeddings
+from earsweep.training.teacher import Imitation, Teacher
 
 WARM_UP = 0.1  # of all steps
 MAX_GRADIENT_NORM = 5.0
@@ -69,7 +69,7 @@ class Trainer:
         group: ProcessGroup,
         teacher: Network | None = None,
     ) -> None:
-        self._teacher = teacher
+        self._teacher = Teacher(teacher).to(device) if teacher else None
         self._network = network
         self._pixels = pixels
         self._labels = labels
@@ -82,12 +82,9 @@ class Trainer:
         self.steps = max(1, min(-(-len(labels) // schedule.batch), len(labels) // (2 * group.size)))
 
         torch.manual_seed(schedule.seed)
-        width = embedding_width(network)
+        width = network.module.get_parameter("embedding.weight").numel()
         self._head = CosFace(self._classes, width, schedule.scale, schedule.margin)
-        self._imitation = None
-        if teacher:
-            teacher.module.to(device)
-            self._imitation = Imitation(width, embedding_width(teacher))
+        self._imitation = Imitation(width, self._teacher.width) if self._teacher else None
         self._unwrapped = _WithLoss(network.module, self._head, self._imitation).requires_grad_().to(device)
         self._model: nn.Module = self._unwrapped
         if group.size > 1:
@@ -121,7 +118,7 @@ class Trainer:
         pixels = self._augment(pixels, None if mirror is None else to_device(mirror[own], device))
         images = self._network.normalise(pixels)
         with torch.autocast(device.type, self._dtype, enabled=self._is_mixed):
-            targets = teacher_embeddings(self._teacher, pixels) if self._teacher else None
+            targets = self._teacher(pixels) if self._teacher else None
             loss = self._model(images, to_device(labels[own], device), to_device(sampled, device), targets)
             loss = loss * (len(own) / len(batch))
         self._optimiser.zero_grad()

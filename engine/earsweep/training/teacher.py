@@ -1,4 +1,4 @@
-"""Distillation: a student learns a trained network's embeddings of the same augmented images."""
+"""Distillation: a student learns a trained network's features of the same augmented images."""
 
 from pathlib import Path
 
@@ -8,14 +8,13 @@ from torch.nn.functional import cosine_similarity, interpolate
 
 from earsweep.core.errors import EarsweepError
 from earsweep.core.size import height_width
+from earsweep.encoder.graph import Branch
+from earsweep.encoder.learned import GRID, default_layers, pooled_head
+from earsweep.features.capture import TracedNetwork
 from earsweep.features.checkpoint import checkpoint_network, read_checkpoint
 from earsweep.features.network import Network, Preprocessing
 
 WEIGHT = 30.0  # of the mean cosine distance, beside CosFace's loss
-
-
-def embedding_width(network: Network) -> int:
-    return network.module.get_parameter("embedding.weight").numel()
 
 
 def load_teacher(path: Path, align: str) -> Network:
@@ -28,23 +27,32 @@ def load_teacher(path: Path, align: str) -> Network:
     return teacher
 
 
-@torch.no_grad()
-def teacher_embeddings(teacher: Network, pixels: Tensor) -> Tensor:
-    """Run the teacher on the student's [B, H, W, 3] pixels, resized to its own input."""
-    if pixels.shape[1:3] != height_width(teacher.size):
-        images = interpolate(
-            pixels.permute(0, 3, 1, 2).float(), teacher.size, mode="bilinear", antialias=True
-        )
-        pixels = images.permute(0, 2, 3, 1)
-    return teacher.module(teacher.normalise(pixels))
+class Teacher(nn.Module):
+    """Gives the deepest layer that `fit` would take, which suits new people better than the last does."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        model = TracedNetwork(network)
+        self._size = height_width(network.size)
+        self.branch = Branch(model, [pooled_head(model, model.layer(default_layers(model)[-1]), GRID)])
+        self.width = self.branch.heads[0].width
+
+    @torch.no_grad()
+    def forward(self, pixels: Tensor) -> Tensor:
+        """Return the features of the student's [B, H, W, 3] pixels, without what the whole batch shares."""
+        if pixels.shape[1:3] != self._size:
+            images = interpolate(pixels.permute(0, 3, 1, 2).float(), self._size, mode="bilinear", antialias=True)
+            pixels = images.permute(0, 2, 3, 1)
+        (features,) = self.branch(pixels)
+        return features - features.mean(0)
 
 
 class Imitation(nn.Module):
-    """The loss of a student's embeddings against its teacher's. A linear map bridges unequal widths."""
+    """The loss of a student's embeddings against its teacher's features, through a linear map."""
 
     def __init__(self, width: int, teacher_width: int) -> None:
         super().__init__()
-        self.bridge = nn.Identity() if width == teacher_width else nn.Linear(width, teacher_width, bias=False)
+        self.bridge = nn.Linear(width, teacher_width, bias=False)
 
     def forward(self, embeddings: Tensor, targets: Tensor) -> Tensor:
         return WEIGHT * (1 - cosine_similarity(self.bridge(embeddings).float(), targets.float())).mean()
