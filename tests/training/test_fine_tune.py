@@ -154,7 +154,9 @@ def test_the_card_counts_parameters_and_operations(tuned):
         backbone(torch.zeros(2, 3, 48, 32))
     projection = load_file(training.encoder.out / "weights.safetensors")["projection.weight"]
     card = training.encoder.card
-    assert card["parameters"] == sum(weights.numel() for weights in backbone.parameters()) + projection.numel() + len(projection)
+    assert card["parameters"] == sum(
+        weights.numel() for weights in backbone.parameters()
+    ) + projection.numel() + len(projection)
     assert card["operations"] == counter.get_total_flops() + 2 * projection.numel()
     text = (training.encoder.out / "card.md").read_text()
     assert (

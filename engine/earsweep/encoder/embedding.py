@@ -47,9 +47,9 @@ class _Unfinished(OutputFolder):
         """Read a finished part. Returns None if it is missing or fails its checksum."""
         with suppress(Exception):
             saved = read_arrays(self._file(rows))
-            return TemplateFile(
-                saved["templates"], *json.loads(saved["rest"].item()), columns={"quality": saved["quality"]}
-            )
+            paths, subjects, encoder, about = json.loads(saved["rest"].item())
+            columns = {"quality": saved["quality"]}
+            return TemplateFile(saved["templates"], paths, subjects, encoder, about, columns=columns)
         return None
 
 

@@ -395,7 +395,7 @@ class TrainKeywords(RecipeKeywords, total=False):
     weights: Location | None
     """Your own weights for a timm architecture: .pth, .pt, .bin or .safetensors."""
     teacher: Location | None
-    """A checkpoint whose embeddings to learn as well."""
+    """A checkpoint whose features to learn as well."""
     fit: bool | None
     """Then fit an encoder on the network, in the folder `encoder`."""
 

@@ -51,9 +51,7 @@ class TrainSettings(RecipeSettings, topic="Model"):
 
     arch: str = setting(str, "NAME", "vit-t, vit-s, vit-b, vit-l, or a MODEL to fine-tune.", "vit-t")
     weights: Path | None = setting(parse.path, "FILE", WEIGHTS, None)
-    teacher: Path | None = setting(
-        parse.path, "MODEL", "A checkpoint whose features to learn as well.", None
-    )
+    teacher: Path | None = setting(parse.path, "MODEL", "A checkpoint whose features to learn as well.", None)
     fit: bool = setting(
         parse.switch, "", "Then fit an encoder on the network, in the folder `encoder`.", False
     )

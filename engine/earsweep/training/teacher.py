@@ -41,7 +41,9 @@ class Teacher(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         """Return the features of the student's [B, H, W, 3] pixels, without what the whole batch shares."""
         if pixels.shape[1:3] != self._size:
-            images = interpolate(pixels.permute(0, 3, 1, 2).float(), self._size, mode="bilinear", antialias=True)
+            images = interpolate(
+                pixels.permute(0, 3, 1, 2).float(), self._size, mode="bilinear", antialias=True
+            )
             pixels = images.permute(0, 2, 3, 1)
         (features,) = self.branch(pixels)
         return features - features.mean(0)
