@@ -189,9 +189,10 @@ def test_warp(made, ears, tmp_path):
 
 def test_train(ears, tmp_path):
     job = ("--arch", "test_resnet", "--orient", "none", "--epochs", 3, "--batch", 16, "--learning-rate", 3e-3)
+    job += ("--augment", "none")  # twelve steps are too few to learn from turned and recoloured images
     (trained,) = result("train", ears, *job, *SMALL, "--out", tmp_path)["trainings"]
     history = json.loads((tmp_path / "run.json").read_text())["history"]
-    assert history[-1]["loss"] < history[0]["loss"]
+    assert history[-1]["loss"] < 0.8 * history[0]["loss"]
     assert result("layers", trained["model"])[-1]["name"] == "embedding"
 
 

@@ -134,7 +134,10 @@ def test_shipped_configs_need_only_the_data(config):
     settings = COMMANDS[command].parse(
         given | {"data": "ears"} | ({"tests": "more"} if command == "table" else {})
     )
-    assert len(settings.rows) == 6 if command == "table" else len(settings.norms) == 5
+    if command == "train":
+        assert settings.fit and settings.arch == "resnet18.a1_in1k"
+    else:
+        assert len(settings.rows) == 6 if command == "table" else len(settings.norms) == 5
 
 
 def test_the_demo_runs_offline_with_a_notice(tmp_path):

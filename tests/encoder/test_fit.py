@@ -31,6 +31,7 @@ def test_the_projection_beats_the_raw_layers_on_unseen_people(encoder, ears, tmp
         and record["thresholds"]["1e-4"] is None
     )
     assert sorted(file.name for file in encoder.iterdir()) == [
+        "card.md",
         "encoder.json",
         "skipped.csv",
         "weights.safetensors",
@@ -41,7 +42,7 @@ def test_statistics_in_batches_equal_the_definition():
     random = np.random.default_rng(0)
     subjects = random.integers(9, size=80)
     values = (random.normal(size=(80, 6)) + random.normal(size=(9, 6))[subjects]).astype(np.float32)
-    statistics = Statistics(subjects, np.arange(9) % 3, 6)
+    statistics = Statistics(subjects, np.arange(9) % 3, 3, 6)
     for rows in np.array_split(np.arange(80), 7):
         statistics.add(rows, values[rows])
     mean, directions, ratios = statistics.directions(0.3, 4, without=1)

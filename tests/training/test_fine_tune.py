@@ -148,8 +148,9 @@ def test_the_mirror_sum_is_kept_in_onnx(tuned, own_ears, tmp_path, exported):
 def test_the_card_counts_parameters_and_operations(tuned):
     _, training = tuned
     stored = json.loads((training.encoder.out / "encoder.json").read_text())
-    assert stored["models"][0]["heads"][-1]["layer"] == "backbone.layer4.0.add"
+    assert stored["models"][0]["heads"][-1]["layer"] == "backbone.layer2.0.add"
     backbone = load_network(str(training.model), None, False).module.backbone
+    backbone.layer3 = backbone.layer4 = torch.nn.Identity()  # the encoder ends before them
     with FlopCounterMode(display=False) as counter:
         backbone(torch.zeros(2, 3, 48, 32))
     projection = load_file(training.encoder.out / "weights.safetensors")["projection.weight"]
@@ -169,8 +170,7 @@ def test_the_card_counts_parameters_and_operations(tuned):
 def test_a_student_learns_its_teachers_features(tuned, tmp_path):
     data, teacher = tuned
     pixels = torch.from_numpy(pixels_of(data))
-    job = QUICK | {"learning_rate": 3e-3, "seed": 1, "where": ["subject=001", "subject=002", "subject=003"]}
-    job |= {"orient": "none", "validation": 0, "epochs": 12}
+    job = SHORT | {"learning_rate": 3e-3, "seed": 1, "augment": "none", "validation": 0, "epochs": 3}
 
     def embed(model):
         return embeddings(load_network(str(model), None, False), pixels, torch.device("cpu"))
@@ -178,7 +178,7 @@ def test_a_student_learns_its_teachers_features(tuned, tmp_path):
     alone = earsweep.train(data, out=tmp_path / "a", **job).trainings[0].model
     taught = earsweep.train(data, teacher=teacher.model, out=tmp_path / "b", **job).trainings[0].model
     teaching = Teacher(load_network(str(teacher.model), None, False))
-    theirs = normalize(teaching(pixels) + teaching(pixels.flip(2))).numpy()
+    theirs = normalize(teaching(pixels)).numpy()
     scores = [(values @ values.T).ravel() for values in (theirs, embed(alone), embed(taught))]
     _, without, with_teacher = np.corrcoef(scores)[0]
     assert with_teacher > without + 0.05

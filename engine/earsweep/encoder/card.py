@@ -21,7 +21,8 @@ def measure_costs(encoder: Encoder, device: torch.device) -> dict[str, Any]:
 
     Operations are those of convolutions and linear maps, where a multiplication and an addition are two.
     """
-    graph, orienter = encoder.graph, encoder.orienter
+    graph = encoder.graph.to(device)  # a new projection is on the host
+    orienter = encoder.orienter
     runs = [(branch.truncated, 2 if branch.mirror_sum else 1) for branch in graph.branches]
     runs += [(orienter.truncated, 2)] if orienter else []
     parameters = sum(max(layer.learnables for layer in model.layers) for model, _ in runs)
