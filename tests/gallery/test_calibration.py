@@ -54,16 +54,30 @@ def test_the_chances_are_the_mean_over_every_gallery():
         np.testing.assert_allclose(calibration.acceptance_chances(7, size), expected, atol=1e-12)
 
 
-@pytest.mark.parametrize(("subjects", "images", "pooled"), [(5, 1, False), (50, 3, False), (50, 4, True)])
-def test_the_share_of_strangers_is_the_fpir_on_other_people(subjects, images, pooled):
-    earsweep.calibrate(save("site.npz", people(0, 700, 4)), out="c.json")
+def mean_fpir(sites, subjects, images, pooled, fpir):
+    """The share of new strangers that new galleries accept, as the mean over each site's threshold."""
     earsweep.enrol(save("new.npz", people(1, subjects, images)), gallery="g.npz", pool=pooled)
     probe = save("p.npz", people(2, 1, 1))
-    (found,) = earsweep.match("g.npz", probe, calibration="c.json", fpir=0.07)
     galleries = people(3, 200 * subjects, images)
     entries = unit(galleries.sum(1)) if pooled else galleries
     best = (entries.reshape(-1, 24) @ people(4, 1500, 1)[:, 0].T).reshape(200, -1, 1500).max(1)
-    assert (best >= found.threshold).mean() == pytest.approx(0.07, rel=0.25)
+    shares = []
+    for site in sites:
+        earsweep.calibrate(save("site.npz", site), out="c.json", overwrite=True)
+        (found,) = earsweep.match("g.npz", probe, calibration="c.json", fpir=fpir)
+        shares.append((best >= found.threshold).mean())
+    return np.mean(shares)
+
+
+@pytest.mark.parametrize(("subjects", "images", "pooled"), [(5, 1, False), (50, 3, False), (50, 4, True)])
+def test_the_share_of_strangers_is_the_fpir_on_other_people(subjects, images, pooled):
+    sites = (people(seed, 400, 4) for seed in range(10, 16))  # one site alone is off by a fifth
+    assert mean_fpir(sites, subjects, images, pooled, 0.07) == pytest.approx(0.07, rel=0.2)
+
+
+def test_small_sites_keep_to_the_fpir_on_average():
+    sites = (people(seed, 50, 2) for seed in range(10, 110))
+    assert 0.075 < mean_fpir(sites, 11, 2, False, 0.1) <= 0.1  # the observed rates alone would give 0.112
 
 
 def test_a_gallery_beyond_the_calibration_errs_on_the_strict_side(caplog):

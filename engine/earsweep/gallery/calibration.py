@@ -64,22 +64,30 @@ class _Errors:
     accepted: np.ndarray  # [clusters, thresholds]
     trials: np.ndarray  # [clusters]
 
-    def thresholds(self, grid: np.ndarray, rates: Sequence[float], pairs: float) -> list[Threshold]:
-        """Find the threshold of each rate that so many independent `pairs` can measure."""
+    def thresholds(
+        self, grid: np.ndarray, rates: Sequence[float], pairs: float, for_new_people: bool = False
+    ) -> list[Threshold]:
+        """Find the threshold of each rate that so many independent `pairs` can measure.
+
+        A threshold that is too low by chance adds more errors than one that is too high takes away. With
+        `for_new_people`, the observed rate is therefore multiplied by 1 + its relative variance.
+        """
         count = len(self.trials)
         observed = self.accepted.sum(0) / self.trials.sum()
         residuals = self.accepted - self.trials[:, None] * observed
         # Doubled, since each person is also in the gallery, and adds as much to the error there.
         error = 2 * np.sqrt((residuals**2).sum(0) * count / (count - 1)) / self.trials.sum()
-        factor = np.exp((stdtrit(count - 1, (1 + LEVEL) / 2) * error / observed.clip(1e-30)).clip(max=50))
+        relative = error / observed.clip(1e-30)
+        factor = np.exp((stdtrit(count - 1, (1 + LEVEL) / 2) * relative).clip(max=50))
+        expected = observed * (1 + relative**2) if for_new_people else observed
 
         def lowest(curve: np.ndarray, rate: float) -> float:
             beyond = np.flatnonzero(curve > rate * (1 + 1e-9))
             return grid[min(len(grid) - 1, beyond[-1] + 1 if len(beyond) else 0)].item()
 
-        curves = observed, observed / factor, observed * factor
+        curves = expected, observed / factor, observed * factor
         measurable = (rate for rate in rates if rate * pairs >= MIN_ERRORS * (1 - 1e-9))
-        kept = (rate for rate in measurable if observed[-1] <= rate)
+        kept = (rate for rate in measurable if expected[-1] <= rate)
         return [Threshold(rate, *(lowest(curve, rate) for curve in curves)) for rate in kept]
 
 
@@ -158,7 +166,8 @@ class _Site:
             # Each stranger meets others / size galleries that share no subject, and a pair counts once.
             searches = len(self._subjects) * others / size / 2
             rates = sorted({*self._rates, min(MIN_ERRORS / searches, 0.5)}, reverse=True)
-            thresholds = _Errors(counts, self._clusters.sum(1)).thresholds(self._grid, rates, searches)
+            errors = _Errors(counts, self._clusters.sum(1))
+            thresholds = errors.thresholds(self._grid, rates, searches, for_new_people=True)
             found.append(GalleryThresholds(size, len(images) / len(self._sizes), pooled, thresholds))
         return found
 
