@@ -10,7 +10,7 @@ from earsweep.settings.shared import MAPS, SIZE, WEIGHTS, FolderSettings, ImageS
 
 PAPER_ROWS = ("resize", "mask", *MAPS)
 PAPER_ARCHS = ("vit-t", "vit-s", "vit-b", "vit-l")
-AUGMENTATIONS = ("turn", "recolour", "mirror", "shift", "colour", "erase")
+AUGMENTATIONS = ("turn", "recolour", "degrade", "mirror", "shift", "colour", "erase")
 _OWN = "Default: the recipe's."
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 from kornia import augmentation, enhance
-from kornia.geometry import remap
+from kornia.geometry import remap, resize
 from torch import Tensor, nn
 
 MAX_ANGLE = math.radians(26)
@@ -17,15 +17,16 @@ def _uniform(images: Tensor, low: float, high: float, channels: int = 1) -> Tens
 
 
 class _Turn(nn.Module):
-    """Turns, zooms, stretches and shifts each image, in one resampling."""
+    """Turns, zooms, stretches, shears and shifts each image, in one resampling."""
 
     def forward(self, images: Tensor) -> Tensor:
         height, width = images.shape[2:]
         angle = _uniform(images, -MAX_ANGLE, MAX_ANGLE)
         zoom = _uniform(images, 0.85, 1.15)
-        # In pixels from the centre, so that a tall image turns without shear.
-        x = (torch.arange(width, device=images.device) - (width - 1) / 2) * zoom * _uniform(images, 0.9, 1.1)
+        # In pixels from the centre, so that a tall image keeps its shape when it turns.
+        x = (torch.arange(width, device=images.device) - (width - 1) / 2) * zoom * _uniform(images, 0.8, 1.2)
         y = (torch.arange(height, device=images.device)[:, None] - (height - 1) / 2) * zoom
+        y = y + x * _uniform(images, -0.2, 0.2)  # as an ear looks from in front or behind, and from above
         across = (x * angle.cos() - y * angle.sin()) / (width / 2) + _uniform(images, -0.12, 0.12)
         down = (x * angle.sin() + y * angle.cos()) / (height / 2) + _uniform(images, -0.12, 0.12)
         return remap(images, across[:, 0], down[:, 0], padding_mode="border", normalized_coordinates=True)
@@ -42,6 +43,20 @@ class _Recolour(nn.Module):
         return enhance.adjust_brightness_accumulative(images, gains)
 
 
+class _Degrade(nn.Module):
+    """Blurs one image in three, and covers a rectangle of one in three with the image's mean colour."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        height, width = images.shape[2:]
+        small = resize(images, (-(-height // 4), -(-width // 4)), "area")
+        blur = _uniform(images, 0.3, 1) * (_uniform(images, 0, 3) < 1)
+        images = images.lerp(resize(small, (height, width)), blur)
+        x = torch.linspace(0, 1, width, device=images.device) - _uniform(images, 0, 1)
+        y = torch.linspace(0, 1, height, device=images.device)[:, None] - _uniform(images, 0, 1)
+        is_inside = (x.abs() < _uniform(images, 0.1, 0.3)) & (y.abs() < _uniform(images, 0.1, 0.3))
+        return torch.where(is_inside & (_uniform(images, 0, 3) < 1), images.mean((2, 3), True), images)
+
+
 class Augment:
     """Applies the chosen random augmentations."""
 
@@ -49,6 +64,7 @@ class Augment:
         steps: dict[str, list[nn.Module]] = {
             "turn": [_Turn()],
             "recolour": [_Recolour()],
+            "degrade": [_Degrade()],
             "shift": [augmentation.RandomAffine(15, (0.08, 0.08), (0.85, 1.15), padding_mode="border", p=1)],
             "colour": [
                 augmentation.RandomBrightness((0.8, 1.2), p=0.8),

@@ -22,7 +22,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "scale": 10.0,
         "margin": 0.1,
         "class_share": 1.0,
-        "augment": ("turn", "recolour", "mirror"),
+        "augment": ("turn", "recolour", "degrade", "mirror"),
     },
     PAW_VIT: {
         "epochs": 100,
