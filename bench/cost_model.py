@@ -5,14 +5,13 @@ are taken to overlap.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from earsweep.core import tuning
-from earsweep.data.protocols import AllPairs
+from earsweep.data.pairs import AllPairs
 from earsweep.evaluation.metrics import COARSE_HULL
 from earsweep.features.capture import DTYPES, TracedNetwork
 from earsweep.features.layer import Layer
@@ -33,18 +32,14 @@ RATES = {
     "tf32 network, FLOP/s": 150e12,
     "fp32 network, FLOP/s": 25e12,
     "memory, bytes/s": 2e12,
-    "sort, scores/s": 10e9,
+    "tally, scores/s": 10e9,
     "decoding, images/s": 4000,
     "Python per layer and batch, s": 50e-6,
     "one host wait, s": 1e-3,
     "starting and the report, s": 12,
 }
-TALLY_BYTES = 56  # per score: 8 to divide, 8 to copy, 16 for the ranks and 24 for the moments
-FIXED_WAITS = 9  # the ops' self-checks, the choice of a decoder, and the stopwatch
-
-
-def sort_cupy(scores: torch.Tensor) -> None:
-    """The planner knows a sort's space by its name, and CuPy need not be installed to plan."""
+TALLY_BYTES = 36  # per score: 8 to divide, 8 to copy, 16 for the ranks and 4 to count
+FIXED_WAITS = 10  # the ops' self-checks, the choice of a decoder, and the stopwatch
 
 
 def _network_bytes(layers: Sequence[Layer], stretch: Pass, itemsize: int, size: int) -> tuple[int, int]:
@@ -72,7 +67,7 @@ def modelled(
 ) -> dict[str, Any]:
     """For all of the model's layers under `channel`, over all pairs of images with these subjects."""
     protocol, images, itemsize = AllPairs(subjects), len(subjects), DTYPES[precision].itemsize
-    backend = replace(Backend(torch.device("cuda:0"), torch.float16), sort=sort_cupy)
+    backend = Backend(torch.device("cuda:0"), torch.float16)
     layers = [layer for layer in model.layers if layer.listed]
     plan = plan_passes(
         [Item(layer, Cosine.of(layer, "channel")) for layer in layers],
@@ -119,7 +114,7 @@ def modelled(
         "templates": moved["templates"] / memory,
         "products": sum(n / RATES[f"{kind} products, FLOP/s"] for kind, n in flop.items())
         + moved["products"] / memory,
-        "tallies": len(layers) * scores / RATES["sort, scores/s"] + moved["tallies"] / memory,
+        "tallies": len(layers) * scores / RATES["tally, scores/s"] + moved["tallies"] / memory,
         "host waits": sum(waits.values()) * RATES["one host wait, s"],
     }
     return {

@@ -17,12 +17,12 @@ import torch
 import earsweep
 from earsweep.core.device import hardware
 from earsweep.core.memory import keep_freed_memory
-from earsweep.data.protocols import AllPairs
+from earsweep.data.pairs import AllPairs
 from earsweep.evaluation.metrics import count_scores
 from earsweep.evaluation.roc import roc
 from earsweep.features.capture import TracedNetwork
 from earsweep.features.models import load_network
-from earsweep.sweeping.runner import score_templates
+from earsweep.sweeping.single_row import score_templates
 
 CPU = torch.device("cpu")
 Work = dict[str, Callable[[], object]]

@@ -40,7 +40,7 @@ def _a_gpu(request):
 def _few_plots(request, monkeypatch):
     """Drawing takes seconds, and most tests that write a report are about something else."""
     if not request.node.get_closest_marker("plots"):
-        monkeypatch.setattr("earsweep.reporting.plots.render", lambda plot, folder: "")
+        monkeypatch.setattr("earsweep.reporting.figures.render", lambda plot, folder: "")
 
 
 @pytest.fixture

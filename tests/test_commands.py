@@ -117,6 +117,30 @@ def test_evaluate(tmp_path):
     assert (found["eer"], found["auc"]) == (0.5, 0.75)
 
 
+def test_compare(made, tmp_path):
+    systems = made("run")["out"] + ":conv1:channel", "ours=" + made("gallery.npz")["out"]
+    found = result("compare", *systems, *CPU, "--out", tmp_path)
+    (a, b), (difference,) = found["systems"], found["differences"]
+    assert (
+        a["eer"] == made("run")["rows"][0]["eer"] and b["learnables"] == made("encoder")["card"]["parameters"]
+    )
+    assert (difference["b"], difference["difference"]) == ("ours", a["eer"] - b["eer"])
+    assert "p, Holm" in call("compare", *systems, *CPU, "--out", tmp_path).stdout
+
+
+def test_audit(made, own_ears, tmp_path):
+    (own_ears / "002/copy.jpg").write_bytes((own_ears / "001/1.jpg").read_bytes())
+    command = "audit", own_ears, "--encoder", made("encoder")["out"], *CPU, "--out", tmp_path / "audit"
+    found = result(*command)
+    assert (found["images"], found["counts"]["exact_duplicates_across_subjects"]) == (13, 1)
+    assert "EER, without duplicates" in call(*command).stdout
+
+
+def test_submission(made, tmp_path):
+    file = result("submission", made("gallery.npz")["out"], "--out", tmp_path / "features.npy")
+    assert np.load(file, allow_pickle=True).item()["012/5.jpg"].shape == (16,)
+
+
 def test_scores(made, tmp_path):
     file = result("scores", made("run")["out"], "--row", "conv1:channel", *CPU, "--out", tmp_path / "s.csv")
     lines, row = read_csv(file), made("run")["rows"][0]

@@ -46,6 +46,7 @@ class Keywords(TypedDict, total=False):
 ACCEPTED = {
     parse.path: "Location",
     parse.paths: "Location | Sequence[Location]",
+    parse.locations: "Location | Sequence[Location]",
     parse.texts: "str | Sequence[str]",
     parse.array: "Location | ArrayLike",
     parse.image_size: "int | str | tuple[int, int]",

@@ -2,24 +2,27 @@
 
 # fmt: off
 from earsweep.api import (  # noqa: I001
-    bench, calibrate, demo, doctor, eer, embed, enrol, evaluate, export, extract, fit, fuse, inspect, layers,
-    match, report, run, scores, segment, study, sweep, table, train, warp,
+    audit, bench, calibrate, compare, demo, doctor, eer, embed, enrol, evaluate, export, extract, fit, fuse,
+    inspect, layers, match, report, run, scores, segment, study, submission, sweep, table, train, warp,
 )
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.core.version import VERSION as __version__
 from earsweep.encoder.public import Encoder
 from earsweep.jobs.results import (
-    Benchmark, Calibration, Candidate, Check, Diagnosis, EmbedResult, EnrolResult, Estimate, Evaluation,
-    ExportResult, ExtractResult, FitResult, Fusion, FusionResult, Identification, Inspection, LayerInfo,
-    Match, PictureResult, Row, Skipped, SweepResult, Threshold, Training, TrainResult,
+    Audit, Benchmark, Calibration, Candidate, Check, Comparison, Diagnosis, Difference, EmbedResult,
+    EnrolResult, Estimate, Evaluation, ExportResult, ExtractResult, FitResult, Fusion, FusionResult, Group,
+    Identification, Inspection, LayerInfo, Match, PictureResult, Row, Skipped, SweepResult, SystemMetrics,
+    Threshold, TrainResult, Training, UercEvaluation, UercGroup,
 )
 
 __all__ = [
-    "Benchmark", "Calibration", "Candidate", "Check", "Diagnosis", "EarsweepError", "EmbedResult", "Encoder",
-    "EnrolResult", "Estimate", "Evaluation", "ExportResult", "ExtractResult", "FitResult", "Fusion",
-    "FusionResult", "Identification", "Inspection", "LayerInfo", "Match", "PictureResult", "Progress", "Row",
-    "Skipped", "SweepResult", "Threshold", "TrainResult", "Training", "__version__", "bench", "calibrate",
-    "demo", "doctor", "eer", "embed", "enrol", "evaluate", "export", "extract", "fit", "fuse", "inspect",
-    "layers", "match", "report", "run", "scores", "segment", "study", "sweep", "table", "train", "warp",
+    "Audit", "Benchmark", "Calibration", "Candidate", "Check", "Comparison", "Diagnosis", "Difference",
+    "EarsweepError", "EmbedResult", "Encoder", "EnrolResult", "Estimate", "Evaluation", "ExportResult",
+    "ExtractResult", "FitResult", "Fusion", "FusionResult", "Group", "Identification", "Inspection",
+    "LayerInfo", "Match", "PictureResult", "Progress", "Row", "Skipped", "SweepResult", "SystemMetrics",
+    "Threshold", "TrainResult", "Training", "UercEvaluation", "UercGroup", "__version__", "audit", "bench",
+    "calibrate", "compare", "demo", "doctor", "eer", "embed", "enrol", "evaluate", "export", "extract", "fit",
+    "fuse", "inspect", "layers", "match", "report", "run", "scores", "segment", "study", "submission",
+    "sweep", "table", "train", "warp",
 ]

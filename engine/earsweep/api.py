@@ -108,20 +108,25 @@ def study(data: Location, **settings: Unpack[kw.StudyKeywords]) -> Path:
 
 
 @overload
+def evaluate(  # type: ignore[overload-overlap]
+    scores: Location | ArrayLike | None = ..., *, protocol: Literal["uerc2023"], **settings: Any
+) -> results.UercEvaluation: ...
+@overload
 def evaluate(
     scores: Location | ArrayLike | None = ..., *, gallery: None = ..., **settings: Unpack[kw.EvaluateKeywords]
 ) -> results.Evaluation: ...
 @overload
 def evaluate(*, gallery: Location, **settings: Unpack[kw.EvaluateKeywords]) -> results.Identification: ...
-def evaluate(
+def evaluate(  # type: ignore[misc]
     scores: Location | ArrayLike | None = None,
     *,
     gallery: Location | None = None,
     **settings: Unpack[kw.EvaluateKeywords],
-) -> results.Evaluation | results.Identification:
+) -> results.Evaluation | results.Identification | results.UercEvaluation:
     """Return the metrics of a score file, of templates, or of the lists `genuine` and `impostor`.
 
-    With `gallery` and `probes`, they are the metrics of identification.
+    With `gallery` and `probes`, they are the metrics of identification, and with the protocol `uerc2023`
+    that challenge's own.
     """
     return perform("evaluate", {"scores": scores, "gallery": gallery, **settings})
 
@@ -131,6 +136,24 @@ def eer(genuine: ArrayLike, impostor: ArrayLike) -> float:
     from earsweep.evaluation.eer import checked_eer
 
     return checked_eer(genuine, impostor)
+
+
+def compare(
+    systems: Location | Sequence[Location], *more: Location, **settings: Unpack[kw.CompareKeywords]
+) -> results.Comparison:
+    """Compare runs, rows, fusions and template files on the same pairs. Returns their metrics and tests."""
+    first = [systems] if isinstance(systems, str | PathLike) else systems
+    return perform("compare", {"systems": [*first, *more], **settings})
+
+
+def audit(data: Location, **settings: Unpack[kw.AuditKeywords]) -> results.Audit:
+    """Find duplicates, wrong labels and overlap. Returns their counts, and the EER with and without them."""
+    return perform("audit", {"data": data, **settings})
+
+
+def submission(templates: Location, **settings: Unpack[kw.SubmissionKeywords]) -> Path:
+    """Write templates as the features file of UERC 2026. Returns its path."""
+    return perform("submission", {"templates": templates, **settings})
 
 
 def scores(run: Location, **settings: Unpack[kw.ScoresKeywords]) -> Path:

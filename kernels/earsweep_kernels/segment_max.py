@@ -15,11 +15,3 @@ def segment_max_torch(
     if scores.is_cuda:  # from pinned memory, the copy does not wait for the tile
         lengths = lengths.pin_memory().to(scores.device, non_blocking=True)
     return torch.segment_reduce(scores.T if axis else scores, "max", lengths=lengths, unsafe=True)
-
-
-def segment_max_numpy(scores: Tensor, edges: np.ndarray, axis: int) -> Tensor:
-    """As `segment_max_torch`, on a CPU, where NumPy is vectorised and torch is not."""
-    values = scores.numpy()
-    if axis:
-        return torch.from_numpy(np.maximum.reduceat(values, edges[:-1], 1).T)
-    return torch.from_numpy(np.stack([rows.max(0) for rows in np.split(values, edges[1:-1])]))

@@ -10,6 +10,7 @@ FAULTY = {
     "pack": lambda slices, out, _: out.copy_(torch.nn.functional.normalize(slices, dim=2).flatten(1)),
     "product": lambda a, b, out, add: out.copy_(a.bfloat16() @ b.bfloat16().T),
     "sort": lambda scores: scores.clone().sort(),
+    "tally": lambda scores, *rest: load_kernel(OPS["tally"].twin)(scores.nextafter(scores + 1), *rest),
     "fan": lambda images, fans: load_kernel(OPS["fan"].twin)(images, fans + 1),
     "lbp": lambda pixels, axis: load_kernel(OPS["lbp"].twin)(pixels.flip(1), axis),
     "hog": lambda pixels, axis: load_kernel(OPS["hog"].twin)(pixels.flip(1), axis),

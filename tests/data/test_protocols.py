@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from earsweep import EarsweepError
-from earsweep.data.protocols import AllPairs, first_second, read_protocol
+from earsweep.data.pairs import AllPairs, FirstSecond, listed
+from earsweep.data.protocols import read_protocol
 from earsweep.data.samples import Samples
 from earsweep.data.trials import trial_list
 
@@ -21,13 +22,13 @@ def test_all_pairs_numbers_each_pair_once(seed):
 
 
 def test_first_second_gives_the_papers_counts():
-    protocol = first_second(np.repeat(np.arange(172), [10] * 170 + [9] * 2))
+    protocol = FirstSecond(np.repeat(np.arange(172), [10] * 170 + [9] * 2))
     assert (protocol.count(True), protocol.count(False)) == (7722, 29412)
 
 
 def test_first_second_follows_sample_order_and_a_lone_image_only_enrols():
-    protocol = first_second(np.array([0, 1, 2, 1, 0]))
-    assert protocol.pairs.tolist() == [[0, 4], [1, 3], [0, 3], [1, 4], [2, 4], [2, 3]]
+    protocol = FirstSecond(np.array([0, 1, 2, 1, 0]))
+    assert listed(protocol).pairs.tolist() == [[0, 4], [1, 3], [0, 3], [1, 4], [2, 4], [2, 3]]
 
 
 def test_a_large_trial_list_is_a_fixed_even_sample():

@@ -10,8 +10,7 @@ from bench.intervals import simulated_set
 from earsweep import EarsweepError
 from earsweep.evaluation import curve, eer, intervals, sorted_scores
 from earsweep.evaluation.intervals import Bootstrap, paired_test
-from earsweep.evaluation.metrics import all_metrics
-from earsweep.scoring import reducers
+from earsweep.evaluation.metrics import all_metrics, sorted_parts
 from tests.support import REFERENCE, plain_metrics
 
 pytestmark = pytest.mark.quick
@@ -170,5 +169,5 @@ def test_impostors_that_are_sorted_in_parts_give_the_same_figures(tune):
     genuine, impostor = random.normal(1, 1, 40).round(1), random.normal(0, 1, 5000).round(1)
     whole = all_metrics(genuine, [impostor])[1]
     tune(MIN_SORT_PART=1)
-    assert reducers.sorted_parts(len(impostor), len(genuine)) > 1
+    assert sorted_parts(len(impostor), len(genuine)) > 1
     assert all_metrics(genuine, [impostor])[1] == pytest.approx(whole, abs=1e-12)

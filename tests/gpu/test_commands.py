@@ -148,6 +148,24 @@ def test_scores(agree, sampled_run):
     agree(scores, 2e-6, ".csv")
 
 
+def test_report(agree, sampled_run):
+    def report(device, out):
+        RunFolder(sampled_run).update(groups=None)
+        earsweep.report(sampled_run, by="subject", fmr=0.1, device=device)
+        return [float(line["threshold"]) for line in read_csv(sampled_run / "groups.csv")]
+
+    agree(report, 2e-6)
+
+
+def test_compare(agree, narrow_templates):
+    systems = f"a={narrow_templates}", f"b={narrow_templates}"
+    agree(lambda **on: [each.eer_high for each in earsweep.compare(systems, **on).systems], 1e-3)
+
+
+def test_audit(agree, own_ears):
+    agree(lambda **on: [*earsweep.audit(own_ears, random_weights=True, **PILLOW, **on).eer.values()], 1e-3)
+
+
 def test_study(agree, own_ears):
     def study(**on):
         job = {"cnns": "test_resnet", "vits": "test_vit", "handcrafted": "none", "norms": "channel"}
@@ -200,6 +218,16 @@ def test_train(agree, ears):
         ] / 100
 
     agree(train, 0.03)
+
+
+def test_train_fine_tunes_with_a_teacher(gpu, ears, tmp_path):
+    job = {"arch": "test_resnet", "orient": "none", **TRAINING, "recipe": "fine-tune"}
+    teacher = earsweep.train(ears, device="cpu", out=tmp_path / "teacher", **job).trainings[0].model
+    losses = []
+    for name, given in (("alone", None), ("taught", teacher)):
+        out = earsweep.train(ears, teacher=given, device="cuda", out=tmp_path / name, **job).out
+        losses.append(json.loads((out / "run.json").read_text())["history"][0]["loss"])
+    assert losses[1] - losses[0] == pytest.approx(30, abs=5)  # its weight times a cosine distance of about 1
 
 
 def test_table(agree, ears, masks):

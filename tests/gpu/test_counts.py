@@ -12,6 +12,7 @@ from torch import nn
 import earsweep
 from earsweep.core import tuning
 from earsweep.core.ops import choose_op
+from earsweep.data.pairs import AllPairs
 from earsweep.data.synthetic import write_ears
 from earsweep.scoring.grid import cut_strips, cut_triangle, waves
 from earsweep.scoring.tiles import BlockTile
@@ -73,7 +74,7 @@ def test_strips_cover_each_pair_once_in_few_waves(count, multiprocessors):
     assert all(strip.columns == range(strip.rows.start, count) for strip in strips)
     ours, blocks = (
         sum(waves(len(block.rows), len(block.columns), multiprocessors) for block in tiling)
-        for tiling in (strips, cut_triangle(np.arange(count) + 1, 1024, 16384))
+        for tiling in (strips, cut_triangle(AllPairs(np.arange(count)), 1024, 16384).blocks)
     )
     assert ours <= blocks and (count < 28_000 or count**2 / 2 > 0.9 * ours * multiprocessors * 128 * 256)
 
@@ -162,6 +163,7 @@ def test_the_launches_of_real_jobs_compile(gpu, own_ears, job, tmp_path):
         earsweep.sweep(own_ears, **job | {"device": "cuda", "overwrite": True} | changes)
     assert {key[0] for key in gpu.triton_launches} >= {
         "_pack_kernel",
+        "_tally_kernel",
         "_fan_kernel",
         "_lbp_kernel",
         "_hog_kernel",

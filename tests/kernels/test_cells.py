@@ -12,7 +12,8 @@ from earsweep.features.handcrafted import block_axis, cell_axis
 from earsweep.scoring.backend import chi_square_backend
 from earsweep_kernels.cells import lbp_codes, uniform_bins
 from earsweep_kernels.chi_square import chi_square_torch
-from earsweep_kernels.segment_max import segment_max_numpy, segment_max_torch
+from earsweep_kernels.segment_max import segment_max_torch
+from earsweep_kernels.segment_max_numba import segment_max_numba
 from tests.kernels.compiling import assert_compiles_cleanly
 from tests.support import python
 
@@ -114,7 +115,7 @@ def test_segment_max_matches_its_twin(device, axis):
     scores, edges = torch.randn(9, 12)[:, :9], np.array([0, 1, 5, 9])
     scores[0] = scores[:, 0] = -torch.inf
     assert torch.equal(
-        segment_max_torch(scores.to(device), edges, axis).cpu(), segment_max_numpy(scores, edges, axis)
+        segment_max_torch(scores.to(device), edges, axis).cpu(), segment_max_numba(scores, edges, axis)
     )
 
 

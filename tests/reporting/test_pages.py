@@ -11,8 +11,9 @@ import pytest
 
 import earsweep
 from earsweep import EarsweepError
+from earsweep.reporting.plots import stage_names
 from earsweep.store.run import RunFolder
-from tests.support import ROOT, plain_metrics, read_csv
+from tests.support import ROOT, plain_metrics, python, read_csv
 
 NASTY = "=1+1 <script>alert(1)</script> $x_1$ 50% & \\input{a}"
 PROBE = """<script>onload = () => document.body.innerHTML = "<pre>" + JSON.stringify({
@@ -21,6 +22,16 @@ PROBE = """<script>onload = () => document.body.innerHTML = "<pre>" + JSON.strin
   scripts: document.scripts.length,
   fetched: performance.getEntriesByType("resource").length,
   overflows: document.documentElement.scrollWidth > innerWidth,
+  tips: [...document.querySelectorAll("#eer-against-depth .point")].map(point => {
+    point.scrollIntoView({block: "center"});
+    const box = point.getBoundingClientRect();
+    const hit = document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2);
+    return [point.querySelector("title").textContent, !!hit.closest(".point")];
+  }),
+  sorted: [1, 2].map(() => {
+    [...document.querySelectorAll("#rows th")].find(th => th.textContent.trim() === "Values").click();
+    return [...document.querySelectorAll("#rows td:nth-child(9)")].map(td => td.textContent.trim());
+  }),
   cells: [...document.querySelectorAll("#by-group td:first-child")].map(td => escape(td.innerText.trim())),
 })</script>"""
 
@@ -56,7 +67,12 @@ def test_the_report_works_in_a_browser(manifest, job, tmp_path):
     shown = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
     found = json.loads(html.unescape(re.search("<pre>(.*)</pre>", shown)[1]))
     assert found["plots"] == [True] * 4 and found["pictures"] == [120] * 32
-    assert (found["scripts"], found["fetched"], found["overflows"]) == (1, 0, False)
+    assert (found["scripts"], found["fetched"], found["overflows"]) == (2, 0, False)  # ours, and the probe
+    rows = [row for row, _ in RunFolder(out).all_rows()]
+    tips = [[f"{row.layer}, {row.norm}: EER {row.eer:.2%}", True] for row in rows if not row.flat]
+    assert sorted(found["tips"]) == sorted(tips)
+    rising = [f"{count:,}" for count in sorted(row.values for row in rows)]
+    assert found["sorted"] == [rising, rising[::-1]]
     assert list(map(unquote, found["cells"])) == [NASTY, "b", "(across values)"]
     assert (out / "figures/roc-det.pdf").read_bytes()[:4] == b"%PDF" and (out / "figures/scores.png").exists()
 
@@ -65,8 +81,9 @@ def test_tables_keep_text_as_text_and_pictures_can_be_left_out(manifest, job):
     out = earsweep.sweep(manifest, no_pictures=True, **job).out
     assert "<img" not in earsweep.report(out, by="group").read_text()
     first, run = read_csv(out / "tables/by-group.csv")[0], RunFolder(out)
+    latex = (out / "tables/by-group.tex").read_text().replace(r"\allowbreak{}", "")
     assert first["value"] == "'" + NASTY
-    assert r"\$x\_1\$ 50\% \& \textbackslash{}input\{a\}" in (out / "tables/by-group.tex").read_text()
+    assert r"\$x\_1\$ 50\% \& \textbackslash{}input\{a\}" in latex
 
     trials, best = run.trials(), run.record()["leaders"][0]
     scores = next(
@@ -104,6 +121,23 @@ def test_the_papers_config_gives_its_tables_and_figures(ears, tmp_path):
     assert sorted(file.stem for file in tmp_path.glob("figures/*.pdf")) == [
         f"figure-{n}" for n in (3, 4, 5, 6)
     ]
+
+    if not shutil.which("pdflatex"):
+        pytest.skip("the rest needs pdflatex with IEEEtran")
+    runs = sorted(tmp_path.glob("runs/*"))
+    compared = earsweep.compare(runs[1:], f"{NASTY[5:] * 2}={runs[0]}", out=tmp_path / "compared").out
+    reports = tmp_path, compared, runs[-1], *tmp_path.glob("fusions/*+handcrafted")
+    done = python(ROOT / "bench/paper.py", tmp_path / "paper", *reports)
+    found = json.loads(done.stdout)
+    assert found["faults"] == [] and min(found["figures"], found["tables"]) > 12
+
+
+@pytest.mark.quick
+def test_stages_are_named_by_their_modules():
+    resnet = "conv1 act1 layer1.0.conv1 layer1.1 layer2.0.downsample.0 global_pool fc"
+    assert stage_names(resnet.split()) == ["stem"] * 2 + ["layer1"] * 2 + ["layer2"] + ["head"] * 2
+    vit = "embeddings encoder.layer.0.norm1 add encoder.layer.0 encoder.layer.10.mlp.fc1"
+    assert stage_names(vit.split()) == ["stem", *["layer.0"] * 3, "layer.10"]
 
 
 @pytest.mark.plots

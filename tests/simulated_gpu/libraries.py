@@ -19,6 +19,7 @@ from tests.simulated_gpu.machine import GPU, Fault, allocation_of
 MAX_PROGRAMS, MAX_VALUES = 16, 2**14  # of a launch for the interpreter, which takes milliseconds per step
 TWINS = {
     "pack_triton.pack_triton": "pack.pack_torch",
+    "tally_triton.tally_triton": "tally.tally_torch",
     "fan_triton.fan_triton": "fan.fan_kornia",
     "cells_triton.lbp_triton": "cells.lbp_torch",
     "cells_triton.hog_triton": "cells.hog_torch",

@@ -7,15 +7,14 @@ import torch
 from earsweep import EarsweepError
 from earsweep.core import tuning
 from earsweep.core.timing import Stopwatch
-from earsweep.data.protocols import AllPairs, ListedPairs, first_second, numbered_pairs
+from earsweep.data.pairs import AllPairs, FirstSecond, ListedPairs, listed, numbered_pairs
 from earsweep.data.trials import trial_list
 from earsweep.features.layer import Layer
 from earsweep.scoring.backend import choose_backend
 from earsweep.scoring.cosine import Cosine
+from earsweep.scoring.list_tile import ListTile
 from earsweep.scoring.norms import NORMS
-from earsweep.scoring.ranks import rank_entries
 from earsweep.scoring.reducers import AllScores
-from earsweep.scoring.tiles import ListTile
 from earsweep.sweeping import executor
 from earsweep.sweeping.plan import plan_passes
 from earsweep.sweeping.steps import Item
@@ -70,7 +69,7 @@ def check(run, values, protocol, tolerance=2e-6, centred=False):
         a, b = (scored.trial_scores[mask].astype(float) for mask in (trials.genuine, ~trials.genuine))
         d_prime = (a.mean() - b.mean()) / np.sqrt((a.var() + b.var()) / 2)
         assert scored.metrics["d_prime"] == pytest.approx(d_prime, abs=1e-4)
-        if isinstance(protocol, AllPairs):
+        if type(protocol) is AllPairs:
             expected = plain_cmc(protocol.subjects, trials.pairs, scored.trial_scores)
             np.testing.assert_allclose(scored.cmc, expected)
         else:
@@ -78,9 +77,23 @@ def check(run, values, protocol, tolerance=2e-6, centred=False):
     assert sorted(norms) == sorted(NORMS)
 
 
-def roomier(budget, device):
-    """A GPU's sort needs space too, and would leave thousands of passes."""
-    return max(budget, 2_700_000) if device.type == "cuda" else budget
+def column(labels, values, seed):
+    return np.random.default_rng(seed).integers(values, size=len(labels))
+
+
+def same(labels):
+    return AllPairs(labels).masked(np.where(np.arange(len(labels)) == 1, -1, np.arange(len(labels)) % 2))
+
+
+def different(labels):
+    return AllPairs(labels).masked(None, [column(labels, 4, 1), column(labels, 5, 2)])
+
+
+def listed_pairs(labels):
+    return listed(FirstSecond(labels))
+
+
+PROTOCOLS = [AllPairs, FirstSecond, same, different, listed_pairs]
 
 
 @pytest.fixture
@@ -90,13 +103,15 @@ def small_tiles(monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.parametrize("protocol", [AllPairs, first_second])
-def test_tiles_of_any_set_give_the_exact_figures(small_tiles, device, protocol, seed):
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_tiles_of_any_set_give_the_exact_figures(small_tiles, tune, device, protocol, seed):
+    if seed % 3 == 0:
+        tune(BAND=8, MAX_DIAGONAL=0)
     labels, values = people(
         seed, [9, 16, 65, 130][seed % 4], subjects=[2, 40][seed // 4] if seed % 4 > 1 else 3
     )
     made, _, run = prepare(values, protocol(labels), 10**8, choose_backend(device))
-    assert (len(made.blocks) > 1) == (protocol is AllPairs and len(labels) > 16)
+    assert len(made.blocks) > 1 or len(labels) <= 16 or protocol is listed_pairs
     check(run, values, protocol(labels))
 
 
@@ -104,7 +119,6 @@ def test_tiles_of_any_set_give_the_exact_figures(small_tiles, device, protocol, 
 @pytest.mark.parametrize(("budget", "by_images"), [(3_300_000, False), (2_150_000, True)])
 def test_a_split_layer_gives_the_exact_figures(small_tiles, device, seed, budget, by_images):
     labels, values = people(seed, 400, 200, (11, 9, 11))
-    budget = roomier(budget, device) + 4 * rank_entries(AllPairs(labels))
     made, _, run = prepare(values, AllPairs(labels), budget, choose_backend(device))
     assert made.peak <= budget and any(step.column_passes > 1 or len(step.groups) > 1 for step in made.steps)
     assert any(len(step.groups) > 1 for step in made.steps) == by_images
@@ -150,20 +164,22 @@ def test_a_nan_score_is_an_error(fault, row, device):
 
 
 @pytest.mark.parametrize(
-    ("protocol", "budget"), [(AllPairs, 10**8), (AllPairs, 2_150_000), (first_second, 10**8), ("few", 10**8)]
+    ("protocol", "budget"), [(AllPairs, 10**8), (AllPairs, 2_150_000), (FirstSecond, 10**8), ("few", 10**8)]
 )
 def test_centring_uses_everyones_mean_under_any_plan(small_tiles, device, protocol, budget):
     labels, values = people(0, 400, 200, (11, 9, 11))
     values += 1
-    pairs = ListedPairs(labels, first_second(labels).pairs[:600:3]) if protocol == "few" else protocol(labels)
-    made, _, run = prepare(
-        values, pairs, roomier(budget, device) + 4 * rank_entries(pairs), choose_backend(device), centred=True
+    pairs = (
+        ListedPairs(labels, listed(FirstSecond(labels)).pairs[:600:3])
+        if protocol == "few"
+        else protocol(labels)
     )
+    made, _, run = prepare(values, pairs, budget, choose_backend(device), centred=True)
     assert any(step.mean_images for step in made.steps) == (protocol == "few" or budget < 10**8)
     check(run, values, pairs, 1e-5, centred=True)
 
 
-@pytest.mark.parametrize("protocol", [AllPairs, first_second])
+@pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_all_scores_come_in_the_order_of_the_numbered_pairs(small_tiles, device, protocol):
     labels, values = people(0, 130, 9)
     pairs = protocol(labels)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from earsweep import EarsweepError
-from earsweep.data.protocols import AllPairs
+from earsweep.data.pairs import AllPairs
 from earsweep.features.layer import Layer
 from earsweep.scoring.backend import Backend, choose_backend
 from earsweep.scoring.cosine import Cosine

@@ -12,7 +12,6 @@ import earsweep
 from earsweep.data.synthetic import write_ears
 from earsweep.features.capture import NetworkSource, TracedNetwork
 from earsweep.features.models import load_network
-from earsweep.scoring import reducers
 from earsweep.store.run import RunFolder
 from earsweep.sweeping import executor, screen
 from tests.support import metrics, read_csv
@@ -108,7 +107,7 @@ def test_overlapped_tallies_give_the_same_rows(ears, job, tmp_path, monkeypatch)
 
 def test_sorting_in_parts_and_masking_in_strips_give_the_same_rows(ears, job, tmp_path, monkeypatch, tune):
     plain = earsweep.sweep(ears, **job | {"out": tmp_path / "plain"})
-    monkeypatch.setattr(reducers, "sorted_parts", lambda *_: 7)
+    monkeypatch.setattr("earsweep_kernels.tally_numba.MIN_PART", 100)
     tune(MASKED_ROWS=16)
     for ours, theirs in zip(earsweep.sweep(ears, **job).rows, plain.rows, strict=True):
         for field, value in asdict(theirs).items():

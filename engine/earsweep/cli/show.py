@@ -1,25 +1,19 @@
 """Prints each command's result to standard output, as text or as JSON."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
 from functools import singledispatch
 from pathlib import Path
 from typing import Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-
+from earsweep.cli.printing import print_lines, print_list, print_skipped, print_table
 from earsweep.cli.terminal import duration
 from earsweep.core.memory import format_bytes
 from earsweep.core.size import format_size, height_width, stored_size
 from earsweep.jobs import results
 from earsweep.reporting.tables import format_cell, heading
 from earsweep.store.rows import Skipped, best_rows
-
-MAX_LISTED = 20
-MAX_DRAWN = 500  # lines of a table; rich takes a second for every 2,500
 
 
 def _jsonable(value: Any) -> Any:
@@ -38,40 +32,9 @@ def show_json(result: Any) -> None:
     print(json.dumps(_jsonable(result), indent=1))
 
 
-def _print_plain(header: Sequence[str], lines: list[list[str]]) -> None:
-    lines = [[name.lstrip(">") for name in header], *lines]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    sides = [">" if name.startswith(">") else "<" for name in header]
-    layout = "   ".join(f"{{:{side}{width}}}" for side, width in zip(sides, widths, strict=True))
-    print(*(layout.format(*line).rstrip() for line in lines), sep="\n")
-
-
-def _print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Print a table. A heading that starts with > aligns its column right; empty headings are not shown."""
-    lines = [[f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row] for row in rows]
-    if len(lines) > MAX_DRAWN:
-        return _print_plain(header, lines)
-    table = Table(box=box.SIMPLE_HEAD if any(header) else None, show_header=any(header), show_edge=False)
-    for name in header:
-        justify: Any = "right" if name.startswith(">") else "left"
-        table.add_column(name.lstrip(">"), justify=justify, overflow="fold")
-    for line in lines:
-        table.add_row(*line)
-    console = Console(highlight=False, markup=False, emoji=False)
-    if not console.is_terminal:
-        console.width = 240  # a pipe wants whole lines
-    console.print(table)
-
-
-def _print_list(title: str, lines: Sequence[str]) -> None:
-    if lines:
-        print(f"\n{title}:", *lines[:MAX_LISTED], sep="\n  ")
-    if len(lines) > MAX_LISTED:
-        print(f"  and {len(lines) - MAX_LISTED:,} more; --json lists all")
-
-
-def _print_skipped(skipped: Sequence[Skipped]) -> None:
-    _print_list("Skipped", [f"{path}: {reason}" for path, reason in skipped])
+def _print_groups(groups: Sequence[results.Group]) -> None:
+    if groups:
+        print_lines(groups, ("column", "group", "genuine", "impostor", "eer", "fmr", "fnmr"))
 
 
 @singledispatch
@@ -90,7 +53,10 @@ def _(result: results.SweepResult) -> None:
     for row in best_rows(result.rows, 10):
         norm = row.norm + " (flat)" * row.flat + " (estimate)" * (not row.exact)
         lines.append((row.layer, norm, f"{row.eer:.2%}", f"{row.auc:.4f}", row.learnables))
-    _print_table(("Layer", "Norm", ">EER", ">AUC", ">Learnables"), lines)
+    print_table(("Layer", "Norm", ">EER", ">AUC", ">Learnables"), lines)
+    if result.eer_nested is not None and len(result.rows) > 1:
+        print(f"\nNested EER, with the row chosen on other people: {result.eer_nested:.2%}")
+    _print_groups(result.groups)
     print(f"\n{len(result.rows)} row(s) in {duration(result.seconds['total'])}: {result.out / 'results.csv'}")
     if result.skipped:
         print(f"{len(result.skipped)} skipped file(s): {result.out / 'skipped.csv'}")
@@ -103,28 +69,57 @@ def _(result: results.FusionResult) -> None:
     for row in result.top[:10]:
         in_sample = f"{row.eer_in_sample:.2%}" if row.exact else f"~{row.eer_in_sample:.2%}"
         lines.append((row.layers, row.learnables, in_sample, format_cell("eer", row.eer)))
-    _print_table(("Layers", ">Learnables", ">EER in-sample", ">EER, others' weights"), lines)
+    print_table(("Layers", ">Learnables", ">EER in-sample", ">EER, others' weights"), lines)
     if not all(row.exact for row in result.top[:10]):
         print("~ on the trial list, which is a sample of the pairs")
     print(f"\nNested EER, on people that the choice never saw: {format_cell('eer', result.eer_nested)}")
+    if result.eer_nested_single is not None:
+        print(f"The same for the best single row: {result.eer_nested_single:.2%}")
     print(f"In-sample EER of the best of {result.combinations:,}: {result.eer_in_sample:.2%}")
     print(f"Report: {result.out / 'report.html'}")
 
 
 @show.register
 def _(result: results.Evaluation) -> None:
-    cells = {name: format_cell(name, value) for name, value in vars(result).items() if name != "skipped"}
+    cells = {
+        name: format_cell(name, value) for name, value in vars(result).items() if not isinstance(value, list)
+    }
     cells["threshold_at_eer"] = f"{result.threshold_at_eer:.9g}"  # in the user's scale, and no rate
-    _print_table(("", ""), ((heading(name), cell) for name, cell in cells.items() if cell))
-    _print_skipped(result.skipped)
+    print_table(("", ""), ((heading(name), cell) for name, cell in cells.items() if cell))
+    _print_groups(result.groups)
+    print_skipped(result.skipped)
+
+
+@show.register
+def _(result: results.UercEvaluation) -> None:
+    print_lines(result.groups, [entry.name for entry in fields(results.UercGroup)])
+    if result.ranking is not None:
+        print(f"\nGini coefficient of the EERs: {result.gini:.2%}. Ranking score: {result.ranking:.2%}")
+    print_skipped(result.skipped)
+
+
+@show.register
+def _(result: results.Comparison) -> None:
+    print_lines(result.systems, ("system", "eer", "eer_low", "eer_high", "auc", "rank1"))
+    print_lines(result.differences, ("a", "b", "difference", "low", "high", "p", "p_holm"))
+    print(f"\nReport: {result.out / 'report.html'}")
+
+
+@show.register
+def _(result: results.Audit) -> None:
+    print(f"{result.images:,} images of {result.subjects:,} subjects\n")
+    eers = [(f"EER, {name.replace('_', ' ')}", format_cell("eer", eer)) for name, eer in result.eer.items()]
+    print_table(("", ">"), [*((heading(name), count) for name, count in result.counts.items()), *eers])
+    print_skipped(result.skipped)
+    print(f"\nLook at {result.out / 'report.html'} before you use the {result.kept:,} images of cleaned.csv.")
 
 
 @show.register
 def _(result: results.Identification) -> None:
     shown = (name for name in vars(result) if name not in ("cmc", "skipped"))
     cells = ((heading(name), format_cell(name, getattr(result, name)) or "too few probes") for name in shown)
-    _print_table(("", ""), cells)
-    _print_skipped(result.skipped)
+    print_table(("", ""), cells)
+    print_skipped(result.skipped)
 
 
 @show.register
@@ -137,7 +132,7 @@ def _(result: results.Calibration) -> None:
                 interval = f"{found.low:.4f} to {found.high:.4f}"
                 cells = (f"{found.threshold:.4f}", interval, format_cell("fnmr", found.fnmr))
             lines.append((name, rate, *cells))
-    _print_table(("Measure", ">Rate", ">Threshold", ">95% interval", ">FNMR"), lines)
+    print_table(("Measure", ">Rate", ">Threshold", ">95% interval", ">FNMR"), lines)
     print(f"\nMeasured on {result.images:,} images of {result.people:,} people: {result.out}")
 
 
@@ -145,7 +140,7 @@ def _(result: results.Calibration) -> None:
 def _(result: results.EnrolResult) -> None:
     contents = f"{result.entries:,} entries of {result.subjects:,} subjects"
     print(f"Added {result.added:,} and removed {result.removed:,}. {result.gallery} has {contents}.")
-    _print_skipped(result.skipped)
+    print_skipped(result.skipped)
 
 
 @show.register
@@ -167,7 +162,7 @@ def _(result: results.FitResult) -> None:
 def _(result: results.EmbedResult) -> None:
     took = duration(result.seconds["total"])
     print(f"{result.images:,} template(s) of {result.bytes:,} bytes in {took}: {result.out}")
-    _print_skipped(result.skipped)
+    print_skipped(result.skipped)
 
 
 @show.register
@@ -183,7 +178,7 @@ def _(result: results.TrainResult) -> None:
         (each.model, each.seed, each.epoch, format_cell("eer", each.eer), format_cell("auc", each.auc))
         for each in result.trainings
     ]
-    _print_table(("Model", ">Seed", ">Best epoch", ">EER, held out", ">AUC"), lines)
+    print_table(("Model", ">Seed", ">Best epoch", ">EER, held out", ">AUC"), lines)
     print(f"\nTrained in {duration(result.seconds['total'])}. Report: {result.out / 'report.html'}")
     for encoder in filter(None, (each.encoder for each in result.trainings)):
         show(encoder)
@@ -193,7 +188,7 @@ def _(result: results.TrainResult) -> None:
 def _(result: results.ExtractResult) -> None:
     stored = f"{len(result.layers)} layer(s) of {result.images:,} images, {format_bytes(result.bytes)}"
     print(f"{stored}, in {duration(result.seconds['total'])}: {result.out}")
-    _print_skipped(result.skipped)
+    print_skipped(result.skipped)
 
 
 @show.register
@@ -224,7 +219,7 @@ def _(result: results.Estimate) -> None:
         ("Disk", format_bytes(result.disk)),
         ("Time", f"about {duration(result.seconds['total'])} ({stages})"),
     ]
-    _print_table(("", ""), lines)
+    print_table(("", ""), lines)
 
 
 @show.register
@@ -243,19 +238,19 @@ def _(result: results.Inspection) -> None:
         ("Skipped files", len(result.skipped)),
         ("Duplicate groups", len(result.duplicates)),
     ]
-    _print_table(("", ""), lines)
+    print_table(("", ""), lines)
     if result.two_sided_subjects:
         print(
             f"\n{result.two_sided_subjects:,} subject(s) hold two sides, so a left and a right image count "
             "as a genuine pair. Keep one with --where side=L, mirror with --orient labels, or give each side "
             "its own subject in a manifest."
         )
-    _print_skipped(result.skipped)
+    print_skipped(result.skipped)
     mixed = {paths[0] for paths in result.duplicates_across}
     within = [" = ".join(paths) for paths in result.duplicates if paths[0] not in mixed]
     across = [" = ".join(paths) for paths in result.duplicates_across]
-    _print_list("Duplicates within a subject (kept)", within)
-    _print_list("Duplicates ACROSS subjects (kept; check their labels)", across)
+    print_list("Duplicates within a subject (kept)", within)
+    print_list("Duplicates ACROSS subjects (kept; check their labels)", across)
     print(f"\nLook at {result.sheet}" if result.sheet else "\nAdd --sheet FILE.jpg for a contact sheet.")
 
 
@@ -269,10 +264,10 @@ def _(result: list[Any]) -> None:
             for rank, found in enumerate(match.candidates):
                 probe = ("", "") if rank else (match.probe, match.decision or "")
                 lines.append((*probe, f"{found.score:.4f}", found.path))
-        return _print_table(("Probe", "Decision", ">Score", "Gallery entry"), lines)
+        return print_table(("Probe", "Decision", ">Score", "Gallery entry"), lines)
     for row in result:
         lines.append((row.depth, row.name, row.kind, " x ".join(map(str, row.shape)), row.learnables))
-    _print_table((">Depth", "Name", "Kind", "Shape", ">Learnables"), lines)
+    print_table((">Depth", "Name", "Kind", "Shape", ">Learnables"), lines)
 
 
 def _hardware(facts: dict[str, Any]) -> str:
@@ -284,7 +279,7 @@ def _(result: results.Diagnosis) -> None:
     print(f"{result.device}: {_hardware(result.hardware)}\n")
     states = {True: "ok", False: "FAILED", None: "present"}
     lines = [(c.name, states[c.ok] if c.present else "absent", c.detail) for c in result.checks]
-    _print_table(("Back end", "State", "Detail"), lines)
+    print_table(("Back end", "State", "Detail"), lines)
 
 
 @show.register
@@ -301,6 +296,6 @@ def _(result: results.Benchmark) -> None:
         ("scoring", f"{result.pairs_per_second:,.0f} pairs/s, {result.scoring_tflops:.3g} TFLOP/s"),
         ("dense product", f"{result.dense_tflops:.3g} TFLOP/s; scoring reaches {share:.0%} of it"),
     ]
-    _print_table(("Stage", "Speed"), lines)
+    print_table(("Stage", "Speed"), lines)
     peaks = ", ".join(f"{where} {format_bytes(peak)}" for where, peak in result.peak_memory.items())
     print(f"\nPeak memory: {peaks}")

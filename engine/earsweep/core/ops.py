@@ -38,6 +38,9 @@ OPS = {
         2e-4,
     ),
     "sort": Op("sort.sort_torch", "sort.sort_numpy", "cupy_ops.sort_cupy", "sort.sort_error"),
+    "tally": Op(
+        "tally.tally_torch", "tally_numba.tally_numba", "tally_triton.tally_triton", "tally.tally_error", 1e-4
+    ),
     "fan": Op("fan.fan_kornia", None, "fan_triton.fan_triton", "fan.fan_error", 1.0),
     "lbp": Op("cells.lbp_torch", "cells_numba.lbp_numba", "cells_triton.lbp_triton", "cells.lbp_error", 1e-4),
     "hog": Op("cells.hog_torch", "cells_numba.hog_numba", "cells_triton.hog_triton", "cells.hog_error", 1e-4),
@@ -49,7 +52,7 @@ OPS = {
         1e-5,
     ),
     "sort rows": Op("sort.sort_torch", "sort.sort_numpy"),
-    "segment max": Op("segment_max.segment_max_torch", "segment_max.segment_max_numpy"),
+    "segment max": Op("segment_max.segment_max_torch", "segment_max_numba.segment_max_numba"),
     "pack across": Op(None, "pack_numba.pack_across"),
     "centre": Op(None, "pack_numba.centre_numba"),
     "matches": Op("keypoints.consistent_matches"),

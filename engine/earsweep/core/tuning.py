@@ -50,7 +50,14 @@ TILE = PerDevice((4096, 1), (1024, 16))  # a score tile's maximum height, and it
 STRIP_HEIGHTS = PerDevice[range | None](None, range(768, 4097, 256))
 MASKED_ROWS = PerDevice(256, 2**31)  # a CPU masks slowly, so only small squares along the diagonal
 MOMENT_SCORES = PerDevice(2**18, 2**24)  # scores summed at once: within a CPU's cache, or in few launches
-SORT_IN_PARTS = PerDevice(True, False)  # NumPy's sort has one thread
+TALLY_IN_BATCHES = PerDevice(
+    True, False
+)  # a CPU sorts many tiles together, and a GPU counts each where it lies
+TALLY_CELLS = PerDevice(1, 2**22)  # of the index into the genuine scores; 16 MB stay in a GPU's L2 cache
+BAND = 256  # rows of a tile on the diagonal, where taller ones would take too much memory
+MAX_DIAGONAL = 2**27  # scores of the tiles on the diagonal, beyond which they are cut into bands
+CHECKPOINT_SECONDS = 20  # at least, between two saves of an unfinished row
+PART_SECONDS = 60  # of a worker's share of a row, by `ROUGH_RATES`; each share sends all of its counts back
 MIN_SORT_PART = 2**20  # scores; a smaller part is not worth a thread
 PATCH_ROWS, PATCH_COLUMNS, PATCH_VALUES = 32, 256, 8192  # of a pair list's small products, to fit a cache
 SQUARE = 1024  # side of the dense products that cover a pair list where gathering is slower
@@ -62,7 +69,7 @@ MATCH_PROBES = PerDevice(1024, 2048)
 MATCH_GALLERY = PerDevice(16384, 131072)
 MATCH_HELD = PerDevice(16384, 65536)  # probes that stay on the device while the gallery is read once
 # Seconds per network operation, captured value, product operation and score. They weight the progress bar.
-ROUGH_RATES = PerDevice((1e-11, 2e-9, 7e-12, 1e-8), (5e-14, 1e-11, 2e-15, 2e-10))
+ROUGH_RATES = PerDevice((1e-11, 2e-9, 7e-12, 6e-9), (5e-14, 1e-11, 2e-15, 2e-10))
 
 # `bench`: images to run, templates to score, their values, and the dense product's side and repeats.
 BENCH_SCALE = PerDevice((256, 4096, 8192, 3072, 3), (2048, 28412, 200704, 8192, 10))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from earsweep.core.errors import EarsweepError
-from earsweep.data import awe
+from earsweep.data import awe, uerc
 from earsweep.data.known_sets import KNOWN_SETS, Parts, Rows
 from earsweep.data.samples import SIDES, Samples, as_text
 from earsweep.store.rows import Skipped
@@ -121,6 +121,9 @@ def label_images(root: Path, images: Sequence[Parts], labelled: bool, pattern: s
     if root.is_dir() and (annotated := awe.awe_columns(files)):
         layout = "AWE" if layout == "subject folders" else layout
         columns |= {name: cells for name, cells in annotated.items() if name not in columns}
+    if root.is_dir() and (annotated := uerc.uerc_columns(root, paths)):
+        layout = "UERC 2023 and 2026" if layout in ("subject folders", "AWE") else layout
+        columns |= annotated if layout != "pattern" else annotated | columns
     if "side" not in columns and any(sides := list(map(_folder_side, kept, columns["subject"]))):
         columns["side"] = sides
     reason = "does not match --subject-pattern" if pattern else "not in a subject's folder"

@@ -31,6 +31,7 @@ from earsweep.data.table import (
 log = logging.getLogger(__name__)
 
 NAMED = ("all-pairs", "first-second")  # the protocols that are no files
+UERC_2023 = "uerc2023"  # which compares images with subjects, and so has no pairs
 
 _PATHS = ("path_a", "path_b")
 _LFW = ("name", "number", "third", "fourth")  # `name 1 2` is genuine, and `name 1 other 2` is not
@@ -212,7 +213,7 @@ def has_labels(protocol: str) -> bool:
     return bool(headers) and all("genuine" in names or names == _LFW for names in headers)
 
 
-def _components(count: int, edges: np.ndarray) -> np.ndarray:
+def components(count: int, edges: np.ndarray) -> np.ndarray:
     """Return, for each of `count` nodes, the lowest node that [K, 2] edges connect it to."""
     lowest = np.arange(count)
     while len(edges := edges[lowest[edges[:, 0]] != lowest[edges[:, 1]]]):
@@ -239,7 +240,7 @@ def with_listed_subjects(samples: Samples, protocol: str) -> Samples:
                 f"{batch.file}, line {line}: {cause}. Write 1 for genuine and 0 for impostor."
             )
         genuine.append(batch.pairs[batch.labels == 1])
-    subjects = [samples.paths[row] for row in _components(len(samples), np.concatenate(genuine)).tolist()]
+    subjects = [samples.paths[row] for row in components(len(samples), np.concatenate(genuine)).tolist()]
     labelled = replace(samples, columns={**samples.columns, "subject": subjects})
     for batch in batches:
         if wrong := batch.contradiction(labelled):

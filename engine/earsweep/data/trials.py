@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from earsweep.data.protocols import Protocol
+from earsweep.data.pairs import Protocol
 
 MAX_PER_CLASS = 2**17
 

@@ -135,6 +135,7 @@ class Embedding:
             "thresholds": {} if self.overrides else record["thresholds"],
             "random_weights": any(model["network"]["random_weights"] for model in record["models"]),
             "made": self.fingerprint,
+            "parameters": record.get("card", {}).get("parameters"),
             "data": os.path.relpath(self._settings.data.resolve(), self._settings.out.resolve().parent),
             **{name: self.identity[name] for name in ("align", "orient")},
             "skipped": [*self.samples.skipped, *skipped],

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from earsweep.data.protocols import Protocol, numbered_pairs
+from earsweep.data.pairs import Protocol, numbered_pairs
 from earsweep.evaluation.curve import Metrics, Roc
 from earsweep.evaluation.eer import exact_eer
 from earsweep.evaluation.fusion import ScoreTable

@@ -1,13 +1,14 @@
 """The rows of several runs as one pool of candidates for fusion."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from math import prod
+from math import inf, prod
 
 import numpy as np
 
 from earsweep.core.errors import EarsweepError
+from earsweep.data.protocols import protocol_text
 from earsweep.evaluation.nested import SearchSpace
 from earsweep.scoring.norms import NORMS
 from earsweep.settings.evaluation import FuseSettings
@@ -55,7 +56,8 @@ class CandidatePool:
         self.trials = self.runs[0].trials()
         for run in self.runs[1:]:
             if difference := _difference(self.trials, run.trials()):
-                protocols = [each.identity().protocol for each in (self.runs[0], run)]
+                identities = [each.identity() for each in (self.runs[0], run)]
+                protocols = [protocol_text(each.protocol, each.same, each.different) for each in identities]
                 note = f" (protocols {' and '.join(protocols)})" if protocols[0] != protocols[1] else ""
                 raise EarsweepError(
                     f"{self.runs[0].path} and {run.path} cannot be fused: {difference}{note}. "
@@ -87,6 +89,12 @@ class CandidatePool:
         """Count each combination's parameters. Two layers of one network cost as much as the deeper."""
         counts, networks = self._learnables[combinations], self._networks[combinations]
         return np.sum([(counts * (networks == each)).max(1) for each in np.unique(self._networks)], axis=0)
+
+    def singles(self) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield the rows that could stand in a fusion's place, with their scores."""
+        for index, candidate in enumerate(self.candidates):
+            if not candidate.row.flat and candidate.row.learnables <= (self._settings.max_learnables or inf):
+                yield index, candidate.scores
 
     def label(self, combination: Sequence[int] | np.ndarray) -> str:
         return "+".join(self.candidates[index].row.label for index in combination)

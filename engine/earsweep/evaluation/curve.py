@@ -14,7 +14,7 @@ from earsweep.evaluation.eer import eer_of_curve
 
 Metrics = dict[str, float | None]
 
-FMR_POWERS = (2, 3, 4, 5)
+FMR_POWERS = (2, 3, 4, 5, 6)
 MAX_POINTS = 2000
 _PER_GRID = (MAX_POINTS // 2 - 2) // 3  # scores kept by each of three grids, beside the EER point and ends
 _IN_CACHE = 2**16

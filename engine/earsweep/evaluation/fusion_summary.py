@@ -1,7 +1,6 @@
 """Turn a fusion search into its metrics, `fusion.csv` and `weights.json`."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, astuple, fields
+from dataclasses import asdict
 
 import numpy as np
 
@@ -9,19 +8,15 @@ from earsweep.evaluation.all_pairs import AllPairScores
 from earsweep.evaluation.candidates import CandidatePool
 from earsweep.evaluation.curve import cllr
 from earsweep.evaluation.fusion import TOP_ROWS, Ranking, ScoreTable
-from earsweep.evaluation.intervals import bootstrap, interval
+from earsweep.evaluation.intervals import bootstrap, interval, paired_test
 from earsweep.evaluation.metrics import all_metrics
-from earsweep.evaluation.nested import Choice, Folds
-from earsweep.store.atomic import write_arrays, write_csv, write_json
+from earsweep.evaluation.nested import Choice, Folds, mean_eer
+from earsweep.store.atomic import write_arrays, write_json
 from earsweep.store.folder import Record
 from earsweep.store.rows import Fusion
 from earsweep.store.summaries import FusionFolder
 
 REFITTED = 20  # the best combinations get an `eer` with weights from other people
-
-
-def _mean_eer(choices: Sequence[Choice]) -> float | None:
-    return float(np.mean([choice.eer for choice in choices])) if choices else None
 
 
 def summarise_fusion(
@@ -30,13 +25,14 @@ def summarise_fusion(
     folds: Folds,
     ranking: Ranking,
     winners: list[Choice],
+    singles: list[Choice],
     whole: AllPairScores | None,
     folder: FusionFolder,
 ) -> Record:
     """Write the fusion's tables and return its record.
 
-    The top rows and the folds' winners are measured on all pairs if `whole` is given, and otherwise on the
-    trial list.
+    The top rows and the folds' `winners` and `singles` are measured on all pairs if `whole` is given, and
+    otherwise on the trial list.
     """
     combinations, weights = ranking.combinations, ranking.weights
     genuine = pool.trials.genuine
@@ -53,17 +49,17 @@ def summarise_fusion(
     refitted = sorted({*order[:REFITTED].tolist(), *top})
     held_out = dict(zip(refitted, folds.refit(combinations[refitted]), strict=True))
     if whole:
-        winners = list(map(whole.measured, winners))
+        winners, singles = (list(map(whole.measured, choices)) for choices in (winners, singles))
         held_out |= {index: list(map(whole.measured, held_out[index])) for index in top}
 
     learnables = pool.learnables(combinations)
     rows = []
     for index in order.tolist():
         label = pool.label(combinations[index])
-        eers = float(ranking.eer[index]), _mean_eer(held_out.get(index, ()))  # in sample, and held out
+        eers = float(ranking.eer[index]), mean_eer(held_out.get(index, ()))  # in sample, and held out
         method = "logistic" if ranking.fitted[index] else "fisher"
         rows.append(Fusion(label, int(learnables[index]), *eers, bool(exact[index]), method))
-    write_csv(folder.path / "fusion.csv", [entry.name for entry in fields(Fusion)], map(astuple, rows))
+    folder.save_lines("fusion", Fusion, rows)
 
     fused = columns.fused(combinations[best], weights[best])
     curve, metrics = measured.get(best) or all_metrics(fused[genuine], [fused[~genuine]])
@@ -79,7 +75,7 @@ def summarise_fusion(
     header = {"format": "earsweep fusion weights", "format_version": 1}
     write_json(folder.path / "weights.json", header | {"offset": offset, "rows": terms})
     return {
-        **_nested(pool, columns, folds, winners),
+        **_nested(pool, columns, folds, winners, singles),
         "eer_in_sample": curve.eer,
         "exact": bool(exact[best]),
         "best": {"layers": pool.label(combinations[best]), "rows": combinations[best].tolist()}
@@ -93,21 +89,39 @@ def summarise_fusion(
     }
 
 
-def _nested(pool: CandidatePool, columns: ScoreTable, folds: Folds, winners: list[Choice]) -> Record:
-    """Average the held-out metrics of the folds' winners, and give the EER a confidence interval."""
+def _nested(
+    pool: CandidatePool, columns: ScoreTable, folds: Folds, winners: list[Choice], singles: list[Choice]
+) -> Record:
+    """Average the held-out metrics of the folds' winners, and test their gain over the best single rows."""
     record: Record = {
-        "eer_nested": _mean_eer(winners),
+        "eer_nested": mean_eer(winners),
         "eer_nested_interval": None,
+        "eer_nested_single": mean_eer(singles),
+        "nested_gain": None,
         "cllr_nested": None,
         "folds": [{"layers": pool.label(choice.combination), "eer": choice.eer} for choice in winners],
     }
-    if winners:
-        people, genuine = pool.trials.people, pool.trials.genuine
-        parts = [(folds.within == w.fold, columns.fused(w.combination, w.weights)) for w in winners]
-        costs = [cllr(scores[mask & genuine], scores[mask & ~genuine]) for mask, scores in parts]
-        record["cllr_nested"] = float(np.mean(costs))
-        resamplers = [bootstrap(people[mask], genuine[mask]) for mask, _ in parts]
-        if all(resamplers):
-            deltas = [each(s[mask]).eer for each, (mask, s) in zip(resamplers, parts, strict=True) if each]
-            record["eer_nested_interval"] = interval(record["eer_nested"], np.mean(deltas, axis=0))
+    for line, single in zip(record["folds"], singles, strict=False):
+        line |= {"single": pool.label(single.combination), "single_eer": single.eer}
+    if not winners:
+        return record
+    people, genuine = pool.trials.people, pool.trials.genuine
+    masks = [folds.masks[choice.fold][1] for choice in winners]
+    fused = [columns.fused(choice.combination, choice.weights) for choice in winners]
+    costs = [
+        cllr(each[mask & genuine], each[mask & ~genuine]) for mask, each in zip(masks, fused, strict=True)
+    ]
+    record["cllr_nested"] = float(np.mean(costs))
+    resamplers = list(filter(None, (bootstrap(people[mask], genuine[mask]) for mask in masks)))
+
+    def deltas(scores: list[np.ndarray]) -> np.ndarray:
+        parts = zip(resamplers, masks, scores, strict=True)
+        return np.mean([resampler(own[mask]).eer for resampler, mask, own in parts], axis=0)
+
+    if len(resamplers) == len(masks):
+        record["eer_nested_interval"] = interval(record["eer_nested"], of_fusion := deltas(fused))
+        if singles:
+            of_single = deltas([pool.candidates[choice.combination[0]].scores for choice in singles])
+            gain = record["eer_nested_single"] - record["eer_nested"]
+            record["nested_gain"] = paired_test(gain, of_single - of_fusion)
     return record

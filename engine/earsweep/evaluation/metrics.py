@@ -7,13 +7,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from earsweep.core import tuning
 from earsweep.core.device import to_device, to_host
 from earsweep.evaluation.curve import Metrics, Roc, lower_hull, metrics_of, rejected_at_fmrs
 from earsweep.evaluation.roc import finish_roc, reduce_counts
-from earsweep.scoring.reducers import Counts, moments, sorted_parts
+from earsweep.scoring.tally import Counts
 from earsweep_kernels.threads import in_threads
 
 COARSE_HULL = 4096  # points of a first hull, which rules most others out on the device
+
+
+def moments(scores: Tensor, genuine: Tensor) -> Tensor:
+    """Sum the scores and their squares, as [2] float64. For precision, the genuine median is subtracted."""
+    sums = scores.new_zeros(2, dtype=torch.float64)
+    for part in scores.split(tuning.MOMENT_SCORES(scores.device)):
+        centred = part - genuine.narrow(0, len(genuine) // 2, 1)
+        sums += torch.stack([centred.sum(), centred.square_().sum()])
+    return sums
+
+
+def sorted_parts(scores: int, genuine: int) -> int:
+    """Choose how many parts a CPU sorts in parallel. Each part costs a search per genuine score."""
+    return max(1, min(4 * torch.get_num_threads(), scores // max(tuning.MIN_SORT_PART, 16 * genuine)))
 
 
 def count_scores(genuine: np.ndarray, impostor_batches: Iterable[np.ndarray]) -> Counts:

@@ -1,11 +1,12 @@
-"""The fusion search, and the same search inside each fold of people."""
+"""The choice of a fusion or of one row, repeated inside each fold of people."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from earsweep.core.progress import Advance, ignore
+from earsweep.evaluation.eer import exact_eer
 from earsweep.evaluation.fusion import Ranking, ScoreTable, search
 
 
@@ -28,7 +29,7 @@ class SearchSpace:
 
 @dataclass(frozen=True)
 class Choice:
-    """The fusion that the other folds chose, and its EER on this fold."""
+    """The fusion or the row that the other folds chose, and its EER on this fold."""
 
     fold: int
     combination: np.ndarray
@@ -36,26 +37,58 @@ class Choice:
     eer: float
 
 
-class Folds:
-    """Cross-validates fusions over folds of people.
+def fold_masks(folds: np.ndarray, genuine: np.ndarray) -> dict[int, tuple[np.ndarray, np.ndarray]]:
+    """Mark each fold's trials to choose on, and to measure on. `folds` is [T, 2], for each trial's samples.
 
-    Pairs that cross folds are neither fitted nor measured. A fold that lacks a class is left out.
+    Pairs that cross folds are in neither. A fold that lacks a class is left out.
     """
+    within = np.where(folds[:, 0] == folds[:, 1], folds[:, 0], -1)
+    masks = {fold: ((within >= 0) & (within != fold), within == fold) for fold in np.unique(folds).tolist()}
+    return {
+        fold: both
+        for fold, both in masks.items()
+        if all(0 < genuine[mask].sum() < mask.sum() for mask in both)
+    }
+
+
+def choose_single(
+    rows: Iterable[tuple[int, np.ndarray]], folds: np.ndarray, genuine: np.ndarray
+) -> list[Choice]:
+    """For each fold, choose the row with the lowest EER on the other folds, and measure it on this one.
+
+    `rows` gives each row's number and trial scores. A tie goes to the earlier row.
+    """
+    masks = fold_masks(folds, genuine)
+    trials = {
+        fold: [(np.flatnonzero(mask & genuine), np.flatnonzero(mask & ~genuine)) for mask in both]
+        for fold, both in masks.items()
+    }
+    lowest = dict.fromkeys(masks, np.inf)
+    choices = {}
+    for number, scores in rows:
+        for fold, (training, held_out) in trials.items():
+            if (eer := exact_eer(*map(scores.take, training))) < lowest[fold]:
+                lowest[fold] = eer
+                measured = exact_eer(*map(scores.take, held_out))
+                choices[fold] = Choice(fold, np.array([number]), np.array([1.0, 0.0]), measured)
+    return list(choices.values())
+
+
+def mean_eer(choices: Sequence[Choice]) -> float | None:
+    return float(np.mean([choice.eer for choice in choices])) if choices else None
+
+
+class Folds:
+    """Cross-validates fusions over folds of people. `folds` is as for `fold_masks`."""
 
     def __init__(self, columns: ScoreTable, folds: np.ndarray, genuine: np.ndarray) -> None:
-        """`folds` is [T, 2]: the folds of each trial's two samples."""
         self._columns = columns
         self._genuine = genuine
-        self.within = np.where(folds[:, 0] == folds[:, 1], folds[:, 0], -1)  # [T]
-        self._training = {int(fold): (self.within >= 0) & (self.within != fold) for fold in np.unique(folds)}
-        self.usable = []
-        for fold, training in self._training.items():
-            if all(0 < genuine[mask].sum() < mask.sum() for mask in (training, self.within == fold)):
-                self.usable.append(fold)
+        self.masks = fold_masks(folds, genuine)
+        self.usable = list(self.masks)
 
     def _split(self, fold: int) -> list[ScoreTable]:
-        masks = self._training[fold], self.within == fold
-        return [self._columns.only(mask[self._genuine], mask[~self._genuine]) for mask in masks]
+        return [self._columns.only(mask[self._genuine], mask[~self._genuine]) for mask in self.masks[fold]]
 
     def choose(self, space: SearchSpace, advance: Advance = ignore) -> list[Choice]:
         """For each fold, search on the other folds and measure the winner on this one."""

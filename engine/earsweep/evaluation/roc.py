@@ -7,7 +7,7 @@ from torch import Tensor
 from earsweep.core.device import to_device, to_host
 from earsweep.evaluation.curve import Roc, kept_points, roc_of
 from earsweep.evaluation.eer import SIDES
-from earsweep.scoring.reducers import Counts
+from earsweep.scoring.tally import Counts
 
 
 def reduce_counts(counts: Counts) -> Tensor:

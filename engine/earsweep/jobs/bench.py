@@ -15,7 +15,7 @@ from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch, best_seconds
 from earsweep.core.version import versions
-from earsweep.data.protocols import AllPairs
+from earsweep.data.pairs import AllPairs
 from earsweep.data.reading import read_samples
 from earsweep.data.samples import evenly_spaced
 from earsweep.data.synthetic import write_ears

@@ -14,13 +14,14 @@ import numpy as np
 
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
+from earsweep.data.pair_lists import UERC_2023
 from earsweep.data.scores import Scores, read_score_lists, read_score_table
 from earsweep.evaluation.curve import Roc, cllr, closest_threshold
 from earsweep.evaluation.discard import error_versus_discard
 from earsweep.evaluation.identification import FPIR_POWERS
 from earsweep.evaluation.intervals import bootstrap, resample_scores, with_intervals
 from earsweep.evaluation.sorted_scores import SortedScores
-from earsweep.jobs.results import Evaluation, Identification
+from earsweep.jobs.results import Evaluation, Group, Identification, UercEvaluation
 from earsweep.settings.evaluation import EvaluateSettings
 from earsweep.store.fingerprint import fingerprint
 from earsweep.store.summaries import EvaluationFolder
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
     from earsweep.reporting.page import Section
 
 log = logging.getLogger(__name__)
+
+Result = Evaluation | Identification | UercEvaluation
 
 
 def _of_scores(settings: EvaluateSettings) -> Evaluation:
@@ -75,25 +78,37 @@ def _quality_sections(
     return [quality_section(curve, quality, templates.samples.paths, None if settings.no_pictures else data)]
 
 
-def _of_templates(source: Any, settings: EvaluateSettings) -> Evaluation:
+def _of_templates(
+    templates: "LabelledTemplates", settings: EvaluateSettings, progress: Progress
+) -> Evaluation:
     """Score the protocol's pairs. The report's histograms are those of the trial list."""
     from earsweep.core.device import use_device
-    from earsweep.data.protocols import read_protocol, require_both_classes
+    from earsweep.data.protocols import usable_protocol
     from earsweep.data.trials import trial_list
-    from earsweep.pipeline.templates import load_templates
-    from earsweep.sweeping.runner import score_templates
+    from earsweep.evaluation.groups import group_codes, within_groups
+    from earsweep.store.run import TrialTable
+    from earsweep.sweeping.groups import measure_groups
+    from earsweep.sweeping.single_row import RowScorer
 
-    if settings.distance:
-        raise EarsweepError("Templates are compared by cosine. Leave out --distance.")
-    templates = load_templates(
-        source, labels=settings.labels, subjects=settings.subjects, protocol=settings.protocol
-    )
     samples = templates.samples
-    protocol = read_protocol(settings.protocol, samples)
-    require_both_classes(protocol, settings.protocol, samples)
+    protocol = usable_protocol(settings, samples)
+    listed = trial_list(protocol)
+    trials = TrialTable.of(listed.pairs, listed.genuine, samples.columns, samples.persons)
+    for column in settings.by:
+        group_codes(trials, column)  # raises before the long work
+    pairs = protocol.count(True), protocol.count(False)
     with use_device(settings.device) as device:
-        scored = score_templates(templates.values, protocol, device)
-    trials = trial_list(protocol)
+        scorer = RowScorer.of_templates(templates.values, device, settings.memory)
+        scored = scorer.measure(protocol, progress=progress)
+        groups = measure_groups(
+            settings.by,
+            settings.fmr,
+            scored.trial_scores,
+            trials,
+            pairs,
+            lambda: (scorer, protocol),
+            progress,
+        )
     curve, values = scored.roc, scored.trial_scores
     genuine, impostor = values[trials.genuine], values[~trials.genuine]
     if len(values) == protocol.total:
@@ -104,10 +119,17 @@ def _of_templates(source: Any, settings: EvaluateSettings) -> Evaluation:
     people = np.array([numbers.setdefault(person, len(numbers)) for person in samples.persons])
     resampler = bootstrap(people[trials.pairs], trials.genuine)
     intervals = with_intervals(curve.eer, curve.auc, resampler(values) if resampler else None)
-    metrics: dict[str, Any] = {"eer": curve.eer, "auc": curve.auc, **scored.metrics, **intervals}
+    metrics: dict[str, Any] = {
+        "eer": curve.eer,
+        "auc": curve.auc,
+        **scored.metrics,
+        **scored.ranks,
+        **intervals,
+    }
     result = Evaluation(
-        genuine=protocol.count(True),
-        impostor=protocol.count(False),
+        genuine=pairs[0],
+        impostor=pairs[1],
+        groups=within_groups(groups),
         cllr=cllr(genuine, impostor),
         threshold_at_eer=threshold,
         skipped=list(samples.skipped),
@@ -115,7 +137,26 @@ def _of_templates(source: Any, settings: EvaluateSettings) -> Evaluation:
     )
     if settings.out:
         more = _quality_sections(templates, trials.pairs[trials.genuine], genuine < threshold, settings)
-        _write_report(settings.out, settings, result, curve, Scores(values, trials.genuine), more)
+        _write_report(settings.out, settings, result, curve, Scores(values, trials.genuine), more, groups)
+    return result
+
+
+def _of_uerc(
+    templates: "LabelledTemplates", settings: EvaluateSettings, progress: Progress
+) -> UercEvaluation:
+    from earsweep.core.device import use_device
+    from earsweep.evaluation.uerc import gini_and_ranking
+    from earsweep.reporting.scores_page import write_uerc_report
+    from earsweep.sweeping.uerc import measure_uerc
+
+    with use_device(settings.device) as device:
+        groups = measure_uerc(templates.values, templates.samples, device, settings.memory, progress)
+    everyone = groups[-1]
+    figures = everyone.auc, everyone.eer, everyone.fnmr_at_1e_2, everyone.rank1
+    result = UercEvaluation(*figures, *gini_and_ranking(groups), groups, list(templates.samples.skipped))
+    if settings.out:
+        with _report_folder(settings.out, settings, result, [templates.values]) as folder:
+            write_uerc_report(folder)
     return result
 
 
@@ -159,7 +200,7 @@ def _of_gallery(
 
 @contextmanager
 def _report_folder(
-    out: Path, settings: EvaluateSettings, result: Evaluation | Identification, scores: Sequence[np.ndarray]
+    out: Path, settings: EvaluateSettings, result: Result, scores: Sequence[np.ndarray]
 ) -> Iterator[EvaluationFolder]:
     folder = EvaluationFolder(out)
     with folder.claim({"scores_fingerprint": fingerprint(scores)}, settings.overwrite):
@@ -174,15 +215,18 @@ def _write_report(
     curve: Roc,
     scores: Scores,
     more: "list[Section]",
+    groups: Sequence[Group] = (),
 ) -> None:
+    from earsweep.reporting.groups_section import write_groups
     from earsweep.reporting.scores_page import write_scores_report
 
     values = -scores.values if settings.distance else scores.values
     with _report_folder(out, settings, result, [values[scores.genuine], values[~scores.genuine]]) as folder:
-        write_scores_report(folder, curve, scores.values, scores.genuine, more)
+        by_group = write_groups(folder, groups, settings.fmr, "Error rates")
+        write_scores_report(folder, curve, scores.values, scores.genuine, by_group + more)
 
 
-def evaluate(settings: EvaluateSettings, progress: Progress) -> Evaluation | Identification:
+def evaluate(settings: EvaluateSettings, progress: Progress) -> Result:
     """Compute the metrics of scores, of templates or of probes in a gallery, and write a report if asked."""
     if settings.gallery and settings.probes:
         return _of_gallery(settings.gallery, settings.probes, settings, progress)
@@ -192,4 +236,13 @@ def evaluate(settings: EvaluateSettings, progress: Progress) -> Evaluation | Ide
         has_templates = settings.templates is not None or is_template_file(source)
     else:
         has_templates = source is not None
-    return _of_templates(source, settings) if has_templates else _of_scores(settings)
+    if not has_templates:
+        return _of_scores(settings)
+    from earsweep.pipeline.templates import load_templates
+
+    if settings.distance:
+        raise EarsweepError("Templates are compared by cosine. Leave out --distance.")
+    templates = load_templates(
+        source, labels=settings.labels, subjects=settings.subjects, protocol=settings.protocol
+    )
+    return (_of_uerc if settings.protocol == UERC_2023 else _of_templates)(templates, settings, progress)

@@ -5,7 +5,8 @@ from dataclasses import replace
 from earsweep.core.device import peak_memory, provenance, use_device
 from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch
-from earsweep.data.protocols import AllPairs, require_both_classes
+from earsweep.data.pairs import AllPairs
+from earsweep.data.protocols import require_both_classes
 from earsweep.data.reading import read_data
 from earsweep.encoder.card import card_text, measure_costs
 from earsweep.encoder.copied import CopiedProjection

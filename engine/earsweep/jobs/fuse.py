@@ -12,7 +12,7 @@ from earsweep.evaluation.all_pairs import AllPairScores
 from earsweep.evaluation.candidates import CandidatePool
 from earsweep.evaluation.fusion import TOP_ROWS, ScoreTable, person_folds
 from earsweep.evaluation.fusion_summary import summarise_fusion
-from earsweep.evaluation.nested import Folds
+from earsweep.evaluation.nested import Folds, choose_single
 from earsweep.jobs.results import Fusion, FusionResult
 from earsweep.reporting.fusion_page import write_fusion_report
 from earsweep.settings.evaluation import FuseSettings
@@ -49,20 +49,24 @@ def fuse(settings: FuseSettings, progress: Progress, run_limits: Sequence[int] =
                 with progress.task("Fusing", len(space.combinations) * (1 + len(folds.usable))) as advance:
                     ranking = space.search(columns, advance)
                     winners = folds.choose(space, advance)
+                singles = choose_single(pool.singles(), sample_folds[trials.pairs], trials.genuine)
             if not winners:
                 log.warning("There are too few people for folds, so only the in-sample EER is given.")
             with watch.stage("exact"):
                 wanted = [*ranking.combinations[ranking.order[:TOP_ROWS]], *(w.combination for w in winners)]
                 all_pairs = None
                 if not settings.quick and len(trials.pairs) < pool.pairs:
-                    needed = np.unique(wanted).tolist()
+                    needed = np.unique(
+                        np.concatenate([*wanted, *(one.combination for one in singles)])
+                    ).tolist()
                     rescored = rescore_candidates(pool, needed, settings, device, progress)
                     all_pairs = AllPairScores(*rescored, columns, sample_folds) if rescored else None
-                record = summarise_fusion(pool, columns, folds, ranking, winners, all_pairs, folder)
+                record = summarise_fusion(pool, columns, folds, ranking, winners, singles, all_pairs, folder)
             folder.update(**record, **provenance(device), settings=settings.plain(), timings=watch.seconds())
             write_fusion_report(folder)
             folder.update(complete=True)
         record = folder.record()
     keys = ("combinations", "eer_in_sample", "eer_nested", "exact", "timings")
     stored = {key: record[key] for key in keys}
-    return FusionResult(folder.path, [Fusion(**row) for row in record["top"]], **stored)
+    top = [Fusion(**row) for row in record["top"]]
+    return FusionResult(folder.path, top, **stored, eer_nested_single=record.get("eer_nested_single"))

@@ -70,7 +70,7 @@ def _inspect(settings: InspectSettings, progress: Progress) -> Inspection:
         with atomic_write(sheet) as file:
             picture = subject_sheet(_sheet_rows(samples, replace(reader, strict=False, progress=Progress())))
             picture.save(file, "PNG" if sheet.suffix.lower() == ".png" else "JPEG", quality=90)
-    protocol = read_protocol(settings.protocol, samples)
+    protocol = read_protocol(settings.protocol, samples, settings.same, settings.different)
     subjects = Counter(samples.columns["subject"])
     return Inspection(
         layout=samples.layout,

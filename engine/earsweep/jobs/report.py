@@ -1,9 +1,12 @@
 """`report`: write an output folder's report again."""
 
+import logging
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from earsweep.core.device import use_device
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.reporting.fusion_page import write_fusion_report
@@ -15,6 +18,11 @@ from earsweep.store.folder import OutputFolder
 from earsweep.store.run import RunFolder
 from earsweep.store.summaries import FusionFolder, StudyFolder
 from earsweep.store.training import TableFolder, TrainingFolder
+from earsweep.sweeping.rescore import reopen
+from earsweep.sweeping.spec import SweepSpec
+from earsweep.sweeping.summary import record_groups, record_nested
+
+log = logging.getLogger(__name__)
 
 _PAGES: dict[type[OutputFolder], Callable[[Any], Path]] = {
     FusionFolder: write_fusion_report,
@@ -40,6 +48,24 @@ def report(settings: ReportSettings, progress: Progress) -> Path:
     record = run.record()
     if not (rows := run.finished_rows(record.get("rows", 0))):
         raise EarsweepError(f"{run.path}: has no finished row yet. Run its `sweep` command again.")
-    pictures = not (settings.no_pictures or record["settings"].get("no_pictures"))
-    with run.locked():
-        return write_sweep_report(run, rows, settings.by or record["settings"].get("by", ()), pictures)
+    given = record["settings"]
+    pictures = not (settings.no_pictures or given.get("no_pictures"))
+    by, fmr = settings.by or given.get("by", ()), settings.fmr or given.get("fmr")
+    with run.locked(), ExitStack() as stack:
+
+        def loaded_spec() -> SweepSpec | None:
+            try:
+                spec = reopen(run, {}, stack.enter_context(use_device(settings.device)))
+                spec.use(spec.inputs.load(progress, record.get("mirrored")))
+            except EarsweepError as error:
+                log.warning(
+                    "The groups rest on the trial list, since all pairs cannot be scored again: %s", error
+                )
+                return None
+            return spec
+
+        if len(rows) == record["rows"]:
+            record_nested(run, rows)
+        return write_sweep_report(
+            run, rows, record_groups(run, rows, by, fmr, loaded_spec, progress), fmr, pictures
+        )

@@ -5,10 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from earsweep.core.size import Size
+from earsweep.store.rows import Difference as Difference
 from earsweep.store.rows import Fusion as Fusion
+from earsweep.store.rows import Group as Group
 from earsweep.store.rows import Row as Row
 from earsweep.store.rows import Skipped as Skipped
+from earsweep.store.rows import SystemMetrics as SystemMetrics
 from earsweep.store.rows import Threshold as Threshold
+from earsweep.store.rows import UercGroup as UercGroup
 
 
 @dataclass(frozen=True)
@@ -16,7 +20,8 @@ class SweepResult:
     """The result of `sweep` and `demo`, with one row of metrics for each layer and norm.
 
     `rows_reused` counts the rows that an earlier run had finished. `seconds` gives the time of each stage,
-    and the `total`.
+    and the `total`. `eer_nested` is that of the best row, when it is chosen on other people than it is
+    measured on. `groups` holds the lines of `groups.csv`.
     """
 
     out: Path
@@ -25,6 +30,8 @@ class SweepResult:
     images: int
     skipped: list[Skipped]
     seconds: dict[str, float]
+    eer_nested: float | None = None
+    groups: list[Group] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -192,6 +199,29 @@ class Evaluation:
     threshold_at_eer: float | None = None
     failed: int = 0
     skipped: list[Skipped] = field(default_factory=list, hash=False)
+    fnmr_at_1e_6: float | None = None
+    rank1: float | None = None
+    rank5: float | None = None
+    groups: list[Group] = field(default_factory=list, hash=False)
+
+
+@dataclass(frozen=True)
+class UercEvaluation:
+    """The result of `evaluate` with the protocol `uerc2023`. All figures are fractions.
+
+    The first four are those of all subjects together, as is the last of `groups`. `gini` is the Gini
+    coefficient of the groups' EERs, and `ranking` the challenge's score, where lower is better. Those two
+    are None without annotations.
+    """
+
+    auc: float
+    eer: float
+    fnmr_at_1e_2: float
+    rank1: float
+    gini: float | None
+    ranking: float | None
+    groups: list[UercGroup] = field(hash=False)
+    skipped: list[Skipped] = field(hash=False)
 
 
 @dataclass(frozen=True)
@@ -231,6 +261,33 @@ class FusionResult:
     eer_nested: float | None
     exact: bool
     timings: dict[str, float]
+    eer_nested_single: float | None = None  # the same for one row, in the same folds
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The result of `compare`: the lines of `systems.csv` and `differences.csv`."""
+
+    out: Path
+    systems: list[SystemMetrics]
+    differences: list[Difference]
+
+
+@dataclass(frozen=True)
+class Audit:
+    """The result of `audit`. `counts` has the probable findings of each kind, which its CSV files list.
+
+    `eer` is that of the audit's own templates on `all` images, `without_duplicates`, and on the `cleaned`
+    manifest, which has `kept` images.
+    """
+
+    out: Path
+    images: int
+    subjects: int
+    counts: dict[str, int]
+    kept: int
+    eer: dict[str, float | None]
+    skipped: list[Skipped]
 
 
 @dataclass(frozen=True)

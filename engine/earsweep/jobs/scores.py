@@ -7,29 +7,19 @@ from pathlib import Path
 import numpy as np
 
 from earsweep.core.device import use_device
-from earsweep.core.errors import EarsweepError, suggest
 from earsweep.core.progress import Progress
-from earsweep.data.protocols import ListedPairs, Protocol, numbered_pairs
+from earsweep.data.pairs import ListedPairs, Protocol, numbered_pairs
 from earsweep.data.table import clean_label
 from earsweep.settings.evaluation import ScoresSettings
 from earsweep.store.atomic import claim_output, escape_formula
-from earsweep.store.rows import Row, best_rows
-from earsweep.store.run import RunFolder
+from earsweep.store.rows import Row
+from earsweep.store.run import RunFolder, find_row
 from earsweep.store.score_files import Batches, write_bob_csv, write_matrix
 from earsweep.sweeping.rescore import all_scores, reopen
 
 log = logging.getLogger(__name__)
 
 _PAIRS_AT_ONCE = 2**18
-
-
-def find_row(rows: list[Row], name: str | None, owner: Path) -> int:
-    """Return the index of the best row that `name`, which is LAYER or LAYER:NORM, matches."""
-    matching = [row for row in rows if name in (None, row.layer, f"{row.layer}:{row.norm}", row.label)]
-    if not matching:
-        hint = suggest(str(name), [f"{row.layer}:{row.norm}" for row in rows])
-        raise EarsweepError(f"{owner}: has no row `{name}`.{hint}")
-    return rows.index(best_rows(matching, 1)[0])
 
 
 def _distinct_ids(names: Iterable[str]) -> list[str]:

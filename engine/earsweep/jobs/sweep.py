@@ -6,6 +6,7 @@ from earsweep.core.device import use_device, used_memory
 from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch
 from earsweep.data.trials import trial_list
+from earsweep.evaluation.groups import within_groups
 from earsweep.jobs.results import Estimate, SweepResult
 from earsweep.pipeline.cluster import cluster
 from earsweep.pipeline.template_input import has_templates
@@ -18,6 +19,7 @@ from earsweep.sweeping.resume import SweepRun
 from earsweep.sweeping.runner import score_on_cluster, score_rows
 from earsweep.sweeping.screen import screen
 from earsweep.sweeping.spec import SweepSpec
+from earsweep.sweeping.summary import record_groups, record_nested
 
 log = logging.getLogger(__name__)
 
@@ -46,15 +48,20 @@ def sweep(settings: SweepSettings, progress: Progress) -> SweepResult | Estimate
             with cluster(settings, needed=bool(rows)) as workers:
                 if workers:
                     with watch.stage("workers"):
-                        score_on_cluster(workers, spec, plan, run.save, progress)
+                        score_on_cluster(workers, spec, plan, run.save, run.folder, progress)
                 else:
-                    score_rows(spec, plan, run.save, watch, progress)
+                    score_rows(spec, plan, run.save, watch, progress, folder=run.folder)
+            with watch.stage("summary"):
+                nested = record_nested(run.folder, run.finished)
+                groups = record_groups(
+                    run.folder, run.finished, settings.by, settings.fmr, lambda: spec, progress
+                )
             results = run.finish(watch)
             with watch.stage("report"):
-                write_sweep_report(run.folder, run.finished, settings.by, not settings.no_pictures)
+                write_sweep_report(run.folder, run.finished, groups, settings.fmr, not settings.no_pictures)
     samples = spec.loaded.samples
-    skipped = list(samples.skipped)
-    return SweepResult(run.folder.path, results, run.reused, len(samples), skipped, watch.seconds())
+    counts = run.reused, len(samples), list(samples.skipped)
+    return SweepResult(run.folder.path, results, *counts, watch.seconds(), nested, within_groups(groups))
 
 
 def _estimate(spec: SweepSpec, plan: Plan, watch: Stopwatch) -> Estimate:

@@ -1,4 +1,4 @@
-"""Spread a job over a Dask cluster. A part is whole passes, so activations never cross the network."""
+"""Spread a job over a Dask cluster. Activations never cross the network."""
 
 import logging
 import os
@@ -71,6 +71,7 @@ class Workers:
         self.count = count
         self._threads = max(1, torch.get_num_threads() // count) if local else None
         self._per_device = -(-count // (count_gpus(device) or 1))
+        self._job: _Job | None = None
 
     def memory_per_worker(self, budget: int, pixels: int) -> int | None:
         """Divide this machine's default budget among local workers. Remote workers get None.
@@ -87,15 +88,20 @@ class Workers:
         work: Callable[[Any, Part], Result],
         parts: Sequence[Part],
     ) -> Iterator[tuple[Part, Result]]:
-        """Yield each part with its result as it finishes. A worker calls `setup(settings, device)` once."""
+        """Yield each part with its result as it finishes.
+
+        A worker calls `setup(settings, device)` once, for all calls that bring the same `setup`.
+        """
         from distributed import KilledWorker, as_completed
 
-        alone = replace(settings, workers=None, scheduler=None)
-        job = _Job(uuid.uuid4().hex, alone, setup, Path.cwd(), self._threads)
-        submit = partial(self._client.submit, _run_part, job, work)
+        if self._job is None or self._job.setup is not setup:
+            alone = replace(settings, workers=None, scheduler=None)
+            self._job = _Job(uuid.uuid4().hex, alone, setup, Path.cwd(), self._threads)
+        submit = partial(self._client.submit, _run_part, self._job, work)
+        call = uuid.uuid4().hex
         futures = {}
         for number, part in enumerate(parts):
-            futures[submit(part, key=f"earsweep-{job.name}-{number}", priority=-number)] = part
+            futures[submit(part, key=f"earsweep-{call}-{number}", priority=-number)] = part
         try:
             for future in as_completed(list(futures), loop=self._client.loop):
                 yield futures.pop(future), future.result()
@@ -107,7 +113,11 @@ class Workers:
             ) from error
         finally:
             self._client.cancel(list(futures))
-        self._client.run(_forget, job.name, on_error="ignore")
+
+    def release(self) -> None:
+        """Free what the workers have set up."""
+        if self._job:
+            self._client.run(_forget, self._job.name, on_error="ignore")
 
 
 @contextmanager
@@ -144,4 +154,5 @@ def cluster(settings: ClusterSettings, needed: bool = True) -> Iterator[Workers 
             raise EarsweepError(f"--scheduler {address}: cannot be reached ({first_line(error)}).") from error
         if not (count := settings.workers or len(client.nthreads())):
             log.info("Waiting for the cluster's first worker.")
-        yield Workers(client, count or 1, not settings.scheduler, settings.device)
+        yield (workers := Workers(client, count or 1, not settings.scheduler, settings.device))
+        workers.release()

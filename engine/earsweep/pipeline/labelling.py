@@ -14,7 +14,8 @@ from earsweep.data.layouts import label_images
 from earsweep.data.manifest import manifest_samples, read_labels, warn_of_alike
 from earsweep.data.pair_lists import has_labels, with_listed_subjects
 from earsweep.data.samples import Samples
-from earsweep.data.table import clean_labels, clean_path, has_columns, read_text
+from earsweep.data.table import clean_labels, clean_path, find_header, has_columns, read_text
+from earsweep.data.uerc import ANNOTATED, ANNOTATIONS, read_annotations, subject_columns
 from earsweep.store.rows import Skipped
 from earsweep.store.template_formats import text_cells
 from earsweep.store.templates import TemplateFile
@@ -79,6 +80,18 @@ def _label_columns(labels: Path, origin: Path, file: TemplateFile) -> Columns:
     return {name: cells for name, cells in table.columns.items() if given.get(name, True)}
 
 
+def _is_by_subject(labels: Path, file: TemplateFile) -> bool:
+    """Return whether `--labels` has a line for each subject, as UERC's annotations do."""
+    if labels.suffix.lower() == ".npy" or has_columns(labels, ("path",)):
+        return False
+    if not (header := find_header(labels, ("subject",))):
+        return labels.name == ANNOTATIONS or has_columns(labels, ANNOTATED)
+    if not (any(file.subjects) or file.has_paths) or sum(map(bool, header.names)) < 2:
+        return False
+    subjects = read_labels(labels).columns["subject"]
+    return len(set(subjects)) == len(subjects)
+
+
 def _path_columns(origin: Path, paths: Sequence[str], pattern: str | None) -> Columns:
     """Read the subjects, and any other columns, from the paths as from a folder's."""
     images = [PurePosixPath(path.lstrip("/")).parts for path in paths]
@@ -117,6 +130,10 @@ def label_templates(
 
     Subjects come from `subjects`, `labels` or `pattern`, else from the file, its paths or a pair list.
     """
+    if labels and _is_by_subject(labels, file):
+        samples = label_templates(file, origin, None, subjects, pattern, protocol)
+        annotated = subject_columns(read_annotations(labels), samples.columns["subject"], labels)
+        return replace(samples, columns={**samples.columns, **annotated})
     given = _label_columns(labels, origin, file) if labels else {}
     sources = {
         "--subjects": subjects is not None,
@@ -128,6 +145,8 @@ def label_templates(
     if subjects is not None:
         given["subject"] = _read_subjects(subjects, origin, file)
     columns = {"path": file.paths, "subject": [""] * len(file.paths) if pattern else file.subjects} | given
+    if any(sides := file.column("sides").tolist()):
+        columns.setdefault("side", sides)
     samples = manifest_samples(origin, "templates", columns, lambda row: f"row {row} (from 0)")
     subjects = _without_missing(origin, samples.columns["subject"], file.is_from_embed and not used)
     samples = replace(samples, columns={**samples.columns, "subject": subjects})

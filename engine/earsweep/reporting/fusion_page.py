@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from earsweep.reporting import plots
+from earsweep.reporting.figures import Draw, Plot
 from earsweep.reporting.page import Page, Section, record_facts
-from earsweep.reporting.plots import Plot
 from earsweep.reporting.sweep_page import MORE_METRICS, counts, curve_plot, row_notices
 from earsweep.reporting.tables import Table
 from earsweep.store.rows import Row
@@ -46,7 +46,7 @@ class Grid:
         return cls(grid, [[rows[index] for index in side] for side in (down, across)])
 
     @property
-    def panel(self) -> plots.Draw:
+    def panel(self) -> Draw:
         depths = [[row.depth for row in rows] for rows in self.axes]
         return partial(plots.heat_map, self.eer, depths, [short_name(rows[0].model) for rows in self.axes])
 
@@ -79,6 +79,7 @@ def write_fusion_report(folder: FusionFolder) -> Path:
     best = record["best"]
     low, high = record["eer_nested_interval"] or (None, None)
     headline = {"eer_nested": record["eer_nested"], "eer_low": low, "eer_high": high}
+    headline |= {"eer_nested_single": record.get("eer_nested_single")}
     headline |= {"cllr_nested": record["cllr_nested"], "eer_in_sample": record["eer_in_sample"]}
     fused = [rows[index] for index in best["rows"]]
     weights = [
@@ -91,6 +92,12 @@ def write_fusion_report(folder: FusionFolder) -> Path:
         "that the other folds chose. Its 95% interval resamples people, with those choices fixed. "
         "The in-sample EER fits, selects and tests on the same pairs, as the layer-sweep paper does.",
     ]
+    if gain := record.get("nested_gain"):
+        gap, low, high = (100 * gain[key] for key in ("gap", "low", "high"))
+        result.append(
+            f"Against the best single row, chosen in the same folds, the fusion lowers the EER by {gap:.2f} "
+            f"points ({low:.2f} to {high:.2f}), p = {gain['p']:.3f}."
+        )
     if record["folds"]:
         folds = [{"fold": number, **fold} for number, fold in enumerate(record["folds"], 1)]
         result.append(Table("folds", folds))
@@ -99,7 +106,7 @@ def write_fusion_report(folder: FusionFolder) -> Path:
         Table("weights", [*weights, {"row": "offset", "weight": best["offset"]}]),
         Table("best", [best], ("eer", "auc", *MORE_METRICS)),
         curve_plot({"fusion": (search["fmr"], search["fnmr"])}),
-        Plot("scores", [scores], height=2.8),
+        Plot("scores", [scores]),
     ]
     sections = [Section("Result", result), Section("The best fusion, in-sample", winner)]
     if record["combinations"] > 1:

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from earsweep.reporting import plots
+from earsweep.reporting.figures import Draw, Plot
 from earsweep.reporting.page import Page, Section, record_facts
 from earsweep.reporting.scores_page import skipped_section
 from earsweep.reporting.tables import Table
@@ -22,7 +23,7 @@ def write_identification_report(
         "A subject's score is that of its best entry, and a tie counts against the probe. "
         "An FNIR is given where the FPIR allows ten strangers."
     )
-    panels: list[plots.Draw] = []
+    panels: list[Draw] = []
     tables = []
     if cmc := metrics["cmc"]:
         series = {"mated probes": (range(1, len(cmc) + 1), [100 * share for share in cmc])}
@@ -34,7 +35,7 @@ def write_identification_report(
     sections = [Section("Metrics", [Table("figures", [metrics], keys), note])]
     if panels:
         sections += [
-            Section("Curves", [plots.Plot("curves", panels)]),
+            Section("Curves", [Plot("curves", panels)]),
             Section("Points", tables, folded=True),
         ]
     lead = (

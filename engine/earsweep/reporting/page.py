@@ -7,7 +7,8 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from earsweep.reporting import plots
+from earsweep.reporting import figures
+from earsweep.reporting.figures import Plot
 from earsweep.reporting.tables import Table
 from earsweep.store.atomic import write_text
 
@@ -21,7 +22,7 @@ class Gallery:
 @dataclass(frozen=True)
 class Section:
     title: str
-    parts: Sequence[str | Table | plots.Plot | Gallery]
+    parts: Sequence[str | Table | Plot | Gallery]
     folded: bool = False
 
 
@@ -39,8 +40,8 @@ class Page:
         for part in (part for section in self.sections for part in section.parts):
             if isinstance(part, Table):
                 part.save(folder / "tables")
-            elif isinstance(part, plots.Plot):
-                drawn[part.name] = plots.render(part, folder / "figures")
+            elif isinstance(part, Plot):
+                drawn[part.name] = figures.render(part, folder / "figures")
         loader = PackageLoader("earsweep.reporting", ".")
         pages = Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
         pages.filters["kind"] = lambda part: type(part).__name__

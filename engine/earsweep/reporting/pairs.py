@@ -18,7 +18,10 @@ SHOWN = 8
 
 def picture(data: Path, path: str, bit_depth: int | None) -> str:
     """Return a small picture of a sample of a folder or a manifest, as a data URL."""
-    file = (data if data.is_dir() else data.parent) / split_eye(path)[0]
+    return file_picture((data if data.is_dir() else data.parent) / split_eye(path)[0], bit_depth)
+
+
+def file_picture(file: Path, bit_depth: int | None) -> str:
     small = ImageOps.pad(read_image(file, bit_depth), (120, 150), color="white")
     small.save(jpeg := io.BytesIO(), "JPEG", quality=85)
     return "data:image/jpeg;base64," + base64.b64encode(jpeg.getvalue()).decode()

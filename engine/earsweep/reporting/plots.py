@@ -1,82 +1,88 @@
 """Plots. Each function draws on one pair of axes, so that a page can arrange them in panels."""
 
-import io
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+import re
+import textwrap
+from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
-import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from scipy.special import ndtri
 
+from earsweep.reporting.figures import PALETTE, add_tips
 from earsweep.scoring.norms import NORMS
-from earsweep.store.atomic import atomic_write
-from earsweep.store.rows import Row, best_rows
+from earsweep.store.rows import Row, SystemMetrics, best_rows
 
-# Okabe and Ito's palette, which colour-blind readers can tell apart.
-PALETTE = ("#D55E00", "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#000000")
 COLOURS = dict(zip(NORMS, PALETTE, strict=False))
-_STYLE: Any = {
-    "svg.fonttype": "none",
-    "svg.hashsalt": "earsweep",
-    "pdf.fonttype": 42,  # publishers refuse Type 3
-    "text.parse_math": False,
-    "font.size": 9,
-    "axes.prop_cycle": f"cycler(color={list(PALETTE)})",
-    "axes.grid": True,
-    "axes.axisbelow": True,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.titlesize": 9,
-    "grid.color": "#e6e6e6",
-    "legend.fontsize": 8,
-    "legend.framealpha": 0.85,
-    "legend.edgecolor": "none",
-    "lines.linewidth": 1.2,
-}
+MAX_LABEL = 44  # characters
+MAX_STAGE_NAMES = 6
 _DET_TICKS = np.array([0.001, 0.01, 0.1, 1, 5, 20, 50, 80, 95, 99])  # per cent
 
-Draw = Callable[[Axes], object]
 Curves = Mapping[str, tuple[np.ndarray, np.ndarray]]  # label -> FMR and FNMR
 
 
-@dataclass(frozen=True)
-class Plot:
-    name: str  # of its files
-    panels: Sequence[Draw]
-    columns: int = 2
-    height: float = 3.7  # of a row of panels, in inches
-
-
-def render(plot: Plot, folder: Path) -> str:
-    """Save a plot as PDF and PNG, and return it as SVG that goes straight into a page."""
-    columns = min(plot.columns, len(plot.panels))
-    rows = -(-len(plot.panels) // columns)
-    with matplotlib.rc_context(_STYLE):
-        figure = Figure(figsize=(9.5, plot.height * rows), layout="constrained")
-        for number, draw in enumerate(plot.panels, 1):
-            draw(figure.add_subplot(rows, columns, number))
-        for kind, metadata in (("png", {}), ("pdf", {"CreationDate": None})):
-            with atomic_write(folder / f"{plot.name}.{kind}", durable=False) as file:
-                figure.savefig(file, format=kind, dpi=200, metadata=metadata)
-            figure.set_layout_engine("none")  # laying out once is enough
-        text = io.StringIO()
-        figure.savefig(text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
-    return "<svg" + text.getvalue().partition("<svg")[2]
-
-
 def _legend(axes: Axes, **options: Any) -> None:
-    if axes.get_legend_handles_labels()[0]:
-        axes.legend(**options)
+    """Label the curves. A long label loses its middle, so that it fits a column."""
+    # Matplotlib would drop a user's name that starts with an underscore.
+    handles = [
+        each for each in (*axes.lines, *axes.patches) if not str(each.get_label()).startswith("_child")
+    ]
+    labels = [str(each.get_label()) for each in handles]
+    half = MAX_LABEL // 2
+    short = [
+        text if len(text) <= MAX_LABEL else f"{text[:half]}\N{HORIZONTAL ELLIPSIS}{text[-half:]}"
+        for text in labels
+    ]
+    if handles:
+        axes.legend(handles, [" " * text.startswith("_") + text for text in short], **options).set_in_layout(
+            False
+        )
+
+
+def _log_axis(axes: Axes) -> None:
+    axes.set_xscale("log")
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_formatter("")
 
 
 def _depth_axis(axes: Axes, label: str = "Depth (layers in execution order)") -> None:
     axes.set_xlabel(label)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+
+
+def stage_names(layers: Sequence[str]) -> list[str]:
+    """Name each layer's stage: its path up to the first number, such as `layer3` or `blocks.5`.
+
+    Layers in no such module are the stem, the head, or part of the stage before them.
+    """
+    found = [re.match(r"(?:[^.\d]+\.)*(?:[^.\d]*\d+(?=\.)|\d+$)", layer) for layer in layers]
+    last = max((index for index, match in enumerate(found) if match), default=len(layers))
+    names = ["stem"]
+    for index, match in enumerate(found):
+        names.append(".".join(match[0].split(".")[-2:]) if match else "head" if index > last else names[-1])
+    return names[1:]
+
+
+def _mark_stages(rows: Sequence[Row], axes: Axes) -> None:
+    """Shade every other stage, and name the stages above the plot."""
+    depths, layers = zip(*sorted({row.depth: row.layer for row in rows}.items()), strict=True)
+    runs = groupby(zip(stage_names(layers), depths, strict=True), lambda each: each[0])
+    stages = [(name, [depth for _, depth in own]) for name, own in runs]
+    if len(stages) == 1 and stages[0][0] == "stem":
+        return
+    for _, own in stages[1::2]:
+        axes.axvspan(own[0] - 0.5, own[-1] + 0.5, color="#f0f0f0", lw=0, zorder=0)
+    top = axes.secondary_xaxis("top")
+    shown = stages[:: -(-len(stages) // 16)]
+    is_crowded = len(shown) > MAX_STAGE_NAMES or max(len(name) for name, _ in shown) > 7
+    style: dict[str, Any] = {"rotation": 45, "ha": "left", "rotation_mode": "anchor"} if is_crowded else {}
+    top.set_xticks(
+        [(own[0] + own[-1]) / 2 for _, own in shown], [name for name, _ in shown], fontsize=7, **style
+    )
+    top.tick_params(length=0)
+    top.spines["top"].set_visible(False)
 
 
 def eer_against_depth(rows: Sequence[Row], axes: Axes, title: str = "") -> None:
@@ -90,6 +96,8 @@ def eer_against_depth(rows: Sequence[Row], axes: Axes, title: str = "") -> None:
             if estimates := [(row.depth, 100 * row.eer) for row in line if not row.exact]:
                 axes.plot(*zip(*estimates, strict=True), "o", c=colour, ms=3.5, mfc="white", mew=0.8)
             axes.plot(best.depth, 100 * best.eer, "o", c=colour, ms=9, mfc="none", mew=1.5)
+            add_tips(axes, depths, eers, [f"{row.layer}, {norm}: EER {row.eer:.2%}" for row in line])
+    _mark_stages(rows, axes)
     axes.set(ylabel="EER (%)", title=title)
     _depth_axis(axes)
     _legend(axes)
@@ -116,24 +124,45 @@ def eer_against_learnables(learnables: np.ndarray, eer: np.ndarray, axes: Axes) 
     axes.plot(millions, 100 * eer, ".", c="#b8b8b8", ms=3, rasterized=len(eer) > 1000)
     axes.plot(millions[best], 100 * eer[best], "o-", drawstyle="steps-post", ms=4, label="Pareto front")
     if len(eer) and millions.max() > 100 * millions.min() > 0:
-        axes.set_xscale("log")
-        axes.xaxis.set_major_formatter("{x:g}")
+        _log_axis(axes)
     axes.set(xlabel="Learnables (millions)", ylabel="EER (%)")
     _legend(axes)
 
 
+def eer_against_size(
+    lines: Sequence[SystemMetrics], sizes: Sequence[float | None], label: str, axes: Axes
+) -> None:
+    """Draw each system that has a size as a point with its interval."""
+    for number, (line, size) in enumerate(zip(lines, sizes, strict=True)):
+        if size:
+            style: dict[str, Any] = {"c": PALETTE[number % len(PALETTE)]}
+            axes.plot(
+                size, 100 * line.eer, "osD"[number // len(PALETTE) % 3], ms=4, label=line.system, **style
+            )
+            if line.eer_low is not None and line.eer_high is not None:
+                axes.plot([size, size], [100 * line.eer_low, 100 * line.eer_high], "-", lw=0.8, **style)
+    known = list(filter(None, sizes))
+    if max(known) > 30 * min(known):
+        _log_axis(axes)
+    axes.set(xlabel=label, ylabel="EER (%)")
+    _legend(axes)
+
+
 def roc_curves(curves: Curves, axes: Axes) -> None:
+    """Draw the share of genuine pairs that match against the FMR, on a logarithmic axis."""
+    lowest = max(min(0.01, *(fmr[fmr > 0].min() for fmr, _ in curves.values())), 1e-6)
     for label, (fmr, fnmr) in curves.items():
-        axes.plot(100 * fmr, 100 * (1 - fnmr), label=label)
-    axes.set(xlabel="FMR (%)", ylabel="1 - FNMR (%)", xlim=(-1, 100), ylim=(0, 101), title="ROC")
-    _legend(axes, loc="lower right")
+        axes.plot(100 * fmr.clip(lowest / 10), 100 * (1 - fnmr), label=label)
+    _log_axis(axes)
+    axes.set(xlabel="FMR (%)", ylabel="1 - FNMR (%)", xlim=(100 * lowest, 100), ylim=(0, 101), title="ROC")
+    _legend(axes)
 
 
 def det_curves(curves: Curves, axes: Axes) -> None:
     """Draw FNMR against FMR, both on a normal deviate scale."""
     lowest = np.array([0.01, 0.05])
-    for rates in curves.values():
-        axes.plot(*ndtri(np.clip(rates, 1e-9, 1 - 1e-9)))
+    for label, rates in curves.items():
+        axes.plot(*ndtri(np.clip(rates, 1e-9, 1 - 1e-9)), label=label)
         lowest = np.minimum(lowest, [rate[rate > 0].min() for rate in rates])
     lowest = np.maximum(lowest, [1e-5, 1e-4])
     for axis, low in zip((axes.xaxis, axes.yaxis), lowest, strict=True):
@@ -143,16 +172,14 @@ def det_curves(curves: Curves, axes: Axes) -> None:
     low, high = ndtri(lowest), ndtri(0.995)
     axes.axline((0, 0), slope=1, c="#b8b8b8", lw=0.8)
     axes.set(xlabel="FMR (%)", ylabel="FNMR (%)", xlim=(low[0], high), ylim=(low[1], high), title="DET")
+    _legend(axes)
 
 
 def fnir_against_fpir(points: Sequence[Mapping[str, float]], axes: Axes) -> None:
     shown = [(100 * point["fpir"], 100 * point["fnir"]) for point in points if point["fpir"]]
     axes.plot(*zip(*shown, strict=True), ".-", ms=2, drawstyle="steps-pre")
-    axes.set(
-        xscale="log", xlabel="FPIR (%)", ylabel="FNIR (%)", ylim=(0, None), title="Open-set identification"
-    )
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.xaxis.set_minor_formatter("")
+    _log_axis(axes)
+    axes.set(xlabel="FPIR (%)", ylabel="FNIR (%)", ylim=(0, None), title="Open-set identification")
 
 
 def histograms(scores: np.ndarray, genuine: np.ndarray, label: str, axes: Axes) -> None:
@@ -161,14 +188,14 @@ def histograms(scores: np.ndarray, genuine: np.ndarray, label: str, axes: Axes) 
     for name, mask in (("impostor", ~genuine), ("genuine", genuine)):
         shares = 100 * np.histogram(scores[mask], edges)[0] / mask.sum()
         axes.stairs(shares, edges, fill=True, alpha=0.55, label=name)
-    axes.set(xlabel=label, ylabel="Share of the class (%)", title="Scores")
+    axes.set(xlabel=textwrap.fill(label, MAX_LABEL), ylabel="Share of the class (%)", title="Scores")
     _legend(axes)
 
 
 def lines(series: Mapping[str, tuple[Any, Any]], across: str, up: str, axes: Axes, title: str = "") -> None:
     """Draw labelled lines over whole numbers, such as ranks or epochs. `across` and `up` label the axes."""
     for label, (x, y) in series.items():
-        axes.plot(x, y, ".-", ms=3, label=label)
+        axes.plot(x, y, marker=".", ms=3, label=label if len(x) else None)
     axes.set(ylabel=up, title=title)
     _depth_axis(axes, across)
     _legend(axes)

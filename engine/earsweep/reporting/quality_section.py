@@ -9,6 +9,7 @@ import numpy as np
 
 from earsweep.imaging.image import UnusableImage
 from earsweep.reporting import plots
+from earsweep.reporting.figures import Plot
 from earsweep.reporting.page import Gallery, Section
 from earsweep.reporting.pairs import picture
 from earsweep.reporting.tables import Table
@@ -25,7 +26,7 @@ def quality_section(
         "lowest quality first": (discarded, [100 * point["fnmr"] for point in curve]),
         "at random, on average": (discarded, [100 * curve[0]["fnmr"]] * len(curve)),
     }
-    plot = plots.Plot("discard", [partial(plots.lines, series, "Images discarded (%)", "FNMR (%)")])
+    plot = Plot("discard", [partial(plots.lines, series, "Images discarded (%)", "FNMR (%)")])
     note = "The threshold stays at that of the EER. `embed --min-quality` takes the limits of this table."
     worst = np.argsort(quality, kind="stable")[:SHOWN].tolist()
     pictures = []

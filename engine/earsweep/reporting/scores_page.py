@@ -8,6 +8,7 @@ import numpy as np
 
 from earsweep.evaluation.roc import Roc
 from earsweep.reporting import plots
+from earsweep.reporting.figures import Plot
 from earsweep.reporting.page import Page, Section, record_facts
 from earsweep.reporting.sweep_page import MORE_METRICS, curve_plot
 from earsweep.reporting.tables import Table
@@ -32,7 +33,7 @@ def write_scores_report(
         "Cllr reads the scores as natural-log likelihood ratios."
     )
     numbers = Section("Metrics", [Table("figures", [metrics], keys), note])
-    histograms = plots.Plot("scores", [partial(plots.histograms, scores, genuine, "Score")])
+    histograms = Plot("scores", [partial(plots.histograms, scores, genuine, "Score")])
     curves = Section("Curves", [curve_plot({"scores": (curve.fmr, curve.fnmr)}), histograms])
     lead = f"{metrics['genuine']:,} genuine and {metrics['impostor']:,} impostor scores."
     sections = [numbers, curves, *more, *skipped_section(metrics["skipped"])]
@@ -42,3 +43,18 @@ def write_scores_report(
     if skipped := metrics["skipped"]:
         notices.append(f"{len(skipped):,} template(s) were skipped. They are listed below.")
     return Page("Evaluation of scores", lead, notices, sections, record_facts(record)).write(folder.path)
+
+
+def write_uerc_report(folder: EvaluationFolder) -> Path:
+    """Write the `report.html` of `--protocol uerc2023`, and return its path."""
+    record = folder.record()
+    metrics = record["figures"]
+    parts: list[Table | str] = [Table("uerc", metrics["groups"])]
+    if metrics["gini"] is not None:
+        parts.append(Table("ranking", [metrics], ("gini", "ranking")))
+    lead = (
+        "As the challenge's kit defines them: each image against each subject's best other image, and one "
+        "ROC per subject. They look far better than figures of all pairs, and do not compare with those."
+    )
+    sections = [Section("Metrics", parts), *skipped_section(metrics["skipped"])]
+    return Page("UERC 2023's figures", lead, [], sections, record_facts(record)).write(folder.path)

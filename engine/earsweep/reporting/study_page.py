@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from earsweep.reporting import plots
+from earsweep.reporting.figures import Draw, Plot
 from earsweep.reporting.fusion_page import Grid, short_name
 from earsweep.reporting.page import Page, Section, record_facts
-from earsweep.reporting.plots import Plot
 from earsweep.reporting.sweep_page import counts, row_notices
 from earsweep.reporting.tables import Table
 from earsweep.scoring.norms import NORMS
@@ -37,9 +37,9 @@ def _fusion_line(root: Path, entry: Record) -> dict[str, Any]:
 
 def _slices(
     grids: Mapping[tuple[str, str], Grid], best: Mapping[str, Row], vits: Sequence[str]
-) -> list[plots.Draw]:
+) -> list[Draw]:
     """Make one panel per ViT: the EER of each CNN's best layer when fused with each of that ViT's layers."""
-    panels: list[plots.Draw] = []
+    panels: list[Draw] = []
     for vit in vits:
         series = {}
         for (cnn, other), grid in grids.items():
@@ -88,7 +88,7 @@ def write_study_report(folder: StudyFolder) -> Path:
     families = [{short_name(model): rows[model] for model in settings[key]} for key in ("cnns", "vits")]
     sizes = [partial(plots.learnables_against_depth, family) for family in families]
     slices = Plot("figure-6", _slices(grids, best, settings["vits"]), 3)
-    maps = Plot("figure-5", [grid.panel for grid in grids.values()], len(settings["vits"]), 3)
+    maps = Plot("figure-5", [grid.panel for grid in grids.values()], len(settings["vits"]))
     sections += [
         Section("Figure 3: EER against depth", [Plot("figure-3", depth)]),
         Section("Figure 4: learnables against depth", [Plot("figure-4", sizes)]),

@@ -1,6 +1,5 @@
 """The report of a sweep."""
 
-import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
@@ -13,19 +12,21 @@ import numpy as np
 
 from earsweep.core.errors import EarsweepError
 from earsweep.core.size import format_size
-from earsweep.evaluation.top_rows import breakdown, top_row_metrics
-from earsweep.reporting import plots
+from earsweep.data.protocols import protocol_text
+from earsweep.evaluation.top_rows import top_row_metrics
+from earsweep.reporting import figures, plots
+from earsweep.reporting.figures import Plot
+from earsweep.reporting.groups_section import write_groups
 from earsweep.reporting.page import Page, Section, record_facts
 from earsweep.reporting.pairs import hardest_pairs
-from earsweep.reporting.plots import Plot
 from earsweep.reporting.tables import Table
 from earsweep.store.folder import Record
 from earsweep.store.identity import RunIdentity
-from earsweep.store.rows import Row, best_rows
+from earsweep.store.rows import Group, Row, best_rows
 from earsweep.store.run import RowScores, RunFolder, TrialTable
 
 TOP_ROWS = 5
-MORE_METRICS = ("eer_rocch", *(f"fnmr_at_1e_{power}" for power in range(2, 6)), "d_prime", "cllr", "min_cllr")
+MORE_METRICS = ("eer_rocch", *(f"fnmr_at_1e_{power}" for power in range(2, 7)), "d_prime", "cllr", "min_cllr")
 _INTERVALS = ("eer", "eer_low", "eer_high", "auc", "auc_low", "auc_high")
 
 
@@ -81,13 +82,24 @@ def _verdict(test: Mapping[str, Any] | None) -> list[str]:
     ]
 
 
+def _nested_section(record: Record) -> list[Section]:
+    if record.get("eer_nested") is None or record["rows"] == 1:
+        return []
+    note = (
+        f"The nested EER is {record['eer_nested']:.2%}: each fold of people is measured with the row that "
+        "the other folds chose, on the trial list. It says what a layer chosen here is worth for new people."
+    )
+    folds = [{"fold": number, **line} for number, line in enumerate(record["folds"], 1)]
+    return [Section("The best row on new people", [note, Table("folds", folds)])]
+
+
 def _depth_section(rows: Sequence[Row]) -> Section:
     valid = [row for row in rows if not row.flat]
     learnables, eer = (np.array([getattr(row, name) for row in valid]) for name in ("learnables", "eer"))
     sizes = partial(plots.learnables_against_depth, {rows[0].model: rows})
     front = partial(plots.eer_against_learnables, learnables, eer)
     by_depth = Plot("eer-against-depth", [partial(plots.eer_against_depth, rows)])
-    parts: list[Any] = [by_depth, Plot("learnables", [sizes, front])]
+    parts: list[Any] = [by_depth, "Point at a dot to see its layer.", Plot("learnables", [sizes, front])]
     if not all(row.exact for row in valid):
         parts.append("The Pareto front of EER against learnables includes the estimates.")
     if len(valid) < len(rows):
@@ -110,7 +122,7 @@ def curve_plot(curves: plots.Curves) -> Plot:
 
 
 def write_sweep_report(
-    run: RunFolder, finished: Mapping[int, Row], by: Sequence[str], pictures: bool
+    run: RunFolder, finished: Mapping[int, Row], groups: Sequence[Group], fmr: float | None, pictures: bool
 ) -> Path:
     """Write a sweep's `report.html`, with its tables and plots, and return its path.
 
@@ -137,14 +149,10 @@ def write_sweep_report(
         "The best layer is chosen on the pairs that measure it, so its EER is optimistic for new people.",
         *_verdict(test),
     ]
-    sections = [Section("Best rows", top)]
+    sections = [Section("Best rows", top), *_nested_section(record)]
     sections += [_depth_section(rows)] if len({row.depth for row in rows}) > 1 else []
     sections.append(_curves_section(best, stored, trials))
-    for column in by:
-        lines = breakdown(stored[0].trial_scores, trials, column)
-        name = "by-" + re.sub(r"\W", "-", column)
-        table = Table(name, lines, ("value", "genuine", "impostor", *_INTERVALS))
-        sections.append(Section(f"The best row by {column}", [table, f"From {basis}."]))
+    sections += write_groups(run, groups, fmr, "The best row")
     identity = run.identity()
     data = run.setting_path("data")
     if pictures and (galleries := hardest_pairs(stored[0].trial_scores, trials, data, identity.bit_depth)):
@@ -160,7 +168,8 @@ def write_sweep_report(
     size = f", {format_size(identity.size)} px" if identity.size else ""
     alignment = f"{identity.align}" + (f" on the {identity.map} map" if identity.map else "")
     orientation = f"{identity.orient}" + (f" ({len(record['mirrored']):,} mirrored)" if identity.size else "")
-    method = f"Protocol {identity.protocol}{size}, alignment {alignment}, orientation {orientation}."
+    protocol = protocol_text(identity.protocol, identity.same, identity.different)
+    method = f"Protocol {protocol}{size}, alignment {alignment}, orientation {orientation}."
     notices = list(_notices(record, identity, rows))
     title = f"Layer sweep of {identity.model}"
     return Page(title, f"{counts(record)} {method}", notices, sections, record_facts(record)).write(run.path)
@@ -170,4 +179,4 @@ def report_seconds() -> float:
     """Estimate a report's time for `--dry-run`, as that of four plots of two panels."""
     plot = Plot("timed", [lambda axes: axes.plot([0, 1])] * 2)
     with tempfile.TemporaryDirectory() as scratch:
-        return 4 * timeit(lambda: plots.render(plot, Path(scratch)), number=1)
+        return 4 * timeit(lambda: figures.render(plot, Path(scratch)), number=1)

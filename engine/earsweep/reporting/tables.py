@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from earsweep.reporting.latex import column_tables
 from earsweep.store.atomic import write_csv, write_text
 
 _HEADINGS = {
@@ -14,6 +15,9 @@ _HEADINGS = {
     "eer_rocch": "ROCCH-EER",
     "eer_in_sample": "EER in-sample",
     "eer_nested": "EER nested",
+    "eer_nested_single": "EER nested, one row",
+    "p": "p",
+    "p_holm": "p, Holm",
     "auc": "AUC",
     "auc_low": "AUC from",
     "auc_high": "AUC to",
@@ -22,19 +26,13 @@ _HEADINGS = {
     "d_prime": "d'",
     "rank1": "Rank-1",
     "rank5": "Rank-5",
-    **{f"fnmr_at_1e_{power}": f"FNMR at 1e-{power}" for power in range(2, 6)},
+    **{f"fnmr_at_1e_{power}": f"FNMR at 1e-{power}" for power in range(2, 7)},
     **{f"fnir_at_fpir_1e_{power}": f"FNIR at an FPIR of 1e-{power}" for power in range(1, 4)},
     "non_mated": "Non-mated",
 }
 _CAPITALS = {"vit": "ViT"} | {
     word: word.upper() for word in ("eer", "auc", "cnn", "fmr", "fnmr", "fpir", "fnir")
 }
-_LATEX = str.maketrans(
-    {character: f"\\{character}" for character in "&%$#_{}"}
-    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "\n": " ", "\r": " "}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"}
-    | {"\N{PLUS-MINUS SIGN}": r"$\pm$"}
-)
 
 
 def heading(key: str) -> str:
@@ -49,7 +47,10 @@ def format_cell(key: str, value: Any) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, float):
-        is_rate = key.startswith("rank") or {"eer", "fnmr", "fnir", "fpir"} & {*key.split("_")}
+        if key == "fmr":  # often far below one per cent
+            return f"{value:.2%}" if value >= 0.01 or not value else f"{100 * value:.2g}%"
+        rates = {"eer", "fnmr", "fnir", "fpir", "difference", "low", "high", "gini"}
+        is_rate = key.startswith("rank") or (rates & {*key.split("_")} and not key.startswith("auc"))
         return f"{value:.2%}" if is_rate else f"{value:.4f}"
     return "" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
 
@@ -59,6 +60,7 @@ class Table:
     name: str  # of its files
     rows: Sequence[Mapping[str, Any]]
     keys: Sequence[str] = ()  # by default, those of the first row
+    labels: int = 0  # first columns that name a line; by default those that hold text, up to two
 
     @property
     def columns(self) -> list[str]:
@@ -77,14 +79,7 @@ class Table:
         body = [[format_cell(key, row.get(key)) for key in columns] for row in self.rows]
         return [[heading(key) for key in columns], *body]
 
-    def latex(self) -> str:
-        """Return the table as a `tabular` for the booktabs package."""
-        head, *body = (" & ".join(cell.translate(_LATEX) for cell in line) + r" \\" for line in self.lines)
-        layout = "".join("r" if numeric else "l" for numeric in self.numeric)
-        lines = [rf"\begin{{tabular}}{{{layout}}}", r"\toprule", head, r"\midrule", *body, r"\bottomrule"]
-        return "\n".join([*lines, r"\end{tabular}", ""])
-
     def save(self, folder: Path) -> None:
         columns = self.columns
         write_csv(folder / f"{self.name}.csv", columns, (map(row.get, columns) for row in self.rows))
-        write_text(folder / f"{self.name}.tex", self.latex())
+        write_text(folder / f"{self.name}.tex", column_tables(self.lines, self.numeric, self.labels))

@@ -10,6 +10,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from earsweep.reporting import plots
+from earsweep.reporting.figures import Plot
 from earsweep.reporting.page import Page, Section, record_facts
 from earsweep.reporting.tables import Table
 from earsweep.store.training import TableFolder, TrainingFolder
@@ -36,7 +37,7 @@ def write_training_report(folder: TrainingFolder) -> Path:
     epoch = record["best"]["epoch"]
     best = f"model.pt is epoch {epoch}. It was chosen on the held-out people, so test it on others."
     best = "model.pt is the last epoch." if identity.get("recipe") else best
-    curves = Section("Curves", [plots.Plot("curves", panels), best])
+    curves = Section("Curves", [Plot("curves", panels), best])
     sections = [curves, Section("Epochs", [Table("history", history)], folded=True)]
     title = f"Training of {identity['arch']}"
     return Page(title, lead, [], sections, record_facts(record)).write(folder.path)

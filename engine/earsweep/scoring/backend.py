@@ -1,4 +1,4 @@
-"""The ops that scoring needs (pack, product and sort), in the form that suits the device."""
+"""The ops that scoring needs (pack, product, sort and tally), in the form that suits the device."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
@@ -15,9 +15,7 @@ from earsweep_kernels.chi_square import chi_square_terms
 from earsweep_kernels.pack import pack_torch
 from earsweep_kernels.product import MAX_PRODUCT_ERROR, Product, product_torch, tile_error
 from earsweep_kernels.sort import sort_torch
-
-# Bytes that a sort takes per score, beside the score itself.
-_SORT_SPACE = {"sort_numpy": 0, "sort_cupy": 8, "sort_torch": 36}
+from earsweep_kernels.tally import Tally, tally_torch
 
 
 @dataclass(frozen=True)
@@ -29,19 +27,17 @@ class Backend:
     pack: Callable[..., None] = pack_torch
     product: Product = product_torch
     sort: Callable[[Tensor], None] = sort_torch
+    tally: Tally = tally_torch
     pack_across: Callable[..., None] | None = None  # packs interleaved slices without transposing
     pairwise: Callable[[Tensor, Tensor, np.ndarray], Tensor] | None = None  # scores listed pairs
     centre: Callable[[Tensor, Tensor], None] | None = None  # subtracts and packs in one go
     terms: Callable[[Tensor, Tensor], Tensor] | None = torch.mul  # the terms that `product` sums
     multiprocessors: int = 132  # of a GPU; this is an H100's
 
-    @property
-    def bytes_per_sorted_score(self) -> int:
-        return 4 + _SORT_SPACE[self.sort.__name__]
-
     def names(self) -> dict[str, str]:
         """Name the implementation of each op, for the run record and for messages."""
-        return {op: getattr(self, op).__name__.removeprefix(f"{op}_") for op in ("pack", "product", "sort")}
+        ops = "pack", "product", "sort", "tally"
+        return {op: getattr(self, op).__name__.removeprefix(f"{op}_") for op in ops}
 
 
 def choose_backend(device: torch.device) -> Backend:
@@ -52,6 +48,7 @@ def choose_backend(device: torch.device) -> Backend:
         pack=choose_op("pack", device),
         product=choose_op("product", device),
         sort=choose_op("sort", device),
+        tally=choose_op("tally", device),
         pack_across=choose_op("pack across", device),
         centre=choose_op("centre", device),
         multiprocessors=multiprocessors(device),

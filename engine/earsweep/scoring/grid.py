@@ -6,9 +6,13 @@ Rows and columns are positions: a sample's index once the samples are sorted by 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, product
+from typing import NamedTuple
 
 import numpy as np
+
+from earsweep.core.batches import split_rows
+from earsweep.data.pairs import AllPairs, FirstSecond
 
 ALIGN = 8  # tensor cores want sides and strides that are multiples of this
 # The scores that one multiprocessor computes at a time, in cuBLAS's large fp16 kernels.
@@ -34,30 +38,72 @@ class Block:
         return self.rows.start == self.columns.start
 
     @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.rows), len(self.columns)
+
+    @property
     def pairs(self) -> int:
+        """The number of pairs that it scores, before any mask."""
         height = len(self.rows)
         return height * len(self.columns) - self.on_diagonal * height * (height + 1) // 2
 
     @property
     def area(self) -> int:
         """The number of scores that it takes in memory, with each row padded."""
-        return len(self.rows) * aligned(len(self.columns))
+        return self.shape[0] * aligned(self.shape[1])
 
 
-def cut_triangle(ends: np.ndarray, height: int, width: int) -> list[Block]:
-    """Cover each pair once with blocks, and list those that may hold genuine pairs first.
+@dataclass(frozen=True)
+class CrossBlock(Block):
+    """The first images of the subjects in `rows`, against the second images of those in `columns`."""
 
-    `ends` gives, for each position, the position at which its subject ends. `width` is a multiple of
-    `height`, and no block crosses a multiple of `width`. A strip of rows starts with a square on the
-    diagonal, then a sliver for the subject that its lower edge cuts.
+    firsts: range  # indices into `FirstSecond.firsts`
+    seconds: range
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.firsts), len(self.seconds)
+
+    @property
+    def pairs(self) -> int:
+        return len(self.firsts) * len(self.seconds)
+
+
+class Grid(NamedTuple):
+    """The blocks of a protocol, with those that may hold genuine pairs first."""
+
+    blocks: list[Block]
+    width: int  # no block crosses a multiple of it
+
+
+def cut_triangle(protocol: AllPairs, height: int, width: int, band: int | None = None) -> Grid:
+    """Cover each pair once with blocks. `width` is a multiple of `height`, and that of `band`.
+
+    A strip of rows starts with a square on the diagonal, then a sliver for the subject that its lower edge
+    cuts. Those two are cut again into bands of `band` rows, which leaves fewer scores among genuine ones.
     """
-    count, blocks = len(ends), []
-    for top in range(0, count, height):
-        rows = range(top, min(top + height, count))
-        pure = min(aligned(int(ends[rows[-1]])), count)  # from here on, impostors only
-        cuts = {top, rows.stop, pure, count, *range((top // width + 1) * width, count, width)}
-        blocks += [Block(rows, range(left, right), left < pure) for left, right in pairwise(sorted(cuts))]
-    return sorted(blocks, key=lambda block: not block.mixed)
+    count = len(protocol.order)
+    blocks: list[Block] = []
+
+    def impostors_from(rows: range) -> int:
+        return min(aligned(int(protocol.ends[rows[-1]])), int(protocol.limits[rows[-1]]))
+
+    def add(rows: range, start: int, stop: int, mixed: bool) -> None:
+        cuts = {start, max(start, rows.stop), stop, *range((start // width + 1) * width, stop, width)}
+        blocks.extend(Block(rows, range(left, right), mixed) for left, right in pairwise(sorted(cuts)))
+
+    for strip in split_rows(range(count), height):
+        near = impostors_from(strip)
+        for rows in split_rows(strip, band or height):
+            add(rows, rows.start, impostors_from(rows), mixed=True)
+            add(rows, impostors_from(rows), min(near, int(protocol.limits[rows[-1]])), mixed=False)
+        add(strip, near, int(protocol.limits[strip[-1]]), mixed=False)
+    if isinstance(protocol, FirstSecond):
+        for rows, columns in product(split_rows(range(count), height), split_rows(range(count), width)):
+            firsts = range(*protocol.firsts.searchsorted([rows.start, rows.stop]))
+            seconds = range(*protocol.seconds.searchsorted([columns.start, columns.stop]))
+            blocks += [CrossBlock(rows, columns, False, firsts, seconds)] if firsts and seconds else []
+    return Grid(sorted(blocks, key=lambda block: not block.mixed), width)
 
 
 def waves(rows: int, columns: int, multiprocessors: int) -> int:

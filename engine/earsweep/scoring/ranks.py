@@ -1,4 +1,11 @@
-"""Identification: leave one image out, and rank the subjects by their best image."""
+"""Identification: leave one image out, and rank the subjects by their best image.
+
+A probe's rank is one plus the number of other subjects that reach its best genuine score. So a count per
+probe is enough, and no table of all subjects. Only a subject that the edge of a tile cuts could be counted
+twice, and gets a flag per probe instead.
+"""
+
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -6,43 +13,117 @@ from torch import Tensor
 
 from earsweep.core.device import to_device
 from earsweep.core.ops import choose_op
-from earsweep.data.protocols import AllPairs, Protocol
+from earsweep.data.pairs import AllPairs, FirstSecond, ListedPairs, Protocol
+from earsweep.scoring.grid import Block
 from earsweep.scoring.tiles import Tile
 
-MAX_ENTRIES = 2**28  # images times subjects
 MAX_RANKS = 100
+PER_PROBE = 12  # bytes: its best genuine score, and its count
 
 
-def rank_entries(protocol: Protocol) -> int:
-    """Count the entries in the table of best scores, which is 0 where ranks are not measured."""
-    entries = len(protocol.order) * len(np.unique(protocol.subjects[protocol.order]))
-    return entries if isinstance(protocol, AllPairs) and entries <= MAX_ENTRIES else 0
+class SubjectRuns:
+    """Where each subject's images lie among the positions."""
+
+    def __init__(self, protocol: AllPairs, device: torch.device) -> None:
+        self.edges = np.r_[0, np.unique(protocol.ends)]
+        self._device = device
+
+    def within(self, span: range) -> range:
+        """Return the subjects that have images in the span."""
+        first, last = self.edges.searchsorted([span[0], span[-1]], "right") - 1
+        return range(first, last + 1)
+
+    def cut_by(self, span: range) -> list[int]:
+        """Return those of them that also have images outside it."""
+        subjects = self.within(span)
+        ends = dict.fromkeys((subjects[0], subjects[-1]))
+        return [each for each in ends if self.edges[each] < span.start or self.edges[each + 1] > span.stop]
+
+    def best(self, tile: Tile, scores: Tensor) -> Iterator[tuple[range, range, Tensor]]:
+        """Yield each side of a tile as the gallery, with the probes and [subjects, probes] best scores."""
+        matrix = scores.view(len(tile.spans[0]), -1)[:, : len(tile.spans[1])]
+        for axis, (gallery, probes) in enumerate((tile.spans, tile.spans[::-1])):
+            subjects = self.within(gallery)
+            edges = self.edges[subjects.start : subjects.stop + 1].clip(gallery.start, gallery.stop)
+            yield gallery, probes, choose_op("segment max", self._device)(matrix, edges - gallery.start, axis)
+
+
+class RankLayout:
+    """What the ranks of all rows of a plan share."""
+
+    def __init__(self, protocol: AllPairs, blocks: Sequence[Block], device: torch.device) -> None:
+        self.protocol = protocol
+        self.runs = SubjectRuns(protocol, device)
+        self.probes: dict[int, range] = {}  # of each cut subject: those that meet it in parts
+        for block in blocks:
+            for gallery, probes in ((block.rows, block.columns), (block.columns, block.rows)):
+                for subject in self.runs.cut_by(gallery):
+                    known = self.probes.get(subject, probes)
+                    self.probes[subject] = range(min(known.start, probes.start), max(known.stop, probes.stop))
+
+    @classmethod
+    def of(cls, protocol: Protocol, blocks: Sequence[Block], device: torch.device) -> "RankLayout | None":
+        """Return None for a protocol in which a probe does not meet every subject."""
+        return None if isinstance(protocol, FirstSecond | ListedPairs) else cls(protocol, blocks, device)
+
+    @property
+    def bytes(self) -> int:
+        return PER_PROBE * len(self.protocol.order) + sum(map(len, self.probes.values()))
 
 
 class Ranks:
-    """A reducer that keeps each image's best score against each subject."""
+    """Counts the subjects that beat or tie each probe's own. It needs every genuine score first."""
 
-    def __init__(self, protocol: AllPairs, device: torch.device) -> None:
-        self._subjects = np.unique(protocol.ends, return_inverse=True)[1]  # by position, ascending
-        self._best = torch.full((self._subjects[-1] + 1, len(self._subjects)), -torch.inf, device=device)
-        self._segment_max = choose_op("segment max", device)
+    def __init__(self, layout: RankLayout, device: torch.device) -> None:
+        self._layout = layout
+        sizes = [len(probes) for probes in layout.probes.values()]
+        self.own = torch.full((len(layout.protocol.order),), -torch.inf, device=device)
+        self.rivals = torch.zeros(len(self.own), dtype=torch.int64, device=device)
+        self.cut_rivals = torch.zeros(sum(sizes), dtype=torch.bool, device=device)
+        self._flags = dict(zip(layout.probes, self.cut_rivals.split(sizes) if sizes else (), strict=True))
+
+    def add_genuine(self, tile: Tile, scores: Tensor) -> None:
+        """Take the scores of `tile.genuine`."""
+        rows, columns = tile.spans
+        stride = tile.area // len(rows)
+        self.own[rows.start :].scatter_reduce_(0, tile.genuine // stride, scores, "amax")
+        self.own[columns.start :].scatter_reduce_(0, tile.genuine % stride, scores, "amax")
 
     def add(self, tile: Tile, scores: Tensor) -> None:
-        tile.blank(scores, -torch.inf)
-        matrix = scores.view(len(tile.spans[0]), -1)[:, : len(tile.spans[1])]
-        for axis, (gallery, probes) in enumerate((tile.spans, tile.spans[::-1])):
-            subjects = self._subjects[gallery.start : gallery.stop]
-            edges = np.searchsorted(subjects, np.arange(subjects[0], subjects[-1] + 2))
-            best = self._best.narrow(0, int(subjects[0]), len(edges) - 1).narrow(1, probes.start, len(probes))
-            best.clamp_(min=self._segment_max(matrix, edges, axis))
+        """Take a tile in which all but the impostor scores are -inf."""
+        runs = self._layout.runs
+        for gallery, probes, best in runs.best(tile, scores):
+            beats = best >= self.own[probes.start : probes.stop]
+            for subject in runs.cut_by(gallery):
+                row = beats[subject - runs.within(gallery).start]
+                start = probes.start - self._layout.probes[subject].start
+                self._flags[subject].narrow(0, start, len(probes)).logical_or_(row)
+                row.zero_()
+            self.rivals[probes.start : probes.stop].add_(beats.sum(0, dtype=torch.int32))
 
     def ranks(self) -> Tensor:
-        """Rank each probe's own subject, for the probes that have a mate. A tie counts against the probe."""
-        device = self._best.device
-        own = self._best.gather(0, to_device(self._subjects[None], device))
-        mated = np.flatnonzero(np.bincount(self._subjects)[self._subjects] > 1)
-        return (self._best >= own).sum(0)[to_device(mated, device)]
+        """Rank each probe's own subject, for the probes that have a mate."""
+        ranks = self.rivals + 1
+        for subject, probes in self._layout.probes.items():
+            ranks[probes.start : probes.stop].add_(self._flags[subject])
+        return ranks[to_device(self._layout.protocol.mated, ranks.device)]
 
     def cmc(self, ranks: np.ndarray) -> np.ndarray:
         """Compute the CMC curve: the share of probes whose subject is within rank 1, 2, and so on."""
-        return np.cumsum(np.bincount(ranks - 1, minlength=len(self._best))[:MAX_RANKS]) / len(ranks)
+        protocol = self._layout.protocol
+        subjects = len(np.unique(protocol.subjects[protocol.order]))
+        return np.cumsum(np.bincount(ranks - 1, minlength=subjects)[:MAX_RANKS]) / len(ranks)
+
+
+class SubjectScores:
+    """A reducer that keeps each image's best score against each subject, as [subjects, positions]."""
+
+    def __init__(self, protocol: AllPairs, device: torch.device) -> None:
+        self._runs = SubjectRuns(protocol, device)
+        self.best = torch.full((len(self._runs.edges) - 1, len(protocol.order)), -torch.inf, device=device)
+
+    def add(self, tile: Tile, scores: Tensor) -> None:
+        tile.blank(scores, -torch.inf)
+        for gallery, probes, best in self._runs.best(tile, scores):
+            subjects = self._runs.within(gallery)
+            self.best[subjects.start : subjects.stop, probes.start : probes.stop].clamp_(min=best)

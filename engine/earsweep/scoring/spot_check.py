@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from earsweep.core.device import to_device
-from earsweep.data.protocols import Protocol
+from earsweep.data.pairs import Protocol, positions_of_pairs
 from earsweep.data.trials import Trials
 from earsweep.scoring.backend import Backend
 from earsweep.scoring.comparator import Comparator
@@ -20,9 +20,7 @@ MAX_ERROR = 2e-3
 def spot_pairs(protocol: Protocol, trials: Trials) -> tuple[np.ndarray, np.ndarray]:
     """Pick evenly spaced trials, and return their numbers and their pairs as [K, 2] positions."""
     numbers = np.unique(np.linspace(0, len(trials.pairs) - 1, PAIRS).astype(int))
-    positions = np.zeros(len(protocol.subjects), int)
-    positions[protocol.order] = np.arange(len(protocol.order))
-    return numbers, positions[trials.pairs[numbers]]
+    return numbers, positions_of_pairs(protocol, trials.pairs[numbers])
 
 
 class SpotCheck:
@@ -50,10 +48,14 @@ class SpotCheck:
                 sums[first] = torch.stack([values.sum(), values.abs_().sum()])
 
     def errors(self, comparator: Comparator, trial_scores: Tensor) -> Tensor:
-        """Return the largest relative errors of the pack and of the product, as a [2] tensor."""
-        if not self._backend.terms:
-            return self._pack_error.expand(2)
-        totals = torch.stack([torch.stack([*sums.values()]).sum(0) for sums in self._sums])
+        """Return the largest relative errors of the pack and of the product, as a [2] tensor.
+
+        A pair whose tile was not computed here has no sums or a NaN score, and is left out.
+        """
+        if not (known := [index for index, sums in enumerate(self._sums) if sums]):
+            return torch.cat([self._pack_error, torch.zeros_like(self._pack_error)])
+        totals = torch.stack([torch.stack([*self._sums[index].values()]).sum(0) for index in known])
         exact, scale = comparator.finish(totals).T
-        found = trial_scores[to_device(self._numbers, trial_scores.device)]
-        return torch.cat([self._pack_error, ((found - exact).abs() / scale.clamp(min=1e-6)).max()[None]])
+        found = trial_scores[to_device(self._numbers[known], trial_scores.device)]
+        errors = ((found - exact).abs() / scale.clamp(min=1e-6)).nan_to_num_(0)
+        return torch.cat([self._pack_error, errors.max()[None]])

@@ -6,7 +6,7 @@ is the fixed sample of the protocol's pairs whose scores are stored for every ro
 
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -14,10 +14,10 @@ from torch import Tensor
 
 from earsweep.core import tuning
 from earsweep.core.device import to_device
-from earsweep.data.protocols import AllPairs, ListedPairs
+from earsweep.data.pairs import AllPairs, FirstSecond, positions_of_pairs
 from earsweep.data.trials import Trials
 from earsweep.scoring.backend import Backend
-from earsweep.scoring.grid import Block, aligned
+from earsweep.scoring.grid import Block, CrossBlock, aligned
 from earsweep_kernels.product import product_blas, product_torch
 
 
@@ -38,7 +38,8 @@ class Tile(Protocol):
     """Computes a flat fp32 tensor of `area` scores. Its index tensors point into that, on the device."""
 
     area: int
-    pairs: int  # entries that are pairs of the protocol
+    pairs: int  # entries that are pairs, before any mask
+    mixed: bool  # whether it may hold genuine pairs
     spans: tuple[range, ...]  # the positions whose templates it needs
     genuine: Tensor
     trial_entries: Tensor  # where the trial list's pairs lie ...
@@ -54,27 +55,53 @@ class Tile(Protocol):
         """Copy the pairs' scores into `out`, which is in the order of `numbered_pairs`."""
 
 
+class _TileTrials(NamedTuple):
+    numbers: np.ndarray  # [K] in the trial list
+    positions: np.ndarray  # [K, 2]
+
+
+class _Masks:
+    """Blanks the pairs of a block that `AllPairs.same` and `different` leave out."""
+
+    def __init__(self, protocol: AllPairs, device: torch.device) -> None:
+        self._limits = protocol.limits
+        self._device_limits = to_device(protocol.limits, device)
+        self._positions = torch.arange(len(protocol.order), device=device)
+        self._different = [to_device(codes[protocol.order], device) for codes in protocol.different]
+
+    def blank(self, matrix: Tensor, rows: range, columns: range, value: float) -> None:
+        down, across = slice(rows.start, rows.stop), slice(columns.start, columns.stop)
+        if self._limits[rows.start] < columns.stop:
+            matrix.masked_fill_(self._positions[across] >= self._device_limits[down, None], value)
+        for codes in self._different:
+            matrix.masked_fill_(codes[across] == codes[down, None], value)
+
+
 class BlockTile:
     """A block of the all-pairs matrix."""
 
     def __init__(
-        self, block: Block, protocol: AllPairs, trials: np.ndarray, numbers: np.ndarray, backend: Backend
+        self, block: Block, protocol: AllPairs, masks: _Masks, trials: _TileTrials, backend: Backend
     ) -> None:
         self._block = block
         self._backend = backend
         self._protocol = protocol
+        self._masks = masks
         rows, columns = block.rows, block.columns
         self.area = block.area
         self.spans: tuple[range, ...] = (rows, columns)
         self.pairs = block.pairs
+        self.mixed = block.mixed
 
         row = np.arange(rows.start, rows.stop if block.mixed else rows.start)
         first = np.maximum(row + 1, columns.start)
         counts = np.maximum(np.minimum(protocol.ends[row], columns.stop) - first, 0)
         column = np.repeat(first - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
-        self.genuine = self._entries(np.repeat(row, counts), column)
-        self.trial_entries = self._entries(trials[numbers, 0], trials[numbers, 1])
-        self.trial_numbers = to_device(numbers, backend.device)
+        row = np.repeat(row, counts)
+        kept = protocol.differ(row, column) if protocol.different else slice(None)
+        self.genuine = self._entries(row[kept], column[kept])
+        self.trial_entries = self._entries(*trials.positions.T)
+        self.trial_numbers = to_device(trials.numbers, backend.device)
 
     def _entries(self, row: np.ndarray, column: np.ndarray) -> Tensor:
         rows, columns = self.spans
@@ -90,6 +117,7 @@ class BlockTile:
         rows, columns = self.spans
         matrix = scores.view(len(rows), -1)
         matrix[:, len(columns) :].fill_(value)
+        self._masks.blank(matrix[:, : len(columns)], rows, columns, value)
         if self._block.on_diagonal:
             strip = tuning.MASKED_ROWS(matrix.device)
             for start in range(0, len(rows), strip):
@@ -98,111 +126,83 @@ class BlockTile:
                 corner.masked_fill_(torch.ones_like(corner, dtype=torch.bool).tril_(), value)
 
     def unpack(self, scores: np.ndarray, out: np.ndarray) -> None:
-        rows, columns = self.spans
-        for row, line in zip(rows, scores.reshape(len(rows), -1), strict=True):
-            edges = np.clip([row + 1, self._protocol.ends[row], columns.stop], columns.start, columns.stop)
-            for offset, (left, right) in zip(self._protocol.offsets[row], pairwise(edges), strict=True):
-                out[offset + left : offset + right] = line[left - columns.start : right - columns.start]
+        protocol = self._protocol
+        rows, columns = (np.arange(span.start, span.stop) for span in self.spans)
+        edges = np.stack([rows + 1, protocol.ends[rows], protocol.limits[rows]], 1)
+        edges = edges.clip(columns[0], columns[-1] + 1)
+        numbers = protocol.offsets[rows] + protocol.partner_index(rows[:, None], edges[:, :2])
+        for row, line, own, starts in zip(rows, scores.reshape(len(rows), -1), edges, numbers, strict=True):
+            for start, (left, right) in zip(starts, pairwise(own - columns[0]), strict=True):
+                found = line[left:right]
+                found = found[protocol.differ(row, columns[left:right])] if protocol.different else found
+                out[start : start + len(found)] = found
+
+
+class CrossTile:
+    """A block of the impostor pairs of `first-second`. It gathers a few columns of templates at a time."""
+
+    def __init__(
+        self, block: CrossBlock, protocol: FirstSecond, trials: _TileTrials, backend: Backend
+    ) -> None:
+        self._backend = backend
+        self._protocol = protocol
+        self._block = block
+        self._firsts = protocol.firsts[block.firsts.start : block.firsts.stop]
+        self._seconds = protocol.seconds[block.seconds.start : block.seconds.stop]
+        self.area = block.area
+        self.spans: tuple[range, ...] = (block.rows, block.columns)
+        self.pairs = block.pairs
+        self.mixed = False
+        mated = self._firsts[np.isin(self._firsts + 1, self._seconds)]
+        self._own_seconds = self._entries(mated, mated + 1)
+        self.genuine = self._own_seconds[:0]
+        self.trial_entries = self._entries(*trials.positions.T)
+        self.trial_numbers = to_device(trials.numbers, backend.device)
+
+    def _entries(self, first: np.ndarray, second: np.ndarray) -> Tensor:
+        row, column = self._firsts.searchsorted(first), self._seconds.searchsorted(second)
+        return to_device(row * aligned(len(self._seconds)) + column, self._backend.device)
+
+    def compute(self, templates: Templates, out: Tensor, add: bool) -> None:
+        sides = (templates.positions.searchsorted(side) for side in (self._firsts, self._seconds))
+        rows, columns = (to_device(side, out.device) for side in sides)
+        matrix = out.view(len(rows), -1)[:, : len(columns)]
+        # BLAS's threads and torch's, taking turns every millisecond, would spin against each other.
+        product = product_torch if self._backend.product is product_blas else self._backend.product
+        for number, part in enumerate(templates.values.split(tuning.PATCH_VALUES, 1)):
+            product(part.index_select(0, rows), part.index_select(0, columns), matrix, add or number > 0)
+
+    def blank(self, scores: Tensor, value: float) -> None:
+        scores.view(len(self._firsts), -1)[:, len(self._seconds) :].fill_(value)
+        scores.index_fill_(0, self._own_seconds, value)
+
+    def unpack(self, scores: np.ndarray, out: np.ndarray) -> None:
+        protocol, seconds = self._protocol, self._seconds
+        offset = protocol.count(True) + self._block.seconds.start
+        lines = scores.reshape(len(self._firsts), -1)[:, : len(seconds)]
+        for index, first, line in zip(self._block.firsts, self._firsts, lines, strict=True):
+            own_is_earlier = protocol.has_second[index] and first + 1 < seconds[0]
+            start = offset + protocol.impostor_starts[index] - own_is_earlier
+            found = line[seconds != first + 1]
+            out[start : start + len(found)] = found
 
 
 def block_tiles(protocol: AllPairs, blocks: list[Block], trials: Trials, backend: Backend) -> list[Tile]:
     """Make a tile of each block, and give it the trials that lie in it."""
-    ranks = np.searchsorted(protocol.population, trials.pairs)
-    positions = np.sort(np.argsort(protocol.order)[ranks], axis=1)  # [T, 2], above the diagonal
-    row, column = positions.T
-    strips = {block.rows for block in blocks}
-    in_strip = {rows: np.flatnonzero((row >= rows.start) & (row < rows.stop)) for rows in strips}
+    positions = positions_of_pairs(protocol, trials.pairs)
+    by_row = np.argsort(positions[:, 0], kind="stable")
+    rows = positions[by_row, 0]
+    is_cross = ~trials.genuine & isinstance(protocol, FirstSecond)
+    masks = _Masks(protocol, backend.device)
     tiles: list[Tile] = []
     for block in blocks:
-        numbers = in_strip[block.rows]
-        inside = (column[numbers] >= block.columns.start) & (column[numbers] < block.columns.stop)
-        tiles.append(BlockTile(block, protocol, positions, numbers[inside], backend))
+        numbers = by_row[slice(*rows.searchsorted([block.rows.start, block.rows.stop]))]
+        column = positions[numbers, 1]
+        is_inside = (column >= block.columns.start) & (column < block.columns.stop)
+        numbers = numbers[is_inside & (is_cross[numbers] == isinstance(block, CrossBlock))]
+        own = _TileTrials(numbers, positions[numbers])
+        if isinstance(block, CrossBlock) and isinstance(protocol, FirstSecond):
+            tiles.append(CrossTile(block, protocol, own, backend))
+        else:
+            tiles.append(BlockTile(block, protocol, masks, own, backend))
     return tiles
-
-
-class ListTile:
-    """One tile for all pairs of a list, in its order.
-
-    Small dense products, called patches, cover the pairs. So the work grows with the pairs, and not with the
-    whole matrix.
-    """
-
-    def __init__(self, protocol: ListedPairs, trials: Trials, backend: Backend) -> None:
-        self._backend = backend
-        self.area = self.pairs = len(protocol.pairs)
-        self.spans: tuple[range, ...] = (range(len(protocol.order)),)
-        self.genuine = self._tensor(np.flatnonzero(protocol.is_genuine))
-
-        keys, wanted = (pairs @ [len(protocol.subjects), 1] for pairs in (protocol.pairs, trials.pairs))
-        by_key = np.argsort(keys)
-        self.trial_entries = self._tensor(by_key[np.searchsorted(keys, wanted, sorter=by_key)])
-        self.trial_numbers = self._tensor(np.arange(len(wanted)))
-
-        self._positions = np.searchsorted(protocol.order, protocol.pairs)
-        self._is_genuine = protocol.is_genuine
-        # Each patch: its rows, its columns, where its pairs lie in their product, and in the list.
-        self._patches: list[tuple[Tensor | slice, Tensor | slice, Tensor, Tensor]] = []
-        if backend.pairwise:
-            return
-        gathered = _gathered_patches(*self._positions.T)
-        squares = _square_patches(*np.sort(self._positions).T)
-        gathering = sum(len(r) * len(c) + tuning.GATHER_COST * (len(r) + len(c)) for r, c, *_ in gathered)
-        self._gathers = gathering < sum(len(r) * len(c) for r, c, *_ in squares)
-        for *sides, picks, entries in gathered if self._gathers else squares:
-            rows, columns = (self._tensor(s) if self._gathers else slice(s[0], s[-1] + 1) for s in sides)
-            self._patches.append((rows, columns, self._tensor(picks), self._tensor(entries)))
-
-    def _tensor(self, indices: np.ndarray) -> Tensor:
-        return to_device(indices, self._backend.device)
-
-    def compute(self, templates: Templates, out: Tensor, add: bool) -> None:
-        if not add:
-            out.zero_()
-        if self._backend.pairwise:
-            out += self._backend.pairwise(templates.values, templates.values, self._positions)
-            return
-        product = self._backend.product
-        parts = [templates.values]
-        if self._gathers:
-            # BLAS's threads and torch's, taking turns every millisecond, would spin against each other.
-            product = product_torch if product is product_blas else product
-            parts = [*templates.values.split(tuning.PATCH_VALUES, 1)]
-        for rows, columns, picks, entries in self._patches:
-            for index, part in enumerate(parts):
-                a, b = (part[s] if isinstance(s, slice) else part.index_select(0, s) for s in (rows, columns))
-                if not index:
-                    sums = out.new_empty(len(a), len(b))
-                product(a, b, sums, index > 0)
-            out.index_add_(0, entries, sums.view(-1)[picks])
-
-    def blank(self, scores: Tensor, value: float) -> None:
-        """Every entry is a pair."""
-
-    def unpack(self, scores: np.ndarray, out: np.ndarray) -> None:
-        out[:] = scores[np.argsort(~self._is_genuine, kind="stable")]
-
-
-def _gathered_patches(a: np.ndarray, b: np.ndarray) -> list[tuple[np.ndarray, ...]]:
-    """Cover the pairs (a, b) with patches whose rows and columns are gathered from anywhere."""
-    patches: list[tuple[np.ndarray, ...]] = []
-    for band in _bands(a, tuning.PATCH_ROWS):
-        for patch in (band[part] for part in _bands(b[band], tuning.PATCH_COLUMNS)):
-            (rows, row), (columns, column) = (np.unique(side[patch], return_inverse=True) for side in (a, b))
-            patches.append((rows, columns, row * len(columns) + column, patch))
-    return patches
-
-
-def _square_patches(a: np.ndarray, b: np.ndarray) -> list[tuple[np.ndarray, ...]]:
-    """Cover the pairs (a, b) with patches of consecutive rows and columns, which need no copy."""
-    patches: list[tuple[np.ndarray, ...]] = []
-    for patch in _bands(a // tuning.SQUARE * (b.max() + 1) + b // tuning.SQUARE, 1):
-        rows, columns = (np.arange(side[patch].min(), side[patch].max() + 1) for side in (a, b))
-        patches.append((rows, columns, (a[patch] - rows[0]) * len(columns) + b[patch] - columns[0], patch))
-    return patches
-
-
-def _bands(values: np.ndarray, distinct: int) -> list[np.ndarray]:
-    """Split the indices of `values` into parts that each hold at most `distinct` different values."""
-    order = np.argsort(values, kind="stable")
-    starts = np.flatnonzero(np.diff(values[order], prepend=-1))
-    return np.split(order, starts[distinct::distinct])

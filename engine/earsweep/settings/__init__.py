@@ -11,6 +11,7 @@ TASKS: dict[str, dict[str, type[Settings]]] = {
     "Get started": {
         "demo": sweeping.DemoSettings,
         "inspect": sweeping.InspectSettings,
+        "audit": evaluation.AuditSettings,
         "layers": sweeping.LayersSettings,
     },
     "Find the best layers": {
@@ -21,6 +22,7 @@ TASKS: dict[str, dict[str, type[Settings]]] = {
     },
     "Evaluate and report": {
         "evaluate": evaluation.EvaluateSettings,
+        "compare": evaluation.CompareSettings,
         "scores": evaluation.ScoresSettings,
         "report": sweeping.ReportSettings,
     },
@@ -31,6 +33,7 @@ TASKS: dict[str, dict[str, type[Settings]]] = {
         "enrol": encoding.EnrolSettings,
         "match": encoding.MatchSettings,
         "export": encoding.ExportSettings,
+        "submission": encoding.SubmissionSettings,
     },
     "Align images": {"segment": sweeping.SegmentSettings, "warp": sweeping.WarpSettings},
     "Train networks": {"train": training.TrainSettings, "table": training.TableSettings},

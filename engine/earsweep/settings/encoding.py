@@ -120,3 +120,15 @@ class ExportSettings(shared.OverwriteSettings, topic="Encoder"):
     encoder: Path = setting(parse.path, "ENCODER", "An encoder folder or a checkpoint.", positional=True)
     out: Path = setting(parse.path, "FILE", "The .onnx file to write.")
     model: tuple[Any, ...] = setting(parse.models, "MODULE", _OWN_MODULE, ())
+
+
+class SubmissionSettings(shared.OverwriteSettings, topic="Templates"):
+    """Write templates as the features file that UERC 2026 takes.
+
+    Example: earsweep submission sequestered.npz --out sequestered_features.npy
+    """
+
+    templates: Path = setting(
+        parse.path, "TEMPLATES", "The anonymised images' template file.", positional=True
+    )
+    out: Path = setting(parse.path, "FILE", "The .npy file to write.")

@@ -9,8 +9,11 @@ from earsweep.settings import parse
 from earsweep.settings.base import setting
 from earsweep.settings.parse import switch
 from earsweep.settings.shared import (
+    DataSettings,
+    DecodeSettings,
     DeviceSettings,
     FolderSettings,
+    GroupSettings,
     LabelSettings,
     OverwriteSettings,
     ProtocolSettings,
@@ -36,7 +39,9 @@ class FuseSettings(SearchSettings, DeviceSettings, topic="Fusion"):
     memory: int | None = setting(parse.byte_count, "SIZE", "Budget for scoring all pairs again.", None)
 
 
-class EvaluateSettings(LabelSettings, ProtocolSettings, OverwriteSettings, DeviceSettings, topic="Scores"):
+class EvaluateSettings(
+    LabelSettings, ProtocolSettings, GroupSettings, OverwriteSettings, DeviceSettings, topic="Scores"
+):
     """Compute the EER, the AUC and other metrics of scores or of templates, or ranks in a gallery.
 
     Example: earsweep evaluate --genuine genuine.txt --impostor impostor.txt --out runs/theirs
@@ -56,6 +61,7 @@ class EvaluateSettings(LabelSettings, ProtocolSettings, OverwriteSettings, Devic
     probes: Path | None = setting(parse.path, "FILE", "The templates to search for in --gallery.", None)
     out: Path | None = setting(parse.path, "FOLDER", "Also write a report to this folder.", None)
     data: Path | None = setting(parse.path, "DATA", "Where the report finds the images, if they moved.", None)
+    memory: int | None = setting(parse.byte_count, "SIZE", "Budget for scoring templates.", None)
     no_pictures: bool = setting(switch, "", "Leave the images of lowest quality out of the report.", False)
 
     def __post_init__(self) -> None:
@@ -70,11 +76,54 @@ class EvaluateSettings(LabelSettings, ProtocolSettings, OverwriteSettings, Devic
             )
         if self.gallery and (unused := self.template_flags() + ["--distance"] * self.distance):
             raise EarsweepError(f"{unused[0]} has no use with --gallery. Leave it out.")
+        if self.protocol == "uerc2023" and (self.same or self.different or self.by):
+            raise EarsweepError(
+                "--protocol uerc2023 has its own groups. Leave out --same, --different and --by."
+            )
+        if self.fmr and not self.by:
+            raise EarsweepError("--fmr sets the threshold of --by. Add that, or read the FNMR at fixed FMRs.")
 
     def template_flags(self) -> list[str]:
         """The flags that were given and apply to templates alone."""
         given = {"--labels": self.labels is not None, "--subjects": self.subjects is not None}
-        return [name for name, used in (given | {"--protocol": self.protocol != "all-pairs"}).items() if used]
+        given |= {"--protocol": self.protocol != "all-pairs", "--by": bool(self.by)}
+        given |= {"--same": bool(self.same), "--different": bool(self.different)}
+        return [name for name, used in given.items() if used]
+
+
+class CompareSettings(FolderSettings, ProtocolSettings, DeviceSettings, topic="Systems"):
+    """Compare systems on the same pairs, with paired intervals and corrected p-values.
+
+    Example: earsweep compare runs/resnet18 hog=runs/hog ours=templates.npz --out runs/compared
+    """
+
+    systems: tuple[str, ...] = setting(
+        parse.locations,
+        "SYSTEM...",
+        "A run, RUN:LAYER:NORM, a fusion or a template file, each with an optional NAME= in front.",
+        positional=True,
+    )
+    labels: Path | None = setting(parse.path, "CSV", "A manifest or a list of paths for the templates.", None)
+    memory: int | None = setting(parse.byte_count, "SIZE", "Budget for scoring templates.", None)
+
+    def __post_init__(self) -> None:
+        if len(self.systems) < 2:
+            raise EarsweepError("There is one SYSTEM, and nothing to compare it with. Add another.")
+
+
+class AuditSettings(DataSettings, FolderSettings, DecodeSettings, topic="Audit"):
+    """Find duplicates, probably wrong labels, subjects that are one person, and overlap with a training set.
+
+    Example: earsweep audit ears --against training-ears --out runs/audit
+    """
+
+    against: Path | None = setting(
+        parse.path, "DATA", "A training set that must not overlap with DATA.", None
+    )
+    encoder: Path | None = setting(
+        parse.path, "ENCODER", "Judge labels with this encoder. Default: a layer of ResNet-18.", None
+    )
+    no_pictures: bool = setting(switch, "", "Leave the images out of the report.", False)
 
 
 class ScoresSettings(OverwriteSettings, DeviceSettings, topic="Run"):

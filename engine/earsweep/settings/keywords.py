@@ -42,7 +42,12 @@ class DemoKeywords(WeightsKeywords, DeviceKeywords, total=False):
 
 class ProtocolKeywords(Keywords, total=False):
     protocol: Location | None
-    """The pairs: all-pairs, first-second, or a list of pairs. Default: all-pairs."""
+    """The pairs: all-pairs, first-second, or a list of pairs. `evaluate` also has uerc2023. Default:
+    all-pairs."""
+    same: Names | None
+    """Keep only pairs that agree in this column. May be repeated."""
+    different: Names | None
+    """Keep only pairs that differ in this column. May be repeated."""
 
 
 class DataKeywords(Keywords, total=False):
@@ -72,6 +77,25 @@ class InspectKeywords(ProtocolKeywords, DataKeywords, OverwriteKeywords, total=F
     """Write a contact sheet, as .jpg or .png."""
 
 
+class FolderKeywords(OverwriteKeywords, total=False):
+    out: Required[Location]
+    """The folder to write to. Running the same command again resumes there."""
+
+
+class DecodeKeywords(WeightsKeywords, DeviceKeywords, total=False):
+    decoder: str | None
+    """Decode with dali or pillow. Default: auto."""
+
+
+class AuditKeywords(DataKeywords, FolderKeywords, DecodeKeywords, total=False):
+    against: Location | None
+    """A training set that must not overlap with DATA."""
+    encoder: Location | None
+    """Judge labels with this encoder. Default: a layer of ResNet-18."""
+    no_pictures: bool | None
+    """Leave the images out of the report."""
+
+
 class LayersKeywords(WeightsKeywords, total=False):
     weights: Location | None
     """Your own weights for a timm architecture: .pth, .pt, .bin or .safetensors."""
@@ -91,11 +115,6 @@ class LabelKeywords(Keywords, total=False):
     """The templates, one per row. From Python, an array."""
     subjects: Location | ArrayLike | None
     """One subject per line. From Python, a sequence."""
-
-
-class DecodeKeywords(WeightsKeywords, DeviceKeywords, total=False):
-    decoder: str | None
-    """Decode with dali or pillow. Default: auto."""
 
 
 class RunningKeywords(DecodeKeywords, total=False):
@@ -120,9 +139,14 @@ class NetworkKeywords(RunningKeywords, total=False):
     """Layers to take. Default: all."""
 
 
-class PageKeywords(Keywords, total=False):
+class GroupKeywords(Keywords, total=False):
     by: Names | None
-    """Report the best row per column value."""
+    """Measure each group of this column."""
+    fmr: float | None
+    """The FMR of the groups' one threshold. Default: 1e-3."""
+
+
+class PageKeywords(GroupKeywords, total=False):
     no_pictures: bool | None
     """Leave the hardest pairs' images out of the report."""
 
@@ -194,11 +218,6 @@ class ExtractKeywords(DryRunKeywords, NetworkKeywords, FeatureKeywords, total=Fa
     """No keywords beyond those of its bases."""
 
 
-class FolderKeywords(OverwriteKeywords, total=False):
-    out: Required[Location]
-    """The folder to write to. Running the same command again resumes there."""
-
-
 class SearchKeywords(FolderKeywords, total=False):
     max_learnables: int | str | None
     """Parameter limit of a fusion, as 2M."""
@@ -230,7 +249,9 @@ class StudyKeywords(SearchKeywords, ScoreKeywords, total=False):
     """Also fuse early layers only, unless --max-learnables is given."""
 
 
-class EvaluateKeywords(LabelKeywords, ProtocolKeywords, OverwriteKeywords, DeviceKeywords, total=False):
+class EvaluateKeywords(
+    LabelKeywords, ProtocolKeywords, GroupKeywords, OverwriteKeywords, DeviceKeywords, total=False
+):
     genuine: Location | ArrayLike | None
     """Genuine scores, one per line."""
     impostor: Location | ArrayLike | None
@@ -243,8 +264,17 @@ class EvaluateKeywords(LabelKeywords, ProtocolKeywords, OverwriteKeywords, Devic
     """Also write a report to this folder."""
     data: Location | None
     """Where the report finds the images, if they moved."""
+    memory: int | str | None
+    """Budget for scoring templates."""
     no_pictures: bool | None
     """Leave the images of lowest quality out of the report."""
+
+
+class CompareKeywords(FolderKeywords, ProtocolKeywords, DeviceKeywords, total=False):
+    labels: Location | None
+    """A manifest or a list of paths for the templates."""
+    memory: int | str | None
+    """Budget for scoring templates."""
 
 
 class ScoresKeywords(OverwriteKeywords, DeviceKeywords, total=False):
@@ -262,7 +292,7 @@ class ScoresKeywords(OverwriteKeywords, DeviceKeywords, total=False):
     """Budget for activations and scores."""
 
 
-class ReportKeywords(PageKeywords, total=False):
+class ReportKeywords(PageKeywords, DeviceKeywords, total=False):
     """No keywords beyond those of its bases."""
 
 
@@ -346,6 +376,11 @@ class ExportKeywords(OverwriteKeywords, total=False):
     """From Python only: the modules that the encoder was fitted on."""
 
 
+class SubmissionKeywords(OverwriteKeywords, total=False):
+    out: Required[Location]
+    """The .npy file to write."""
+
+
 class PictureKeywords(DataKeywords, FolderKeywords, total=False):
     """No keywords beyond those of its bases."""
 
@@ -378,7 +413,7 @@ class RecipeKeywords(FolderKeywords, ImageKeywords, total=False):
     class_share: float | None
     """Share of the classes in a softmax. Default: the recipe's."""
     augment: Names | None
-    """none, or any of turn, recolour, mirror, shift, colour, erase. Default: the recipe's."""
+    """none, or any of turn, recolour, degrade, mirror, shift, colour, erase. Default: the recipe's."""
     validation: float | None
     """Share of the people who are held out. Default: 0.1."""
     leave_out: str | None

@@ -69,6 +69,11 @@ def texts(value: Any) -> tuple[str, ...]:
     return tuple(map(str, value if isinstance(value, list | tuple) else [value]))
 
 
+def locations(value: Any) -> tuple[str, ...]:
+    """Take paths that may carry more, such as a name in front."""
+    return texts(value)
+
+
 def choice(*options: str) -> Parser:
     def parse(value: Any) -> str:
         if (text := str(value).strip().lower()) not in options:
@@ -135,6 +140,12 @@ def ratio(value: Any) -> float:
     return parsed
 
 
+def rate(value: Any) -> float:
+    if not 0 < (parsed := number(value)) < 1:
+        raise ValueError("expected a number between 0 and 1, such as 1e-3")
+    return parsed
+
+
 def model(value: Any) -> Any:
     if not isinstance(value, str | Path) and not hasattr(value, "named_modules"):
         raise ValueError("expected a model's name or an nn.Module")
@@ -181,6 +192,11 @@ def columns(value: Any) -> tuple[str, ...]:
     return tuple(map(column_name, names(value)))
 
 
+def many_columns(value: Any) -> tuple[str, ...]:
+    """Like `columns`, for a flag that may be repeated."""
+    return columns(",".join(texts(value))) if value not in ([], ()) else ()
+
+
 def models(value: Any) -> tuple[Any, ...]:
     return tuple(map(model, value if isinstance(value, list | tuple) else [value]))
 
@@ -191,4 +207,11 @@ def number(value: Any) -> float:
     return parsed
 
 
-REPEATABLE = {conditions, paths, models, texts}  # parsers of flags that may be given more than once
+REPEATABLE = {
+    conditions,
+    paths,
+    models,
+    texts,
+    locations,
+    many_columns,
+}  # parsers of flags that may be given more than once

@@ -37,8 +37,12 @@ class DryRunSettings(OverwriteSettings, topic="Output"):
             raise EarsweepError("--out is missing. Name the folder to write to.")
 
 
-class PageSettings(Settings, topic="Output"):
-    by: tuple[str, ...] = setting(parse.columns, "COLUMN,...", "Report the best row per column value.", ())
+class GroupSettings(Settings, topic="Output"):
+    by: tuple[str, ...] = setting(parse.many_columns, "COLUMN,...", "Measure each group of this column.", ())
+    fmr: float | None = setting(parse.rate, "X", "The FMR of the groups' one threshold. Default: 1e-3.", None)
+
+
+class PageSettings(GroupSettings, topic="Output"):
     no_pictures: bool = setting(switch, "", "Leave the hardest pairs' images out of the report.", False)
 
 
@@ -72,7 +76,16 @@ class LabelSettings(Settings, topic="Data"):
 
 class ProtocolSettings(Settings, topic="Data"):
     protocol: str = setting(
-        str, "NAME|FILE", "The pairs: all-pairs, first-second, or a list of pairs.", "all-pairs"
+        str,
+        "NAME|FILE",
+        "The pairs: all-pairs, first-second, or a list of pairs. `evaluate` also has uerc2023.",
+        "all-pairs",
+    )
+    same: tuple[str, ...] = setting(
+        parse.many_columns, "COLUMN", "Keep only pairs that agree in this column. May be repeated.", ()
+    )
+    different: tuple[str, ...] = setting(
+        parse.many_columns, "COLUMN", "Keep only pairs that differ in this column. May be repeated.", ()
     )
 
 

@@ -139,7 +139,7 @@ class WarpSettings(PictureSettings, shared.ImageSettings):
     align: str = setting(parse.choice(*METHODS), "HOW", ALIGN, "fan")
 
 
-class ReportSettings(shared.PageSettings):
+class ReportSettings(shared.PageSettings, shared.DeviceSettings):
     """Write a run's report.html again, also for a sweep that is not finished.
 
     Example: earsweep report runs/resnet18 --no-pictures

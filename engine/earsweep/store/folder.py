@@ -3,8 +3,9 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import astuple, fields
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -143,6 +144,10 @@ class OutputFolder:
                 shutil.rmtree(path)
             else:
                 path.unlink(missing_ok=True)
+
+    def save_lines(self, name: str, kind: type[Any], lines: Iterable[Any]) -> None:
+        """Write instances of the dataclass `kind` to `name.csv`."""
+        write_csv(self.path / f"{name}.csv", [entry.name for entry in fields(kind)], map(astuple, lines))
 
     def save_list(self, name: str, entries: Sequence[tuple[str, str]]) -> None:
         """Write `skipped.csv` or `fallbacks.csv`."""

@@ -10,7 +10,7 @@ from typing import Any, Self
 from earsweep.core.size import Size, stored_size
 
 # Keys that are stored only where their option is used, so that their absence must be compared too.
-OPTIONAL_KEYS = ("bit_depth",)
+OPTIONAL_KEYS = ("bit_depth", "same", "different")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +80,8 @@ class RunIdentity(InputIdentity):
 
     norms: Sequence[str]
     protocol: str
+    same: Sequence[str] | None = None
+    different: Sequence[str] | None = None
     centre: bool = False
     finalists: int | None = None  # per norm, under `--screen`
     pairs_fingerprint: str | None = None  # set once the unusable images are known

@@ -1,4 +1,4 @@
-"""The lines of `results.csv`, `fusion.csv`, `skipped.csv` and calibrations. They need no NumPy."""
+"""The lines of result tables, such as `results.csv`, and of calibrations. They need no NumPy."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -35,6 +35,7 @@ class Row:
     fnmr_at_1e_5: float | None = None
     rank1: float | None = None
     rank5: float | None = None
+    fnmr_at_1e_6: float | None = None
 
     @property
     def label(self) -> str:
@@ -56,6 +57,79 @@ class Fusion:
     eer: float | None  # with weights fitted on other people
     exact: bool
     fit: str  # logistic or fisher
+
+
+@dataclass(frozen=True)
+class Group:
+    """A line of `groups.csv`: the pairs whose two images both have the value `group` in `column`.
+
+    `fmr` and `fnmr` are at `threshold`, which all groups share. A rate is None without the pairs for it.
+    """
+
+    column: str
+    group: str
+    genuine: int
+    impostor: int
+    eer: float | None
+    fmr: float | None
+    fnmr: float | None
+    threshold: float
+    auc: float | None = None
+    eer_low: float | None = None
+    eer_high: float | None = None
+    auc_low: float | None = None
+    auc_high: float | None = None
+    exact: bool = True  # False if the pairs are those of the trial list, which is a sample
+
+
+@dataclass(frozen=True)
+class UercGroup:
+    """UERC 2023's figures for the subjects of one gender and ethnicity, or of `all` and `all`."""
+
+    gender: str
+    ethnicity: str
+    images: int
+    subjects: int
+    auc: float
+    eer: float
+    fnmr_at_1e_2: float
+    rank1: float
+
+
+@dataclass(frozen=True)
+class SystemMetrics:
+    """A line of `systems.csv`. A field is None where the system or the pairs do not give it."""
+
+    system: str
+    eer: float
+    eer_low: float | None
+    eer_high: float | None
+    auc: float
+    auc_low: float | None
+    auc_high: float | None
+    eer_nested: float | None  # of a system that was chosen on these pairs: its EER on other people
+    fnmr_at_1e_2: float | None
+    fnmr_at_1e_3: float | None
+    fnmr_at_1e_4: float | None
+    rank1: float | None
+    rank5: float | None
+    learnables: int | None
+    values: int | None  # per template
+    exact: bool
+    source: str
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A line of `differences.csv`: a's EER minus b's, with its 95% interval. Too few people give None."""
+
+    a: str
+    b: str
+    difference: float
+    low: float | None = None
+    high: float | None = None
+    p: float | None = None
+    p_holm: float | None = None  # corrected for the number of comparisons
 
 
 class Skipped(NamedTuple):

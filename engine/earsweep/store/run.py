@@ -4,16 +4,17 @@ import json
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, astuple, dataclass, field, fields
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from earsweep.core.errors import EarsweepError, first_line
-from earsweep.store.atomic import atomic_write, read_arrays, write_arrays, write_csv
+from earsweep.core.errors import EarsweepError, first_line, suggest
+from earsweep.store.atomic import atomic_write, read_arrays, write_arrays
 from earsweep.store.folder import REPORT, OutputFolder
 from earsweep.store.identity import RunIdentity
-from earsweep.store.rows import Row
+from earsweep.store.rows import Row, best_rows
 
 log = logging.getLogger(__name__)
 
@@ -39,16 +40,36 @@ class TrialTable:
     genuine: np.ndarray  # [T] bool; the genuine pairs come first
     columns: Mapping[str, np.ndarray]  # [N] text each; always `path`, `subject` and `person`
 
+    @classmethod
+    def of(
+        cls,
+        pairs: np.ndarray,
+        genuine: np.ndarray,
+        columns: Mapping[str, Sequence[str]],
+        persons: Sequence[str],
+    ) -> "TrialTable":
+        table = {**columns, "person": persons}
+        return cls(pairs, genuine, {name: np.array(cells) for name, cells in table.items()})
+
     @property
     def people(self) -> np.ndarray:  # [T, 2] person numbers
         return np.unique(self.columns["person"], return_inverse=True)[1][self.pairs]
+
+
+def find_row(rows: list[Row], name: str | None, owner: Path) -> int:
+    """Return the index of the best row that `name`, which is LAYER or LAYER:NORM, matches."""
+    matching = [row for row in rows if name in (None, row.layer, f"{row.layer}:{row.norm}", row.label)]
+    if not matching:
+        hint = suggest(str(name), [f"{row.layer}:{row.norm}" for row in rows])
+        raise EarsweepError(f"{owner}: has no row `{name}`.{hint}")
+    return rows.index(best_rows(matching, 1)[0])
 
 
 class RunFolder(OutputFolder):
     """The output of `sweep`. Row number i is stored in `rows/i.npz`, and is line i of `results.csv`."""
 
     format = "earsweep run"
-    contents = ("rows", "trials.npz", "results.csv", "skipped.csv", "fallbacks.csv", *REPORT)
+    contents = ("rows", "trials.npz", "results.csv", "groups.csv", "skipped.csv", "fallbacks.csv", *REPORT)
 
     def identity(self) -> RunIdentity:
         return RunIdentity.from_json(self.record()["identity"])
@@ -64,6 +85,20 @@ class RunFolder(OutputFolder):
 
     def save_row(self, number: int, row: Row, scores: RowScores) -> None:
         write_arrays(self.row_file(number), row=json.dumps(asdict(row)), **vars(scores))
+        self.unfinished_file(number).unlink(missing_ok=True)
+
+    def unfinished_file(self, number: int) -> Path:
+        return self.path / "rows" / f"{number:05d}.unfinished"
+
+    def save_unfinished(self, number: int, state: Mapping[str, np.ndarray]) -> None:
+        """Save the counts of the tiles that a row has finished so far."""
+        write_arrays(self.unfinished_file(number), **state)
+
+    def load_unfinished(self, number: int) -> dict[str, np.ndarray] | None:
+        """Return what `save_unfinished` wrote, or None if it is missing or fails its checksum."""
+        with suppress(Exception):
+            return read_arrays(self.unfinished_file(number))
+        return None
 
     def load_row(self, number: int) -> tuple[Row, RowScores] | None:
         """Return a row and its scores, or None if its file is missing or damaged."""
@@ -107,4 +142,4 @@ class RunFolder(OutputFolder):
         return TrialTable(pairs, genuine, columns)
 
     def save_results(self, rows: Sequence[Row]) -> None:
-        write_csv(self.path / "results.csv", [entry.name for entry in fields(Row)], map(astuple, rows))
+        self.save_lines("results", Row, rows)

@@ -1,4 +1,6 @@
-"""The output folders of `fuse`, `evaluate` and `study`, which summarise other results."""
+"""The output folders of `fuse`, `evaluate`, `compare`, `audit` and `study`."""
+
+from typing import ClassVar
 
 import numpy as np
 
@@ -24,7 +26,24 @@ class FusionFolder(OutputFolder):
 
 class EvaluationFolder(OutputFolder):
     format = "earsweep evaluation"
-    contents = REPORT
+    contents = ("groups.csv", *REPORT)
+
+
+class ComparisonFolder(OutputFolder):
+    format = "earsweep comparison"
+    contents = ("systems.csv", "differences.csv", *REPORT)
+
+
+class AuditFolder(OutputFolder):
+    format = "earsweep audit"
+    contents: ClassVar[tuple[str, ...]] = (
+        "duplicates.csv",
+        "mislabelled.csv",
+        "same_person.csv",
+        "overlap.csv",
+        "cleaned.csv",
+    )
+    contents += ("templates.npz", "against.npz", *REPORT)
 
 
 class StudyFolder(OutputFolder):

@@ -11,11 +11,12 @@ import torch
 
 from earsweep.core import tuning
 from earsweep.core.timing import Stopwatch, best_seconds
-from earsweep.data.protocols import AllPairs, Protocol
+from earsweep.data.pairs import AllPairs, Protocol
 from earsweep.features.layer import Layer, LayerSource, Sink
 from earsweep.scoring.backend import Backend
 from earsweep.scoring.cosine import Cosine
 from earsweep.scoring.grid import aligned
+from earsweep.scoring.tally import ScoreCounter
 from earsweep.sweeping.plan import Plan
 
 LISTED_PAIR_COST = 8  # a listed pair's product, in all-pairs products: small tiles, partly filled
@@ -56,7 +57,7 @@ class Rates:
 
     def seconds(self, plan: Plan) -> dict[str, float]:
         """Estimate the whole plan's seconds by stage."""
-        pairs = plan.protocol.total
+        pairs = plan.scores
         items = [(step, item) for step in plan.steps for item in step.items]
         values = sum(aligned(len(columns)) for step, item in items for columns in step.column_blocks(item))
         capture = sum(s.image_runs * self.capture_seconds(s.layers, s.start) for s in plan.steps)
@@ -78,7 +79,7 @@ def packing_sink(backend: Backend) -> Sink:
 
 
 def measure_rates(rough: Rates, source: LayerSource, layers: list[Layer], batch: int, plan: Plan) -> Rates:
-    """Time one batch of `source`, one product and one sort on this hardware."""
+    """Time one batch of `source`, one product and one tally on this hardware."""
     backend, device = plan.backend, plan.backend.device
     pack = packing_sink(backend)
     capture = best_seconds(lambda: source.feed(layers, np.arange(batch), 0, pack), device) / batch
@@ -95,8 +96,10 @@ def measure_rates(rough: Rates, source: LayerSource, layers: list[Layer], batch:
         a, b = torch.rand(2, side, 4096, device=device).to(backend.dtype)
         out = scores
     product = best_seconds(lambda: backend.product(a, b, out, False), device, 3) / (2 * len(b) * a.numel())
-    # Twice the sort, for the copies and the searches around it.
-    tally = 2 * best_seconds(lambda: backend.sort(scores.view(-1).clone()), device) / scores.numel()
+    counter = ScoreCounter(torch.linspace(0, 1, side**2 // 64, device=device), backend)
+    noise = torch.rand(side**2, device=device)
+    tally = best_seconds(lambda: counter.add(noise.clone()), device) / len(noise)
+    tally *= 1.5  # for the copies and the ranks around it
     rates = Rates(rough.network * scale, rough.value * scale, product, tally)
     return rates if backend.pairwise else rates._for_protocol(plan.protocol)
 

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 
 from earsweep.core.timing import Stopwatch
-from earsweep.data.protocols import AllPairs
+from earsweep.data.pairs import AllPairs
 from earsweep.sweeping.cost import measure_rates
 from earsweep.sweeping.plan import Plan
-from earsweep.sweeping.runner import score_templates
+from earsweep.sweeping.single_row import score_templates
 from earsweep.sweeping.spec import SweepSpec
 
 ROW_IMAGES = 1024  # of the synthetic row that is timed

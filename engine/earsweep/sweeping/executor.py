@@ -3,10 +3,11 @@
 On a GPU the main thread only queues work. A side thread waits, twice per item, for its counts.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import chain
+from functools import cached_property, partial
+from itertools import chain, compress
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from earsweep.core.device import to_host
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Advance, ignore
 from earsweep.core.timing import Stopwatch
-from earsweep.data.protocols import AllPairs
+from earsweep.data.pairs import AllPairs
 from earsweep.data.trials import trial_list
 from earsweep.evaluation.metrics import Metrics, measure
 from earsweep.evaluation.roc import Roc
@@ -26,17 +27,19 @@ from earsweep.features.layer import LayerSource
 from earsweep.scoring.backend import check_product
 from earsweep.scoring.comparator import template_dtype
 from earsweep.scoring.grid import positions_of
-from earsweep.scoring.ranks import Ranks, rank_entries
-from earsweep.scoring.reducers import Reducer, Tally, TrialScores
+from earsweep.scoring.list_tile import ListTile
+from earsweep.scoring.ranks import RankLayout
+from earsweep.scoring.reducers import Reducer, TrialScores
 from earsweep.scoring.spot_check import MAX_ERROR, SpotCheck, spot_pairs
-from earsweep.scoring.tiles import ListTile, Templates, Tile, block_tiles
+from earsweep.scoring.tiles import Templates, Tile, block_tiles
 from earsweep.sweeping.buffer import TemplateBuffer, group_equal
 from earsweep.sweeping.cost import Rates
 from earsweep.sweeping.plan import Plan
 from earsweep.sweeping.steps import Item, Step, padded
+from earsweep.sweeping.unfinished import Checkpoints, State, UnfinishedRow
 
 _Tiles = Iterator[tuple[Tile, Tensor]]  # each with its inner products
-_Group = tuple[list[Item], _Tiles]
+_Group = tuple[list[Item], Callable[[np.ndarray], _Tiles]]  # the function computes the tiles that are marked
 
 
 @dataclass(frozen=True)
@@ -49,12 +52,14 @@ class Scored:
     cmc: np.ndarray  # empty where ranks are not measured
     trial_scores: np.ndarray
 
+    @property
+    def ranks(self) -> Metrics:
+        return {"rank1": float(self.cmc[0]), "rank5": float(self.cmc[:5][-1])} if len(self.cmc) else {}
+
 
 class _Tallied(NamedTuple):
     items: list[Item]
-    tally: Tally
-    ranks: Ranks | None
-    trial_scores: Tensor
+    row: UnfinishedRow
     errors: Tensor  # of the spot check
 
 
@@ -68,8 +73,9 @@ class Executor:
         watch: Stopwatch,
         rates: Rates | None = None,
         advance: Advance = ignore,
+        checkpoints: Checkpoints | None = None,
     ) -> None:
-        shapes = {(len(block.rows), len(block.columns)) for block in plan.blocks}
+        shapes = {block.shape for block in plan.blocks}
         self.backend = check_product(plan.backend, shapes, _widest(plan))
         self._plan = plan = replace(plan, backend=self.backend)
         self._protocol = protocol = plan.protocol
@@ -77,34 +83,73 @@ class Executor:
         self._watch = watch
         self._rates = rates or Rates.rough(plan)
         self._advance = advance
+        self._source = source
+        self._checkpoints = checkpoints
+        self._ranks = RankLayout.of(protocol, plan.blocks, self.backend.device)
         if isinstance(protocol, AllPairs):
             self._tiles = block_tiles(protocol, plan.blocks, self._trials, self.backend)
         else:
             self._tiles = [ListTile(protocol, self._trials, self.backend)]
         pairs = spot_pairs(protocol, self._trials)
         self._checks = {item: SpotCheck(pairs, self.backend) for step in plan.steps for item in step.items}
-        self._buffer = TemplateBuffer(plan, source, self._checks, watch, self._rates, advance)
+
+    @cached_property
+    def _buffer(self) -> TemplateBuffer:
+        return TemplateBuffer(self._plan, self._source, self._checks, self._watch, self._rates, self._advance)
 
     def __iter__(self) -> Iterator[Scored]:
-        """Yield each item's metrics. On a GPU, one item's last sort overlaps the next item's products."""
+        """Yield each item's metrics. On a GPU, one item's tally overlaps the next item's products."""
         groups = prefetch_map(self._finish, self._tallies(), self.backend.device, self._plan.overlap)
         return chain.from_iterable(groups)
+
+    def measure_with(self, reducer: Reducer) -> Scored:
+        """Compute the metrics of the plan's one item. The reducer sees its scores first."""
+        (tallied,) = self._tallies(reducer)
+        return self._finish(tallied)[0]
 
     def reduce_into(self, reducers: Mapping[Item, Reducer]) -> None:
         """Give each item's scores to its own reducer, and compute no metrics."""
         for items, tiles in self._items():
-            _, errors = self._reduce(items, tiles, *(reducers[item] for item in items))
-            self._require_correct(items[0], *to_host(errors))
+            trials = TrialScores(len(self._trials.pairs), self.backend.device)
+            everything = tiles(np.ones(len(self._tiles), bool))
+            errors = self._reduce(items[0], everything, trials, trials, *(reducers[item] for item in items))
+            self._require_correct(items[0], to_host(errors)[0])
 
-    def _tallies(self) -> Iterator[_Tallied]:
-        protocol = self._protocol
+    @cached_property
+    def _only_item(self) -> _Group:
+        return next(self._items())
+
+    def count_tiles(self, wanted: np.ndarray, start: State | None) -> State:
+        """Count some tiles of the plan's one item: the mixed ones, or others against those in `start`."""
+        (item,), tiles = self._only_item
+        row = self._new_row(start)
+        self._require_correct(item, to_host(self._reduce(item, tiles(wanted), row.trials, row))[0])
+        return row.state()
+
+    def measure_state(self, item: Item, state: State) -> Scored:
+        """Compute an item's metrics from the merged counts of all its tiles."""
+        return self._finish(
+            _Tallied([item], self._new_row(state), torch.zeros(2, device=self.backend.device))
+        )[0]
+
+    def _new_row(self, state: State | None = None) -> UnfinishedRow:
+        row = UnfinishedRow(self._plan, self._tiles, len(self._trials.pairs), self._ranks)
+        if state:
+            row.restore(state)
+        return row
+
+    def _tallies(self, *reducers: Reducer) -> Iterator[_Tallied]:
         for items, tiles in self._items():
-            tally = Tally(protocol.count(genuine=True), self._plan.sort_batch, self.backend)
-            ranks = None
-            if isinstance(protocol, AllPairs) and rank_entries(protocol):
-                ranks = Ranks(protocol, self.backend.device)
-            yield _Tallied(items, tally, ranks, *self._reduce(items, tiles, tally, ranks))
-            del tally, ranks  # before the next item's are allocated
+            row = self._new_row()
+            if self._checkpoints:
+                self._checkpoints.follow(items[0], row)
+                self._skip(sum(tile.pairs for tile in compress(self._tiles, row.done)), items[0])
+            yield _Tallied(items, row, self._reduce(items[0], tiles(~row.done), row.trials, *reducers, row))
+            del row  # before the next item's is allocated
+
+    def _skip(self, pairs: int, item: Item) -> None:
+        """Report work that needs no doing."""
+        self._advance(self._rates.product_seconds(pairs, item.comparator.width) + self._rates.tally * pairs)
 
     def _items(self) -> Iterator[_Group]:
         """Yield each group of items that have the same scores, with its tiles."""
@@ -114,7 +159,7 @@ class Executor:
             if step.columns is None:
                 yield from self._whole_items(step, memory, means)
             else:
-                yield [*step.items], self._summed_tiles(step, memory, means)
+                yield [*step.items], partial(self._summed_tiles, step, memory, means)
 
     def _whole_items(self, step: Step, memory: Tensor, means: Mapping[Item, Tensor]) -> Iterator[_Group]:
         """Capture a step's whole templates in one pass, and yield the captured items, then the derived."""
@@ -123,15 +168,14 @@ class Executor:
         captured = self._buffer.capture(columns, positions, memory, means, step.next_start)
         for items in group_equal(captured):
             templates = captured[items[0]]
-            saved = self._rates.product_seconds(self._protocol.total, templates.values.shape[1])
-            self._advance((len(items) - 1) * (saved + self._rates.tally * self._protocol.total))
+            self._skip((len(items) - 1) * self._plan.scores, items[0])
             if items[0].comparator.centred and not means:
                 self._buffer.centre(templates.values)
-            yield items, self._streamed_tiles(items[0], templates)
+            yield items, partial(self._streamed_tiles, items[0], templates)
         for each in step.chains:
             for item in each[1:]:
                 self._buffer.derive(each, item, captured[each[0]])
-                yield [item], self._streamed_tiles(item, captured[each[0]])
+                yield [item], partial(self._streamed_tiles, item, captured[each[0]])
 
     @contextmanager
     def _timed_product(self, tile: Tile, templates: Templates) -> Iterator[None]:
@@ -139,20 +183,23 @@ class Executor:
             yield
         self._advance(self._rates.product_seconds(tile.pairs, templates.values.shape[1]))
 
-    def _streamed_tiles(self, item: Item, templates: Templates) -> _Tiles:
+    def _streamed_tiles(self, item: Item, templates: Templates, wanted: np.ndarray) -> _Tiles:
         """Compute tiles from whole templates. Each is final at once, so all share one buffer."""
         self._checks[item].add_columns(templates, 0)
         buffer = torch.empty(max(tile.area for tile in self._tiles), device=self.backend.device)
-        for tile in self._tiles:
+        for tile in compress(self._tiles, wanted):
             with self._timed_product(tile, templates):
                 tile.compute(templates, buffer[: tile.area], add=False)
             yield tile, buffer[: tile.area]
 
-    def _summed_tiles(self, step: Step, memory: Tensor, means: Mapping[Item, Tensor]) -> _Tiles:
+    def _summed_tiles(
+        self, step: Step, memory: Tensor, means: Mapping[Item, Tensor], wanted: np.ndarray
+    ) -> _Tiles:
         """Compute a split item's tiles. A group of them is final after one pass per block of columns."""
         (item,) = step.items
         for group in step.groups:
-            tiles = [self._tiles[index] for index in group]
+            if not (tiles := [self._tiles[index] for index in group if wanted[index]]):
+                continue
             positions = positions_of([span for tile in tiles for span in tile.spans])
             areas = [tile.area for tile in tiles]
             if self._plan.blocks:
@@ -170,37 +217,37 @@ class Executor:
                         tile.compute(templates, out, add=columns.start > 0)
             yield from zip(tiles, sums, strict=True)
 
-    def _reduce(self, items: list[Item], tiles: _Tiles, *reducers: Reducer | None) -> tuple[Tensor, Tensor]:
-        """Feed the tiles to the reducers, and return the trial scores and the spot check's errors."""
-        comparator = items[0].comparator
-        trials = TrialScores(len(self._trials.pairs), self.backend.device)
+    def _reduce(self, item: Item, tiles: _Tiles, trials: TrialScores, *reducers: Reducer) -> Tensor:
+        """Feed the tiles to the reducers, one of which fills `trials`. Returns the spot check's errors."""
         for tile, sums in tiles:
             with self._watch.stage("tally"):
-                scores = comparator.finish(sums)
-                for reducer in filter(None, (trials, *reducers)):
+                scores = item.comparator.finish(sums)
+                for reducer in reducers:
                     reducer.add(tile, scores)
             self._advance(self._rates.tally * tile.pairs)
-        return trials.scores, self._checks.pop(items[0]).errors(comparator, trials.scores)
+        return self._checks[item].errors(item.comparator, trials.scores)
 
     def _finish(self, tallied: _Tallied) -> list[Scored]:
-        """Sort the last batch of impostor scores, which is usually the only one, and compute the metrics."""
-        items, tally, ranks, *extras = tallied
+        """Count the last impostor scores, which on a GPU are usually all, and compute the metrics."""
+        items, row, errors = tallied
+        ranks = row.tally.ranks
         try:
             with self._watch.stage("tally"):
-                extras += [ranks.ranks()] if ranks else []
-                curve, metrics, (trial_scores, errors, *own_ranks) = measure(tally.counts(), *extras)
+                counts, counted = row.tally.counts()
+                extras = [row.trials.scores, errors, counted] + ([ranks.ranks()] if ranks else [])
+                curve, metrics, (trial_scores, found, total, *own_ranks) = measure(counts, *extras)
         except FloatingPointError as error:
             raise EarsweepError(
                 f"Layer `{items[0].layer.name}` holds NaN or infinite values, so its scores are NaN. "
                 "Use --precision fp32, or leave the layer out with --layers. Finished rows are kept."
             ) from error
-        self._require_correct(items[0], errors)
+        self._require_correct(items[0], found, int(total) - counts.impostors)
         cmc = ranks.cmc(*own_ranks) if ranks else np.empty(0)
         # The copy frees the pinned memory that the scores arrived in.
         return [Scored(item, curve, metrics, cmc, trial_scores.copy()) for item in items]
 
-    def _require_correct(self, item: Item, errors: np.ndarray) -> None:
-        for op, error in zip(("pack", "product"), errors.tolist(), strict=True):
+    def _require_correct(self, item: Item, errors: np.ndarray, miscounted: int = 0) -> None:
+        for op, error in zip(("pack", "product", "tally"), [*errors.tolist(), abs(miscounted)], strict=True):
             if error > MAX_ERROR:
                 raise EarsweepError(
                     f"Layer `{item.layer.name}`: the {op} ({self.backend.names()[op]}) is off by {error:.2g} "

@@ -1,24 +1,24 @@
 """Fit a sweep into a memory budget. The plan is a pure function of shapes and the budget.
 
 The budget is spent in this order: what each genuine pair and trial needs, one batch of activations,
-the score tiles with the batch that is sorted, and templates and a cached block output in all that is left.
+the score tiles with the batch that is tallied, and templates and a cached block output in all that is left.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from earsweep.core import tuning
 from earsweep.core.batches import activation_bytes, batch_size
 from earsweep.core.errors import EarsweepError
 from earsweep.core.memory import format_bytes
-from earsweep.data.protocols import AllPairs, Protocol
+from earsweep.data.pairs import AllPairs, FirstSecond, Protocol
 from earsweep.data.trials import MAX_PER_CLASS
 from earsweep.features.layer import Layer
 from earsweep.scoring.backend import Backend
-from earsweep.scoring.grid import ALIGN, Block, aligned, cut_strips, cut_triangle
-from earsweep.scoring.ranks import rank_entries
+from earsweep.scoring.grid import ALIGN, Block, Grid, aligned, cut_strips, cut_triangle
+from earsweep.scoring.ranks import RankLayout
 from earsweep.sweeping.steps import BlockBytes, Chain, Item, Step, StepPlanner, derived_chains, pass_cost
 
 PER_GENUINE = 56  # bytes: its entry, its score, two counts, and the ROC's temporaries
@@ -27,6 +27,7 @@ PER_LISTED_PAIR = 16
 PER_TILE_SCORE = 9  # bytes: the tile, a product to add to it, and the diagonal's mask
 MAX_STRIPS = 128  # about; with more, the tiles are so many that listing them outlasts computing them
 MAX_SORT_BATCH = 2**30  # scores
+SCORES_PER_GENUINE = 16  # of a batch, at which merging it with the genuine scores costs little
 DERIVED_VALUE_COST = 100  # deriving one value, in operations of the network
 
 
@@ -47,6 +48,7 @@ class Plan:
     budget: int
     batch: int  # images per forward call
     blocks: list[Block]  # empty for a pair list, which is one tile
+    width: int  # of a tile
     sort_batch: int  # scores
     workspace: int  # bytes beside the buffer
     steps: list[Step]
@@ -55,6 +57,11 @@ class Plan:
     @property
     def rows(self) -> set[int]:
         return {row for step in self.steps for item in step.items for row in item.rows}
+
+    @property
+    def scores(self) -> int:
+        """The pairs that are scored for each item, before any mask."""
+        return sum(block.pairs for block in self.blocks) or self.protocol.total
 
     @property
     def passes(self) -> int:
@@ -92,17 +99,19 @@ def plan_passes(
     backend: Backend,
     cache_points: Callable[[], BlockBytes] = dict,
     parents: Mapping[int, int] | None = None,
+    grid: Grid | Literal["blocks"] | None = None,
 ) -> Plan:
     """Plan the cheapest passes that score the items within `budget` bytes.
 
     `largest` is the number of values per image in the largest tensor of a pass. `cache_points` gives the
     outputs that a pass can start from, with their bytes per image. `parents` is as for `derived_chains`.
-    Those two are used only where one pass cannot hold all items.
+    Those two are used only where one pass cannot hold all items. `grid` fixes the tiles, or with "blocks"
+    rules out strips, which workers cannot share.
     """
     singles: list[Chain] = [(item,) for item in items]
 
     def plain_plan(budget: int) -> tuple[Plan, StepPlanner] | None:
-        empty = _empty_plan(protocol, largest, budget, backend, len(items))
+        empty = _empty_plan(protocol, largest, budget, backend, len(items), grid)
         plan = empty and _with_steps(*empty, singles, {})
         return (plan, empty[1]) if empty and plan else None
 
@@ -154,12 +163,12 @@ def _with_steps(plan: Plan, planner: StepPlanner, chains: list[Chain], starts: B
 
 
 def _empty_plan(
-    protocol: Protocol, largest: int, budget: int, backend: Backend, items: int
+    protocol: Protocol, largest: int, budget: int, backend: Backend, items: int, grid: Grid | str | None
 ) -> tuple[Plan, StepPlanner] | None:
     """Make a plan with no steps, and a planner for the memory that is left. Return None if none is."""
     genuine, impostor = protocol.count(True), protocol.count(False)
     trials = min(genuine, MAX_PER_CLASS) + min(impostor, MAX_PER_CLASS)
-    fixed = genuine * PER_GENUINE + trials * PER_TRIAL + 4 * rank_entries(protocol)
+    fixed = genuine * PER_GENUINE + trials * PER_TRIAL
     left = budget - fixed
 
     per_image = activation_bytes(largest)
@@ -170,45 +179,58 @@ def _empty_plan(
         return None
 
     if isinstance(protocol, AllPairs):
-        blocks, width, sort_batch, scores = _tiling(protocol, left, backend)
+        blocks, width = grid if isinstance(grid, Grid) else _grid(protocol, left, backend, grid is None)
+        sort_batch = _min_batch(blocks, backend)
+        if tuning.TALLY_IN_BATCHES(backend.device):
+            wanted = min(max(left // 8, 4 * SCORES_PER_GENUINE * genuine), left // 3) // 4
+            sort_batch = max(sort_batch, min(sum(block.area for block in blocks), wanted, MAX_SORT_BATCH))
+        ranks = RankLayout.of(protocol, blocks, backend.device)
+        tally = 4 * sort_batch + (ranks.bytes if ranks else 0)
+        scores = tally + max(block.area for block in blocks) * PER_TILE_SCORE
     else:
         blocks, width = [], 0
         sort_batch = genuine + impostor
+        tally = 4 * sort_batch
         gathered = min((tuning.PATCH_ROWS + tuning.PATCH_COLUMNS) * tuning.PATCH_VALUES * 4, left // 2)
-        scores = sort_batch * (PER_LISTED_PAIR + 4 + backend.bytes_per_sorted_score) + gathered
-    # Where a row's scores are one batch, only the side stream sorts, so one sort's space serves both.
-    one_batch = sort_batch >= sum(block.area for block in blocks)
-    second_tally = fixed + sort_batch * (4 if one_batch else backend.bytes_per_sorted_score)
-    overlap = tuning.OVERLAP(backend.device) and items > 1 and second_tally <= (left - scores) / 4
-    scoring = scores + overlap * second_tally
+        scores = tally + sort_batch * (PER_LISTED_PAIR + 4) + gathered
+    overlap = tuning.OVERLAP(backend.device) and items > 1 and fixed + tally <= (left - scores) / 4
+    scoring = scores + overlap * (fixed + tally)
     workspace = fixed + activations + scoring
-    plan = Plan(protocol, backend, budget, batch, blocks, sort_batch, workspace, [], overlap)
+    plan = Plan(protocol, backend, budget, batch, blocks, width, sort_batch, workspace, [], overlap)
     return plan, StepPlanner(left - scoring, len(protocol.order), blocks, width, backend)
 
 
-def _tiling(protocol: AllPairs, left: int, backend: Backend) -> tuple[list[Block], int, int, int]:
-    """Choose the largest tiles that fit a third of `left`. Return blocks, width, sort batch and bytes."""
+def _min_batch(blocks: Sequence[Block], backend: Backend) -> int:
+    """Count the scores that a tally must hold: the mixed tiles, and on a CPU any one tile."""
+    largest = max(block.area for block in blocks) if tuning.TALLY_IN_BATCHES(backend.device) else 0
+    return max(largest, sum(block.area for block in blocks if block.mixed))
+
+
+def _grid(protocol: AllPairs, left: int, backend: Backend, allow_strips: bool) -> Grid:
+    """Choose the largest tiles that fit a third of `left`."""
     count = len(protocol.ends)
-    per_score = backend.bytes_per_sorted_score
-    if (heights := tuning.STRIP_HEIGHTS(backend.device)) and count**2 // 2 <= MAX_SORT_BATCH:
-        # Every strip holds genuine pairs, so all scores have to be one batch.
-        blocks = cut_strips(count, heights, backend.multiprocessors)
-        areas = [block.area for block in blocks]
-        if (size := sum(areas) * per_score + max(areas) * PER_TILE_SCORE) <= left / 3:
-            return blocks, aligned(count), sum(areas), size
+
+    def size(blocks: Sequence[Block]) -> int:
+        return 4 * _min_batch(blocks, backend) + max(block.area for block in blocks) * PER_TILE_SCORE
+
+    heights = tuning.STRIP_HEIGHTS(backend.device)
+    if heights and allow_strips and protocol.limits[0] == count and count**2 // 2 <= MAX_SORT_BATCH:
+        # Every strip holds genuine pairs, so all scores have to be held at once.
+        strips = (
+            [] if isinstance(protocol, FirstSecond) else cut_strips(count, heights, backend.multiprocessors)
+        )
+        if strips and size(strips) <= left / 3:
+            return Grid(strips, aligned(count))
 
     height, stretch = tuning.TILE(backend.device)
     min_height = max(2 * ALIGN, count // MAX_STRIPS)
     while True:
-        blocks = cut_triangle(protocol.ends, height, height * stretch)
-        tile = max(block.area for block in blocks)
-        min_batch = max(tile, sum(block.area for block in blocks if block.mixed))
-        in_flight = tile * PER_TILE_SCORE
+        band = tuning.BAND if count * height > tuning.MAX_DIAGONAL else height
+        if isinstance(protocol, FirstSecond):  # it wants only the genuine pairs of the diagonal
+            band = tuning.BAND // 4
+        grid = cut_triangle(protocol, height, height * stretch, band)
         # Past the point where smaller tiles would be slow, tiles may take more than their third.
         share = 1 / 3 if height > 128 else 2 / 3
-        if min_batch * per_score + in_flight <= left * share or (stretch == 1 and height <= min_height):
-            break
+        if size(grid.blocks) <= left * share or (stretch == 1 and height <= min_height):
+            return grid
         height, stretch = (height, stretch // 2) if stretch > 1 else (height // 2, 1)
-    all_scores = sum(block.area for block in blocks)
-    sort_batch = max(min_batch, min(all_scores, left // 8 // per_score, MAX_SORT_BATCH))
-    return blocks, height * stretch, sort_batch, sort_batch * per_score + in_flight

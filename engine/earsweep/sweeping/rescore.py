@@ -11,10 +11,11 @@ import numpy as np
 import torch
 
 from earsweep.core.batches import retry_on_oom
-from earsweep.core.errors import EarsweepError
+from earsweep.core.errors import EarsweepError, explained_os_errors
 from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch
-from earsweep.data.protocols import NAMED, Protocol
+from earsweep.data.pairs import Protocol
+from earsweep.data.protocols import NAMED
 from earsweep.data.reading import is_store
 from earsweep.evaluation.candidates import CandidatePool
 from earsweep.scoring.norms import NORMS
@@ -26,7 +27,7 @@ from earsweep.store.atomic import require_space
 from earsweep.store.run import RunFolder
 from earsweep.store.templates import is_template_file
 from earsweep.sweeping.executor import Executor
-from earsweep.sweeping.runner import SMALLER
+from earsweep.sweeping.single_row import SMALLER
 from earsweep.sweeping.spec import SweepSpec
 from earsweep.sweeping.steps import Item
 
@@ -54,7 +55,7 @@ def run_settings(run: RunFolder, changes: Mapping[str, Any]) -> SweepSettings:
     if str(given["model"]).startswith("hf:"):
         folder = run.path / run.record().get("working_directory", "") / given["model"].removeprefix("hf:")
         given["model"] = f"hf:{folder.resolve()}" if folder.is_dir() else given["model"]
-    given |= {"out": run.path, **dict.fromkeys(("overwrite", "memory", "by", "workers", "scheduler"))}
+    given |= {"out": run.path, **dict.fromkeys(("overwrite", "memory", "by", "fmr", "workers", "scheduler"))}
     if given["norms"][0] not in NORMS:  # the model brings its own
         given["norms"] = None
     if is_template_file(given["data"]) or is_store(given["data"]):  # they bring their own
@@ -66,7 +67,8 @@ def run_settings(run: RunFolder, changes: Mapping[str, Any]) -> SweepSettings:
 
 def reopen(run: RunFolder, changes: Mapping[str, Any], device: torch.device) -> SweepSpec:
     """Rebuild a finished run's spec. Raises if its images, masks or weights are gone or have changed."""
-    spec = SweepSpec(run_settings(run, changes), device)
+    with explained_os_errors():
+        spec = SweepSpec(run_settings(run, changes), device)
     identity = replace(spec.identity, model=run.identity().model)  # a model's file may have moved
     if changed := run.changes(identity.to_json()):
         raise EarsweepError(f"{run.path}: its inputs are not as they were ({'; '.join(changed)}).")

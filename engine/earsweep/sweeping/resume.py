@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
-
 from earsweep.core.device import peak_memory, provenance
 from earsweep.core.memory import format_bytes
 from earsweep.core.timing import Stopwatch
+from earsweep.data.pairs import FirstSecond, listed
+from earsweep.data.samples import Samples
 from earsweep.data.trials import trial_list
 from earsweep.store.folder import Record
+from earsweep.store.identity import RunIdentity
 from earsweep.store.rows import Row
 from earsweep.store.run import RowScores, RunFolder, TrialTable
 from earsweep.sweeping.plan import Plan
@@ -26,11 +27,24 @@ class SweepRun:
     def __init__(self, spec: SweepSpec) -> None:
         self._spec = spec
         self.folder = RunFolder(spec.settings.out or Path())
-        identity = spec.identity.to_json()
+        identity = self._as_stored(spec.identity, spec.inputs.samples).to_json()
         earlier = self.folder.resumed_record(identity, spec.settings.overwrite) if spec.settings.out else {}
         self.mirrored: list[str] | None = earlier.get("mirrored")
         self.finished = self.folder.finished_rows(len(spec.rows)) if earlier else {}
         self.reused = 0
+
+    def _as_stored(self, identity: RunIdentity, samples: Samples) -> RunIdentity:
+        """A run of `first-second` may hold the fingerprint of its pairs as a list. Keep that, if it is so."""
+        spec = self._spec
+        if (
+            identity.pairs_fingerprint
+            and isinstance(spec.protocol, FirstSecond)
+            and not spec.settings.overwrite
+        ):
+            stored = ((self.folder.find_record() or {}).get("identity") or {}).get("pairs_fingerprint")
+            if stored not in (None, identity.pairs_fingerprint):
+                return spec.identity_with_pairs(samples, listed(spec.protocol))
+        return identity
 
     @property
     def missing(self) -> set[int]:
@@ -46,7 +60,9 @@ class SweepRun:
         if spec.pairs is not spec.protocol:
             count = f"{len(trials.pairs):,}"
             log.warning("SIFT is slow, so it scores only the trial list of %s pairs.", count)
-        with folder.claim(spec.identity_with_pairs(samples).to_json(), spec.settings.overwrite):
+        with folder.claim(
+            self._as_stored(spec.identity_with_pairs(samples), samples).to_json(), spec.settings.overwrite
+        ):
             # The finished rows were read before the lock was taken, and may be gone since.
             self.finished = {n: row for n, row in self.finished.items() if folder.row_file(n).exists()}
             self.reused = len(self.finished)
@@ -57,9 +73,7 @@ class SweepRun:
                 folder.update(uncertain_side=spec.loaded.uncertain_side)
             folder.save_list("skipped", samples.skipped)
             folder.save_list("fallbacks", spec.loaded.fallbacks)
-            table = {**samples.columns, "person": samples.persons}
-            columns = {name: np.array(cells) for name, cells in table.items()}
-            folder.save_trials(TrialTable(trials.pairs, trials.genuine, columns))
+            folder.save_trials(TrialTable.of(trials.pairs, trials.genuine, samples.columns, samples.persons))
             yield
 
     def start(self, plan: Plan) -> None:

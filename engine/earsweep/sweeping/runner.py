@@ -4,43 +4,47 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
 import torch
 
 from earsweep.core.batches import retry_on_oom
-from earsweep.core.device import default_budget
 from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch
-from earsweep.data.protocols import Protocol
 from earsweep.pipeline.cluster import Workers
 from earsweep.pipeline.inputs import ImageInput
-from earsweep.pipeline.template_input import INNER_PRODUCT, TemplateSource
-from earsweep.scoring.backend import choose_backend
-from earsweep.scoring.comparator import RawFeatures
 from earsweep.settings.sweeping import SweepSettings
 from earsweep.store.rows import Row
-from earsweep.store.run import RowScores
-from earsweep.sweeping.executor import Executor, Scored
-from earsweep.sweeping.plan import Plan, plan_passes
+from earsweep.store.run import RowScores, RunFolder
+from earsweep.sweeping.executor import Executor
+from earsweep.sweeping.plan import Plan
+from earsweep.sweeping.single_row import SMALLER
 from earsweep.sweeping.spec import SweepSpec
-from earsweep.sweeping.steps import Item
+from earsweep.sweeping.spread import can_spread, spread_row
+from earsweep.sweeping.unfinished import Checkpoints
 
 Save = Callable[[int, Row, RowScores], None]
 Finished = list[tuple[int, Row, RowScores]]
 
-SMALLER = "budget, in smaller batches and tiles"  # what a retry halves
-
 
 def score_rows(
-    spec: SweepSpec, plan: Plan, save: Save, watch: Stopwatch, progress: Progress, label: str = "Sweeping"
+    spec: SweepSpec,
+    plan: Plan,
+    save: Save,
+    watch: Stopwatch,
+    progress: Progress,
+    label: str = "Sweeping",
+    folder: RunFolder | None = None,
 ) -> None:
-    """Score the plan's rows. If memory runs out, plan the rest again with half the budget."""
+    """Score the plan's rows. If memory runs out, plan the rest again with half the budget.
+
+    With a `folder`, a row that takes long is saved there from time to time, and resumes from there.
+    """
     left = plan.rows
 
     def attempt(budget: int) -> None:
         spec.budget = budget
         current = plan if budget == plan.budget else spec.plan(left, plan.protocol)
-        executor = Executor(current, spec.loaded.source, watch, spec.rates(current), advance)
+        checkpoints = Checkpoints(folder, current) if folder else None
+        executor = Executor(current, spec.loaded.source, watch, spec.rates(current), advance, checkpoints)
         spec.backend = executor.backend  # an op that failed at these tiles stays replaced
         for scored in executor:
             with watch.stage("write"):
@@ -50,22 +54,6 @@ def score_rows(
 
     with progress.task(label, spec.cost(plan)) as advance:
         retry_on_oom(attempt, plan.budget, SMALLER)
-
-
-def score_templates(
-    templates: np.ndarray, protocol: Protocol, device: torch.device, watch: Stopwatch | None = None
-) -> Scored:
-    """Compute the metrics of [N, D] fp32 templates, whose scores are their inner products."""
-    source = TemplateSource(templates, device)
-    item = Item(source.layer, RawFeatures(INNER_PRODUCT, source.layer.values))
-    backend = choose_backend(device)
-
-    def attempt(budget: int) -> Scored:
-        plan = plan_passes([item], protocol, source.layer.values, budget, backend)
-        (scored,) = Executor(plan, source, watch or Stopwatch(device))
-        return scored
-
-    return retry_on_oom(attempt, default_budget(device), SMALLER)
 
 
 def _set_up_worker(
@@ -93,8 +81,14 @@ def _split_plan(plan: Plan, count: int) -> list[Plan]:
     return [replace(plan, steps=[step]) for step in steps]
 
 
-def score_on_cluster(workers: Workers, spec: SweepSpec, plan: Plan, save: Save, progress: Progress) -> None:
-    """Score the plan's rows on workers. Each takes whole steps of the plan, the most costly first."""
+def score_on_cluster(
+    workers: Workers, spec: SweepSpec, plan: Plan, save: Save, folder: RunFolder, progress: Progress
+) -> None:
+    """Score the plan's rows on workers.
+
+    Each takes whole steps of the plan, the most costly first. With fewer rows than workers, they share each
+    row's tiles instead.
+    """
     settings = spec.settings
     if isinstance(spec.inputs, ImageInput):
         settings = spec.inputs.preprocessor.for_workers(settings, progress)
@@ -102,11 +96,23 @@ def score_on_cluster(workers: Workers, spec: SweepSpec, plan: Plan, save: Save, 
     if memory not in (None, plan.budget):
         spec.budget = memory
         plan = spec.plan(plan.rows)
-    costs = {tuple(part.rows): spec.cost(part) for part in _split_plan(plan, workers.count)}
+    settings = replace(settings, memory=memory)
     set_up = partial(_set_up_worker, *spec.loaded.for_workers)
+    items = [item for step in plan.steps for item in step.items]
+    alone = [spec.plan(item.rows, grid="blocks") for item in items] if len(items) < workers.count else []
+    if alone and all(map(can_spread, alone)):
+        with progress.task("Sweeping", sum(map(spec.cost, alone))) as advance:
+            for own in alone:
+                scored = spread_row(
+                    partial(workers.map, settings, set_up), workers.count, spec, own, folder, advance
+                )
+                for number in scored.item.rows:
+                    save(number, *spec.row(number, scored, own.protocol))
+        return
+    costs = {tuple(part.rows): spec.cost(part) for part in _split_plan(plan, workers.count)}
     parts = sorted(costs, key=lambda rows: -costs[rows])
     with progress.task("Sweeping", sum(costs.values())) as advance:
-        for rows, finished in workers.map(replace(settings, memory=memory), set_up, _score_part, parts):
+        for rows, finished in workers.map(settings, set_up, _score_part, parts):
             for row in finished:
                 save(*row)
             advance(costs[rows])

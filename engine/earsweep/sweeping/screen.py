@@ -8,7 +8,7 @@ import numpy as np
 
 from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch
-from earsweep.data.protocols import AllPairs
+from earsweep.data.pairs import AllPairs
 from earsweep.data.trials import trial_list
 from earsweep.evaluation.intervals import Bootstrap
 from earsweep.store.rows import Row
@@ -94,7 +94,8 @@ def _find_finalists(spec: SweepSpec, run: SweepRun, watch: Stopwatch, progress: 
         return staying
 
     while len(_best(alive, spec, count)) < len(alive) and size <= LAST * len(order):
-        sample = AllPairs(spec.protocol.subjects, np.sort(order[:size]))
+        assert isinstance(spec.protocol, AllPairs)  # a list has SIFT's one row at most
+        sample = replace(spec.protocol, members=np.sort(order[:size]))
         if sample.count(True) >= FIRST // 4 and sample.count(False):
             rows, deltas = _round(spec, alive, sample, watch, progress)
             latest |= rows

@@ -3,14 +3,14 @@
 from collections import defaultdict
 from collections.abc import Container
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 
 from earsweep.core.errors import EarsweepError
 from earsweep.data import protocols
-from earsweep.data.protocols import AllPairs, ListedPairs, Protocol
+from earsweep.data.pairs import ListedPairs, Protocol, listed
 from earsweep.data.reading import is_store
 from earsweep.data.samples import Samples
 from earsweep.data.trials import trial_list
@@ -22,6 +22,7 @@ from earsweep.scoring import sift
 from earsweep.scoring.backend import chi_square_backend, choose_backend
 from earsweep.scoring.comparator import Comparator, RawFeatures
 from earsweep.scoring.cosine import Cosine
+from earsweep.scoring.grid import Grid
 from earsweep.scoring.norms import HANDCRAFTED
 from earsweep.settings.sweeping import SweepSettings
 from earsweep.store.fingerprint import fingerprint
@@ -31,6 +32,7 @@ from earsweep.store.run import RowScores
 from earsweep.sweeping.cost import Rates
 from earsweep.sweeping.executor import Scored
 from earsweep.sweeping.plan import Plan, plan_passes
+from earsweep.sweeping.single_row import RowScorer
 from earsweep.sweeping.steps import Item
 
 
@@ -66,28 +68,32 @@ class SweepSpec:
             **merge_fields(self.inputs.identity, **matching),
             norms=norms,
             protocol=settings.protocol if settings.protocol in protocols.NAMED else "pair list",
+            same=settings.same or None,
+            different=settings.different or None,
             centre=settings.centre,
             finalists=settings.keep if settings.screen else None,
         )
         self._read_pairs(self.inputs.samples)
         if from_file:  # nothing can prove unusable later, so a change of labels is seen at once
             self.identity = self.identity_with_pairs(self.inputs.samples)
-        if settings.screen and not isinstance(self.protocol, AllPairs):
+        if settings.screen and settings.protocol != "all-pairs":
             raise EarsweepError("--screen samples all pairs, and a list is quick without it. Leave it out.")
-        for name in settings.by:
+        for name in set(settings.by) - {"person"}:
             self.inputs.samples.column(name)  # raises now, and not when the report is written
 
     def _read_pairs(self, samples: Samples) -> None:
         """Read the protocol, and set the `pairs` to score: all, or the trial list if SIFT is too slow."""
-        self.protocol = self.pairs = protocols.read_protocol(self.settings.protocol, samples)
-        protocols.require_both_classes(self.protocol, self.settings.protocol, samples)
+        self.protocol = self.pairs = protocols.usable_protocol(self.settings, samples)
         if self._model == "sift" and self.protocol.total > sift.MAX_PAIRS:
             self.pairs = ListedPairs(self.protocol.subjects, trial_list(self.protocol).pairs)
+        elif self._model == "sift" and self.protocol.total < len(samples) * (len(samples) - 1) // 2:
+            # A tile would score the pairs that it then masks.
+            self.protocol = self.pairs = listed(self.protocol)
 
-    def identity_with_pairs(self, usable: Samples) -> RunIdentity:
+    def identity_with_pairs(self, usable: Samples, protocol: Protocol | None = None) -> RunIdentity:
         """Return the whole identity, which includes the usable samples and their pairs."""
         stored = self.inputs.stored_paths if isinstance(self.inputs, TemplateInput) else None
-        pairs = fingerprint([list(stored or usable.paths), self.protocol.fingerprint()])
+        pairs = fingerprint([list(stored or usable.paths), (protocol or self.protocol).fingerprint()])
         return replace(self.identity, pairs_fingerprint=pairs)
 
     def use(self, loaded: LoadedInput) -> None:
@@ -101,8 +107,13 @@ class SweepSpec:
             return RawFeatures(norm, layer.values, length=0 if self._model == "sift" else 1)
         return Cosine.of(layer, norm, self.settings.centre)
 
-    def plan(self, rows: Container[int], pairs: Protocol | None = None) -> Plan:
-        """Plan these rows, on the run's pairs or on a sample of them."""
+    def plan(
+        self,
+        rows: Container[int],
+        pairs: Protocol | None = None,
+        grid: Grid | Literal["blocks"] | None = None,
+    ) -> Plan:
+        """Plan these rows, on the run's pairs or on a sample of them. `grid` is as for `plan_passes`."""
         first: dict[int, Layer] = {}  # several names for one tensor share its first layer
         numbers = defaultdict(list)
         for number, (layer, norm) in enumerate(self.rows):
@@ -111,8 +122,14 @@ class SweepSpec:
                 numbers[layer, self._comparator(layer, norm)].append(number)
         items = [Item(*key, tuple(own)) for key, own in numbers.items()]
         inputs = self.inputs
-        shortcuts = inputs.cache_points, inputs.parents()
+        shortcuts = inputs.cache_points, inputs.parents(), grid
         return plan_passes(items, pairs or self.pairs, inputs.largest, self.budget, self.backend, *shortcuts)
+
+    def scorer(self, number: int) -> RowScorer:
+        """Return a scorer of one row."""
+        layer, norm = self.rows[number]
+        item = Item(layer, self._comparator(layer, norm))
+        return RowScorer(item, self.loaded.source, self.inputs.largest, self.budget, self.backend)
 
     def rates(self, plan: Plan) -> Rates:
         return Rates.rough(plan, from_store=not isinstance(self.inputs, ImageInput))
@@ -125,9 +142,7 @@ class SweepSpec:
         """Build a results row and its stored scores from an item's metrics on `protocol`."""
         layer, norm = self.rows[number]
         curve, cmc = scored.roc, scored.cmc
-        more: dict[str, Any] = dict(scored.metrics)
-        if len(cmc):
-            more |= {"rank1": float(cmc[0]), "rank5": float(cmc[:5][-1])}
+        more: dict[str, Any] = scored.metrics | scored.ranks
         row = Row(
             model=self._model,
             layer=layer.name,

@@ -6,7 +6,8 @@ from pathlib import Path
 import torch
 
 from earsweep.core.progress import Progress
-from earsweep.data.protocols import AllPairs, require_both_classes
+from earsweep.data.pairs import AllPairs
+from earsweep.data.protocols import require_both_classes
 from earsweep.data.reading import read_samples
 from earsweep.features.models import load_network
 from earsweep.imaging.pixels import Pixels
@@ -14,7 +15,7 @@ from earsweep.pipeline.preprocess import Preprocessor
 from earsweep.settings.training import TrainSettings
 from earsweep.store.fingerprint import fingerprint
 from earsweep.store.training import BEST, TrainingFolder
-from earsweep.sweeping.runner import score_templates
+from earsweep.sweeping.single_row import score_templates
 from earsweep.training.loop import embeddings
 
 

@@ -1,0 +1,1 @@
+"""What a reviewer would find in a data set: duplicates, wrong labels and overlap."""

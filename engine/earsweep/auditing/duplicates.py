@@ -1,0 +1,130 @@
+"""Find copies of one photograph: exact ones, and those that were resized, cropped, mirrored or saved again.
+
+Small descriptors and the templates propose pairs. Each pair is then registered by an affine map, and judged
+by the correlation of its fine detail, which two photographs of one ear do not share.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+import torch
+
+from earsweep.core.batches import split_rows
+from earsweep.core.progress import Progress
+from earsweep.data.samples import Samples
+from earsweep.imaging.pixels import Reader
+from earsweep.scoring.gallery_reducers import BestEntries
+from earsweep.scoring.search import Selection, search
+from earsweep.store.templates import TemplateFile
+from earsweep_kernels.threads import in_threads
+
+SIZE = 64  # pixels of the grey thumbnails
+DESCRIPTOR = 16  # pixels along the side of a descriptor
+NEIGHBOURS = 3  # that each way of searching proposes for an image
+MIN_PROPOSED = 0.7  # cosine of two descriptors or templates
+MIN_OVERLAP = 0.5  # share of an image that the other must cover
+LISTED, PROBABLE = 0.9, 0.97  # correlations
+_EVERYWHERE = np.ones((SIZE, SIZE), np.uint8)
+_ECC_STOP = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 20, 1e-3)
+
+
+class Copy(NamedTuple):
+    a: int
+    b: int
+    similarity: float
+    is_exact: bool = False
+    is_mirrored: bool = False
+
+    @property
+    def is_probable(self) -> bool:
+        return self.similarity >= PROBABLE
+
+
+def thumbnails(samples: Samples, reader: Reader) -> np.ndarray:
+    """Decode usable samples into [N, SIZE, SIZE] grey uint8."""
+    pixels = replace(reader, strict=True).decode(samples, SIZE).values.cpu().numpy()
+    return cv2.cvtColor(pixels.reshape(-1, SIZE, 3), cv2.COLOR_RGB2GRAY).reshape(-1, SIZE, SIZE)
+
+
+def _band(grey: np.ndarray, fine: float, coarse: float) -> np.ndarray:
+    """Keep the detail between two scales, given as the deviations of Gaussians in pixels."""
+    values = grey.astype(np.float32)
+    return cv2.GaussianBlur(values, (0, 0), fine) - cv2.GaussianBlur(values, (0, 0), coarse)
+
+
+def _descriptor(grey: np.ndarray) -> np.ndarray:
+    return cv2.resize(_band(grey, 1, 8), (DESCRIPTOR, DESCRIPTOR), interpolation=cv2.INTER_AREA)
+
+
+def _neighbours(gallery: np.ndarray, probes: np.ndarray, device: torch.device) -> np.ndarray:
+    """Return the [K, 2] probes and entries whose cosine is high and among the probe's best."""
+    sides = (Selection(TemplateFile(each.reshape(len(each), -1), (), ())) for each in (gallery, probes))
+    start = partial(BestEntries, min(NEIGHBOURS + 1, len(gallery)), device)  # one is the probe itself
+    scores, entries = map(np.concatenate, zip(*search(next(sides), next(sides), start, device), strict=True))
+    is_high = scores >= MIN_PROPOSED
+    return np.stack([np.nonzero(is_high)[0], entries[is_high]], 1)
+
+
+def similarity(a: np.ndarray, b: np.ndarray) -> float:
+    """Register two grey thumbnails, and correlate their detail where they overlap."""
+    warp = np.eye(2, 3, dtype=np.float32)
+    with suppress(cv2.error):  # it does not converge on unlike images
+        for scales in ((2, 8), (1, 4)):
+            warp = cv2.findTransformECC(
+                _band(a, *scales), _band(b, *scales), warp, cv2.MOTION_AFFINE, _ECC_STOP, _EVERYWHERE, 1
+            )[1]
+    move = partial(cv2.warpAffine, M=warp, dsize=(SIZE, SIZE), flags=cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP)
+    inner = np.pad(np.ones((SIZE - 6, SIZE - 6), np.float32), 3)  # a filter sees beyond the border
+    shared = move(inner) * inner > 0.99
+    if shared.mean() < MIN_OVERLAP:
+        return 0.0
+    moved = move(b.astype(np.float32), borderMode=cv2.BORDER_REFLECT)
+    first, second = (_band(each, 0.7, 2)[shared] for each in (a, moved))
+    return float(first @ second / max(np.linalg.norm(first) * np.linalg.norm(second), 1e-6))
+
+
+def find_copies(
+    digests: Sequence[str], grey: np.ndarray, templates: np.ndarray, device: torch.device, progress: Progress
+) -> list[Copy]:
+    """List the pairs that may be copies, the most alike first. `grey` is [N, SIZE, SIZE] thumbnails.
+
+    Each exact copy is paired with the first image that has its pixels.
+    """
+    first: dict[str, int] = {}
+    copies = [
+        Copy(own, row, 1.0, True)
+        for row, name in enumerate(digests)
+        if (own := first.setdefault(name, row)) != row
+    ]
+    rows = np.array(list(first.values()))
+    small = np.stack([_descriptor(grey[row]) for row in rows])
+    searches = (small, small), (small, small[:, :, ::-1].copy()), (templates[rows], templates[rows])
+    proposed = np.unique(np.sort(np.concatenate([_neighbours(a, b, device) for a, b in searches])), axis=0)
+    proposed = proposed[proposed[:, 0] != proposed[:, 1]]
+
+    def judge(pairs: np.ndarray) -> list[Copy]:
+        found = []
+        for i, j in pairs.tolist():
+            is_mirrored = bool(np.vdot(small[i], small[j, :, ::-1]) > np.vdot(small[i], small[j]))
+            a, b = int(rows[i]), int(rows[j])
+            found.append(
+                Copy(
+                    a,
+                    b,
+                    similarity(grey[a], grey[b, :, ::-1] if is_mirrored else grey[b]),
+                    False,
+                    is_mirrored,
+                )
+            )
+        return [each for each in found if each.similarity >= LISTED]
+
+    with progress.task("Comparing likely copies", len(proposed)) as advance:
+        for batch in split_rows(proposed, 4096):
+            copies += [each for part in in_threads(judge, split_rows(batch, 128)) for each in part]
+            advance(len(batch))
+    return sorted(copies, key=lambda each: (not each.is_exact, -each.similarity))

@@ -1,0 +1,204 @@
+"""An audit's findings as the lines of its files, and the set that is left without them."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from earsweep.auditing.duplicates import Copy
+from earsweep.auditing.labels import SamePerson, Suspect
+from earsweep.data.manifest import PATH_COLUMNS
+from earsweep.data.pair_lists import components
+from earsweep.data.samples import Samples
+from earsweep.data.table import clean_path
+
+Line = dict[str, Any]  # with its `finding`, which is not written
+
+HEADERS = {
+    "duplicates": (
+        "path_a",
+        "path_b",
+        "subject_a",
+        "subject_b",
+        "kind",
+        "mirrored",
+        "similarity",
+        "probable",
+    ),
+    "mislabelled": ("path", "subject", "looks_like", "own_score", "other_score", "probable"),
+    "same_person": ("subject_a", "subject_b", "similarity", "probable"),
+    "overlap": ("kind", "test", "training", "similarity", "probable"),
+}
+SHOWN = 3  # images of a subject
+
+
+def _edges(found: Iterable[Copy | SamePerson]) -> np.ndarray:
+    return np.array([each[:2] for each in found if each.is_probable], np.int64).reshape(-1, 2)
+
+
+@dataclass(frozen=True)
+class Findings:
+    """All that was found. Rows and subjects count on from those of `samples` into those of `against`."""
+
+    samples: Samples
+    against: Samples | None
+    templates: np.ndarray
+    areas: Sequence[int]  # of each image, in pixels
+    copies: Sequence[Copy]
+    suspects: Sequence[Suspect]
+    people: Sequence[SamePerson]
+
+    def _column(self, name: str) -> list[str]:
+        return [cell for each in (self.samples, self.against) if each for cell in each.columns[name]]
+
+    @cached_property
+    def subjects(self) -> np.ndarray:
+        return joined_subjects(self.samples, self.against)
+
+    @cached_property
+    def _is_training(self) -> np.ndarray:
+        """Mark the images of `against`, or without it those whose `split` is not a test set."""
+        if self.against:
+            return np.arange(len(self.subjects)) >= len(self.samples)
+        splits = self.samples.columns.get("split", [""] * len(self.samples))
+        return np.array([bool(split) and "test" not in split.lower() for split in splits])
+
+    def _likest(self, subject: int, rows: Sequence[int] | np.ndarray, without: int = -1) -> list[int]:
+        """Choose the subject's images that are most like these."""
+        own = np.setdiff1d(np.flatnonzero(self.subjects == subject), [without])
+        return own[np.argsort(-self.templates[own] @ self.templates[rows].mean(0))[:SHOWN]].tolist()
+
+    def images_of(self, line: Line) -> list[int]:
+        """Choose the images that show a finding."""
+        match line["finding"]:
+            case Suspect(row, other):
+                return [row, *self._likest(self.subjects[row], [row], row), *self._likest(other, [row])]
+            case SamePerson(a, b):
+                first = self._likest(a, np.flatnonzero(self.subjects == b))
+                return first + self._likest(b, first)
+            case found:
+                return list(found[:2])
+
+    @cached_property
+    def lines(self) -> dict[str, list[Line]]:
+        """The lines of each file, by the keys of `HEADERS`."""
+        paths, names = self._column("path"), self._column("subject")
+        first = np.unique(self.subjects, return_index=True)[1]  # each subject's first row
+        lines: dict[str, list[Line]] = {name: [] for name in HEADERS}
+
+        def add(name: str, found: Copy | Suspect | SamePerson, *cells: Any) -> None:
+            lines[name].append(
+                dict(zip(HEADERS[name], (*cells, found.is_probable), strict=True)) | {"finding": found}
+            )
+
+        def add_overlap(found: Copy | SamePerson, kind: str, texts: Sequence[str], a: int, b: int) -> None:
+            if self._is_training[a] != self._is_training[b]:
+                test, training = (b, a) if self._is_training[a] else (a, b)
+                add("overlap", found, kind, texts[test], texts[training], found.similarity)
+
+        for copy in self.copies:
+            a, b = copy[:2]
+            add_overlap(copy, "image", paths, a, b)
+            if b < len(self.samples):
+                kind = "exact" if copy.is_exact else "near"
+                add(
+                    "duplicates",
+                    copy,
+                    paths[a],
+                    paths[b],
+                    names[a],
+                    names[b],
+                    kind,
+                    copy.is_mirrored,
+                    copy.similarity,
+                )
+        for each in self.suspects:
+            scores = each.own_score, each.other_score
+            add("mislabelled", each, paths[each.row], names[each.row], names[first[each.other]], *scores)
+        for pair in self.people:
+            a, b = first[[pair.a, pair.b]]
+            add_overlap(pair, "person", names, a, b)
+            if b < len(self.samples):
+                add("same_person", pair, names[a], names[b], pair.similarity)
+        for subject in np.intersect1d(
+            self.subjects[self._is_training], self.subjects[~self._is_training]
+        ).tolist():
+            add("overlap", SamePerson(subject, subject, 1.0), "subject", *[names[first[subject]]] * 2, None)
+        return lines
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """Count the probable findings of each kind."""
+        probable = {name: [line for line in lines if line["probable"]] for name, lines in self.lines.items()}
+        kinds = [
+            (line["kind"], line["subject_a"] == line["subject_b"]) for line in probable.pop("duplicates")
+        ]
+        counts = {
+            f"{kind}_duplicates_{'within' if is_within else 'across'}_subjects": kinds.count(
+                (kind, is_within)
+            )
+            for kind in ("exact", "near")
+            for is_within in (True, False)
+        }
+        return counts | {name: len(lines) for name, lines in probable.items()}
+
+    @cached_property
+    def merged_subjects(self) -> np.ndarray:
+        """Each sample's subject, after those that are probably one person have been joined."""
+        count = self.samples.subjects.max() + 1
+        edges = _edges(self.people)
+        return components(count, edges[edges[:, 1] < count])[self.samples.subjects]
+
+    @cached_property
+    def _photographs(self) -> np.ndarray:
+        """For each image, the first of its probable copies."""
+        return components(len(self.subjects), _edges(self.copies))
+
+    def without_duplicates(self, subjects: np.ndarray) -> np.ndarray:
+        """Mark the largest copy of each photograph, and none of one that has several subjects."""
+        count = len(self.samples)
+        photographs = self._photographs[:count]
+        order = np.lexsort((-np.asarray(self.areas[:count]), photographs))
+        kept = np.isin(np.arange(count), order[np.unique(photographs[order], return_index=True)[1]])
+        return kept & ~np.isin(photographs, photographs[subjects != subjects[photographs]])
+
+    @cached_property
+    def cleaned(self) -> np.ndarray:
+        """Mark the images that no probable finding removes."""
+        count = len(self.samples)
+        kept = self.without_duplicates(self.merged_subjects)
+        kept[[each.row for each in self.suspects if each.is_probable and each.row < count]] = False
+        known = [a for a, b in _edges(self.people) if b > self.samples.subjects.max()]
+        return (
+            kept
+            & ~np.isin(self._photographs[:count], self._photographs[count:])
+            & ~np.isin(self.samples.subjects, known)
+        )
+
+    def manifest(self, folder: Path) -> Iterator[list[str]]:
+        """Yield the header and the lines of a manifest in `folder` that lists the cleaned set."""
+        samples = self.samples
+        names = np.array(samples.columns["subject"])[np.unique(samples.subjects, return_index=True)[1]]
+        home = samples.source if samples.source.is_dir() else samples.source.parent
+        start, end = folder.resolve(), home.resolve()
+        yield list(samples.columns)
+        for row in np.flatnonzero(self.cleaned).tolist():
+            cells = {name: column[row] for name, column in samples.columns.items()}
+            cells["subject"] = str(names[self.merged_subjects[row]])
+            for name in filter(cells.get, PATH_COLUMNS):
+                # With ./ in front, no path starts like a formula and gets an apostrophe.
+                cells[name] = "./" + Path(os.path.relpath(end / clean_path(cells[name]), start)).as_posix()
+            yield list(cells.values())
+
+
+def joined_subjects(samples: Samples, against: Samples | None) -> np.ndarray:
+    """Number the subjects of both sets. One name in both may be two people, and so gets two numbers."""
+    return (
+        np.r_[samples.subjects, against.subjects + samples.subjects.max() + 1]
+        if against
+        else samples.subjects
+    )

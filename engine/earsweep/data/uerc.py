@@ -1,0 +1,107 @@
+"""UERC 2023 and 2026: one folder per subject, with annotations and a split list in files beside them."""
+
+import posixpath
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from earsweep.core.errors import EarsweepError
+from earsweep.data.table import (
+    SEPARATORS,
+    Header,
+    as_list,
+    clean_label,
+    clean_path,
+    find_header,
+    first_lines,
+    read_batches,
+    split_line,
+)
+
+ANNOTATIONS = "public_annotations.csv"
+ANNOTATED = ("gender", "ethnicity")
+SPLITS = ("train", "val", "test")
+# From the folder of the subjects, as the kits of 2026 and 2023 write them.
+SPLIT_LISTS = ("dataset_split.csv", "../train_val_test_splits.csv", "../../runs/train_val_test_splits.csv")
+
+Table = dict[str, dict[str, str]]  # key -> column -> cell
+
+
+def _separator(file: Path, line: str, cells: int) -> str:
+    for separator in SEPARATORS:
+        if len(split_line(line, separator)) >= cells:
+            return separator
+    raise EarsweepError(f"{file}: its first line has fewer than {cells} cells. Restore UERC's own file.")
+
+
+def _keyed(file: Path, header: Header, key: str) -> Table:
+    table: Table = {}
+    for lines, batch in read_batches(file, header, [key]):
+        for line, *row in zip(lines.tolist(), *map(as_list, batch.values()), strict=True):
+            cells = dict(zip(batch, row, strict=True))
+            name = cells.pop(key)
+            if table.setdefault(name, cells) != cells:
+                raise EarsweepError(
+                    f"{file}, line {line}: contradicts an earlier line on {name}. Remove one."
+                )
+    return table
+
+
+def read_annotations(file: Path) -> Table:
+    """Read one line per subject. As in UERC's kit, unnamed columns are the subject, gender and ethnicity."""
+    if not (header := find_header(file, ("subject",))):
+        if header := find_header(file, ANNOTATED):
+            header = header._replace(names=["subject", *header.names[1:]])
+        else:
+            line = first_lines(file)[0]
+            separator = _separator(file, line, 3)
+            others = [""] * (len(split_line(line, separator)) - 3)
+            header = Header(1, separator, ["subject", *ANNOTATED, *others])
+    return {
+        clean_label(subject): {name: clean_label(cell) for name, cell in cells.items()}
+        for subject, cells in _keyed(file, header, "subject").items()
+    }
+
+
+def subject_columns(table: Table, subjects: Sequence[str], file: Path) -> dict[str, list[str]]:
+    """Spread annotations over the images. `12` stands for `0012`, since spreadsheets drop the zeros."""
+    unpadded = {subject.lstrip("0"): cells for subject, cells in table.items()}
+    found: Mapping[str, Mapping[str, str]] = {
+        subject: table.get(subject) or unpadded.get(subject.lstrip("0"), {}) for subject in set(subjects)
+    }
+    if not any(found.values()):
+        raise EarsweepError(
+            f"{file}: annotates none of the subjects, such as `{subjects[0]}`. Check its first column."
+        )
+    return {
+        name: [found[subject].get(name, "") for subject in subjects] for name in next(iter(table.values()))
+    }
+
+
+def _splits(file: Path, names: Sequence[str]) -> list[str]:
+    header = Header(0, _separator(file, first_lines(file)[0], 2), ["path", "split"])
+    splits = {
+        clean_path(path): cells["split"].lower() for path, cells in _keyed(file, header, "path").items()
+    }
+    return [splits.get(name, "") for name in names]
+
+
+def _is_split_list(file: Path) -> bool:
+    return file.is_file() and first_lines(file)[0].strip('"\t ,;').lower().endswith(SPLITS)
+
+
+def uerc_columns(root: Path, paths: Sequence[str]) -> dict[str, list[str]]:
+    """Return `gender`, `ethnicity` and `split`, as far as UERC's files lie with the images below `root`."""
+    parents = [posixpath.split(posixpath.dirname(path)) for path in paths]
+    if len(above := {parent for parent, _ in parents}) != 1 or not all(folder for _, folder in parents):
+        return {}
+    folder = (root / above.pop()).absolute()
+    is_public = folder.resolve().name.lower() == "public" or folder.name.lower() == "public"
+    subjects = [subject for _, subject in parents]
+    columns: dict[str, list[str]] = {}
+    places = [folder / ANNOTATIONS] + [folder.parent / ANNOTATIONS] * is_public
+    for file in [file for file in places if file.is_file()][:1]:
+        columns |= subject_columns(read_annotations(file), subjects, file)
+    lists = (Path(posixpath.normpath(folder / name)) for name in SPLIT_LISTS[: None if is_public else 1])
+    for file in list(filter(_is_split_list, lists))[:1]:
+        columns["split"] = _splits(file, ["/".join(path.split("/")[-2:]) for path in paths])
+    return columns

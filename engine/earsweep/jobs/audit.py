@@ -1,0 +1,145 @@
+"""`audit`: duplicates, wrong labels and overlap in a set, which stays as it is."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from earsweep.auditing import duplicates
+from earsweep.auditing.features import layer_templates
+from earsweep.auditing.findings import HEADERS, Findings, joined_subjects
+from earsweep.auditing.labels import find_same_people, find_suspects
+from earsweep.core.device import provenance, use_device
+from earsweep.core.errors import EarsweepError
+from earsweep.core.progress import Progress
+from earsweep.data.pairs import AllPairs
+from earsweep.data.reading import read_data, read_samples
+from earsweep.data.samples import Samples, split_eye
+from earsweep.encoder.folder import EncoderFolder
+from earsweep.evaluation.curve import Roc
+from earsweep.imaging.pixels import ImageFacts, Reader, require_usable
+from earsweep.jobs.embed import embed
+from earsweep.jobs.results import Audit
+from earsweep.pipeline.preprocess import warn_of_problems
+from earsweep.reporting.audit_page import write_audit_report
+from earsweep.reporting.pairs import file_picture
+from earsweep.settings.encoding import EmbedSettings
+from earsweep.settings.evaluation import AuditSettings
+from earsweep.store.atomic import write_csv
+from earsweep.store.fingerprint import fingerprint
+from earsweep.store.summaries import AuditFolder
+from earsweep.store.templates import read_templates
+from earsweep.sweeping.single_row import score_templates
+
+
+def _survey(samples: Samples, reader: Reader) -> tuple[Samples, list[ImageFacts]]:
+    """Read every image once, and leave out those that cannot be used."""
+    if len({split_eye(path)[0] for path in samples.paths}) < len(samples):
+        remedy = "Write each eye with `warp --align eye`, and audit those."
+        raise EarsweepError(f"{samples.source}: lists two eyes of one photo. {remedy}")
+    unusable: dict[int, str] = {}
+    facts = reader.survey(samples, unusable)
+    usable = require_usable(samples, unusable, reader.strict)
+    warn_of_problems(usable.skipped, ())
+    return usable, list(facts.values())
+
+
+def _embedded(settings: EmbedSettings, samples: Samples, progress: Progress) -> np.ndarray:
+    """Return the samples' unit templates. They stay in a file, from which the same command resumes."""
+    file = read_templates(embed(settings, progress).out)
+    rows = {path: row for row, path in enumerate(file.paths)}
+    if absent := [path for path in samples.paths if path not in rows]:
+        raise EarsweepError(f"{samples.source}: the encoder cannot use {absent[0]}. Audit without --encoder.")
+    values = file.floats([rows[path] for path in samples.paths])
+    return values / np.linalg.norm(values, axis=1, keepdims=True).clip(1e-30)
+
+
+def _find(settings: AuditSettings, sets: list[Samples], facts: list[ImageFacts], reader: Reader) -> Findings:
+    device, progress = reader.device, reader.progress
+    samples, against = sets[0], sets[1] if len(sets) > 1 else None
+    files = [file for each in sets for file in each.files]
+    names = [str(row) for row in range(len(files))]
+    joined = Samples(settings.data, "joined", {"path": names, "subject": names}, files)
+    if settings.encoder:
+        own = EmbedSettings.taken_from(settings, out=settings.out / "templates.npz", overwrite=False)
+        templates = _embedded(own, samples, progress)
+        if against:
+            shared = {name: getattr(own, name) for name in ("encoder", "device", "decoder", "bit_depth")}
+            other = EmbedSettings(data=against.source, out=settings.out / "against.npz", **shared)
+            templates = np.vstack([templates, _embedded(other, against, progress)])
+    else:
+        templates = layer_templates(settings, joined, device, progress)
+    grey = duplicates.thumbnails(joined, reader)
+    copies = duplicates.find_copies([each.digest for each in facts], grey, templates, device, progress)
+    suspects = find_suspects(templates[: len(samples)], samples.subjects)
+    people = find_same_people(templates, joined_subjects(samples, against))
+    areas = [each.width * each.height for each in facts]
+    return Findings(samples, against, templates, areas, copies, suspects, people)
+
+
+def _measure(findings: Findings, device: torch.device) -> dict[str, tuple[int, Roc | None]]:
+    """Count the images of the whole set and of its cleaner forms, and measure them on all pairs."""
+    subjects = findings.samples.subjects
+    forms = {
+        "all": (subjects, np.ones(len(subjects), bool)),
+        "without_duplicates": (subjects, findings.without_duplicates(subjects)),
+        "cleaned": (findings.merged_subjects, findings.cleaned),
+    }
+    measured = {}
+    for name, (labels, kept) in forms.items():
+        pairs = AllPairs(labels, np.flatnonzero(kept))
+        has_classes = pairs.count(True) and pairs.count(False)
+        measured[name] = (
+            int(kept.sum()),
+            score_templates(findings.templates, pairs, device).roc if has_classes else None,
+        )
+    return measured
+
+
+def audit(settings: AuditSettings, progress: Progress) -> Audit:
+    """Audit a set, and write the findings, a cleaned manifest and a report to the output folder."""
+    folder = AuditFolder(settings.out)
+    with use_device(settings.device) as device:
+        listed = [read_data(settings), *([read_samples(settings.against)] if settings.against else [])]
+        identity: dict[str, Any] = {
+            "images_fingerprint": fingerprint(each.fingerprint for each in listed),
+            "bit_depth": settings.bit_depth,
+        }
+        identity["encoder_fingerprint"] = (
+            settings.encoder and EncoderFolder(settings.encoder).record()["fingerprint"]
+        )
+        with folder.claim(identity, settings.overwrite):
+            reader = Reader(settings.decoder, device, settings.strict, progress, settings.bit_depth)
+            sets, facts = zip(*(_survey(each, reader) for each in listed), strict=True)
+            findings = _find(settings, list(sets), [each for own in facts for each in own], reader)
+            measured = _measure(findings, device)
+            for name, header in HEADERS.items():
+                write_csv(
+                    folder.path / f"{name}.csv",
+                    header,
+                    (map(line.get, header) for line in findings.lines[name]),
+                )
+            columns, *lines = findings.manifest(folder.path)
+            write_csv(folder.path / "cleaned.csv", columns, lines)
+
+            samples, files = sets[0], [file for each in sets for file in each.files]
+            size: dict[str, Any] = {"images": len(samples), "subjects": len(set(samples.columns["subject"]))}
+            eers = {name: curve.eer if curve else None for name, (_, curve) in measured.items()}
+            table = [
+                {"set": name.replace("_", " "), "images": measured[name][0], "eer": eers[name]}
+                for name in eers
+            ]
+            folder.update(
+                settings=settings.plain(), **size, counts=findings.counts, sets=table, **provenance(device)
+            )
+            curves = {
+                name.replace("_", " "): (roc.fmr, roc.fnmr) for name, (_, roc) in measured.items() if roc
+            }
+            picture = (
+                None if settings.no_pictures else lambda row: file_picture(files[row], settings.bit_depth)
+            )
+            write_audit_report(folder, findings, curves, picture)
+            folder.update(complete=True)
+    return Audit(
+        folder.path, **size, counts=findings.counts, kept=len(lines), eer=eers, skipped=list(samples.skipped)
+    )

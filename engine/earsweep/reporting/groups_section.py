@@ -1,0 +1,46 @@
+"""The groups of `--by`, as `groups.csv` and as sections of a page."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from earsweep.evaluation.groups import DEFAULT_FMR, within_groups
+from earsweep.reporting.page import Section
+from earsweep.reporting.tables import Table
+from earsweep.store.folder import OutputFolder
+from earsweep.store.rows import Group
+
+_KEYS = (
+    "value",
+    "genuine",
+    "impostor",
+    "eer",
+    "eer_low",
+    "eer_high",
+    "auc",
+    "auc_low",
+    "auc_high",
+    "fmr",
+    "fnmr",
+)
+
+
+def write_groups(
+    folder: OutputFolder, groups: Sequence[Group], fmr: float | None, subject: str
+) -> list[Section]:
+    """Write `groups.csv` if there are groups, and return a section for each column."""
+    if groups:
+        folder.save_lines("groups", Group, within_groups(groups))
+    sections = []
+    for column in dict.fromkeys(group.column for group in groups):
+        own = [group for group in groups if group.column == column]
+        lines = [asdict(group) | {"value": group.group or "(empty)"} for group in own]
+        note = (
+            f"The FMR and FNMR are at one threshold, {own[0].threshold:.6g}, which keeps the FMR of all "
+            f"pairs to {fmr or DEFAULT_FMR:g}. Groups with equal EERs may still need different thresholds. "
+        )
+        note += "All pairs are counted." if own[0].exact else "These are estimates from the trial list."
+        sections.append(
+            Section(f"{subject} by {column}", [Table("by-" + re.sub(r"\W", "-", column), lines, _KEYS), note])
+        )
+    return sections

@@ -1,0 +1,178 @@
+"""`--by` on all pairs: each group's counts at the threshold that gives an FMR on the whole protocol.
+
+That threshold lies just above one impostor score, and the impostor scores are never stored. So they are
+counted against a ladder of candidate values: every fp32 value of the range that the trial list suggests, or
+else a coarser ladder that the next round refines. Each pair is scored once per round, in its group or across
+groups, so the threshold and the groups' rates rest on the very same scores.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from earsweep.core.device import to_device, to_host
+from earsweep.core.progress import Progress
+from earsweep.data.pairs import FirstSecond, Protocol, listed
+from earsweep.evaluation.curve import Roc
+from earsweep.evaluation.groups import (
+    DEFAULT_FMR,
+    GroupCounts,
+    allowed_false_matches,
+    count_trials,
+    group_codes,
+    group_lines,
+)
+from earsweep.scoring.backend import Backend
+from earsweep.scoring.tally import ScoreCounter
+from earsweep.scoring.tiles import Tile
+from earsweep.store.rows import Group
+from earsweep.store.run import TrialTable
+from earsweep.sweeping.executor import Executor
+from earsweep.sweeping.single_row import RowScorer
+
+log = logging.getLogger(__name__)
+
+MAX_RUNGS = 2**23  # of the ladders of all groups together
+MIN_RUNGS = 64
+DEVIATIONS = 5  # of the trial list's estimate, to either side
+_HIGHEST = 0x7F7FFFFF  # the ordinal of the largest fp32
+
+
+def _ordinal(value: np.floating) -> int:
+    """Number the fp32 values in ascending order, with zero at 0."""
+    return int(np.sign(value)) * int(np.abs(np.float32(value)).view(np.int32))
+
+
+def _values(ordinals: np.ndarray) -> np.ndarray:
+    return np.abs(ordinals).astype(np.int32).view(np.float32) * np.where(ordinals < 0, -1, 1).astype(
+        np.float32
+    )
+
+
+class _Counted(NamedTuple):
+    """Scores of one group, by rung."""
+
+    genuine_up_to: np.ndarray
+    impostor_below: np.ndarray
+    impostor_up_to: np.ndarray
+    curve: Roc | None
+
+
+class _Ladder:
+    """A reducer that counts both classes against the rungs, and leaves the scores as they are."""
+
+    def __init__(self, rungs: Tensor, backend: Backend) -> None:
+        self._genuine, self._impostor = ScoreCounter(rungs, backend), ScoreCounter(rungs, backend)
+
+    def add(self, tile: Tile, scores: Tensor) -> None:
+        self._genuine.add(scores.index_select(0, tile.genuine))
+        tile.blank(impostor := scores.index_fill(0, tile.genuine, -torch.inf), -torch.inf)
+        self._impostor.add(impostor)
+
+    def counted(self, curve: Roc | None) -> _Counted:
+        genuine, below, up_to = to_host(self._genuine.totals()[1], *self._impostor.totals()[:2])
+        return _Counted(genuine, below, up_to, curve)
+
+
+def _count_part(scorer: RowScorer, part: Protocol, rungs: np.ndarray, with_curve: bool) -> _Counted:
+    def count(executor: Executor) -> _Counted:
+        ladder = _Ladder(to_device(rungs, scorer.backend.device), executor.backend)
+        if with_curve and part.count(True) and part.count(False):
+            return ladder.counted(executor.measure_with(ladder).roc)
+        executor.reduce_into({scorer.item: ladder})
+        return ladder.counted(None)
+
+    none = np.zeros(len(rungs), np.int64)
+    return scorer.run(part, count) if part.total else _Counted(none, none, none, None)
+
+
+def _likely_range(impostor: np.ndarray, fmr: float) -> tuple[int, int]:
+    """Bracket the threshold by a sample of the impostor scores, as ordinals."""
+    falling = np.sort(impostor)[::-1]
+    expected = fmr * len(falling)
+    margin = DEVIATIONS * (expected**0.5 + 1)
+    low = falling[min(int(expected + margin), len(falling) - 1)]
+    return _ordinal(low), _ordinal(falling[int(expected - margin)]) if expected >= margin else _HIGHEST
+
+
+def _count_all(
+    scorer: RowScorer,
+    protocol: Protocol,
+    codes: np.ndarray,
+    fmr: float,
+    sample: np.ndarray,
+    progress: Progress,
+) -> tuple[np.float32, list[GroupCounts]]:
+    """As `count_trials`, on all pairs. `sample` holds some of the impostor scores."""
+    protocol = listed(protocol) if isinstance(protocol, FirstSecond) else protocol
+    groups = range(codes.max() + 2)
+
+    def part(group: int) -> Protocol:
+        if group == groups[-1]:
+            return protocol.masked(None, [codes])
+        return protocol.masked(np.where(codes == group, 0, -1))
+
+    must_reject = protocol.count(False) - allowed_false_matches(fmr, protocol.count(False))
+    low, high = _likely_range(sample, fmr)
+    first: list[GroupCounts] = []
+    while True:
+        size = min(high - low + 1, max(MIN_RUNGS, MAX_RUNGS // max(len(groups), 4)))
+        ordinals = np.linspace(low, high, size).round().astype(np.int64)
+        rungs, found, sizes = _values(ordinals), [], []
+        with progress.task("Counting groups", protocol.total) as advance:
+            for pairs in map(part, groups):
+                found.append(_count_part(scorer, pairs, rungs, with_curve=not first))
+                sizes.append(GroupCounts(pairs.count(True), pairs.count(False), 0, 0, found[-1].curve))
+                advance(pairs.total)
+        first = first or sizes
+        rung = int(np.searchsorted(sum(each.impostor_up_to for each in found), must_reject))
+        if rung == size and high == _HIGHEST:
+            raise FloatingPointError("a score is NaN")
+        if rung < size and sum(each.impostor_below[rung] for each in found) < must_reject:
+            break
+        low = ordinals[rung - 1] + 1 if rung else -_HIGHEST
+        high = ordinals[rung] if rung < size else _HIGHEST
+    return rungs[rung], [
+        own._replace(
+            false_non_matches=int(each.genuine_up_to[rung]),
+            false_matches=own.impostor - int(each.impostor_up_to[rung]),
+        )
+        for own, each in zip(first, found, strict=True)
+    ]
+
+
+def measure_groups(
+    columns: Sequence[str],
+    fmr: float | None,
+    scores: np.ndarray,
+    trials: TrialTable,
+    pairs: tuple[int, int],
+    rescore: Callable[[], tuple[RowScorer, Protocol] | None],
+    progress: Progress,
+) -> list[Group]:
+    """Measure one row's groups of each column.
+
+    Args:
+        scores: The row's, on the trial list.
+        pairs: The protocol's numbers of genuine and impostor pairs.
+        rescore: Called if the trial list is a sample. If it gives None, the lines are estimates.
+    """
+    fmr = fmr or DEFAULT_FMR
+    codes = {column: group_codes(trials, column)[1] for column in columns}
+    if columns and allowed_false_matches(fmr, pairs[1]) < 10:
+        log.warning("%s impostor pairs are too few for an FMR of %g. Raise --fmr.", f"{pairs[1]:,}", fmr)
+    is_sample = len(scores) < sum(pairs)
+    whole = rescore() if columns and is_sample else None
+    lines = []
+    for column, own in codes.items():
+        if whole:
+            counted = _count_all(*whole, own, fmr, scores[~trials.genuine], progress)
+        else:
+            counted = count_trials(scores, trials, own, fmr)
+        lines += group_lines(column, *counted, scores, trials)
+    return [replace(line, exact=bool(whole) or not is_sample) for line in lines]

@@ -1,0 +1,230 @@
+"""Read the systems of `compare`, and put their scores on one trial list."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from earsweep.core.errors import EarsweepError
+from earsweep.core.progress import Progress
+from earsweep.data.pair_lists import NAMED
+from earsweep.data.pairs import ListedPairs, Protocol
+from earsweep.data.protocols import protocol_text, usable_protocol
+from earsweep.data.samples import Samples
+from earsweep.data.trials import trial_list
+from earsweep.evaluation.comparison import System
+from earsweep.pipeline.templates import LabelledTemplates, load_templates
+from earsweep.settings.evaluation import CompareSettings
+from earsweep.settings.shared import ProtocolSettings
+from earsweep.store.rows import Skipped
+from earsweep.store.run import RunFolder, TrialTable, find_row
+from earsweep.store.summaries import FusionFolder
+from earsweep.store.templates import is_template_file
+from earsweep.sweeping.single_row import RowScorer
+
+Columns = Mapping[str, Sequence[str] | np.ndarray]
+
+_FORMS = "Give a run, RUN:LAYER:NORM, a fusion or a template file."
+
+
+@dataclass(frozen=True)
+class _Source:
+    name: str
+    path: Path
+    row: str | None
+
+
+def _locate(text: str) -> tuple[Path, str | None] | None:
+    """Split off a row. A folder's name and a layer's may both hold colons."""
+    parts = text.split(":")
+    for count in range(len(parts), 0, -1):
+        if (head := ":".join(parts[:count])) and os.path.lexists(path := Path(head).expanduser()):
+            return path, ":".join(parts[count:]) or None
+    return None
+
+
+def _sources(texts: Sequence[str]) -> list[_Source]:
+    """Parse each `[NAME=]PATH[:ROW]`. A system without a name gets its file's, or else its whole path."""
+    found = []
+    for text in texts:
+        name, _, rest = ("", "", text) if _locate(text) else text.partition("=")
+        if not (place := _locate(rest)):
+            raise EarsweepError(f"{rest or text}: no such file or folder. {_FORMS}")
+        short = ":".join(filter(None, (place[0].resolve().name, place[1])))
+        found.append((name.strip(), short, rest, place))
+    shorts = [name or short for name, short, *_ in found]
+    names = [name or (short if shorts.count(short) == 1 else whole) for name, short, whole, _ in found]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise EarsweepError(f"Two systems are named `{twice[0]}`. Put another NAME= in front of one.")
+    return [_Source(name, *place) for name, (*_, place) in zip(names, found, strict=True)]
+
+
+def _from_run(source: _Source) -> tuple[System, RunFolder]:
+    run = RunFolder(source.path)
+    saved = run.all_rows()
+    row, stored = saved[find_row([row for row, _ in saved], source.row, run.path)]
+    if not len(stored.trial_scores):
+        raise EarsweepError(f"{run.path}: --screen dropped {row.layer}:{row.norm}. Sweep that layer alone.")
+    is_chosen = source.row is None and len(saved) > 1
+    metrics = asdict(row) | {
+        "source": row.label,
+        "eer_nested": run.record().get("eer_nested") if is_chosen else None,
+    }
+    metrics["learnables"] = None if row.kind == "Template" else row.learnables
+    notices = [
+        f"{source.name} is the best of {len(saved)} rows on these pairs, which flatters it."
+    ] * is_chosen
+    notices += [f"{source.name} ran on random weights."] * row.random_weights
+    return System(
+        source.name, metrics, stored.trial_scores, stored.fmr, stored.fnmr, stored.cmc, notices
+    ), run
+
+
+def _from_fusion(source: _Source) -> tuple[System, RunFolder]:
+    fusion = FusionFolder(source.path)
+    search, record = fusion.search(), fusion.record()
+    if not record["complete"]:
+        raise EarsweepError(f"{fusion.path}: is unfinished. Run its command again.")
+    run = RunFolder(fusion.path / json.loads((fusion.path / "weights.json").read_bytes())["rows"][0]["run"])
+    if not run.find_record() or not np.array_equal(run.trials().genuine, search["genuine"]):
+        raise EarsweepError(
+            f"{fusion.path}: its run {run.path}, which lists its pairs, is gone or has changed."
+        )
+    best = record["best"]
+    values = sum(record["candidates"][index]["values"] for index in best["rows"])
+    metrics = best | {"source": best["layers"], "values": values}
+    metrics |= {name: record[name] for name in ("eer_nested", "exact")}
+    notice = f"{source.name} was chosen and fitted on these pairs, which flatters it."
+    return System(
+        source.name, metrics, search["scores"], search["fmr"], search["fnmr"], notices=[notice]
+    ), run
+
+
+def _refusal(names: tuple[str, str], cause: str) -> EarsweepError:
+    remedy = "Make both from the same DATA, with the same filters and protocol."
+    return EarsweepError(f"{names[0]} and {names[1]} cannot be compared: {cause}. {remedy}")
+
+
+def _matching_rows(ours: Columns, theirs: Columns, names: tuple[str, str]) -> np.ndarray:
+    """Return their row for each of our samples. Raise if the images or their labels differ."""
+    paths = [dict.fromkeys(map(str, columns["path"])) for columns in (ours, theirs)]
+    lacks = [
+        f"{name} lacks {len(absent):,} of the other's {len(other):,} images, such as {absent[0]}"
+        for name, own, other in zip(names, paths, paths[::-1], strict=True)
+        if (absent := [path for path in other if path not in own])
+    ]
+    if lacks:
+        raise _refusal(names, ", and ".join(lacks))
+    numbers = {path: row for row, path in enumerate(paths[1])}
+    rows = np.array([numbers[path] for path in paths[0]])
+    a, b = np.asarray(ours["subject"]), np.asarray(theirs["subject"])[rows]
+    for row in np.flatnonzero(a != b)[:1]:
+        raise _refusal(
+            names, f"the subject of {ours['path'][row]} is {a[row]} in one and {b[row]} in the other"
+        )
+    return rows
+
+
+def _trial_order(ours: TrialTable, theirs: TrialTable, names: tuple[str, str], protocols: str) -> np.ndarray:
+    """Return their trial for each of ours. Raise if the pairs differ."""
+    rows = _matching_rows(ours.columns, theirs.columns, names)
+    keys = [np.sort(pairs) @ [len(rows), 1] for pairs in (rows[ours.pairs], theirs.pairs)]
+    a, b = (np.argsort(each, kind="stable") for each in keys)
+    if not np.array_equal(keys[0][a], keys[1][b]):
+        is_reordered = (rows != np.arange(len(rows))).any()
+        raise _refusal(
+            names, "their pairs differ" + (protocols or " with the order of their images" * is_reordered)
+        )
+    return b[a.argsort()]
+
+
+def _protocol_name(run: RunFolder) -> str:
+    identity = run.identity()
+    return protocol_text(identity.protocol, identity.same, identity.different)
+
+
+def _run_protocol(run: RunFolder, trials: TrialTable) -> Protocol:
+    """Rebuild a run's pairs from what its folder holds."""
+    record, identity = run.record(), run.identity()
+    skipped = tuple(Skipped(*entry) for entry in record["skipped"])
+    samples = Samples(
+        run.path, "run", {name: cells.tolist() for name, cells in trials.columns.items()}, skipped=skipped
+    )
+    if identity.protocol not in NAMED and len(trials.pairs) == record["genuine"] + record["impostor"]:
+        return ListedPairs(samples.subjects, trials.pairs.astype(np.int64))
+    name = identity.protocol if identity.protocol in NAMED else str(run.setting_path("protocol"))
+    masks = {"same": identity.same, "different": identity.different}
+    protocol = usable_protocol(ProtocolSettings.parse({"protocol": name, **masks}), samples)
+    if not np.array_equal(trial_list(protocol).pairs, trials.pairs):
+        raise EarsweepError(f"{run.path}: its list of pairs, {name}, has changed. Put it back.")
+    return protocol
+
+
+def _from_templates(
+    name: str, file: LabelledTemplates, scorer: RowScorer, protocol: Protocol, progress: Progress
+) -> System:
+    scored = scorer.measure(protocol, progress=progress)
+    curve = scored.roc
+    metrics = {"eer": curve.eer, "auc": curve.auc, **scored.metrics, **scored.ranks, "exact": True}
+    size = {"learnables": file.file.about.get("parameters"), "values": file.file.templates.shape[1]}
+    about = size | {"source": file.samples.source.name}
+    return System(name, metrics | about, scored.trial_scores, curve.fmr, curve.fnmr, scored.cmc)
+
+
+def _stored_systems(sources: Sequence[_Source]) -> tuple[dict[str, System], RunFolder]:
+    """Read runs and fusions, with scores in the order of the first one's trials. Also returns its run."""
+    read = [(_from_fusion if FusionFolder(each.path).find_record() else _from_run)(each) for each in sources]
+    (first, reference), trials = read[0], read[0][1].trials()
+    systems = {}
+    for system, run in read:
+        protocols = [_protocol_name(each) for each in (reference, run)]
+        note = f" ({' against '.join(protocols)})" if protocols[0] != protocols[1] else ""
+        order = _trial_order(trials, run.trials(), (first.name, system.name), note)
+        images = {each.identity().images_fingerprint for each in (reference, run)}
+        notice = f"{first.name} and {system.name} name the same images, but may have read different files."
+        notices = [*system.notices, *[notice] * (len(images - {None}) > 1)]
+        systems[system.name] = replace(system, scores=system.scores[order], notices=notices)
+    return systems, reference
+
+
+def read_systems(
+    settings: CompareSettings, device: torch.device, progress: Progress
+) -> tuple[list[System], TrialTable]:
+    """Read the systems, and score the template files. The first run, if there is one, sets the pairs."""
+    sources = _sources(settings.systems)
+    for source in sources:
+        if not (source.path / "run.json").exists() and not is_template_file(source.path):
+            raise EarsweepError(f"{source.path}: is no system. {_FORMS}")
+        if source.row and not RunFolder(source.path).find_record():
+            raise EarsweepError(f"{source.path}: has no rows to choose from. Leave out `:{source.row}`.")
+    files = {
+        each.name: load_templates(each.path, labels=settings.labels, protocol=settings.protocol)
+        for each in sources
+        if is_template_file(each.path)
+    }
+    systems: dict[str, System] = {}
+    if stored := [source for source in sources if source.name not in files]:
+        if ProtocolSettings.taken_from(settings) != ProtocolSettings():
+            cause = f"{stored[0].name} brings its own pairs, and the other systems get those"
+            raise EarsweepError(f"{cause}. Leave out --protocol, --same and --different.")
+        systems, run = _stored_systems(stored)
+        first, trials = stored[0].name, run.trials()
+        protocol = _run_protocol(run, trials) if files else None
+    else:
+        first, samples = sources[0].name, files[sources[0].name].samples
+        protocol = usable_protocol(settings, samples)
+        listed = trial_list(protocol)
+        trials = TrialTable.of(listed.pairs, listed.genuine, samples.columns, samples.persons)
+    rows = {
+        name: _matching_rows(trials.columns, file.samples.columns, (first, name))
+        for name, file in files.items()
+    }
+    for name, file in files.items():
+        assert protocol
+        scorer = RowScorer.of_templates(file.file.floats(file.rows[rows[name]]), device, settings.memory)
+        systems[name] = _from_templates(name, file, scorer, protocol, progress)
+    return [systems[source.name] for source in sources], trials
