@@ -27,7 +27,7 @@ def main() -> None:
     rates = {}
     for name, least in (("one_process", len(samples) + 1), ("processes", 0)):
         with patch.object(tuning, "MIN_IMAGES_FOR_PROCESSES", least):  # the first round starts them
-            seconds = best_seconds(lambda: list(outlines.outlines(samples, maps, (), CANVAS, True)), cpu, 3)
+            seconds = best_seconds(lambda: list(outlines.outlines(samples, maps, (), CANVAS, "top")), cpu, 3)
         rates[name] = len(samples) / seconds
     print(json.dumps({"images_per_second": rates, "hardware": hardware(cpu)}))
 

@@ -298,3 +298,17 @@ def test_fans_of_a_batch_are_those_of_each_hull_alone():
     regions.append(np.ones((9, 9), bool))  # a hull of four vertices
     together = geometry.fans([geometry.hull(region) for region in regions])
     np.testing.assert_array_equal(together, [geometry.fan(region) for region in regions])
+
+
+@pytest.mark.parametrize("degrees", [-25, 0, 12, 30])
+def test_the_axis_fan_turns_with_the_ear_in_a_tall_image(tmp_path, degrees):
+    angle = np.radians(degrees)
+    y, x = np.mgrid[:240, :160] - np.array([119.5, 79.5])[:, None, None]
+    across, along = x * np.cos(angle) + y * np.sin(angle), y * np.cos(angle) - x * np.sin(angle)
+    save(tmp_path / "ears/a/1.png", coordinates(160, 240))
+    save(tmp_path / "masks/a/1.png", (across / 55) ** 2 + (along / 90) ** 2 <= 1)
+    earsweep.warp(tmp_path / "ears", masks=tmp_path / "masks", align="axis-fan", out=tmp_path / "out")
+    (fan,) = np.load(tmp_path / "out/fans.npz")["fan"]
+    right, down = (fan[1] - fan[0]) * (160, 240) / 112
+    assert (right, down) == pytest.approx((90 * np.sin(angle), -90 * np.cos(angle)), abs=4)
+    assert fan[5, 0] > fan[0, 0]  # clockwise

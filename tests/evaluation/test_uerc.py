@@ -11,9 +11,27 @@ from tests.support import call
 
 pytestmark = pytest.mark.quick
 
-# AUC, EER, FNMR at an FMR of 1% and rank-1 in per cent, as the challenge's own kit gives them for `population`.
-KIT = {}
-KIT_GINI, KIT_RANKING = 0, 0
+# AUC, EER, FNMR at an FMR of 1% and rank-1 in per cent, as the challenge's kit gives them for `templates`.
+KIT = {
+    "f asian": [89.78798, 15.093203, 77.252501, 66.767372],
+    "f white": [87.865405, 18.466407, 81.436182, 61.111111],
+    "m asian": [87.908939, 17.754332, 85.607979, 64.542936],
+    "m white": [91.198897, 16.367149, 79.910829, 69.252078],
+    "all all": [88.855135, 16.795082, 80.988465, 36.344086],
+}
+KIT_GINI, KIT_RANKING = 3.851307, 14.286449
+
+
+@pytest.fixture
+def templates(tmp_path):
+    """Enough images for fp32 scores to tie, which would move the figures."""
+    random = np.random.RandomState(0)
+    subjects = np.sort(random.randint(30, size=3000))
+    values = random.normal(size=(3000, 512)) + 0.2 * random.normal(size=(30, 512))[subjects]
+    np.savez(
+        tmp_path / "t.npz", templates=values, paths=[f"{s:04}/{row}.png" for row, s in enumerate(subjects)]
+    )
+    return tmp_path / "t.npz"
 
 
 def annotations(file, header="subject\tgender\tethnicity", separator="\t"):
@@ -26,11 +44,10 @@ def annotations(file, header="subject\tgender\tethnicity", separator="\t"):
     ("header", "separator"),
     [("subject\tgender\tethnicity", "\t"), ("id;Gender;Ethnicity", ";"), ("a\tb\tc", "\t")],
 )
-def test_the_figures_of_2023_are_the_kits(population, tmp_path, tune, device, header, separator):
-    tune(TILE=(64, 2))
+def test_the_figures_of_2023_are_the_kits(templates, tmp_path, device, header, separator):
     labels = annotations(tmp_path / "public_annotations.csv", header, separator)
     found = earsweep.evaluate(
-        population.file, protocol="uerc2023", labels=labels, device=device, out=tmp_path / "o"
+        templates, protocol="uerc2023", labels=labels, device=device, out=tmp_path / "o"
     )
     ours = {
         f"{g.gender} {g.ethnicity}": [100 * x for x in (g.auc, g.eer, g.fnmr_at_1e_2, g.rank1)]

@@ -50,7 +50,7 @@ def computed(monkeypatch):
     return tiles
 
 
-@pytest.mark.parametrize("memory", ["100MB", "1650kB"])
+@pytest.mark.parametrize("memory", ["100MB", "1550kB"])
 def test_a_stopped_row_goes_on_with_its_remaining_tiles(sweep, computed, device, memory):
     whole = sweep("whole", device=device, memory=memory)
     total = len(computed)

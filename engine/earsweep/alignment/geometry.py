@@ -65,8 +65,23 @@ def fan(region: np.ndarray) -> np.ndarray:
     return fans([hull(region)])[0]
 
 
-def fans(hulls: Sequence[np.ndarray]) -> np.ndarray:
-    """Return the [B, 17, 2] fans of a batch of hulls. One by one, small NumPy calls would hold the GIL."""
+def long_axis(region: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Return the upward direction of a map's principal axis. `size` is the image's own width and height.
+
+    The axis is found in the image's proportions, since a stretched ear may be almost round.
+    """
+    scale = np.divide(size, region.shape[::-1])
+    moments = cv2.moments(region.astype(np.uint8))
+    spread = np.array([[moments["mu20"], moments["mu11"]], [moments["mu11"], moments["mu02"]]])
+    direction = np.linalg.eigh(spread * np.outer(scale, scale))[1][:, 1] / scale
+    return direction if direction[1] < 0 else -direction
+
+
+def fans(hulls: Sequence[np.ndarray], directions: np.ndarray | None = None) -> np.ndarray:
+    """Return the [B, 17, 2] fans of a batch of hulls. One by one, small NumPy calls would hold the GIL.
+
+    With [B, 2] `directions`, P1 is the point of the hull that lies that way from its centre.
+    """
     counts = np.array([len(vertices) for vertices in hulls])[:, None]
     vertices = np.concatenate(hulls).astype(np.float64)
     first = np.cumsum(counts)[:, None] - counts
@@ -77,14 +92,28 @@ def fans(hulls: Sequence[np.ndarray]) -> np.ndarray:
     edges = np.diff(ring, axis=1)
     lengths = np.hypot(edges[..., 0], edges[..., 1])
     along = np.c_[np.zeros(len(hulls)), lengths.cumsum(1)]
-    wanted = np.arange(ANCHORS) * SAMPLES // ANCHORS / SAMPLES * along[:, -1:]
-    edge = batch, (along[:, None, 1:-1] <= wanted[..., None]).sum(2)
-    slopes = edges[edge] / lengths[edge].clip(min=1)[..., None]  # vertices are whole pixels
-    anchors = slopes * (wanted - along[edge])[..., None] + ring[edge]
 
+    def points(numbers: np.ndarray) -> np.ndarray:  # [K] or [B, K] of the evenly spaced samples -> [B, K, 2]
+        wanted = numbers / SAMPLES * along[:, -1:]
+        edge = batch, (along[:, None, 1:-1] <= wanted[..., None]).sum(2)
+        slopes = edges[edge] / lengths[edge].clip(min=1)[..., None]  # vertices are whole pixels
+        return slopes * (wanted - along[edge])[..., None] + ring[edge]
+
+    chosen = np.arange(ANCHORS) * SAMPLES // ANCHORS
+    if directions is None:
+        anchors = points(chosen)
+        turned = anchors[batch, (_upper_end(anchors) + np.arange(ANCHORS)) % ANCHORS]
+    else:
+        rays = (rim := points(np.arange(SAMPLES))) - rim.mean(1, keepdims=True)
+        cosines = (rays * directions[:, None]).sum(2) / np.linalg.norm(rays, axis=2).clip(min=1e-9)
+        turned = anchors = points((cosines.argmax(1)[:, None] + chosen) % SAMPLES)
+    return np.concatenate([anchors.mean(1, keepdims=True), turned], 1).astype(np.float32)
+
+
+def _upper_end(anchors: np.ndarray) -> np.ndarray:
+    """Of the two of [B, 16, 2] anchors that lie farthest apart, return the upper one's [B, 1] number."""
+    batch = np.arange(len(anchors))[:, None]
     # Rounded, so that in a symmetric hull a tie goes to the earlier pair and not to the last bit.
     distances = np.linalg.norm(anchors[:, :, None] - anchors[:, None], axis=3).round(9)
-    ends = np.stack(np.divmod(distances.reshape(len(hulls), -1).argmax(1), ANCHORS), 1)
-    upper = ends[batch, np.lexsort(anchors[batch, ends].round(9).transpose(2, 0, 1))[:, :1]]
-    turned = anchors[batch, (upper + np.arange(ANCHORS)) % ANCHORS]
-    return np.concatenate([anchors.mean(1, keepdims=True), turned], 1).astype(np.float32)
+    ends = np.stack(np.divmod(distances.reshape(len(anchors), -1).argmax(1), ANCHORS), 1)
+    return ends[batch, np.lexsort(anchors[batch, ends].round(9).transpose(2, 0, 1))[:, :1]]

@@ -12,7 +12,7 @@ from torch import Tensor
 from earsweep.alignment.base import Alignment
 from earsweep.alignment.landmarks import landmarks_fingerprint, predict_landmarks
 from earsweep.alignment.maps import Maps
-from earsweep.alignment.outlines import Outlines, outlines
+from earsweep.alignment.outlines import FanStart, Outlines, outlines
 from earsweep.alignment.user_model import UserModel
 from earsweep.core.device import to_device
 from earsweep.core.errors import EarsweepError
@@ -33,6 +33,7 @@ class Mask(Alignment):
 
     uses_maps = True
     _default_map = "segmentation"  # where there are both masks and landmarks
+    _fan_start: FanStart = None
 
     def __init__(self, settings: AlignSettings, samples: Samples, device: torch.device) -> None:
         super().__init__(settings, samples, device)
@@ -87,7 +88,7 @@ class Mask(Alignment):
         samples = decoded.samples
         frame = as_size(*decoded.values.shape[1:3])
         mirrored = set(decoded.mirrored)
-        as_fan = isinstance(self, Fan)
+        as_fan = self._fan_start is not None
         out = decoded.values  # rows only move up, so the result can overwrite its source
         if frame != size:
             device = pixel_device(len(out), size, reader.device)
@@ -98,7 +99,7 @@ class Mask(Alignment):
         fallbacks, shapes, pictures = [], [], []
         filled = 0
         with reader.progress.task("Aligning", len(samples)) as advance:
-            for batch in outlines(samples, maps, mirrored, frame, as_fan):
+            for batch in outlines(samples, maps, mirrored, frame, self._fan_start):
                 unusable |= batch.unusable
                 if len(rows := batch.rows):
                     images = to_device(decoded.values[to_device(rows, decoded.values.device)], reader.device)
@@ -128,10 +129,17 @@ class Fan(Mask):
 
     default_size = CANVAS
     _default_map = "union"
+    _fan_start: FanStart = "top"
 
     def _transform(self, images: Tensor, batch: Outlines) -> Tensor:
         assert batch.fans is not None
         return choose_op("fan", images.device)(images, to_device(batch.fans, images.device))
+
+
+class AxisFan(Fan):
+    """The fan, started at the upper end of the ear's long axis, so that its anchors turn with the ear."""
+
+    _fan_start: FanStart = "axis"
 
 
 def _resized(pixels: Tensor, size: Size) -> Tensor:

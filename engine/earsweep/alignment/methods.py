@@ -7,7 +7,14 @@ if TYPE_CHECKING:
     from earsweep.alignment.base import Alignment
 
 # name -> `module.Class` in this package
-METHODS = {"resize": "base.Alignment", "eye": "eye.EyeCrop", "mask": "masking.Mask", "fan": "masking.Fan"}
+METHODS = {
+    "resize": "base.Alignment",
+    "eye": "eye.EyeCrop",
+    "mask": "masking.Mask",
+    "fan": "masking.Fan",
+    "axis-fan": "masking.AxisFan",
+}
+FANS = ("fan", "axis-fan")
 
 
 def alignment_class(name: str | None) -> type["Alignment"]:

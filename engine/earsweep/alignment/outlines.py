@@ -8,20 +8,23 @@ import multiprocessing
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import cv2
 import numpy as np
 import torch
 from joblib import Parallel, delayed
 
-from earsweep.alignment.geometry import fans, hull
+from earsweep.alignment.geometry import fans, hull, long_axis
 from earsweep.alignment.maps import Maps
 from earsweep.core import tuning
 from earsweep.core.batches import split_rows
 from earsweep.core.size import Size
 from earsweep.data.samples import Samples
 from earsweep.imaging.decoder import map_usable
+from earsweep.imaging.image import upright_size
+
+FanStart = Literal["top", "axis"] | None  # where the sampling of the hull starts; None for no fan
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,9 @@ class Outlines:
     unusable: dict[int, str]
 
 
-def _outline(maps: Maps, images: Mapping[int, tuple[str, Path, bool]], size: Size, as_fan: bool) -> Outlines:
+def _outline(
+    maps: Maps, images: Mapping[int, tuple[str, Path, bool]], size: Size, start: FanStart
+) -> Outlines:
     """Compute one batch. `images` gives each row's path, its file, and whether it is mirrored."""
     if multiprocessing.parent_process():  # OpenCV's own threads would compete with the other processes
         cv2.setNumThreads(1)
@@ -48,12 +53,15 @@ def _outline(maps: Maps, images: Mapping[int, tuple[str, Path, bool]], size: Siz
     unusable: dict[int, str] = {}
     found = map_usable(make, list(images), unusable)
     regions = [region for region, _ in found.values()]
-    points = fans([hull(region) for region in regions]) if as_fan and found else None
+    axes = None
+    if start == "axis":
+        axes = np.array([long_axis(each, upright_size(images[row][1])) for row, (each, _) in found.items()])
+    points = fans([hull(region) for region in regions], axes) if start and found else None
     return Outlines(np.array(list(found)), regions, points, [notes for _, notes in found.values()], unusable)
 
 
 def outlines(
-    samples: Samples, maps: Maps, mirrored: Container[str], size: Size, as_fan: bool
+    samples: Samples, maps: Maps, mirrored: Container[str], size: Size, start: FanStart
 ) -> Iterator[Outlines]:
     """Yield the batches in the samples' order. Later ones are computed while the caller uses one."""
 
@@ -69,7 +77,7 @@ def outlines(
             return {path: each.absolute() if isinstance(each, Path) else each for path, each in found.items()}
 
         batch_maps = replace(maps, masks=for_batch(maps.masks), landmarks=for_batch(maps.landmarks))
-        return delayed(_outline)(batch_maps, images, size, as_fan)
+        return delayed(_outline)(batch_maps, images, size, start)
 
     job_size = max(len(maps.masks), len(maps.landmarks))  # the samples may be only a part of the job
     may_start = not multiprocessing.current_process().daemon  # Dask's workers are daemons

@@ -1,7 +1,7 @@
 """Find copies of one photograph: exact ones, and those that were resized, cropped, mirrored or saved again.
 
 Small descriptors and the templates propose pairs. Each pair is then registered by an affine map, and judged
-by the correlation of its fine detail, which two photographs of one ear do not share.
+by the correlation of its fine detail, which two photographs share only if nothing moved between them.
 """
 
 from collections.abc import Sequence
@@ -27,22 +27,22 @@ SIZE = 64  # pixels of the grey thumbnails
 DESCRIPTOR = 16  # pixels along the side of a descriptor
 NEIGHBOURS = 3  # that each way of searching proposes for an image
 MIN_PROPOSED = 0.7  # cosine of two descriptors or templates
+WHITE = 245
 MIN_OVERLAP = 0.5  # share of an image that the other must cover
-LISTED, PROBABLE = 0.9, 0.97  # correlations
-_EVERYWHERE = np.ones((SIZE, SIZE), np.uint8)
-_ECC_STOP = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 20, 1e-3)
+# Correlations. Two shots of one ear, taken moments apart, reach 0.99. Two people's ears come nowhere near.
+MIN_REFINED, LISTED, PROBABLE_ACROSS, PROBABLE_WITHIN = 0.75, 0.9, 0.96, 0.99
+_INSIDE = np.pad(np.ones((SIZE - 12, SIZE - 12), np.uint8), 6)  # what a cropped copy still shows
+_ECC_STOP = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 30, 1e-4)
+_TAPS = [(0, 0), *((step, 0) for step in (-2, -1, 1, 2)), *((0, step) for step in (-2, -1, 1, 2))]
 
 
 class Copy(NamedTuple):
     a: int
     b: int
     similarity: float
+    is_probable: bool
     is_exact: bool = False
     is_mirrored: bool = False
-
-    @property
-    def is_probable(self) -> bool:
-        return self.similarity >= PROBABLE
 
 
 def thumbnails(samples: Samples, reader: Reader) -> np.ndarray:
@@ -76,7 +76,7 @@ def similarity(a: np.ndarray, b: np.ndarray) -> float:
     with suppress(cv2.error):  # it does not converge on unlike images
         for scales in ((2, 8), (1, 4)):
             warp = cv2.findTransformECC(
-                _band(a, *scales), _band(b, *scales), warp, cv2.MOTION_AFFINE, _ECC_STOP, _EVERYWHERE, 1
+                _band(a, *scales), _band(b, *scales), warp, cv2.MOTION_AFFINE, _ECC_STOP, _INSIDE, 1
             )[1]
     move = partial(cv2.warpAffine, M=warp, dsize=(SIZE, SIZE), flags=cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP)
     inner = np.pad(np.ones((SIZE - 6, SIZE - 6), np.float32), 3)  # a filter sees beyond the border
@@ -84,23 +84,38 @@ def similarity(a: np.ndarray, b: np.ndarray) -> float:
     if shared.mean() < MIN_OVERLAP:
         return 0.0
     moved = move(b.astype(np.float32), borderMode=cv2.BORDER_REFLECT)
-    first, second = (_band(each, 0.7, 2)[shared] for each in (a, moved))
-    return float(first @ second / max(np.linalg.norm(first) * np.linalg.norm(second), 1e-6))
+    is_clipped = cv2.blur((np.maximum(a, moved) > WHITE).astype(np.float32), (3, 3)) > 0.05
+    if (shared & ~is_clipped).mean() >= MIN_OVERLAP:  # a brighter copy has lost its highlights
+        shared &= ~is_clipped
+    first, second = (_band(each, 0.7, 2) for each in (a, moved))
+    if (plain := _correlation(first[shared], second[shared])) < MIN_REFINED:
+        return plain
+    return max(_filtered_correlation(first, second, shared), _filtered_correlation(second, first, shared))
+
+
+def _correlation(a: np.ndarray, b: np.ndarray) -> float:
+    return float(a @ b / max(np.linalg.norm(a) * np.linalg.norm(b), 1e-6))
+
+
+def _filtered_correlation(source: np.ndarray, target: np.ndarray, shared: np.ndarray) -> float:
+    """Correlate after the small filter that brings them closest, since a shrunk copy is a blurred one."""
+    shifted = np.stack([np.roll(source, tap, (0, 1))[shared] for tap in _TAPS], 1).astype(float)
+    weights = np.linalg.lstsq(shifted.T @ shifted, shifted.T @ target[shared])[0]
+    return _correlation(shifted @ weights, target[shared])
 
 
 def find_copies(
-    digests: Sequence[str], grey: np.ndarray, templates: np.ndarray, device: torch.device, progress: Progress
+    digests: Sequence[str],
+    grey: np.ndarray,  # [N, SIZE, SIZE] thumbnails
+    templates: np.ndarray,
+    subjects: np.ndarray,
+    device: torch.device,
+    progress: Progress,
 ) -> list[Copy]:
-    """List the pairs that may be copies, the most alike first. `grey` is [N, SIZE, SIZE] thumbnails.
-
-    Each exact copy is paired with the first image that has its pixels.
-    """
+    """List the pairs that may be copies, the clearest first. An exact copy is paired with the first one."""
     first: dict[str, int] = {}
-    copies = [
-        Copy(own, row, 1.0, True)
-        for row, name in enumerate(digests)
-        if (own := first.setdefault(name, row)) != row
-    ]
+    originals = (first.setdefault(digest, row) for row, digest in enumerate(digests))
+    copies = [Copy(own, row, 1.0, True, is_exact=True) for row, own in enumerate(originals) if own != row]
     rows = np.array(list(first.values()))
     small = np.stack([_descriptor(grey[row]) for row in rows])
     searches = (small, small), (small, small[:, :, ::-1].copy()), (templates[rows], templates[rows])
@@ -112,19 +127,13 @@ def find_copies(
         for i, j in pairs.tolist():
             is_mirrored = bool(np.vdot(small[i], small[j, :, ::-1]) > np.vdot(small[i], small[j]))
             a, b = int(rows[i]), int(rows[j])
-            found.append(
-                Copy(
-                    a,
-                    b,
-                    similarity(grey[a], grey[b, :, ::-1] if is_mirrored else grey[b]),
-                    False,
-                    is_mirrored,
-                )
-            )
-        return [each for each in found if each.similarity >= LISTED]
+            value = similarity(grey[a], grey[b, :, ::-1] if is_mirrored else grey[b])
+            is_probable = value >= (PROBABLE_WITHIN if subjects[a] == subjects[b] else PROBABLE_ACROSS)
+            found += [Copy(a, b, value, is_probable, is_mirrored=is_mirrored)] * (value >= LISTED)
+        return found
 
     with progress.task("Comparing likely copies", len(proposed)) as advance:
         for batch in split_rows(proposed, 4096):
             copies += [each for part in in_threads(judge, split_rows(batch, 128)) for each in part]
             advance(len(batch))
-    return sorted(copies, key=lambda each: (not each.is_exact, -each.similarity))
+    return sorted(copies, key=lambda each: (not each.is_exact, not each.is_probable, -each.similarity))

@@ -153,30 +153,27 @@ class Findings:
         edges = _edges(self.people)
         return components(count, edges[edges[:, 1] < count])[self.samples.subjects]
 
-    @cached_property
-    def _photographs(self) -> np.ndarray:
-        """For each image, the first of its probable copies."""
-        return components(len(self.subjects), _edges(self.copies))
-
-    def without_duplicates(self, subjects: np.ndarray) -> np.ndarray:
-        """Mark the largest copy of each photograph, and none of one that has several subjects."""
+    def without_duplicates(self, subjects: np.ndarray, removed: Sequence[int] = ()) -> np.ndarray:
+        """Of the other images, mark the largest copy of each photograph, unless it has several subjects."""
         count = len(self.samples)
-        photographs = self._photographs[:count]
+        edges = _edges(self.copies)
+        photographs = components(count, edges[(edges[:, 1] < count) & ~np.isin(edges, removed).any(1)])
         order = np.lexsort((-np.asarray(self.areas[:count]), photographs))
-        kept = np.isin(np.arange(count), order[np.unique(photographs[order], return_index=True)[1]])
-        return kept & ~np.isin(photographs, photographs[subjects != subjects[photographs]])
+        largest = np.setdiff1d(order[np.unique(photographs[order], return_index=True)[1]], removed)
+        is_disputed = np.isin(photographs, photographs[subjects != subjects[photographs]])
+        return np.isin(np.arange(count), largest) & ~is_disputed
 
     @cached_property
     def cleaned(self) -> np.ndarray:
         """Mark the images that no probable finding removes."""
         count = len(self.samples)
-        kept = self.without_duplicates(self.merged_subjects)
-        kept[[each.row for each in self.suspects if each.is_probable and each.row < count]] = False
-        known = [a for a, b in _edges(self.people) if b > self.samples.subjects.max()]
+        kept = self.without_duplicates(self.merged_subjects, [s.row for s in self.suspects if s.is_probable])
+        photographs = components(len(self.subjects), _edges(self.copies))
+        trained = [a for a, b in _edges(self.people) if b > self.samples.subjects.max()]
         return (
             kept
-            & ~np.isin(self._photographs[:count], self._photographs[count:])
-            & ~np.isin(self.samples.subjects, known)
+            & ~np.isin(photographs[:count], photographs[count:])
+            & ~np.isin(self.samples.subjects, trained)
         )
 
     def manifest(self, folder: Path) -> Iterator[list[str]]:

@@ -70,9 +70,12 @@ def _find(settings: AuditSettings, sets: list[Samples], facts: list[ImageFacts],
     else:
         templates = layer_templates(settings, joined, device, progress)
     grey = duplicates.thumbnails(joined, reader)
-    copies = duplicates.find_copies([each.digest for each in facts], grey, templates, device, progress)
+    subjects = joined_subjects(samples, against)
+    copies = duplicates.find_copies(
+        [each.digest for each in facts], grey, templates, subjects, device, progress
+    )
     suspects = find_suspects(templates[: len(samples)], samples.subjects)
-    people = find_same_people(templates, joined_subjects(samples, against))
+    people = find_same_people(templates, subjects)
     areas = [each.width * each.height for each in facts]
     return Findings(samples, against, templates, areas, copies, suspects, people)
 

@@ -145,12 +145,11 @@ def _of_uerc(
     templates: "LabelledTemplates", settings: EvaluateSettings, progress: Progress
 ) -> UercEvaluation:
     from earsweep.core.device import use_device
-    from earsweep.evaluation.uerc import gini_and_ranking
+    from earsweep.evaluation.uerc import gini_and_ranking, uerc_groups
     from earsweep.reporting.scores_page import write_uerc_report
-    from earsweep.sweeping.uerc import measure_uerc
 
     with use_device(settings.device) as device:
-        groups = measure_uerc(templates.values, templates.samples, device, settings.memory, progress)
+        groups = uerc_groups(templates.file.templates[templates.rows], templates.samples, device, progress)
     everyone = groups[-1]
     figures = everyone.auc, everyone.eer, everyone.fnmr_at_1e_2, everyone.rank1
     result = UercEvaluation(*figures, *gini_and_ranking(groups), groups, list(templates.samples.skipped))

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from earsweep.alignment.methods import FANS
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.data.reading import read_samples
@@ -27,11 +28,11 @@ log = logging.getLogger(__name__)
 
 
 def _for_row(settings: TrainSettings, row: str) -> TrainSettings:
-    """Return the settings of a table row: `resize`, `mask`, `fan`, or the name of a map for the fan warp."""
+    """Return the settings of a table row: `resize`, `mask`, a fan, or the name of a map for the fan."""
     if row == "resize":
         unused = ("map", "masks", "landmarks", "distil", "segmenter")
         return replace(settings, align=row, **{name: getattr(AlignSettings, name) for name in unused})
-    if row in ("mask", "fan"):
+    if row in ("mask", *FANS):
         return replace(settings, align=row, map=None)
     return replace(settings, align="fan", map=row)
 

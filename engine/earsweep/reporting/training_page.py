@@ -15,7 +15,12 @@ from earsweep.reporting.page import Page, Section, record_facts
 from earsweep.reporting.tables import Table
 from earsweep.store.training import TableFolder, TrainingFolder
 
-_ROWS = {"resize": "None (baseline)", "mask": "Background masking", "fan": "Fan"}
+_ROWS = {
+    "resize": "None (baseline)",
+    "mask": "Background masking",
+    "fan": "Fan",
+    "axis-fan": "Fan from the long axis",
+}
 
 
 def write_training_report(folder: TrainingFolder) -> Path:

@@ -113,17 +113,3 @@ class Ranks:
         protocol = self._layout.protocol
         subjects = len(np.unique(protocol.subjects[protocol.order]))
         return np.cumsum(np.bincount(ranks - 1, minlength=subjects)[:MAX_RANKS]) / len(ranks)
-
-
-class SubjectScores:
-    """A reducer that keeps each image's best score against each subject, as [subjects, positions]."""
-
-    def __init__(self, protocol: AllPairs, device: torch.device) -> None:
-        self._runs = SubjectRuns(protocol, device)
-        self.best = torch.full((len(self._runs.edges) - 1, len(protocol.order)), -torch.inf, device=device)
-
-    def add(self, tile: Tile, scores: Tensor) -> None:
-        tile.blank(scores, -torch.inf)
-        for gallery, probes, best in self._runs.best(tile, scores):
-            subjects = self._runs.within(gallery)
-            self.best[subjects.start : subjects.stop, probes.start : probes.stop].clamp_(min=best)

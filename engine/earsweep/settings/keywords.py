@@ -176,7 +176,7 @@ class ImageKeywords(SegmenterKeywords, DataKeywords, OverwriteKeywords, total=Fa
     landmarks: Location | None
     """One .txt or .pts file per image, or a TorchScript or ONNX model."""
     align: str | None
-    """How to align each image: resize, eye, mask, fan. Default: resize."""
+    """How to align each image: resize, eye, mask, fan, axis-fan. Default: resize."""
     orient: str | None
     """Mirror images so that all ears face one way: none, labels (by the `side` column) or auto. Default:
     none, or labels for eyes."""
@@ -439,7 +439,7 @@ class TableKeywords(RecipeKeywords, total=False):
     archs: Names | None
     """The networks, as --arch of `train`. Default: vit-t,vit-s,vit-b,vit-l."""
     rows: Names | None
-    """Preprocessings: resize, mask, fan, or a fan's map. Default:
+    """Preprocessings: resize, mask, fan, axis-fan, or a fan's map. Default:
     resize,mask,segmentation,landmark,union,intersection."""
     tests: Required[Location | Sequence[Location]]
     """The test sets."""

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from earsweep.alignment.methods import FANS
 from earsweep.core.errors import EarsweepError
 from earsweep.core.size import Size
 from earsweep.settings import parse
@@ -65,9 +66,9 @@ class TableSettings(RecipeSettings, topic="Table"):
 
     archs: tuple[str, ...] = setting(parse.names, "A,B", "The networks, as --arch of `train`.", PAPER_ARCHS)
     rows: tuple[str, ...] = setting(
-        parse.choices(*PAPER_ROWS, "fan"),
+        parse.choices(*PAPER_ROWS, *FANS),
         "A,B",
-        "Preprocessings: resize, mask, fan, or a fan's map.",
+        "Preprocessings: resize, mask, fan, axis-fan, or a fan's map.",
         PAPER_ROWS,
     )
     tests: tuple[Path, ...] = setting(parse.paths, "DATA...", "The test sets.")

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from earsweep.alignment.methods import FANS
 from earsweep.core.errors import EarsweepError
 from earsweep.core.size import Size
 from earsweep.features import pawvit
@@ -50,7 +51,7 @@ def _recipe(settings: TrainSettings) -> str:
 def _size(settings: TrainSettings) -> Size | None:
     if settings.size or is_checkpoint(settings.arch):
         return settings.size
-    is_square = settings.align in ("fan", "eye") or from_scratch(settings.arch)
+    is_square = settings.align in (*FANS, "eye") or from_scratch(settings.arch)
     return EAR_SIZE if settings.recipe == FINE_TUNE and not is_square else pawvit.SIZE
 
 
@@ -70,7 +71,7 @@ def apply_recipe(settings: TrainSettings) -> tuple[TrainSettings, Network]:
     settings = replace(settings, size=_size(settings))
     network = initial_network(settings)
     defaults: dict[str, Any] = RECIPES[recipe] | {"learning_rate": _learning_rate(settings, network)}
-    if (settings.align or (network.preprocessing and network.preprocessing.align)) == "fan":
+    if (settings.align or (network.preprocessing and network.preprocessing.align)) in FANS:
         # A canvas that is turned or mirrored is not the canvas of any ear.
         defaults["augment"] = tuple(kind for kind in defaults["augment"] if kind not in ("turn", "mirror"))
         if "mirror" in (settings.augment or ()):
