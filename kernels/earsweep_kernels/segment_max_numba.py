@@ -10,10 +10,9 @@ from torch import Tensor
 from earsweep_kernels.threads import in_threads
 
 MIN_PART = 2**20  # scores; a smaller part is not worth a thread
-_VECTORISED = {"nnan", "nsz", "reassoc"}  # a NaN score is for the tally to report
 
 
-@njit(nogil=True, cache=True, fastmath=_VECTORISED)
+@njit(nogil=True, cache=True)
 def _over_rows(flat: np.ndarray, stride: int, edges: np.ndarray, out: np.ndarray) -> None:
     for segment in range(len(out)):
         best = out[segment]
@@ -24,15 +23,21 @@ def _over_rows(flat: np.ndarray, stride: int, edges: np.ndarray, out: np.ndarray
                 best[k] = line[k] if line[k] > best[k] else best[k]
 
 
-@njit(nogil=True, cache=True, fastmath=_VECTORISED)
-def _over_columns(flat: np.ndarray, stride: int, edges: np.ndarray, out: np.ndarray) -> None:
+@njit(inline="always")
+def _ordered(bits: np.int32) -> np.int32:
+    """Turn a float's bits into a whole number in the same order, or back. Only its maximum is vectorised."""
+    return np.int32(bits ^ ((bits >> 31) & 0x7FFFFFFF))
+
+
+@njit(nogil=True, cache=True)
+def _over_columns(bits: np.ndarray, stride: int, edges: np.ndarray, out: np.ndarray) -> None:
     for row in range(len(out)):
         for segment in range(len(edges) - 1):
-            line = flat[row * stride + edges[segment] : row * stride + edges[segment + 1]]
-            best = line[0]
+            line = bits[row * stride + edges[segment] : row * stride + edges[segment + 1]]
+            best = np.int32(-(2**31))
             for k in range(len(line)):
-                best = line[k] if line[k] > best else best
-            out[row, segment] = best
+                best = max(best, _ordered(line[k]))
+            out[row, segment] = _ordered(best)
 
 
 def segment_max_numba(scores: Tensor, edges: np.ndarray, axis: int) -> Tensor:
@@ -46,7 +51,9 @@ def segment_max_numba(scores: Tensor, edges: np.ndarray, axis: int) -> Tensor:
     def run(span: tuple[int, int]) -> None:
         first, stop = span
         if axis:
-            _over_columns(flat[first * stride :], stride, edges, out[first:stop])
+            _over_columns(
+                flat[first * stride :].view(np.int32), stride, edges, out[first:stop].view(np.int32)
+            )
         else:
             _over_rows(flat, stride, edges[first:], out[first:stop])
 

@@ -15,6 +15,7 @@ CASES = {
     "ties": lambda random, count: random.integers(-3, 4, count) / 3,
     "equal": lambda random, count: np.ones(count),
     "near one": lambda random, count: 1 - 1e-6 * random.random(count),
+    "one bucket": lambda random, count: -0.3 - 1e-4 * random.random(count),
     "outliers": lambda random, count: random.standard_cauchy(count) ** 3,
     "signed zeros": lambda random, count: random.choice([-0.0, 0.0, 1e-30, -1e-30], count),
 }
@@ -31,7 +32,7 @@ def count(tally, scores, marks, device):
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("is_twin", [False, True])
 def test_each_score_goes_to_its_slot(request, device, monkeypatch, is_twin, case, size):
-    monkeypatch.setattr(tally_numba, "MIN_PART", 500)
+    monkeypatch.setattr(tally_numba, "CHUNK", 700)
     tally = tally_torch if is_twin else choose_op("tally", device)
     if device.type == "cuda" and "gpu" in request.fixturenames:
         request.getfixturevalue("gpu").triton_launches.clear()  # so that this launch is interpreted too

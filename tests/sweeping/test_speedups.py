@@ -107,7 +107,7 @@ def test_overlapped_tallies_give_the_same_rows(ears, job, tmp_path, monkeypatch)
 
 def test_sorting_in_parts_and_masking_in_strips_give_the_same_rows(ears, job, tmp_path, monkeypatch, tune):
     plain = earsweep.sweep(ears, **job | {"out": tmp_path / "plain"})
-    monkeypatch.setattr("earsweep_kernels.tally_numba.MIN_PART", 100)
+    monkeypatch.setattr("earsweep_kernels.tally_numba.CHUNK", 500)
     tune(MASKED_ROWS=16)
     for ours, theirs in zip(earsweep.sweep(ears, **job).rows, plain.rows, strict=True):
         for field, value in asdict(theirs).items():

@@ -27,7 +27,6 @@ SIZE = 64  # pixels of the grey thumbnails
 DESCRIPTOR = 16  # pixels along the side of a descriptor
 NEIGHBOURS = 3  # that each way of searching proposes for an image
 MIN_PROPOSED = 0.7  # cosine of two descriptors or templates
-WHITE = 245
 MIN_OVERLAP = 0.5  # share of an image that the other must cover
 # Correlations. Two shots of one ear, taken moments apart, reach 0.99. Two people's ears come nowhere near.
 MIN_REFINED, LISTED, PROBABLE_ACROSS, PROBABLE_WITHIN = 0.75, 0.9, 0.96, 0.99
@@ -84,9 +83,6 @@ def similarity(a: np.ndarray, b: np.ndarray) -> float:
     if shared.mean() < MIN_OVERLAP:
         return 0.0
     moved = move(b.astype(np.float32), borderMode=cv2.BORDER_REFLECT)
-    is_clipped = cv2.blur((np.maximum(a, moved) > WHITE).astype(np.float32), (3, 3)) > 0.05
-    if (shared & ~is_clipped).mean() >= MIN_OVERLAP:  # a brighter copy has lost its highlights
-        shared &= ~is_clipped
     first, second = (_band(each, 0.7, 2) for each in (a, moved))
     if (plain := _correlation(first[shared], second[shared])) < MIN_REFINED:
         return plain

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from earsweep.core import tuning
+from earsweep.core.device import allocate
 from earsweep.scoring.backend import Backend
 from earsweep.scoring.ranks import Ranks
 from earsweep.scoring.tiles import Tile
@@ -69,7 +70,7 @@ class Tally:
         self.found = 0  # genuine scores
         self._impostors = impostors
         self._sort = backend.sort
-        self._batch = torch.empty(batch, device=backend.device)
+        self._batch = allocate(4 * batch, backend.device).view(torch.float32)
         self._filled = 0
         self._waiting: list[tuple[Tile, Tensor]] = []
 

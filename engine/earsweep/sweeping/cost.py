@@ -96,8 +96,8 @@ def measure_rates(rough: Rates, source: LayerSource, layers: list[Layer], batch:
         a, b = torch.rand(2, side, 4096, device=device).to(backend.dtype)
         out = scores
     product = best_seconds(lambda: backend.product(a, b, out, False), device, 3) / (2 * len(b) * a.numel())
-    counter = ScoreCounter(torch.linspace(0, 1, side**2 // 64, device=device), backend)
-    noise = torch.rand(side**2, device=device)
+    counter = ScoreCounter(torch.linspace(0.5, 1, side**2 // 64, device=device), backend)
+    noise = torch.rand(side**2, device=device) / 2 + 0.5
     tally = best_seconds(lambda: counter.add(noise.clone()), device) / len(noise)
     tally *= 1.5  # for the copies and the ranks around it
     rates = Rates(rough.network * scale, rough.value * scale, product, tally)

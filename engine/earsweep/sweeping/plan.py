@@ -27,7 +27,7 @@ PER_LISTED_PAIR = 16
 PER_TILE_SCORE = 9  # bytes: the tile, a product to add to it, and the diagonal's mask
 MAX_STRIPS = 128  # about; with more, the tiles are so many that listing them outlasts computing them
 MAX_SORT_BATCH = 2**30  # scores
-SCORES_PER_GENUINE = 16  # of a batch, at which merging it with the genuine scores costs little
+BATCH, SCORES_PER_GENUINE = 2**27, 16  # of a CPU's tally, at which its costs per batch are small
 DERIVED_VALUE_COST = 100  # deriving one value, in operations of the network
 
 
@@ -182,7 +182,7 @@ def _empty_plan(
         blocks, width = grid if isinstance(grid, Grid) else _grid(protocol, left, backend, grid is None)
         sort_batch = _min_batch(blocks, backend)
         if tuning.TALLY_IN_BATCHES(backend.device):
-            wanted = min(max(left // 8, 4 * SCORES_PER_GENUINE * genuine), left // 3) // 4
+            wanted = max(min(BATCH, left // 32), min(SCORES_PER_GENUINE * genuine, left // 12))
             sort_batch = max(sort_batch, min(sum(block.area for block in blocks), wanted, MAX_SORT_BATCH))
         ranks = RankLayout.of(protocol, blocks, backend.device)
         tally = 4 * sort_batch + (ranks.bytes if ranks else 0)
