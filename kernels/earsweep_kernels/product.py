@@ -1,12 +1,16 @@
 """Inner products of two blocks of templates, as fp32 scores."""
 
+import itertools
 from collections.abc import Callable, Collection, Iterator
+from functools import cache
 
 import numpy as np
 import torch
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from earsweep_kernels.noise import normal_noise, upload
+from earsweep_kernels.threads import in_threads
 
 # Tensor cores round long sums with a bias, so no single product of fp16 sums more values than this.
 INNER_BLOCK = 32768
@@ -14,6 +18,8 @@ INNER_BLOCK = 32768
 FP32_INNER_BLOCK = 1024
 # The maximum difference from float64 that is allowed in a product of unit vectors.
 MAX_PRODUCT_ERROR = {torch.float16: 2e-4, torch.float32: 1e-5}
+MAX_SHORT = 2048  # values of a product that a CPU computes in pieces
+PIECE = 1024  # rows and columns of a piece
 _SAMPLED_LINES = 24  # rows and columns of a tile that are compared with float64
 
 Product = Callable[[Tensor, Tensor, Tensor, bool], None]
@@ -54,11 +60,27 @@ def product_blas(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> None:
     """As `product_torch`, for fp32 on a CPU. NumPy calls BLAS's symmetric routine when `a` is `b`."""
     check_product(a, b, out)
     scores, left, right = out.numpy(), a.numpy(), b.numpy()
-    with np.errstate(invalid="ignore"):  # a NaN is the caller's to report
-        if add:
-            scores += left @ right.T
-        else:
-            np.matmul(left, right.T, scores)
+
+    def multiply(piece: tuple[slice, slice]) -> None:
+        rows, columns = piece
+        with np.errstate(invalid="ignore"):  # a NaN is the caller's to report
+            if add:
+                scores[piece] += left[rows] @ right[columns].T
+            else:
+                np.matmul(left[rows], right[columns].T, scores[piece])
+
+    if a.shape[1] > MAX_SHORT:
+        return multiply((slice(None), slice(None)))
+    # BLAS's own threads spin for tens of milliseconds after a product, and would hold up a short one's tally.
+    # Fixed pieces also give the same scores on any number of threads.
+    sides = ([slice(start, start + PIECE) for start in range(0, count, PIECE)] for count in out.shape)
+    with _blas().limit(limits=1):
+        in_threads(multiply, itertools.product(*sides))
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
 
 
 def product_error(product: Product, device: torch.device, values: int = 40_000) -> float:

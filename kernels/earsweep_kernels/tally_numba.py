@@ -13,7 +13,7 @@ from torch import Tensor
 from earsweep_kernels.tally import Marks, check_tally
 from earsweep_kernels.threads import in_threads
 
-CHUNK = 2**21  # scores that one thread puts into buckets, within its cache
+CHUNK = 2**20  # scores that one thread puts into buckets, within its cache
 BLOCK = 2048  # scores that are summed in fp32
 MAX_SEARCHED = 1024  # scores of a bucket, up to which a search for each is quicker than a histogram
 BUCKETS = 2**16
