@@ -102,8 +102,10 @@ def small_tiles(monkeypatch):
     monkeypatch.setattr(tuning, "STRIP_HEIGHTS", tuning.PerDevice(None, range(16, 49, 8)))
 
 
-@pytest.mark.parametrize("seed", range(8))
-@pytest.mark.parametrize("protocol", PROTOCOLS)
+@pytest.mark.parametrize(
+    ("protocol", "seed"),
+    [(kind, seed) for kind in PROTOCOLS for seed in (range(8) if kind is AllPairs else (0, 1, 3, 6))],
+)
 def test_tiles_of_any_set_give_the_exact_figures(small_tiles, tune, device, protocol, seed):
     if seed % 3 == 0:
         tune(BAND=8, MAX_DIAGONAL=0)

@@ -6,12 +6,12 @@ the lines of a long table, so that it can break between pages. It needs the book
 
 import re
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
+from itertools import pairwise, takewhile
 
 WIDTH = 248.0  # points, of a column's 252
 POINTS = 8
 GAP = 6.0  # between two columns
-MAX_TEXT = 92.0  # the width at which a text wraps, if not everything fits
+TEXT_WIDTHS = (170, 130, 100, 75, 55)  # at which a text may wrap, if not everything fits
 MAX_LINES = 24  # of one `tabular`
 _EMS = dict.fromkeys("fijlrt.,:;!'/()[]- ", 0.34) | dict.fromkeys("0123456789abcdeghknopqsuvxyz_$#*", 0.5)
 _EMS |= dict.fromkeys("ABCDEFGHIJKLNOPQRSTUVXYZw", 0.73) | {"m": 0.78, "%": 0.84}
@@ -33,49 +33,61 @@ def _cell(text: str, width: float, is_numeric: bool, place: str = "t") -> str:
         return text.translate(_LATEX)
     pieces = re.findall(r"[^\s._/:+]{1,10}[._/:+]?\s*|.", text, re.DOTALL)  # a path has no spaces to break at
     side = r"\raggedleft" if is_numeric else r"\raggedright"
-    broken = r"\allowbreak{}".join(piece.translate(_LATEX) for piece in pieces)
+    broken = r"\allowbreak{}".join(piece.translate(_LATEX) for piece in pieces).replace(
+        r" \allowbreak{}", " "
+    )
     return rf"\parbox[{place}]{{{width:.1f}pt}}{{{side}\strut {broken}\strut}}"
 
 
-def _widths(lines: Sequence[Sequence[str]], numeric: Sequence[bool]) -> list[float]:
-    """Give each column the width of its content, or less if only wrapping makes them all fit."""
+def _layouts(lines: Sequence[Sequence[str]], numeric: Sequence[bool]) -> Iterator[list[float]]:
+    """Yield the columns' widths with no wrapping, and then with more and more."""
     columns = list(zip(*lines, strict=True))
-    widths = [max(map(_width, column)) for column in columns]
-    if sum(widths) + GAP * (len(widths) - 1) <= WIDTH:
-        return widths
+    if sum(whole := [max(map(_width, column)) for column in columns]) + GAP * len(columns) <= WIDTH:
+        yield whole
     widths = [max(map(_width, [*head.split(), *cells])) for head, *cells in columns]
-    limit = max(
-        MAX_TEXT,
-        (WIDTH - sum(w + GAP for w, n in zip(widths, numeric, strict=True) if n))
-        / max(1, numeric.count(False))
-        - GAP,
-    )
-    return [
-        min(width, WIDTH / 3 if is_numeric else limit)
-        for width, is_numeric in zip(widths, numeric, strict=True)
-    ]
+    for limit in TEXT_WIDTHS:
+        yield [min(width, WIDTH / 4 if kind else limit) for width, kind in zip(widths, numeric, strict=True)]
 
 
-def _column_groups(widths: Sequence[float], labels: int) -> Iterator[list[int]]:
+def _column_groups(widths: Sequence[float], labels: int, is_bound: Sequence[bool]) -> Iterator[list[int]]:
     """Divide the columns into groups that fit. Each repeats the first `labels`, as far as there is room."""
-    while labels and sum(widths[:labels]) + GAP * labels + max(widths[labels:], default=0) > WIDTH:
+    starts = [column for column in range(len(widths)) if not column or not is_bound[column]]
+    units = [list(range(*ends)) for ends in pairwise([*starts, len(widths)])]
+
+    def fits(columns: list[int]) -> bool:
+        return sum(widths[column] + GAP for column in columns) - GAP <= WIDTH
+
+    while labels and not all(fits([*range(labels), *unit]) for unit in units[labels:]):
         labels -= 1
     group = list(range(labels))
-    for column in range(labels, len(widths)):
-        if sum(widths[each] + GAP for each in group) + widths[column] > WIDTH:
+    for unit in units[labels:]:
+        if group and not fits(group + unit):
             yield group
             group = list(range(labels))
-        group.append(column)
+        group += unit
     yield group
 
 
-def column_tables(lines: Sequence[Sequence[str]], numeric: Sequence[bool], labels: int) -> str:
-    """Return the LaTeX of a table whose first line holds the headings."""
-    widths = _widths(lines, numeric)
-    labels = labels or len(list(takewhile(lambda is_numeric: not is_numeric, numeric[:2])))
+def column_tables(
+    lines: Sequence[Sequence[str]], numeric: Sequence[bool], labels: int, is_bound: Sequence[bool]
+) -> str:
+    """Return the LaTeX of a table whose first line holds the headings.
+
+    A column that `is_bound`, such as an end of an interval, stays beside the one before it.
+    """
+    if len(lines) > 2:
+        labels = labels or max(1, len(list(takewhile(lambda is_numeric: not is_numeric, numeric[:2]))))
+
+    def faults(widths: list[float]) -> tuple[int, int]:
+        groups = list(_column_groups(widths, labels, is_bound))
+        return sum(group[:labels] != groups[0][:labels] or len(group) < labels for group in groups), len(
+            groups
+        )
+
+    widths = min(_layouts(lines, numeric), key=faults)
     tables = []
     for start in range(1, max(len(lines), 2), MAX_LINES):
-        for group in _column_groups(widths, labels):
+        for group in _column_groups(widths, labels, is_bound):
 
             def text(line: Sequence[str], place: str = "t", group: list[int] = group) -> str:
                 return " & ".join(_cell(line[k], widths[k], numeric[k], place) for k in group) + r" \\"

@@ -26,8 +26,9 @@ Curves = Mapping[str, tuple[np.ndarray, np.ndarray]]  # label -> FMR and FNMR
 def _legend(axes: Axes, **options: Any) -> None:
     """Label the curves. A long label loses its middle, so that it fits a column."""
     # Matplotlib would drop a user's name that starts with an underscore.
+    artists = (*axes.lines, *axes.patches)
     handles = [
-        each for each in (*axes.lines, *axes.patches) if not str(each.get_label()).startswith("_child")
+        each for each in artists if each.get_label() and not str(each.get_label()).startswith("_child")
     ]
     labels = [str(each.get_label()) for each in handles]
     half = MAX_LABEL // 2

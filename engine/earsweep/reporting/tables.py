@@ -82,4 +82,7 @@ class Table:
     def save(self, folder: Path) -> None:
         columns = self.columns
         write_csv(folder / f"{self.name}.csv", columns, (map(row.get, columns) for row in self.rows))
-        write_text(folder / f"{self.name}.tex", column_tables(self.lines, self.numeric, self.labels))
+        is_bound = [key.rpartition("_")[2] in ("low", "high") for key in columns]
+        write_text(
+            folder / f"{self.name}.tex", column_tables(self.lines, self.numeric, self.labels, is_bound)
+        )
