@@ -4,7 +4,7 @@ import torch
 
 from earsweep.evaluation.curve import MAX_POINTS
 from earsweep.evaluation.roc import roc
-from earsweep.scoring.reducers import Counts
+from earsweep.scoring.tally import Counts
 from tests.support import REFERENCE, plain_metrics
 
 pytestmark = pytest.mark.quick

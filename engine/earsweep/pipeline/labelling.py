@@ -89,7 +89,7 @@ def _is_by_subject(labels: Path, file: TemplateFile) -> bool:
     if not (any(file.subjects) or file.has_paths) or sum(map(bool, header.names)) < 2:
         return False
     subjects = read_labels(labels).columns["subject"]
-    return len(set(subjects)) == len(subjects)
+    return len(set(subjects)) == len(subjects) != len(file.paths)
 
 
 def _path_columns(origin: Path, paths: Sequence[str], pattern: str | None) -> Columns:
