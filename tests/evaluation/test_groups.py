@@ -117,6 +117,23 @@ def test_a_report_scores_again_for_new_groups_and_says_when_it_cannot(population
     assert {line["exact"] for line in read_csv(run / "groups.csv")} == {"False"} and "again" in caplog.text
 
 
+def test_a_users_own_groups_file_is_never_replaced(population, tmp_path):
+    labels = population.labels.rename(tmp_path / "groups.csv")
+    earsweep.evaluate(population.file, labels=labels, out=tmp_path)
+    with pytest.raises(EarsweepError, match="a file of yours"):
+        earsweep.evaluate(population.file, labels=labels, by="side", out=tmp_path, overwrite=True)
+    assert labels.read_text().startswith("path,subject")
+
+
+def test_the_groups_of_a_centred_layer_keep_everyones_mean(request, ears, job, tmp_path):
+    lines = (f"{file},{file.parent.name},{file.stem in '12'}\n" for file in sorted(ears.glob("*/*")))
+    (data := tmp_path / "set.csv").write_text("path,subject,early\n" + "".join(lines))
+    job |= {"layers": "add", "norms": "channel", "centre": True, "by": "early", "fmr": 0.1, "overwrite": True}
+    from_trials = written_groups(earsweep.sweep(data, **job).out)
+    request.getfixturevalue("sampled")
+    np.testing.assert_allclose(written_groups(earsweep.sweep(data, **job).out), from_trials, atol=1e-9)
+
+
 def test_a_group_without_impostors_has_only_an_fnmr(population, sampled):
     found = earsweep.evaluate(population.file, labels=population.labels, by="subject", fmr=0.1).groups
     assert len(found) == 30 and {(each.impostor, each.eer, each.fmr) for each in found} == {(0, None, None)}

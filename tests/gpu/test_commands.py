@@ -151,7 +151,7 @@ def test_scores(agree, sampled_run):
 def test_report(agree, sampled_run):
     def report(device, out):
         RunFolder(sampled_run).update(groups=None)
-        earsweep.report(sampled_run, by="subject", fmr=0.1, device=device)
+        earsweep.report(sampled_run, by="subject", fmr=0.01, device=device)
         return [float(line["threshold"]) for line in read_csv(sampled_run / "groups.csv")]
 
     agree(report, 2e-6)

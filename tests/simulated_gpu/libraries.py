@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import cache, wraps
 from importlib import import_module
 from importlib.util import find_spec
+from inspect import unwrap
 from math import prod
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -101,7 +102,8 @@ def _triton():
     yield patch.multiple(JITFunction, run=_launch, __call__=_call_inside_kernel)
     for name, twin in TWINS.items():
         module, function = _kernel_op(name)
-        yield patch.object(module, function, _or_twin(getattr(module, function), getattr(*_kernel_op(twin))))
+        op = unwrap(getattr(module, function))  # a test's own patch may have put an earlier wrapper back
+        yield patch.object(module, function, _or_twin(op, getattr(*_kernel_op(twin))))
 
 
 def gemm_ex(trans_a, trans_b, m, n, k, alpha, *rest):

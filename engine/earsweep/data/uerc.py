@@ -1,5 +1,6 @@
 """UERC 2023 and 2026: one folder per subject, with annotations and a split list in files beside them."""
 
+import os
 import posixpath
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -26,11 +27,10 @@ SPLIT_LISTS = ("dataset_split.csv", "../train_val_test_splits.csv", "../../runs/
 Table = dict[str, dict[str, str]]  # key -> column -> cell
 
 
-def _separator(file: Path, line: str, cells: int) -> str:
-    for separator in SEPARATORS:
-        if len(split_line(line, separator)) >= cells:
-            return separator
-    raise EarsweepError(f"{file}: its first line has fewer than {cells} cells. Restore UERC's own file.")
+def _first_cells(file: Path) -> tuple[str, list[str]]:
+    """Return the separator that cuts the first line into the most cells, and those cells."""
+    line = first_lines(file)[0]
+    return max(((each, split_line(line, each)) for each in SEPARATORS), key=lambda found: len(found[1]))
 
 
 def _keyed(file: Path, header: Header, key: str) -> Table:
@@ -52,10 +52,10 @@ def read_annotations(file: Path) -> Table:
         if header := find_header(file, ANNOTATED):
             header = header._replace(names=["subject", *header.names[1:]])
         else:
-            line = first_lines(file)[0]
-            separator = _separator(file, line, 3)
-            others = [""] * (len(split_line(line, separator)) - 3)
-            header = Header(1, separator, ["subject", *ANNOTATED, *others])
+            separator, cells = _first_cells(file)
+            if len(cells) < 3:
+                raise EarsweepError(f"{file}: has no header with subject, gender and ethnicity. Add one.")
+            header = Header(1, separator, ["subject", *ANNOTATED, *[""] * (len(cells) - 3)])
     return {
         clean_label(subject): {name: clean_label(cell) for name, cell in cells.items()}
         for subject, cells in _keyed(file, header, "subject").items()
@@ -77,16 +77,14 @@ def subject_columns(table: Table, subjects: Sequence[str], file: Path) -> dict[s
     }
 
 
-def _splits(file: Path, names: Sequence[str]) -> list[str]:
-    header = Header(0, _separator(file, first_lines(file)[0], 2), ["path", "split"])
-    splits = {
-        clean_path(path): cells["split"].lower() for path, cells in _keyed(file, header, "path").items()
-    }
-    return [splits.get(name, "") for name in names]
-
-
-def _is_split_list(file: Path) -> bool:
-    return file.is_file() and first_lines(file)[0].strip('"\t ,;').lower().endswith(SPLITS)
+def _split_header(file: Path) -> Header | None:
+    """Find where a split list starts: at a line of an image and its split. Any other file gives None."""
+    for above, line in enumerate(first_lines(file) if file.is_file() else ()):
+        for separator in SEPARATORS:
+            cells = split_line(line.rstrip(separator + " "), separator)
+            if len(cells) == 2 and cells[1].lower() in SPLITS:
+                return Header(above, separator, ["path", "split"])
+    return None
 
 
 def uerc_columns(root: Path, paths: Sequence[str]) -> dict[str, list[str]]:
@@ -101,7 +99,11 @@ def uerc_columns(root: Path, paths: Sequence[str]) -> dict[str, list[str]]:
     places = [folder / ANNOTATIONS] + [folder.parent / ANNOTATIONS] * is_public
     for file in [file for file in places if file.is_file()][:1]:
         columns |= subject_columns(read_annotations(file), subjects, file)
-    lists = (Path(posixpath.normpath(folder / name)) for name in SPLIT_LISTS[: None if is_public else 1])
-    for file in list(filter(_is_split_list, lists))[:1]:
-        columns["split"] = _splits(file, ["/".join(path.split("/")[-2:]) for path in paths])
+    for name in SPLIT_LISTS[: None if is_public else 1]:
+        if header := _split_header(file := Path(os.path.normpath(folder / name))):
+            listed = {
+                clean_path(path): cells["split"] for path, cells in _keyed(file, header, "path").items()
+            }
+            splits = [listed.get("/".join(path.split("/")[-2:]), "").lower() for path in paths]
+            return columns | ({"split": splits} if any(splits) else {})
     return columns

@@ -61,11 +61,11 @@ def _find(settings: AuditSettings, sets: list[Samples], facts: list[ImageFacts],
     names = [str(row) for row in range(len(files))]
     joined = Samples(settings.data, "joined", {"path": names, "subject": names}, files)
     if settings.encoder:
-        own = EmbedSettings.taken_from(settings, out=settings.out / "templates.npz", overwrite=False)
+        own = EmbedSettings.taken_from(settings, out=settings.out / "audit-data.npz", overwrite=False)
         templates = _embedded(own, samples, progress)
         if against:
             shared = {name: getattr(own, name) for name in ("encoder", "device", "decoder", "bit_depth")}
-            other = EmbedSettings(data=against.source, out=settings.out / "against.npz", **shared)
+            other = EmbedSettings(data=against.source, out=settings.out / "audit-against.npz", **shared)
             templates = np.vstack([templates, _embedded(other, against, progress)])
     else:
         templates = layer_templates(settings, joined, device, progress)

@@ -55,7 +55,14 @@ class Plot:
 def add_tips(axes: Axes, x: Sequence[float], y: Sequence[float], texts: Sequence[str]) -> None:
     """Have a page show each text when the pointer is on its point."""
     axes.scatter(
-        x, y, 40, "black", alpha=0.002, urls=[_TIP + quote(text, safe="") for text in texts], gid=_TIP
+        x,
+        y,
+        40,
+        "black",
+        alpha=0.002,
+        zorder=10,
+        urls=[_TIP + quote(text, safe="") for text in texts],
+        gid=_TIP,
     )
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import asdict
 
+from earsweep.core.errors import EarsweepError
 from earsweep.evaluation.groups import DEFAULT_FMR, within_groups
 from earsweep.reporting.page import Section
 from earsweep.reporting.tables import Table
@@ -30,6 +31,8 @@ def write_groups(
 ) -> list[Section]:
     """Write `groups.csv` if there are groups, and return a section for each column."""
     if groups:
+        if (file := folder.path / "groups.csv").exists() and not folder.has_own_groups():
+            raise EarsweepError(f"{file}: is a file of yours, and --by writes one of that name. Move it.")
         folder.save_lines("groups", Group, within_groups(groups))
     sections = []
     for column in dict.fromkeys(group.column for group in groups):

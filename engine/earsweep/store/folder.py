@@ -138,7 +138,16 @@ class OutputFolder:
                 self._write({"identity": identity, "complete": False})
             yield
 
+    def has_own_groups(self) -> bool:
+        """Return whether `groups.csv` is one of `--by`. A user's labels may well have that name."""
+        if not (file := self.path / "groups.csv").is_file():
+            return False
+        with file.open("rb") as stream:
+            return stream.read(100).startswith(b"column,group,genuine,")
+
     def _clear(self) -> None:
+        if self.has_own_groups():
+            (self.path / "groups.csv").unlink()
         for path in (self.path / name for name in self.contents):
             if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)

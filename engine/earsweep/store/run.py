@@ -69,7 +69,7 @@ class RunFolder(OutputFolder):
     """The output of `sweep`. Row number i is stored in `rows/i.npz`, and is line i of `results.csv`."""
 
     format = "earsweep run"
-    contents = ("rows", "trials.npz", "results.csv", "groups.csv", "skipped.csv", "fallbacks.csv", *REPORT)
+    contents = ("rows", "trials.npz", "results.csv", "skipped.csv", "fallbacks.csv", *REPORT)
 
     def identity(self) -> RunIdentity:
         return RunIdentity.from_json(self.record()["identity"])

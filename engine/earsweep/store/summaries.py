@@ -26,7 +26,7 @@ class FusionFolder(OutputFolder):
 
 class EvaluationFolder(OutputFolder):
     format = "earsweep evaluation"
-    contents = ("groups.csv", *REPORT)
+    contents = REPORT
 
 
 class ComparisonFolder(OutputFolder):
@@ -43,7 +43,7 @@ class AuditFolder(OutputFolder):
         "overlap.csv",
         "cleaned.csv",
     )
-    contents += ("templates.npz", "against.npz", *REPORT)
+    contents += ("audit-data.npz", "audit-against.npz", *REPORT)
 
 
 class StudyFolder(OutputFolder):

@@ -26,7 +26,7 @@ from earsweep.evaluation.roc import Roc
 from earsweep.features.layer import LayerSource
 from earsweep.scoring.backend import check_product
 from earsweep.scoring.comparator import template_dtype
-from earsweep.scoring.grid import positions_of
+from earsweep.scoring.grid import aligned, positions_of
 from earsweep.scoring.list_tile import ListTile
 from earsweep.scoring.ranks import RankLayout
 from earsweep.scoring.reducers import Reducer, TrialScores
@@ -74,6 +74,7 @@ class Executor:
         rates: Rates | None = None,
         advance: Advance = ignore,
         checkpoints: Checkpoints | None = None,
+        means: dict[Item, Tensor] | None = None,  # keeps mean templates for the next executor of these items
     ) -> None:
         shapes = {block.shape for block in plan.blocks}
         self.backend = check_product(plan.backend, shapes, _widest(plan))
@@ -85,6 +86,7 @@ class Executor:
         self._advance = advance
         self._source = source
         self._checkpoints = checkpoints
+        self._means = means
         self._ranks = RankLayout.of(protocol, plan.blocks, self.backend.device)
         if isinstance(protocol, AllPairs):
             self._tiles = block_tiles(protocol, plan.blocks, self._trials, self.backend)
@@ -149,13 +151,17 @@ class Executor:
 
     def _skip(self, pairs: int, item: Item) -> None:
         """Report work that needs no doing."""
-        self._advance(self._rates.product_seconds(pairs, item.comparator.width) + self._rates.tally * pairs)
+        self._advance(
+            self._rates.product_seconds(pairs, aligned(item.comparator.width)) + self._rates.tally * pairs
+        )
 
     def _items(self) -> Iterator[_Group]:
         """Yield each group of items that have the same scores, with its tiles."""
         for step in self._plan.steps:
             memory = self._buffer.enter(step)
-            means = self._buffer.means(step.items) if step.mean_images else {}
+            means = self._means if step.mean_images and self._means is not None else {}
+            if step.mean_images and not means:
+                means |= self._buffer.means(step.items)
             if step.columns is None:
                 yield from self._whole_items(step, memory, means)
             else:

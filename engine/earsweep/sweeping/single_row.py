@@ -1,11 +1,12 @@
 """Score one row on any pairs of its samples, outside a sweep."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from earsweep.core.batches import retry_on_oom
 from earsweep.core.device import default_budget
@@ -35,6 +36,7 @@ class RowScorer:
     largest: int
     budget: int
     backend: Backend
+    _means: dict[Item, Tensor] = field(default_factory=dict)
 
     @classmethod
     def of_templates(
@@ -60,9 +62,8 @@ class RowScorer:
             plan = plan_passes([self.item], protocol, self.largest, budget, self.backend)
             rates = Rates.rough(plan)
             with (progress or Progress()).task("Scoring", sum(rates.seconds(plan).values())) as advance:
-                return work(
-                    Executor(plan, self.source, watch or Stopwatch(self.backend.device), rates, advance)
-                )
+                timed = watch or Stopwatch(self.backend.device)
+                return work(Executor(plan, self.source, timed, rates, advance, means=self._means))
 
         return retry_on_oom(attempt, self.budget, SMALLER)
 
