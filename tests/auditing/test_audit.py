@@ -109,3 +109,10 @@ def test_clean_labels_give_no_probable_finding_and_lone_images_no_error():
         each.is_probable for each in find_suspects(values, subjects) + find_same_people(values, subjects)
     )
     assert find_suspects(values[:3], np.arange(3)) == find_same_people(values[:3], np.arange(3)) == []
+
+
+@pytest.mark.quick
+def test_templates_that_tell_nobody_apart_call_no_label_wrong():
+    values = np.random.default_rng(0).normal(size=(400, 128))
+    suspects = find_suspects(values / np.linalg.norm(values, axis=1, keepdims=True), np.arange(400) // 20)
+    assert len(suspects) > 300 and not any(each.is_probable for each in suspects)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from earsweep.auditing.duplicates import Copy
-from earsweep.auditing.labels import SamePerson, Suspect
+from earsweep.auditing.labels import SamePerson, Suspect, can_judge
 from earsweep.data.manifest import PATH_COLUMNS
 from earsweep.data.pair_lists import components
 from earsweep.data.samples import Samples
@@ -129,6 +129,16 @@ class Findings:
         ).tolist():
             add("overlap", SamePerson(subject, subject, 1.0), "subject", *[names[first[subject]]] * 2, None)
         return lines
+
+    @property
+    def notices(self) -> list[str]:
+        if can_judge(len(self.suspects), self.samples.subjects):
+            return []
+        share = len(self.suspects) / len(self.samples)
+        return [
+            f"The templates put {share:.0%} of the images with another subject, so they are too weak to "
+            "judge these labels, and no image counts as mislabelled. Give a better --encoder."
+        ]
 
     @property
     def counts(self) -> dict[str, int]:

@@ -13,6 +13,7 @@ SCORES_AT_ONCE = 2**24
 # An image is probably mislabelled if it is less like its own subject than this share of all images are ...
 MAX_OWN_SHARE = 0.1
 MIN_OTHER_SHARE = 0.25  # ... and more like another subject than this share are like their own
+MAX_SUSPECT_SHARE = 1 / 3  # of the images; beyond it the templates are at fault, and not the labels
 LISTED_PERSON, PROBABLE_PERSON = 0.7, 0.9  # of the ratio in `find_same_people`
 
 
@@ -44,6 +45,11 @@ def _unit(values: np.ndarray) -> np.ndarray:
     return values / np.linalg.norm(values, axis=1, keepdims=True).clip(1e-6)
 
 
+def can_judge(suspects: int, subjects: np.ndarray) -> bool:
+    """Return whether templates that suspect so many images tell the subjects apart well enough."""
+    return bool(suspects <= MAX_SUSPECT_SHARE * (np.bincount(subjects)[subjects] > 1).sum())
+
+
 def find_suspects(templates: np.ndarray, subjects: np.ndarray) -> list[Suspect]:
     """List the images that are more like another subject than like the rest of their own, the clearest first.
 
@@ -61,7 +67,7 @@ def find_suspects(templates: np.ndarray, subjects: np.ndarray) -> list[Suspect]:
     if not len(rows := np.flatnonzero(is_mated & (other > own))):
         return []
     low, high = np.quantile(own[is_mated], [MAX_OWN_SHARE, MIN_OTHER_SHARE])
-    is_probable = (own <= low) & (other >= high)
+    is_probable = (own <= low) & (other >= high) & can_judge(len(rows), subjects)
     order = rows[np.argsort((own - other)[rows], kind="stable")]
     return [
         Suspect(*each)

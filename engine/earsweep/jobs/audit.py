@@ -1,5 +1,6 @@
 """`audit`: duplicates, wrong labels and overlap in a set, which stays as it is."""
 
+import logging
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,8 @@ from earsweep.store.fingerprint import fingerprint
 from earsweep.store.summaries import AuditFolder
 from earsweep.store.templates import read_templates
 from earsweep.sweeping.single_row import score_templates
+
+log = logging.getLogger(__name__)
 
 
 def _survey(samples: Samples, reader: Reader) -> tuple[Samples, list[ImageFacts]]:
@@ -115,6 +118,8 @@ def audit(settings: AuditSettings, progress: Progress) -> Audit:
             reader = Reader(settings.decoder, device, settings.strict, progress, settings.bit_depth)
             sets, facts = zip(*(_survey(each, reader) for each in listed), strict=True)
             findings = _find(settings, list(sets), [each for own in facts for each in own], reader)
+            for notice in findings.notices:
+                log.warning("%s", notice)
             measured = _measure(findings, device)
             for name, header in HEADERS.items():
                 write_csv(

@@ -89,4 +89,4 @@ def write_audit_report(
     notices += ["The network ran on random weights, so only the duplicates mean anything."] * record[
         "settings"
     ]["random_weights"]
-    return Page("Audit", lead, notices, sections, record_facts(record)).write(folder.path)
+    return Page("Audit", lead, notices + findings.notices, sections, record_facts(record)).write(folder.path)
