@@ -163,7 +163,11 @@ def test_compare(agree, narrow_templates):
 
 
 def test_audit(agree, own_ears):
-    agree(lambda **on: [*earsweep.audit(own_ears, random_weights=True, **PILLOW, **on).eer.values()], 1e-3)
+    def audit(**on):
+        found = earsweep.audit(own_ears, random_weights=True, **PILLOW, **on)
+        return found.eer["all"], *found.counts.values()
+
+    agree(audit, 1e-3)
 
 
 def test_study(agree, own_ears):

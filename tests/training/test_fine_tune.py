@@ -87,13 +87,13 @@ def test_the_mirror_images_of_oriented_ears_are_classes_of_their_own(
     assert network.preprocessing.orient == "none" and network.training.mirror_sum
 
 
-def test_turning_keeps_right_angles_on_a_tall_image():
+def test_turning_keeps_to_its_angle_and_shear_on_a_tall_image():
     torch.manual_seed(0)
     turned = Augment(["turn"])(torch.from_numpy(coordinates(64, 96)).expand(200, -1, -1, -1))[..., :2]
     across, down = turned[:, 48, 40] - turned[:, 48, 24], turned[:, 56, 32] - turned[:, 40, 32]
-    angles = torch.atan2(across[:, 1], across[:, 0]).rad2deg()
+    angles = torch.atan2(down[:, 0], down[:, 1]).rad2deg()
     assert 24 < angles.max() < 26.1 and -26.1 < angles.min() < -24
-    assert torch.cosine_similarity(across, down).abs().max() < 1e-3
+    assert 0.18 < torch.cosine_similarity(across, down).abs().max() < np.sin(np.arctan(0.2)) + 1e-3
 
 
 def test_a_step_on_a_gpu_is_in_bfloat16_and_does_not_wait(gpu, ears, tmp_path, monkeypatch):

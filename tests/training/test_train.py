@@ -166,6 +166,7 @@ def test_two_processes_train_and_agree(ears, tmp_path):
         "train",
         ears,
         *flags(QUICK | {"recipe": "fine-tune", "orient": "none"}),
+        "--augment=mirror",  # so few steps learn nothing from turned and blurred images
         "--epochs=6",
         "--repeats=2",
         "--out",
