@@ -38,7 +38,7 @@ RATES = {
     "one host wait, s": 1e-3,
     "starting and the report, s": 12,
 }
-TALLY_BYTES = 36  # per score: 8 to divide, 8 to copy, 16 for the ranks and 4 to count
+TALLY_BYTES = 28  # per score: 8 to divide, 16 for the ranks and 4 to count
 FIXED_WAITS = 10  # the ops' self-checks, the choice of a decoder, and the stopwatch
 
 

@@ -73,7 +73,8 @@ def product_blas(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> None:
         return multiply((slice(None), slice(None)))
     # BLAS's own threads spin for tens of milliseconds after a product, and would hold up a short one's tally.
     # Fixed pieces also give the same scores on any number of threads.
-    sides = ([slice(start, start + PIECE) for start in range(0, count, PIECE)] for count in out.shape)
+    side = PIECE * (2 if torch.get_num_threads() <= 4 and min(out.shape) >= 4 * PIECE else 1)  # less packing
+    sides = ([slice(start, start + side) for start in range(0, count, side)] for count in out.shape)
     with _blas().limit(limits=1):
         in_threads(multiply, itertools.product(*sides))
 

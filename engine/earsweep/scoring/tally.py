@@ -74,9 +74,17 @@ class Tally:
         self._filled = 0
         self._waiting: list[tuple[Tile, Tensor]] = []
 
-    def _store(self, scores: Tensor) -> Tensor:
+    def space(self, tile: Tile) -> Tensor | None:
+        """Return where the tile will wait to be counted, if it will. Scores written there need no copy."""
+        if not (tile.mixed or tuning.TALLY_IN_BATCHES(self._batch.device)):
+            return None
+        if self._filled + tile.area > len(self._batch):
+            self.flush()
+        return self._batch[self._filled : self._filled + tile.area]
+
+    def _store(self, scores: Tensor, space: Tensor) -> Tensor:
         self._filled += len(scores)
-        return self._batch[self._filled - len(scores) : self._filled].copy_(scores)
+        return space if scores.data_ptr() == space.data_ptr() else space.copy_(scores)
 
     def add(self, tile: Tile, scores: Tensor) -> None:
         tile.blank(scores, -torch.inf)
@@ -84,18 +92,18 @@ class Tally:
             genuine = self.counter.marks[self.found : self.found + len(tile.genuine)]
             genuine.copy_(scores.index_select(0, tile.genuine))
             self.found += len(genuine)
+            scores.index_fill_(0, tile.genuine, -torch.inf)
             if self.ranks:
                 self.ranks.add_genuine(tile, genuine)
-            self._waiting.append((tile, self._store(scores.index_fill_(0, tile.genuine, -torch.inf))))
-            return
-        self._end_waiting()
-        if self.ranks:
-            self.ranks.add(tile, scores)
-        if not tuning.TALLY_IN_BATCHES(scores.device):
+        else:
+            self._end_waiting()
+            if self.ranks:
+                self.ranks.add(tile, scores)
+        if (space := self.space(tile)) is None:
             return self.counter.add(scores)
-        if self._filled + len(scores) > len(self._batch):
-            self.flush()
-        self._store(scores)
+        stored = self._store(scores, space)
+        if tile.mixed:
+            self._waiting.append((tile, stored))
 
     def _end_waiting(self) -> None:
         if self.found < len(self.counter.marks):

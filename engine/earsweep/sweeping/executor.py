@@ -31,6 +31,7 @@ from earsweep.scoring.list_tile import ListTile
 from earsweep.scoring.ranks import RankLayout
 from earsweep.scoring.reducers import Reducer, TrialScores
 from earsweep.scoring.spot_check import MAX_ERROR, SpotCheck, spot_pairs
+from earsweep.scoring.tally import Tally
 from earsweep.scoring.tiles import Templates, Tile, block_tiles
 from earsweep.sweeping.buffer import TemplateBuffer, group_equal
 from earsweep.sweeping.cost import Rates
@@ -39,7 +40,7 @@ from earsweep.sweeping.steps import Item, Step, padded
 from earsweep.sweeping.unfinished import Checkpoints, State, UnfinishedRow
 
 _Tiles = Iterator[tuple[Tile, Tensor]]  # each with its inner products
-_Group = tuple[list[Item], Callable[[np.ndarray], _Tiles]]  # the function computes the tiles that are marked
+_Group = tuple[list[Item], Callable[[np.ndarray, Tally | None], _Tiles]]  # it computes the marked tiles
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ class Executor:
         """Give each item's scores to its own reducer, and compute no metrics."""
         for items, tiles in self._items():
             trials = TrialScores(len(self._trials.pairs), self.backend.device)
-            everything = tiles(np.ones(len(self._tiles), bool))
+            everything = tiles(np.ones(len(self._tiles), bool), None)
             errors = self._reduce(items[0], everything, trials, trials, *(reducers[item] for item in items))
             self._require_correct(items[0], to_host(errors)[0])
 
@@ -125,7 +126,7 @@ class Executor:
         """Count some tiles of the plan's one item: the mixed ones, or others against those in `start`."""
         (item,), tiles = self._only_item
         row = self._new_row(start)
-        self._require_correct(item, to_host(self._reduce(item, tiles(wanted), row.trials, row))[0])
+        self._require_correct(item, to_host(self._reduce(item, tiles(wanted, row.tally), row.trials, row))[0])
         return row.state()
 
     def measure_state(self, item: Item, state: State) -> Scored:
@@ -146,7 +147,9 @@ class Executor:
             if self._checkpoints:
                 self._checkpoints.follow(items[0], row)
                 self._skip(sum(tile.pairs for tile in compress(self._tiles, row.done)), items[0])
-            yield _Tallied(items, row, self._reduce(items[0], tiles(~row.done), row.trials, *reducers, row))
+            yield _Tallied(
+                items, row, self._reduce(items[0], tiles(~row.done, row.tally), row.trials, *reducers, row)
+            )
             del row  # before the next item's is allocated
 
     def _skip(self, pairs: int, item: Item) -> None:
@@ -189,17 +192,25 @@ class Executor:
             yield
         self._advance(self._rates.product_seconds(tile.pairs, templates.values.shape[1]))
 
-    def _streamed_tiles(self, item: Item, templates: Templates, wanted: np.ndarray) -> _Tiles:
-        """Compute tiles from whole templates. Each is final at once, so all share one buffer."""
+    def _streamed_tiles(
+        self, item: Item, templates: Templates, wanted: np.ndarray, tally: Tally | None
+    ) -> _Tiles:
+        """Compute tiles from whole templates: into the tally's batch, or else into one buffer for all."""
         self._checks[item].add_columns(templates, 0)
-        buffer = torch.empty(max(tile.area for tile in self._tiles), device=self.backend.device)
+        buffer = None
         for tile in compress(self._tiles, wanted):
+            with self._watch.stage("tally"):
+                out = tally.space(tile) if tally else None
+            if out is None:
+                if buffer is None:
+                    buffer = torch.empty(max(each.area for each in self._tiles), device=self.backend.device)
+                out = buffer[: tile.area]
             with self._timed_product(tile, templates):
-                tile.compute(templates, buffer[: tile.area], add=False)
-            yield tile, buffer[: tile.area]
+                tile.compute(templates, out, add=False)
+            yield tile, out
 
     def _summed_tiles(
-        self, step: Step, memory: Tensor, means: Mapping[Item, Tensor], wanted: np.ndarray
+        self, step: Step, memory: Tensor, means: Mapping[Item, Tensor], wanted: np.ndarray, _: Tally | None
     ) -> _Tiles:
         """Compute a split item's tiles. A group of them is final after one pass per block of columns."""
         (item,) = step.items
