@@ -101,7 +101,9 @@ def test_overlapped_tallies_give_the_same_rows(ears, job, tmp_path, monkeypatch)
     monkeypatch.setattr(
         executor, "prefetch_map", lambda work, tasks, _, on: asked.append(on) or map(work, tasks)
     )
-    assert earsweep.sweep(ears, **job | {"out": tmp_path / "plain", "device": "cuda"}).rows == overlapped.rows
+    plain = earsweep.sweep(ears, **job | {"out": tmp_path / "plain", "device": "cuda"})
+    for ours, theirs in zip(overlapped.rows, plain.rows, strict=True):  # atomic sums come in any order
+        assert asdict(ours) == asdict(theirs) | {"d_prime": pytest.approx(theirs.d_prime, 1e-5)}
     assert asked == [True]
 
 
