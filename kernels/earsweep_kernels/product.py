@@ -61,7 +61,7 @@ def product_blas(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> None:
     check_product(a, b, out)
     scores, left, right = out.numpy(), a.numpy(), b.numpy()
 
-    def multiply(piece: tuple[slice, slice]) -> None:
+    def multiply(piece: tuple[slice, ...]) -> None:
         rows, columns = piece
         with np.errstate(invalid="ignore"):  # a NaN is the caller's to report
             if add:

@@ -109,10 +109,10 @@ def _count_buckets(
         for k in range(BUCKETS + 1):
             running += up_to[k]
             up_to[k] = running
-        counted = 0
+        counted = np.int64(0)
         for j in range(first, stop):
             half = _key(marks[j]) % BUCKETS
-            below = max(np.int64(up_to[half]), counted)  # an equal mark before it has taken its ties
+            below = np.maximum(np.int64(up_to[half]), counted)  # an equal mark before it took its ties
             counts[2 * j] += below - counted
             counted = np.int64(up_to[half + 1])
             counts[2 * j + 1] += counted - below

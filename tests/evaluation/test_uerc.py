@@ -69,7 +69,7 @@ def test_without_annotations_there_is_no_ranking_and_a_sweep_says_what_to_do(pop
 
 @pytest.mark.parametrize("place", ["data/public/dataset_split.csv", "runs/train_val_test_splits.csv"])
 @pytest.mark.parametrize("root", ["data", "data/public"])
-def test_annotations_and_splits_become_columns(tmp_path, place, root):
+def test_annotations_and_splits_become_columns(tmp_path, place, root, caplog):
     names = ["0001/a.png", "0001/b.jpg", "0014/a.png", "0099/a.png"]
     for name in names:
         (file := tmp_path / "data/public" / name).parent.mkdir(parents=True, exist_ok=True)
@@ -79,6 +79,7 @@ def test_annotations_and_splits_become_columns(tmp_path, place, root):
     (tmp_path / place).write_bytes(b"0001/a.png\ttrain\r\n0001\\b.jpg\tval\r\n0014/a.png\ttest\r\n")
     samples = read_samples(tmp_path / root)
     assert samples.layout == "UERC 2023 and 2026" and samples.columns["split"] == ["train", "val", "test", ""]
+    assert "gives no split to 1 of the 4 images" in caplog.text
     assert samples.columns["gender"] == ["m", "m", "f", ""]
     assert samples.columns["ethnicity"] == ["asian", "asian", "white", ""]
 

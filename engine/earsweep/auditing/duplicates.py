@@ -71,7 +71,7 @@ def _neighbours(gallery: np.ndarray, probes: np.ndarray, device: torch.device) -
 
 def similarity(a: np.ndarray, b: np.ndarray) -> float:
     """Register two grey thumbnails, and correlate their detail where they overlap."""
-    warp = np.eye(2, 3, dtype=np.float32)
+    warp: np.ndarray = np.eye(2, 3, dtype=np.float32)
     with suppress(cv2.error):  # it does not converge on unlike images
         for scales in ((2, 8), (1, 4)):
             warp = cv2.findTransformECC(

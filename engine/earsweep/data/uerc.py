@@ -1,5 +1,6 @@
 """UERC 2023 and 2026: one folder per subject, with annotations and a split list in files beside them."""
 
+import logging
 import os
 import posixpath
 from collections.abc import Mapping, Sequence
@@ -17,6 +18,8 @@ from earsweep.data.table import (
     read_batches,
     split_line,
 )
+
+log = logging.getLogger(__name__)
 
 ANNOTATIONS = "public_annotations.csv"
 ANNOTATED = ("gender", "ethnicity")
@@ -105,5 +108,7 @@ def uerc_columns(root: Path, paths: Sequence[str]) -> dict[str, list[str]]:
                 clean_path(path): cells["split"] for path, cells in _keyed(file, header, "path").items()
             }
             splits = [listed.get("/".join(path.split("/")[-2:]), "").lower() for path in paths]
+            if unlisted := splits.count(""):
+                log.warning("%s gives no split to %d of the %d images.", file, unlisted, len(paths))
             return columns | ({"split": splits} if any(splits) else {})
     return columns
