@@ -57,7 +57,7 @@ def main() -> None:
     parser.add_argument("encoder", type=Path)
     args = parser.parse_args()
     encoder = EncoderFolder(args.encoder).load()
-    bare = sum((1 + branch.mirror_sum) * bare_seconds(branch.truncated) for branch in encoder.graph.branches)
+    bare = sum(branch.views * bare_seconds(branch.truncated) for branch in encoder.graph.branches)
     if encoder.orienter:
         bare += 2 * bare_seconds(encoder.orienter.truncated)  # the image and its mirror image
 

@@ -6,13 +6,18 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
+from scipy.ndimage import rotate
 from torch.nn.functional import normalize
 from torch.utils.flop_counter import FlopCounterMode
 
 import earsweep
 from earsweep import EarsweepError
 from earsweep.data.synthetic import write_ears
+from earsweep.encoder.folder import EncoderFolder
+from earsweep.encoder.graph import Branch
+from earsweep.encoder.learned import LearnedProjection
 from earsweep.features.models import load_network
+from earsweep.settings.encoding import FitSettings
 from earsweep.training import loop
 from earsweep.training.augment import Augment
 from earsweep.training.loop import Trainer, embeddings
@@ -152,7 +157,7 @@ def test_the_card_counts_parameters_and_operations(tuned):
     backbone = load_network(str(training.model), None, False).module.backbone
     backbone.layer3 = backbone.layer4 = torch.nn.Identity()  # the encoder ends before them
     with FlopCounterMode(display=False) as counter:
-        backbone(torch.zeros(2, 3, 48, 32))
+        backbone(torch.zeros(4, 3, 48, 32))  # turned each way, and mirrored
     projection = load_file(training.encoder.out / "weights.safetensors")["projection.weight"]
     card = training.encoder.card
     assert card["parameters"] == sum(
@@ -165,6 +170,42 @@ def test_the_card_counts_parameters_and_operations(tuned):
         and f"AUC {stored['held_out']['auc']:.4f}" in text
         and " ms " in text
     )
+
+
+@pytest.mark.parametrize(
+    ("turn", "angles", "version"), [(None, (12, -12), 3), (30, (30, -30), 3), (0, (0,), 2)]
+)
+def test_a_stored_encoder_averages_turned_and_mirrored_views(tuned, ears, tmp_path, turn, angles, version):
+    out = earsweep.fit(ears, model=tuned[1].model, turn=turn, out=tmp_path).out
+    encoder = EncoderFolder(out).load()
+    (branch,) = encoder.graph.branches
+    pixels = pixels_of(ears)[:3]
+    turned = [rotate(pixels.astype("f4"), a, (1, 2), reshape=False, order=1, mode="nearest") for a in angles]
+    views = torch.tensor(np.concatenate([*turned, *(images[:, :, ::-1] for images in turned)]))
+    expected = torch.cat(Branch(branch.model, branch.heads)(views), 1).unflatten(0, (-1, 3)).mean(0)
+    np.testing.assert_allclose(torch.cat(branch(torch.tensor(pixels)), 1), expected, atol=2e-3)
+    assert encoder.record["format_version"] == version
+    with pytest.raises(EarsweepError, match="turn was"):
+        earsweep.fit(ears, model=tuned[1].model, turn=5, out=tmp_path)
+
+
+def test_a_gpu_turns_images_as_the_cpu_does(gpu, tuned, own_ears):
+    pixels, folder = pixels_of(own_ears), tuned[1].encoder.out
+    on_cpu, on_gpu = (earsweep.Encoder(folder, device=name).embed(pixels) for name in ("cpu", "cuda"))
+    assert (on_cpu * on_gpu).sum(1).min() > 0.999
+
+
+@pytest.mark.parametrize(
+    ("arch", "layers", "cells"),
+    [("resnet18", ["layer2.1", "layer3.0", "layer3.1", "layer4.0"], 25), ("edgenext_xx_small", None, 16)],
+)
+def test_a_small_network_gives_up_layers_before_its_grid(own_ears, tmp_path, arch, layers, cells):
+    job = SHORT | {"arch": arch, "size": None, "validation": 0}
+    model = earsweep.train(own_ears, out=tmp_path, **job).trainings[0].model
+    (branch,) = LearnedProjection(FitSettings(data=own_ears, model=(str(model),), out=tmp_path)).branches
+    names = [head.layer.name for head in branch.heads]
+    assert names == [f"backbone.{name}.add" for name in layers] if layers else len(names) == 2
+    assert branch.heads[0].pooling.shape[1] == cells
 
 
 def test_a_student_learns_its_teachers_features(tuned, tmp_path):

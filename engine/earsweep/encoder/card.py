@@ -23,7 +23,7 @@ def measure_costs(encoder: Encoder, device: torch.device) -> dict[str, Any]:
     """
     graph = encoder.graph.to(device)  # a new projection is on the host
     orienter = encoder.orienter
-    runs = [(branch.truncated, 2 if branch.mirror_sum else 1) for branch in graph.branches]
+    runs = [(branch.truncated, branch.views) for branch in graph.branches]
     runs += [(orienter.truncated, 2)] if orienter else []
     parameters = sum(max(layer.learnables for layer in model.layers) for model, _ in runs)
     operations = sum(views * max(layer.operations for layer in model.layers) for model, views in runs)

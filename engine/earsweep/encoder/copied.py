@@ -49,6 +49,10 @@ class CopiedProjection(Projection):
     def __init__(self, settings: FitSettings) -> None:
         if settings.size or settings.layers:
             raise EarsweepError("--from brings its own layers and sizes. Leave out --layers and --size.")
+        if settings.turn:
+            raise EarsweepError(
+                "--from gives a sweep's scores, and a sweep turns no image. Leave out --turn."
+            )
         parts, offset = _weighted_rows(settings)
         for _, row, weight in parts:
             if row.norm not in NORMS or weight < 0:

@@ -71,6 +71,8 @@ def _model_entry(branch: Branch) -> Record:
     entry: Record = {"network": network.config, "heads": [head.config for head in branch.heads]}
     if branch.mirror_sum:
         entry["mirror_sum"] = True
+    if branch.turn:
+        entry["turn"] = branch.turn
     if uses_transformers(network):
         entry["signatures"] = signatures(branch.model, [head.layer for head in branch.heads])
     return entry
@@ -78,7 +80,7 @@ def _model_entry(branch: Branch) -> Record:
 
 class EncoderFolder(OutputFolder):
     format = "earsweep encoder"
-    version = 2
+    version = 3
     marker = "encoder.json"
     contents = (WEIGHTS, CARD, "skipped.csv")
 
@@ -100,11 +102,14 @@ class EncoderFolder(OutputFolder):
         } | ({"orientation": orienter.axis} if orienter else {})
         for number, network in enumerate(networks):
             tensors |= {f"model.{number}.{name}": value for name, value in stored_weights(network).items()}
-        sums_mirrors = any(branch.mirror_sum for branch in graph.branches)
-        version = self.version if sums_mirrors else max(map(format_version, networks))
+        version = max(map(format_version, networks))  # the oldest whose readers give the same templates
+        if any(branch.mirror_sum for branch in graph.branches):
+            version = 2
         if orienter and orienter.margin:
             tensors["orientation_margin"] = torch.tensor(orienter.margin, dtype=torch.float64)
-            version = self.version
+            version = 2
+        if any(branch.turn for branch in graph.branches):
+            version = 3
         with atomic_write(self.path / WEIGHTS) as file:
             file.write(safetensors.torch.save({k: v.cpu().contiguous().clone() for k, v in tensors.items()}))
         self.update(
@@ -163,7 +168,7 @@ class EncoderFolder(OutputFolder):
             for index, head in enumerate(entry["heads"]):
                 buffers = _with_prefix(f"head.{number}.{index}.", tensors)
                 heads.append(HEADS[head["kind"]](self._layer(model, head["layer"], entry), head, buffers))
-            branches.append(Branch(model, heads, entry.get("mirror_sum", False)))
+            branches.append(Branch(model, heads, entry.get("mirror_sum", False), entry.get("turn", 0)))
 
         orienter = projection = None
         margin = float(tensors.get("orientation_margin", 0.0))

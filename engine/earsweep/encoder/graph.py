@@ -1,32 +1,64 @@
 """An encoder as one module, from resized 8-bit pixels to the template. `embed` and ONNX run the same ops."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize
+from torch.nn.functional import affine_grid, grid_sample, normalize
 
 from earsweep.core import tuning
 from earsweep.core.batches import map_images
 from earsweep.core.device import to_host
 from earsweep.core.errors import EarsweepError
-from earsweep.core.size import height_width
+from earsweep.core.size import Size, height_width
 from earsweep.encoder.heads import Head
 from earsweep.features.capture import TracedNetwork
 from earsweep.features.truncated import TruncatedModel, hooked
 
 
-class Branch(nn.Module):
-    """One network, and a head on each of some layers. With `mirror_sum`, it also sees each mirror image."""
+class _Turned(nn.Module):
+    """Turns [B, H, W, 3] pixels about their centre, and repeats the border into the corners."""
 
-    def __init__(self, model: TracedNetwork, heads: Sequence[Head], mirror_sum: bool = False) -> None:
+    grid: Tensor
+
+    def __init__(self, size: Size, degrees: float) -> None:
+        super().__init__()
+        height, width = height_width(size)
+        cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+        matrix = torch.tensor([[[cos, -sin * height / width, 0], [sin * width / height, cos, 0]]])
+        grid = affine_grid(matrix, [1, 3, height, width], align_corners=False)
+        self.register_buffer("grid", grid, persistent=False)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        images, grid = pixels.float().permute(0, 3, 1, 2), self.grid.expand(pixels.shape[0], -1, -1, -1)
+        return grid_sample(images, grid, padding_mode="border", align_corners=False).permute(0, 2, 3, 1)
+
+
+class Branch(nn.Module):
+    """One network, and a head on each of some layers, which are averaged over the views of an image.
+
+    With `turn`, the views are the image turned by that many degrees each way. `mirror_sum` adds their mirror
+    images.
+    """
+
+    def __init__(
+        self, model: TracedNetwork, heads: Sequence[Head], mirror_sum: bool = False, turn: float = 0
+    ) -> None:
         super().__init__()
         self.mirror_sum = mirror_sum
+        self.turn = turn
         self.model = model
         self.heads = list(heads)
         self.truncated = TruncatedModel(model, [head.layer for head in heads])
         self.head = nn.ModuleList(heads)
+        self.turns = nn.ModuleList([_Turned(model.size, turn), _Turned(model.size, -turn)] if turn else [])
+
+    @property
+    def views(self) -> int:
+        """How often the network runs for one image."""
+        return max(1, len(self.turns)) * (2 if self.mirror_sum else 1)
 
     def forward(self, pixels: Tensor) -> list[Tensor]:
         """Return what each head gathers."""
@@ -34,10 +66,12 @@ class Branch(nn.Module):
         def gather(images: Tensor) -> list[Tensor]:
             return self.truncated(images, lambda index, activations: self.heads[index].gather(activations))
 
-        parts = gather(pixels)
+        views = [turned(pixels) for turned in self.turns] or [pixels]
         if self.mirror_sum:
-            parts = [(a + b) / 2 for a, b in zip(parts, gather(pixels.float().flip(2)), strict=True)]
-        return parts
+            views += [view.float().flip(2) for view in views]
+        if len(views) == 1:
+            return gather(pixels)
+        return [torch.stack(parts).mean(0) for parts in zip(*map(gather, views), strict=True)]
 
 
 class EncoderGraph(nn.Module):

@@ -29,9 +29,11 @@ MODEL, SIZE, LAYERS = "resnet50.a1_in1k", 160, ("layer2.3", "layer3.0", "layer3.
 DEPTHS = (0.4, 0.55, 0.75)  # of other models' default layers, as shares of their operations
 GRID = 5  # cells along each side of a layer's map, at most
 MAX_FEATURES = 2**17  # per image, before the projection
-TUNED_DEPTHS = (0.77, 0.88)  # of a fine-tuned network; its last block knows little but the training people
+TUNED_DEPTHS = (0.55, 0.65, 0.77, 0.88)  # of a fine-tuned one; its last block suits only the training people
+MIN_TUNED_LAYERS = 2  # a small network keeps only the deepest, and so a finer grid
 TUNED_SHARE = 0.5  # of a fine-tuned network's parameters, the most that the projection adds
 MIN_TUNED_VALUES = 256  # the template length that the grid of a fine-tuned network leaves room for
+TURN = 12  # degrees each way, for a checkpoint with a mirror sum
 PEOPLE_PER_FOLD = 8  # at least, among the few that a training held out
 
 
@@ -113,9 +115,12 @@ class LearnedProjection(Projection):
         self._seen = frozenset().union(*(model.network.training.images for model in models))
         # A network that was trained to be small must not get a projection several times its size.
         self._max_weights = MAX_FEATURES * settings.values
+        candidates = [(chosen, grid) for grid in range(GRID, 0, -1)]  # the largest first
         if not settings.layers and all(map(_is_fine_tuned, models)):
             self._max_weights = int(TUNED_SHARE * sum(model.layers[-1].learnables for model in models))
-        for grid in range(GRID, 0, -1):
+            deepest = [layers[-MIN_TUNED_LAYERS:] for layers in chosen]
+            candidates = [candidates[0], *((deepest, grid) for _, grid in candidates)]
+        for chosen, grid in candidates:
             heads = [
                 [pooled_head(model, layer, grid) for layer in layers]
                 for model, layers in zip(models, chosen, strict=True)
@@ -124,7 +129,8 @@ class LearnedProjection(Projection):
             is_small = width * min(settings.values, MIN_TUNED_VALUES) <= self._max_weights
             if width <= MAX_FEATURES and (is_small or grid == 1):
                 sums = [model.network.training.mirror_sum for model in models]
-                self.branches = list(map(Branch, models, heads, sums))
+                turns = [TURN * summed if settings.turn is None else settings.turn for summed in sums]
+                self.branches = list(map(Branch, models, heads, sums, turns))
                 stored = (model.network.preprocessing for model in models)
                 self.preprocessing = next(filter(None, stored), None)
                 return

@@ -42,6 +42,7 @@ def fit(settings: FitSettings, progress: Progress) -> FitResult:
             identity = {
                 "models": [branch.model.identity.to_json() for branch in graph.branches],
                 "layers": [head.config for head in graph.heads],
+                "turn": [branch.turn for branch in graph.branches if branch.turn] or None,
                 "images_fingerprint": fingerprint([samples.fingerprint, samples.persons]),
                 **{name: getattr(settings, name) for name in ("values", "seed", "decoder")},
                 **preprocessor.identity.to_json(),

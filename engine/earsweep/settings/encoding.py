@@ -26,11 +26,18 @@ class FitSettings(shared.FolderSettings, shared.ImageSettings, topic="Model"):
     )
     weights: Path | None = setting(parse.path, "FILE", shared.WEIGHTS, None)
     size: Size | None = setting(parse.image_size, "N|HxW", f"{SIZE} Default: each model's own.", None)
-    layers: tuple[str, ...] | None = setting(parse.names, "A,B,GLOB*", "Default: three middle layers.", None)
+    layers: tuple[str, ...] | None = setting(parse.names, "A,B,GLOB*", "Default: a few middle layers.", None)
     values: int = setting(parse.size, "N", "Maximum template length.", 512)
     from_: Path | None = setting(parse.path, "RUN", "Reproduce the scores of this sweep or fusion.", None)
     best: int = setting(parse.count, "N", "With --from a sweep: average the scores of its best N rows.", 1)
     seed: int = setting(parse.whole, "N", "Seed of the cross-validation folds.", 0)
+    turn: float | None = setting(
+        parse.degrees,
+        "DEGREES",
+        "Average each image turned this far each way, at twice the operations. Default: 12 for a checkpoint "
+        "that was trained with mirror images, or else 0.",
+        None,
+    )
 
 
 class EmbedSettings(shared.ClusterSettings, shared.ImageSettings, topic="Encoder"):

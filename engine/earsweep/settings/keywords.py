@@ -304,7 +304,7 @@ class FitKeywords(FolderKeywords, ImageKeywords, total=False):
     size: int | str | tuple[int, int] | None
     """The model's input in pixels: one side, or height x width. Default: each model's own."""
     layers: Names | None
-    """Default: three middle layers."""
+    """Default: a few middle layers."""
     values: int | None
     """Maximum template length. Default: 512."""
     from_: Location | None
@@ -313,6 +313,9 @@ class FitKeywords(FolderKeywords, ImageKeywords, total=False):
     """With --from a sweep: average the scores of its best N rows. Default: 1."""
     seed: int | None
     """Seed of the cross-validation folds. Default: 0."""
+    turn: float | None
+    """Average each image turned this far each way, at twice the operations. Default: 12 for a checkpoint
+    that was trained with mirror images, or else 0."""
 
 
 class EmbedKeywords(ClusterKeywords, ImageKeywords, total=False):

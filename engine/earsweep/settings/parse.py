@@ -100,6 +100,12 @@ def share(value: Any) -> float:
     return parsed
 
 
+def degrees(value: Any) -> float:
+    if not 0 <= (parsed := number(value)) <= 45:
+        raise ValueError("expected degrees from 0 to 45")
+    return parsed
+
+
 def norms(value: Any) -> tuple[str, ...]:
     asked = {choice(*NORMS, "all")(name) for name in names(value)}
     return tuple(norm for norm in NORMS if norm in asked or "all" in asked)
