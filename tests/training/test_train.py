@@ -185,7 +185,7 @@ def test_a_nan_loss_stops_with_the_last_checkpoint_intact(ears, tmp_path, monkey
 
     def poisoned(self, number, advance):
         if number == 2:
-            self._head.centres.data.fill_(torch.nan)
+            self._unwrapped.head.centres.data.fill_(torch.nan)
         return real(self, number, advance)
 
     monkeypatch.setattr(Trainer, "epoch", poisoned)

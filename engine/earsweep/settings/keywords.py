@@ -415,6 +415,8 @@ class RecipeKeywords(FolderKeywords, ImageKeywords, total=False):
     """CosFace's margin m. Default: the recipe's."""
     class_share: float | None
     """Share of the classes in a softmax. Default: the recipe's."""
+    part_share: float | None
+    """Share of the loss that is taken on parts of a middle layer. Default: the recipe's."""
     augment: Names | None
     """none, or any of turn, recolour, degrade, mirror, shift, colour, erase. Default: the recipe's."""
     validation: float | None

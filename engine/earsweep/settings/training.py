@@ -30,6 +30,9 @@ class RecipeSettings(FolderSettings, ImageSettings, topic="Training"):
     scale: float | None = setting(parse.positive, "X", f"CosFace's scale s. {_OWN}", None)
     margin: float | None = setting(parse.share, "X", f"CosFace's margin m. {_OWN}", None)
     class_share: float | None = setting(parse.ratio, "X", f"Share of the classes in a softmax. {_OWN}", None)
+    part_share: float | None = setting(
+        parse.share, "X", f"Share of the loss that is taken on parts of a middle layer. {_OWN}", None
+    )
     augment: tuple[str, ...] | None = setting(
         parse.choices(*AUGMENTATIONS, "none"),
         "A,B",

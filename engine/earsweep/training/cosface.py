@@ -12,16 +12,19 @@ def sample_classes(labels: Tensor, classes: int, share: float, generator: torch.
 
 
 class CosFace(nn.Module):
-    def __init__(self, classes: int, width: int, scale: float, margin: float) -> None:
+    def __init__(self, classes: int, width: int, scale: float, margin: float, parts: int = 0) -> None:
+        """With `parts`, embeddings are [B, width, parts], and each part has a softmax of its own."""
         super().__init__()
-        self.centres = nn.Parameter(0.01 * torch.randn(classes, width))
+        shape = (width, parts) if parts else (width,)
+        self.centres = nn.Parameter(0.01 * torch.randn(classes, *shape))
         self._scale = scale
         self._margin = margin
 
     def forward(self, embeddings: Tensor, labels: Tensor, sampled: Tensor) -> Tensor:
         """The mean cross-entropy of scale * (cosine - margin for the true class), in fp32."""
         with torch.autocast(embeddings.device.type, enabled=False):
-            cosines = normalize(embeddings.float()) @ normalize(self.centres.index_select(0, sampled)).T
+            values, centres = torch.atleast_3d(embeddings.float(), self.centres.index_select(0, sampled))
+            cosines = torch.einsum("bwp,cwp->bcp", normalize(values), normalize(centres))
             targets = torch.searchsorted(sampled, labels)
-            margins = self._margin * one_hot(targets, len(sampled))
-            return cross_entropy(self._scale * (cosines - margins), targets)
+            margins = self._margin * one_hot(targets, len(sampled))[..., None]
+            return cross_entropy(self._scale * (cosines - margins), targets[:, None].expand_as(cosines[:, 0]))

@@ -17,6 +17,7 @@ from earsweep.features.network import Network
 from earsweep.training.augment import Augment
 from earsweep.training.cosface import CosFace, sample_classes
 from earsweep.training.group import ProcessGroup
+from earsweep.training.parts import PartLoss
 from earsweep.training.teacher import Imitation, Teacher
 
 WARM_UP = 0.1  # of all steps
@@ -36,6 +37,7 @@ class Schedule:
     seed: int
     recipe: str | None = None  # None is paw-vit, whose folders name no recipe
     mirror_classes: bool | None = None  # whether the mirror images of a class are another class
+    part_share: float | None = None  # of CosFace's loss; None is 0, as in a folder that names none
 
     def rate(self, step: int, steps: int) -> float:
         """Linear warm-up, then linear decay towards zero."""
@@ -44,15 +46,21 @@ class Schedule:
 
 
 class _WithLoss(nn.Module):
-    def __init__(self, module: nn.Module, head: CosFace, imitation: Imitation | None) -> None:
+    def __init__(self, network: Network, classes: int, schedule: Schedule, teacher: Teacher | None) -> None:
         super().__init__()
-        self.module = module
-        self.head = head
-        self.imitation = imitation
+        self.module = network.module
+        width = self.module.get_parameter("embedding.weight").numel()
+        self.head = CosFace(classes, width, schedule.scale, schedule.margin)
+        self.imitation = Imitation(width, teacher.width) if teacher else None
+        self._share = schedule.part_share or 0
+        self.parts = PartLoss(network, classes, schedule.scale, schedule.margin) if self._share else None
 
     def forward(self, images: Tensor, labels: Tensor, sampled: Tensor, targets: Tensor | None) -> Tensor:
-        values = self.module(images)
-        loss = self.head(values, labels, sampled)
+        if self.parts:
+            values, of_parts = self.parts(self.module, images, labels, sampled)
+        else:
+            values, of_parts = self.module(images), 0
+        loss = (1 - self._share) * self.head(values, labels, sampled) + self._share * of_parts
         return loss if self.imitation is None else loss + self.imitation(values, targets)
 
 
@@ -82,10 +90,8 @@ class Trainer:
         self.steps = max(1, min(-(-len(labels) // schedule.batch), len(labels) // (2 * group.size)))
 
         torch.manual_seed(schedule.seed)
-        width = network.module.get_parameter("embedding.weight").numel()
-        self._head = CosFace(self._classes, width, schedule.scale, schedule.margin)
-        self._imitation = Imitation(width, self._teacher.width) if self._teacher else None
-        self._unwrapped = _WithLoss(network.module, self._head, self._imitation).requires_grad_().to(device)
+        self._unwrapped = _WithLoss(network, self._classes, schedule, self._teacher)
+        self._unwrapped.requires_grad_().to(device)
         self._model: nn.Module = self._unwrapped
         if group.size > 1:
             self._model = DistributedDataParallel(self._unwrapped, find_unused_parameters=True)
@@ -97,16 +103,16 @@ class Trainer:
         needs_scaling = self._is_mixed and not in_bfloat16
         self._scaler = torch.GradScaler(device.type, growth_interval=100, enabled=needs_scaling)
 
-    def _parts(self) -> dict[str, Any]:
-        parts = {"head": self._head, "optimiser": self._optimiser, "scaler": self._scaler}
-        return parts if self._imitation is None else parts | {"imitation": self._imitation}
+    def _stateful(self) -> dict[str, Any]:
+        losses = {name: child for name, child in self._unwrapped.named_children() if name != "module"}
+        return losses | {"optimiser": self._optimiser, "scaler": self._scaler}
 
     def state(self) -> dict[str, Any]:
         """Return everything that resuming needs, except the network's weights."""
-        return {name: part.state_dict() for name, part in self._parts().items()}
+        return {name: part.state_dict() for name, part in self._stateful().items()}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        for name, part in self._parts().items():
+        for name, part in self._stateful().items():
             if state[name]:  # a CPU has no scaler
                 part.load_state_dict(state[name])
 

@@ -36,6 +36,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     },
 }
 EAR_SIZE = (96, 64)
+PART_SHARE = 0.5
 RELATIVE_RATE = 0.016  # fine-tuning's peak step, as a share of a typical weight
 
 
@@ -71,6 +72,8 @@ def apply_recipe(settings: TrainSettings) -> tuple[TrainSettings, Network]:
     settings = replace(settings, size=_size(settings))
     network = initial_network(settings)
     defaults: dict[str, Any] = RECIPES[recipe] | {"learning_rate": _learning_rate(settings, network)}
+    has_backbone = isinstance(network.module, pawvit.Embedder)  # of the others, `fit` takes no middle layer
+    defaults["part_share"] = PART_SHARE if recipe == FINE_TUNE and has_backbone else 0
     if (settings.align or (network.preprocessing and network.preprocessing.align)) in FANS:
         # A canvas that is turned or mirrored is not the canvas of any ear.
         defaults["augment"] = tuple(kind for kind in defaults["augment"] if kind not in ("turn", "mirror"))

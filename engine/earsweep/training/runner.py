@@ -34,6 +34,7 @@ def _schedule(settings: TrainSettings, data: TrainingData) -> Schedule:
     given: dict[str, Any] = {entry.name: getattr(settings, entry.name, None) for entry in fields(Schedule)}
     given["recipe"] = None if settings.recipe == PAW_VIT else settings.recipe
     given["mirror_classes"] = data.is_oriented if "mirror" in given["augment"] else None
+    given["part_share"] = settings.part_share or None
     return Schedule(**given)
 
 
