@@ -10,6 +10,7 @@ MAX_IMAGE_BYTES = 10**9
 MAX_IMAGES = 5_000_000
 MAX_TABLE_BYTES = 4 * 10**9  # a manifest, a pair list or a score file
 MAX_TEXT_BYTES = 10**7  # a config, or one image's landmarks or annotations
+MIN_IMAGES_FOR_PROCESSES = 2048  # for fewer, starting the readers costs more than it saves
 
 
 def size_error(path: Path, max_bytes: int) -> str | None:

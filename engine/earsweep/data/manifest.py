@@ -5,17 +5,20 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from earsweep.core import limits
 from earsweep.core.errors import EarsweepError
-from earsweep.data.samples import SIDES, Files, Samples
+from earsweep.data.files import Files
+from earsweep.data.samples import SIDES, Samples
 from earsweep.data.table import (
     Header,
     as_list,
     clean_labels,
+    clean_path,
     clean_paths,
     find_header,
     has_more_lines,
@@ -112,12 +115,16 @@ def _read(file: Path, header: Header, required: Sequence[str]) -> tuple[Columns,
     return dict(columns), lambda row: f"line {np.concatenate(numbers)[row]}"
 
 
+def _listed_file(folder: Path, cell: str) -> Path:
+    return folder / clean_path(cell)
+
+
 def read_manifest(manifest: Path, labelled: bool = True) -> Samples:
     """Read a manifest with all its columns. Relative paths start from the manifest's folder."""
     required = ("path", "subject") if labelled else ("path",)
     columns, place = _read(manifest, require_header(manifest, required), required)
     samples = manifest_samples(manifest, "manifest", columns, place)
-    return replace(samples, files=Files(manifest.parent, columns["path"]))
+    return replace(samples, files=Files(partial(_listed_file, manifest.parent), columns["path"]))
 
 
 def read_labels(file: Path) -> Samples:

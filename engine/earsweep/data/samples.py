@@ -4,41 +4,27 @@ import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from earsweep.core import limits
 from earsweep.core.errors import EarsweepError, suggest
-from earsweep.core.limits import MAX_IMAGE_BYTES
-from earsweep.data.table import clean_path
+from earsweep.core.parallel import available_cores, map_ahead
+from earsweep.data.files import File, file_digests, take_files
 from earsweep.settings.shared import DataSettings
-from earsweep.store.fingerprint import DIGEST_LENGTH, file_fingerprint, fingerprint
+from earsweep.store.fingerprint import DIGEST_LENGTH, fingerprint
 from earsweep.store.rows import Skipped
 
 log = logging.getLogger(__name__)
 
 SIDES = {"l": "L", "left": "L", "r": "R", "right": "R"}
+DIGEST_TASK = 256  # files
 _EYE = re.compile(r"(.+)(#(?:[LR]|\d+))")
-
-
-@dataclass(frozen=True)
-class Files(Sequence[Path]):
-    """The files that a manifest names. Each `Path` is made on demand, since millions would take gigabytes."""
-
-    folder: Path
-    cells: Sequence[str]
-
-    def __len__(self) -> int:
-        return len(self.cells)
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return Files(self.folder, self.cells[index])
-        return self.folder / clean_path(self.cells[index])
 
 
 @dataclass(frozen=True)
@@ -48,9 +34,11 @@ class Samples:
     source: Path
     layout: str
     columns: Mapping[str, Sequence[str]]  # always `subject`, and `path`, which is unique
-    files: Sequence[Path] = ()  # empty when the samples come from a store
+    files: Sequence[File] = ()  # empty when the samples come from a store
     skipped: tuple[Skipped, ...] = ()
     filtered: frozenset[str] = frozenset()  # paths that --where, --one-per or --min-sessions left out
+    # By path, for the files that have been read so far. Subsets share it, so no file is read again for it.
+    known_digests: dict[str, str] = field(default_factory=dict, compare=False, repr=False)
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -71,9 +59,23 @@ class Samples:
         subjects = self.columns["subject"]
         return [p or s for p, s in zip(self.columns.get("person", subjects), subjects, strict=True)]
 
-    @cached_property
+    def suits_processes(self, count: int) -> bool:
+        """Tell whether to read `count` of the files in processes, which take a second to start."""
+        return count >= limits.MIN_IMAGES_FOR_PROCESSES and getattr(self.files, "suits_processes", True)
+
+    def read_digests(self, rows: Sequence[int]) -> Iterator[list[str]]:
+        """Read the files of these rows in parallel, and yield their digests a few at a time."""
+        starts = range(0, len(rows), DIGEST_TASK)
+        tasks = (take_files(self.files, rows[start : start + DIGEST_TASK]) for start in starts)
+        return map_ahead(file_digests, tasks, available_cores(), self.suits_processes(len(rows)))
+
+    @property
     def _file_digests(self) -> list[str]:
-        return [file_fingerprint(file, MAX_IMAGE_BYTES) for file in self.files]
+        known = self.known_digests
+        rows = [row for row, path in enumerate(self.paths) if path not in known] if self.files else []
+        found = chain.from_iterable(self.read_digests(rows))
+        known.update(zip((self.paths[row] for row in rows), found, strict=True))
+        return [known[path] for path in self.paths] if self.files else []
 
     @cached_property
     def digests(self) -> dict[str, str]:
@@ -89,7 +91,7 @@ class Samples:
     def take(self, rows: Sequence[int]) -> "Samples":
         """Return the samples in these rows."""
         columns = {name: [values[row] for row in rows] for name, values in self.columns.items()}
-        return replace(self, columns=columns, files=[self.files[row] for row in rows] if self.files else ())
+        return replace(self, columns=columns, files=take_files(self.files, rows) if self.files else ())
 
     def without(self, unusable: Mapping[int, str]) -> "Samples":
         """Move rows to `skipped`, each with its reason."""

@@ -1,24 +1,25 @@
 """Read one file as an upright 8-bit RGB image. This is the reference that every decoder must match."""
 
+import io
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
-from earsweep.core.errors import first_line, missing_extra
-from earsweep.core.limits import MAX_IMAGE_BYTES, MAX_PIXELS, size_error
+from earsweep.core.errors import EarsweepError, first_line, missing_extra
+from earsweep.core.limits import MAX_PIXELS
+from earsweep.data.files import Content, File, read_file
 from earsweep.data.samples import evenly_spaced
 from earsweep.data.suffixes import HEIF_SUFFIXES, NOT_PICTURES, RAW_SUFFIXES
 from earsweep.imaging.depth import MAX_BITS, deep_values, is_deep
 
 log = logging.getLogger(__name__)
 
-Source = Path | Image.Image  # a file, or an image that a caller holds in memory
+Source = File | Content | Image.Image  # the last is an image that a caller holds in memory
 
 HEADERS_CHECKED, RANGES_CHECKED = 2048, 64  # images, at most, for the warning on unused bits
 _RAW = "a camera's raw file; develop it to TIFF, PNG or JPEG"
@@ -135,7 +136,7 @@ def opened_image(source: Source) -> Iterator[Image.Image]:
             if _is_raw(image):
                 raise UnusableImage(_RAW)
             yield image
-    except (UnusableImage, MemoryError):  # a lack of memory is not the file's fault
+    except (UnusableImage, MemoryError, EarsweepError):  # the last two are not the file's fault
         raise
     except Image.DecompressionBombError as error:
         raise UnusableImage(f"larger than the limit of {MAX_PIXELS:,} pixels") from error
@@ -144,23 +145,21 @@ def opened_image(source: Source) -> Iterator[Image.Image]:
 
 
 @contextmanager
-def _open(file: Path) -> Iterator[Image.Image]:
-    if reason := size_error(file, MAX_IMAGE_BYTES):
-        raise UnusableImage(reason)
-    if file.suffix.lower() in RAW_SUFFIXES:  # most are TIFFs, of which Pillow would read the thumbnail
+def _open(source: File | Content) -> Iterator[Image.Image]:
+    content = source if isinstance(source, Content) else read_file(source)
+    suffix = "." + content.name.rpartition(".")[2].lower()
+    if content.problem:
+        raise UnusableImage(content.problem)
+    if suffix in RAW_SUFFIXES:  # most are TIFFs, of which Pillow would read the thumbnail
         raise UnusableImage(_RAW)
     try:
-        # Given a name, Pillow maps an uncompressed TIFF into memory, and scrambles one that EXIF turns.
-        with file.open("rb") as stream, Image.open(stream, formats=readable_formats()) as image:
+        with Image.open(io.BytesIO(content.data), formats=readable_formats()) as image:
             yield image
     except UnidentifiedImageError as error:
-        raise UnusableImage(_why_unidentified(file)) from error
+        raise UnusableImage(_why_unidentified(suffix) if content.data else "empty file") from error
 
 
-def _why_unidentified(file: Path) -> str:
-    suffix = file.suffix.lower()
-    if not file.stat().st_size:
-        return "empty file"
+def _why_unidentified(suffix: str) -> str:
     if suffix in HEIF_SUFFIXES and "HEIF" not in readable_formats():
         return str(missing_extra("pillow-heif, which reads HEIC,", "heic"))
     if Image.EXTENSION.get(suffix) in (*readable_formats(), "MPO"):

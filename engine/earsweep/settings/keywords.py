@@ -118,6 +118,8 @@ class LabelKeywords(Keywords, total=False):
 
 
 class RunningKeywords(DecodeKeywords, total=False):
+    batch: int | None
+    """Images per forward pass. Default: what suits the device."""
     size: int | str | tuple[int, int] | None
     """The model's input in pixels: one side, or height x width. Default: the model's own."""
     precision: str | None

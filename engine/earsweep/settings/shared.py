@@ -17,6 +17,7 @@ SIZE = "The model's input in pixels: one side, or height x width."
 WEIGHTS = "Your own weights for a timm architecture: .pth, .pt, .bin or .safetensors."
 ORIENT = "Mirror images so that all ears face one way: none, labels (by the `side` column) or auto."
 ALIGN = f"How to align each image: {', '.join(METHODS)}."
+PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 MAPS = ("segmentation", "landmark", "union", "intersection")
 
 
@@ -145,11 +146,17 @@ class ImageSettings(AlignSettings, DataSettings, OverwriteSettings):
     """Everything that decides the aligned pixels."""
 
 
-class RunningSettings(DecodeSettings, topic="Model"):
+class BatchSettings(DecodeSettings, topic="Hardware"):
+    batch: int | None = setting(
+        parse.count, "N", "Images per forward pass. Default: what suits the device.", None
+    )
+
+
+class RunningSettings(BatchSettings, topic="Model"):
     size: Size | None = setting(parse.image_size, "N|HxW", f"{SIZE} Default: the model's own.", None)
     precision: str | None = setting(
-        choice("fp32", "tf32", "fp16"),
-        "fp32|tf32|fp16",
+        choice(*PRECISIONS),
+        "|".join(PRECISIONS),
         "Precision of network and store. Default: fp32.",
         None,
     )

@@ -24,6 +24,11 @@ def fingerprint(parts: Iterable[object]) -> str:
     return digest.hexdigest()[:32]
 
 
+def bytes_fingerprint(data: bytes) -> str:
+    """Return the digest that `file_fingerprint` gives a file of these bytes."""
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
 def file_fingerprint(path: Path, max_bytes: int = 2**63) -> str:
     """Return a digest of the file's bytes, or "" if it cannot be read. The decoder reports why."""
     try:
