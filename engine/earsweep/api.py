@@ -166,9 +166,23 @@ def fit(data: Location, **settings: Unpack[kw.FitKeywords]) -> results.FitResult
     return perform("fit", {"data": data, **settings})
 
 
-def embed(data: Location, **settings: Unpack[kw.EmbedKeywords]) -> results.EmbedResult:
-    """Write one template per image to a file. Returns the counts, and the files that were skipped."""
-    return perform("embed", {"data": data, **settings})
+@overload
+def embed(
+    data: Location, *, dry_run: Literal[False] = ..., **settings: Unpack[kw.EmbedKeywords]
+) -> results.EmbedResult: ...
+@overload
+def embed(
+    data: Location, *, dry_run: Literal[True], **settings: Unpack[kw.EmbedKeywords]
+) -> results.Estimate: ...
+@overload
+def embed(
+    data: Location, *, dry_run: bool, **settings: Unpack[kw.EmbedKeywords]
+) -> results.EmbedResult | results.Estimate: ...
+def embed(
+    data: Location, *, dry_run: bool = False, **settings: Unpack[kw.EmbedKeywords]
+) -> results.EmbedResult | results.Estimate:
+    """Write one template per image to a file. Returns the counts, or with `dry_run` an estimate."""
+    return perform("embed", {"data": data, "dry_run": dry_run, **settings})
 
 
 def calibrate(templates: Location, **settings: Unpack[kw.CalibrateKeywords]) -> results.Calibration:
@@ -186,8 +200,8 @@ def match(gallery: Location, probes: Location, **settings: Unpack[kw.MatchKeywor
     return perform("match", {"gallery": gallery, "probes": probes, **settings})
 
 
-def export(encoder: Location, **settings: Unpack[kw.ExportKeywords]) -> results.ExportResult:
-    """Write an encoder or a checkpoint as ONNX. Returns its input sizes and its agreement with torch."""
+def export(encoder: Location | None = None, **settings: Unpack[kw.ExportKeywords]) -> results.ExportResult:
+    """Write an encoder or a model as ONNX. Returns its input sizes and its agreement with torch."""
     return perform("export", {"encoder": encoder, **settings})
 
 

@@ -199,7 +199,29 @@ def _cupy():
 def _dali():
     from earsweep.imaging import dali
 
-    decode, from_dlpack = dali.fn.decoders.image, torch.from_dlpack
+    decode = dali.fn.decoders.image
+
+    class OnGpu:
+        """A batch of DALI's on the GPU, which is handed over in the order of one stream."""
+
+        def __init__(self, images, stream):
+            self.images, self.stream = images, stream
+
+        def __len__(self):
+            return len(self.images)
+
+        def __getitem__(self, row):
+            return self.images[row]
+
+        def copy_to_external(self, pointer, cuda_stream=None, non_blocking=False):
+            size = len(self.images) * prod(self.images[0].shape())
+            target = _allocation_at(range(pointer.value, pointer.value + size))
+            if cuda_stream is not self.stream:
+                raise Fault("DALI's output is used on another stream than it was handed to")
+            self.images.copy_to_external(pointer)
+            stream = GPU.launch("DALI's copy", [], [target], cuda_stream)
+            if not non_blocking:
+                GPU.wait("DALI", stream.clock)
 
     class Pipeline(dali.Pipeline):
         """Runs on DALI's CPU operators, and puts its output on the device that it was made for."""
@@ -209,14 +231,14 @@ def _dali():
             self.index = device_id
             GPU.count("DALI pipelines")
 
-        def run(self):
+        def run(self, stream=None):
             (images,) = super().run()
             if self.index is None:
                 return (images,)
-            rows = [from_dlpack(images[row]).clone() for row in range(len(images))]
-            for row in rows:
-                GPU.adopt(row, self.index)
-            return (rows,)
+            GPU.count("DALI batches")
+            if stream is None:
+                GPU.wait("DALI", GPU.stream(self.index).clock)
+            return (OnGpu(images, stream),)
 
     def on_cpu(*inputs, device, **options):
         if (device == "mixed") != (dali.Pipeline.current().index is not None):
@@ -225,9 +247,6 @@ def _dali():
 
     yield patch.object(dali, "Pipeline", Pipeline)
     yield patch.object(dali.fn.decoders, "image", on_cpu)
-    yield patch.object(
-        torch, "from_dlpack", lambda values: values if torch.is_tensor(values) else from_dlpack(values)
-    )
 
 
 def _image_runs():

@@ -1,6 +1,6 @@
 """An ear's map from its mask, its landmarks, or their union or intersection, with fallbacks for bad ones."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from earsweep.alignment.geometry import (
 )
 from earsweep.alignment.landmarks import read_landmarks
 from earsweep.core.size import Size, height_width
-from earsweep.imaging.image import UnusableImage, opened_image, upright_size
+from earsweep.imaging.image import UnusableImage, opened_image
 from earsweep.store.pictures import FALLBACK_KEY
 
 
@@ -44,10 +44,19 @@ class Maps:
     masks: Mapping[str, Path | None]
     landmarks: Mapping[str, Path | np.ndarray | None]  # an array holds fractions of the frame
 
-    def make(self, path: str, file: Path, frame: Size) -> tuple[np.ndarray, list[str]]:
-        """Return the map at `frame`, and notes on any fallback. A bad file raises `UnusableImage`."""
+    def only(self, paths: Sequence[str]) -> "Maps":
+        """Return the maps of these samples, which are quick to send to another process."""
+        masks = {path: self.masks[path] for path in paths if path in self.masks}
+        return Maps(
+            self.kind, masks, {path: self.landmarks[path] for path in paths if path in self.landmarks}
+        )
+
+    def make(self, path: str, size: tuple[int, int], frame: Size) -> tuple[np.ndarray, list[str]]:
+        """Return the map at `frame` of an image of this width and height, and notes on any fallback.
+
+        A bad file raises `UnusableImage`.
+        """
         notes: list[str] = []
-        size = upright_size(file)
         parts = {}
         if self.kind != "landmark":
             parts["mask"] = _mask_map(self.masks[path], size, frame, notes)

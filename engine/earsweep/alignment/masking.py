@@ -1,31 +1,33 @@
 """The alignments that use a map of the ear: background masking, and the triangular-fan warp."""
 
-from collections.abc import Collection, Mapping
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from earsweep.alignment.base import Alignment
+from earsweep.alignment.base import Aligned, Alignment
 from earsweep.alignment.landmarks import landmarks_fingerprint, predict_landmarks
 from earsweep.alignment.maps import Maps
-from earsweep.alignment.outlines import FanStart, Outlines, outlines
+from earsweep.alignment.outlines import FanStart, Outlines, OutlineTask, outlines
 from earsweep.alignment.user_model import UserModel
-from earsweep.core.device import to_device
+from earsweep.core.batches import map_batches
+from earsweep.core.device import to_device, to_host
 from earsweep.core.errors import EarsweepError
 from earsweep.core.ops import choose_op
-from earsweep.core.size import Size, as_size, height_width
-from earsweep.data.samples import Samples, evenly_spaced
+from earsweep.core.size import Size, height_width
+from earsweep.data.samples import Samples
 from earsweep.data.sidecars import find_sidecars
-from earsweep.imaging.pixels import Example, Pixels, Reader, pixel_device, require_usable
+from earsweep.imaging.pixels import Example
+from earsweep.imaging.readers import View
 from earsweep.settings.shared import AlignSettings
 from earsweep.store.fingerprint import file_fingerprint, fingerprint
-from earsweep_kernels.fan import ANCHORS, CANVAS
-
-EXAMPLES = 40  # images on a contact sheet
+from earsweep_kernels.fan import CANVAS
 
 
 class Mask(Alignment):
@@ -73,55 +75,78 @@ class Mask(Alignment):
     def _transform(self, images: Tensor, batch: Outlines) -> Tensor:  # [B, H, W, 3] uint8, both
         return images * to_device(np.stack(batch.regions), images.device)[..., None]
 
-    def pixels(self, samples: Samples, size: Size, mirrored: Collection[str], reader: Reader) -> Pixels:
-        maps = self._maps
-        if model := self._landmark_model:
-            unusable: dict[int, str] = {}
-            predict = partial(predict_landmarks, model)
-            found = reader.map(predict, samples, model.size, unusable, "Finding landmarks")
-            maps = replace(maps, landmarks={samples.paths[row]: points for row, points in found})
-            samples = require_usable(samples, unusable, reader.strict)
-        return self._apply(reader.decode(samples, self.default_size or size, mirrored), maps, size, reader)
+    def view(self, size: Size) -> View:
+        return View(self.default_size or size)
 
-    def _apply(self, decoded: Pixels, maps: Maps, size: Size, reader: Reader) -> Pixels:
-        """Compute each image's geometry and transform it, once. Every later pass reads the result."""
-        samples = decoded.samples
-        frame = as_size(*decoded.values.shape[1:3])
-        mirrored = set(decoded.mirrored)
-        as_fan = self._fan_start is not None
-        out = decoded.values  # rows only move up, so the result can overwrite its source
-        if frame != size:
-            device = pixel_device(len(out), size, reader.device)
-            out = out.new_empty(len(out), *height_width(size), 3, device=device)
-        fans = np.zeros((len(samples), ANCHORS + 1, 2), np.float32)
-        shown = set(evenly_spaced(len(samples), EXAMPLES))
-        unusable: dict[int, str] = {}
-        fallbacks, shapes, pictures = [], [], []
-        filled = 0
-        with reader.progress.task("Aligning", len(samples)) as advance:
-            for batch in outlines(samples, maps, mirrored, frame, self._fan_start):
-                unusable |= batch.unusable
-                if len(rows := batch.rows):
-                    images = to_device(decoded.values[to_device(rows, decoded.values.device)], reader.device)
-                    results = self._transform(images, batch)
-                    out[filled : filled + len(rows)] = _resized(results, size)
-                    filled += len(rows)
-                    if batch.fans is not None:
-                        fans[rows] = batch.fans
-                    for index, (row, notes) in enumerate(zip(rows.tolist(), batch.notes, strict=True)):
-                        if notes:
-                            fallbacks.append((samples.paths[row], "; ".join(notes)))
-                        if row in shown:
-                            shapes.append((batch.regions[index], fans[row] if as_fan else None))
-                            pictures.append(torch.stack([images[index], results[index]]))
-                advance(len(rows) + len(batch.unusable))
+    def views(self, sizes: Sequence[Size]) -> list[View]:
+        return super().views(sizes) + ([View(self._landmark_model.size)] if self._landmark_model else [])
 
-        pairs = torch.stack(pictures).cpu().numpy() if pictures else ()
-        examples = [Example(pair[0], *shape, pair[1]) for pair, shape in zip(pairs, shapes, strict=True)]
-        usable = require_usable(samples, unusable, reader.strict)
-        usable_fans = np.delete(fans, list(unusable), 0) if as_fan else None
-        flipped = [path for path in usable.paths if path in mirrored]
-        return Pixels(usable, out[:filled], decoded.decoder, flipped, fallbacks, usable_fans, examples)
+    def inputs(self, samples: Samples, row: int) -> list[str | None]:
+        path, named = samples.paths[row], self.identity
+        mask, points = self._maps.masks.get(path), self._maps.landmarks.get(path)
+        return [
+            named["masks_fingerprint"] if named["segmenter"] else mask and file_fingerprint(mask),
+            landmarks_fingerprint([points])
+            if isinstance(points, Path)
+            else named.get("landmarks_fingerprint"),
+        ]
+
+    def _task(self, decoded: Aligned, samples: Samples, frames: Sequence[Size]) -> OutlineTask:
+        """Gather what a batch's outlines need. The host waits here for `--orient auto`'s decisions."""
+        batch, mirror = decoded.batch, decoded.mirror
+        paths = [samples.paths[row] for row in batch.usable]
+        maps = self._maps.only(paths)
+        if (model := self._landmark_model) and paths:
+            found = map_batches(partial(predict_landmarks, model), batch.pixels[View(model.size)], 64)
+            maps = replace(maps, landmarks=dict(zip(paths, chain.from_iterable(found), strict=True)))
+        flags = [False] * len(paths) if mirror is None else mirror.tolist()
+        images = dict(zip(batch.usable, zip(paths, batch.sizes, flags, strict=True), strict=True))
+        return OutlineTask(maps, images, frames, self._fan_start)
+
+    def align(
+        self, batches: Iterable[Aligned], samples: Samples, sizes: Sequence[Size], shown: Sequence[int] = ()
+    ) -> Iterator[Aligned]:
+        if self.needs_masks:  # only `--dry-run` comes here without its masks
+            for each in super().align(batches, samples, sizes):
+                yield replace(each, pixels=[*map(_resized, each.pixels, sizes)])
+            return
+        frames = [self.view(size).size for size in sizes]
+        waiting: deque[Aligned] = deque()
+
+        def tasks() -> Iterator[OutlineTask]:
+            for each in batches:
+                waiting.append(each)
+                yield self._task(each, samples, frames)
+
+        for found in outlines(tasks(), len(samples)):
+            yield self._apply(waiting.popleft(), found, sizes, shown)
+
+    def _apply(
+        self, decoded: Aligned, found: Sequence[Outlines], sizes: Sequence[Size], shown: Sequence[int]
+    ) -> Aligned:
+        """Transform a batch's images at each size. The first size gives the notes, fans and examples."""
+        first = found[0]
+        batch = decoded.batch.without(first.unusable)
+        if not batch.pixels:
+            return Aligned(batch)
+        device = next(iter(batch.pixels.values())).device
+        kept = to_device(np.flatnonzero(np.isin(decoded.batch.usable, first.rows)), device)
+        images = [decoded.mirrored(self.view(size))[kept] for size in sizes]
+        results = [*map(self._transform, images, found)]
+        examples = []
+        if len(chosen := np.flatnonzero(np.isin(first.rows, shown))):
+            picked = to_device(chosen, device)
+            for index, image, result in zip(
+                chosen, *to_host(images[0][picked], results[0][picked]), strict=True
+            ):
+                fan = None if first.fans is None else first.fans[index]
+                examples.append(Example(image, first.regions[index], fan, result))
+        notes = zip(first.rows.tolist(), first.notes, strict=True)
+        fallbacks = {row: "; ".join(own) for row, own in notes if own}
+        uncertain = None if decoded.uncertain is None else decoded.uncertain[kept]
+        return Aligned(
+            batch, None, uncertain, [*map(_resized, results, sizes)], fallbacks, first.fans, examples
+        )
 
 
 class Fan(Mask):

@@ -1,9 +1,7 @@
 """Which images to mirror, so that all ears face one way."""
 
-import copy
 import logging
-from functools import cached_property
-from itertools import pairwise
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,16 +11,17 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from earsweep.core import tuning
-from earsweep.core.batches import map_batches
-from earsweep.core.device import to_device
+from earsweep.core.batches import Batched
+from earsweep.core.device import move_module
 from earsweep.core.errors import EarsweepError
+from earsweep.core.precision import exclusive_precision
 from earsweep.core.progress import Advance, Progress
-from earsweep.core.size import Size, as_size, height_width
+from earsweep.core.size import Size, height_width
 from earsweep.data.samples import Samples, evenly_spaced
 from earsweep.features.capture import TracedNetwork
 from earsweep.features.models import WeightsUnavailable, load_network
 from earsweep.features.network import Network
-from earsweep.features.truncated import TruncatedModel, hooked
+from earsweep.features.truncated import TruncatedModel
 from earsweep.scoring.cosine import Cosine
 
 log = logging.getLogger(__name__)
@@ -31,6 +30,8 @@ log = logging.getLogger(__name__)
 MODEL, LAYER, SIZE = "resnet18.a1_in1k", "layer3.1.act2", 112
 SAMPLE = 2048  # images that the axis is found on
 MIN_ODDS = 9  # that an image shows the rarer side, for it to be mirrored
+
+Read = Callable[[np.ndarray], Iterable[Tensor]]  # rows -> their [B, SIZE, SIZE, 3] pixels, in batches
 
 _MIRRORED = {"l": False, "left": False, "r": True, "right": True, "": False}
 
@@ -42,15 +43,6 @@ def right_sides(samples: Samples) -> set[str]:
         if side not in _MIRRORED:
             raise EarsweepError(f"{samples.source}: the side of {path} is `{side}`. Write L or R.")
     return {path for path, side in sides.items() if _MIRRORED[side]}
-
-
-def _fold_norms(resnet: nn.Module) -> None:
-    """Let each convolution do the work of the batch norm that follows it."""
-    for parent in list(resnet.modules()):
-        for (first, conv), (second, norm) in pairwise(list(parent.named_children())):
-            if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
-                setattr(parent, first, nn.utils.fuse_conv_bn_eval(conv, norm))
-                setattr(parent, second, nn.Identity())
 
 
 def _resize_matrix(side: int) -> Tensor:  # [SIZE, side]
@@ -115,63 +107,66 @@ class Orienter(nn.Module):
             log.warning("%s cannot be downloaded, so --orient auto runs on random weights too.", MODEL)
             return cls(load_network(MODEL, SIZE, random_weights=True), axis, margin)
 
-    @cached_property
-    def _folded(self) -> TruncatedModel:
-        """A faster copy with its batch norms folded. An encoder stores and exports the original."""
-        folded = copy.deepcopy(self.truncated)
-        _fold_norms(folded.module)
-        return folded
-
-    def _differences(self, model: TruncatedModel, pixels: Tensor) -> Tensor:
+    def _differences(self, pixels: Tensor) -> Tensor:
         """Return each image's template minus that of its mirror image."""
         cosine = Cosine.of(self._layer, "channel")
         both = torch.cat([pixels, pixels.flip(2)])
-        (templates,) = model(both, lambda _, found: cosine.templates(found, self._layer.channel_axis))
+        (templates,) = self.truncated(
+            both, lambda _, found: cosine.templates(found, self._layer.channel_axis)
+        )
         own, mirrored = templates.unflatten(0, (2, -1))
         return own - mirrored
 
     def forward(self, pixels: Tensor) -> Tensor:
         """Tell which of [B, SIZE, SIZE, 3] images to mirror, as [B] bool. The ONNX export traces this."""
-        return self._differences(self.truncated, pixels) @ self.axis < -self.margin
+        return self._differences(pixels) @ self.axis < -self.margin
 
-    def _measure(self, pixels: Tensor, rows: np.ndarray, axis: Tensor | None, advance: Advance) -> Tensor:
-        """Compute `_differences` for these rows in batches, projected on `axis` if one is given."""
+    def measurer(self, size: Size, axis: Tensor | None) -> Batched:
+        """Return a function from images of this size to `_differences`, projected on `axis` if one is given.
+
+        It always runs in fp32, since rounding could turn a borderline image the other way.
+        """
         device = self.axis.device
-        size = as_size(*pixels.shape[1:3])
-        shrink = nn.Identity() if size == SIZE else Shrink(size).to(device)
+        shrink = nn.Identity() if size == SIZE else move_module(Shrink(size), device)
 
-        def run(batch: Tensor) -> Tensor:
-            differences = self._differences(self._folded, shrink(to_device(pixels[batch], device)))
-            return differences if axis is None else differences @ axis
+        def measure(pixels: Tensor) -> Tensor:
+            with exclusive_precision("ieee", device):
+                differences = self._differences(shrink(pixels))
+                return differences if axis is None else differences @ axis
 
-        with hooked(self._folded):
-            batches = map_batches(run, to_device(rows, pixels.device), tuning.ORIENT_BATCH(device), advance)
-            return torch.cat(list(batches))
+        return Batched(measure, tuning.ORIENT_BATCH(device), device, self.truncated.is_recorded)
+
+    def _measure(self, read: Read, rows: np.ndarray, axis: Tensor | None, advance: Advance) -> Tensor:
+        measure, parts = self.measurer(SIZE, axis), []
+        for pixels in read(rows):
+            parts.append(measure(pixels))
+            advance(len(pixels))
+        return torch.cat(parts)
 
     @torch.no_grad()
-    def sides(self, pixels: Tensor, progress: Progress) -> Sides:
-        """Decide on each of [N, H, W, 3] images. The first call learns the axis, if none was given."""
-        with progress.task("Orienting", len(pixels)) as advance:
+    def sides(self, count: int, read: Read, progress: Progress) -> Sides:
+        """Decide on each of `count` images. The first call learns the axis, if none was given."""
+        with progress.task("Orienting", count) as advance:
             if self.has_axis:
-                evidence = self._measure(pixels, np.arange(len(pixels)), self.axis, advance).cpu().numpy()
+                evidence = self._measure(read, np.arange(count), self.axis, advance).cpu().numpy()
             else:
-                evidence = self._learn(pixels, advance)
+                evidence = self._learn(count, read, advance)
         return Sides(evidence < -self.margin, np.abs(evidence) < self.margin)
 
-    def _learn(self, pixels: Tensor, advance: Advance) -> np.ndarray:
+    def _learn(self, count: int, read: Read, advance: Advance) -> np.ndarray:
         """Learn the axis and the margin, and return each image's evidence: above zero on the commoner side.
 
         The axis is the first singular vector of a sample's differences.
         """
-        sample = np.array(evenly_spaced(len(pixels), SAMPLE))
-        evidence = np.zeros(len(pixels))
-        differences = self._measure(pixels, sample, None, advance)
+        sample = np.array(evenly_spaced(count, SAMPLE))
+        evidence = np.zeros(count)
+        differences = self._measure(read, sample, None, advance)
         products = (differences @ differences.T).double().cpu().numpy()
         _, largest = eigh(products, subset_by_index=[len(differences) - 1] * 2)
         axis = nn.functional.normalize(differences.T @ torch.from_numpy(largest[:, 0]).to(differences), dim=0)
         evidence[sample] = (differences @ axis).cpu().numpy()
-        if len(rest := np.setdiff1d(np.arange(len(pixels)), sample)):
-            evidence[rest] = self._measure(pixels, rest, axis, advance).cpu().numpy()
+        if len(rest := np.setdiff1d(np.arange(count), sample)):
+            evidence[rest] = self._measure(read, rest, axis, advance).cpu().numpy()
         # The vector's own sign is arbitrary. In a tie, the first image's side stays.
         majority = float(np.sign(np.sign(evidence).sum()) or np.sign(evidence[0]))
         self.axis = axis * majority

@@ -4,25 +4,19 @@ An ear's mask is so small that opening it is mostly Python, which threads cannot
 its batches to processes.
 """
 
-import multiprocessing
-from collections.abc import Container, Iterator, Mapping
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, Literal
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
-import cv2
 import numpy as np
 import torch
-from joblib import Parallel, delayed
 
 from earsweep.alignment.geometry import fans, hull, long_axis
 from earsweep.alignment.maps import Maps
 from earsweep.core import tuning
-from earsweep.core.batches import split_rows
+from earsweep.core.parallel import map_ahead
 from earsweep.core.size import Size
-from earsweep.data.samples import Samples
-from earsweep.imaging.decoder import map_usable
-from earsweep.imaging.image import upright_size
+from earsweep.imaging.image import UnusableImage
 
 FanStart = Literal["top", "axis"] | None  # where the sampling of the hull starts; None for no fan
 
@@ -38,49 +32,35 @@ class Outlines:
     unusable: dict[int, str]
 
 
-def _outline(
-    maps: Maps, images: Mapping[int, tuple[str, Path, bool]], size: Size, start: FanStart
-) -> Outlines:
-    """Compute one batch. `images` gives each row's path, its file, and whether it is mirrored."""
-    if multiprocessing.parent_process():  # OpenCV's own threads would compete with the other processes
-        cv2.setNumThreads(1)
+class OutlineTask(NamedTuple):
+    """One batch, whose outlines are wanted at each of the `frames`."""
 
-    def make(row: int) -> tuple[np.ndarray, list[str]]:
-        path, file, mirrored = images[row]
-        region, notes = maps.make(path, file, size)
-        return region[:, ::-1] if mirrored else region, notes
-
-    unusable: dict[int, str] = {}
-    found = map_usable(make, list(images), unusable)
-    regions = [region for region, _ in found.values()]
-    axes = None
-    if start == "axis":
-        axes = np.array([long_axis(each, upright_size(images[row][1])) for row, (each, _) in found.items()])
-    points = fans([hull(region) for region in regions], axes) if start and found else None
-    return Outlines(np.array(list(found)), regions, points, [notes for _, notes in found.values()], unusable)
+    maps: Maps
+    images: Mapping[int, tuple[str, tuple[int, int], bool]]  # row -> path, width and height, is mirrored
+    frames: Sequence[Size]
+    start: FanStart
 
 
-def outlines(
-    samples: Samples, maps: Maps, mirrored: Container[str], size: Size, start: FanStart
-) -> Iterator[Outlines]:
-    """Yield the batches in the samples' order. Later ones are computed while the caller uses one."""
+def _outline(task: OutlineTask) -> list[Outlines]:
+    made, unusable = {}, {}
+    for row, (path, size, _) in task.images.items():
+        try:
+            made[row] = [task.maps.make(path, size, frame) for frame in task.frames]
+        except UnusableImage as error:
+            unusable[row] = str(error)
+    sizes, flags = [task.images[row][1] for row in made], [task.images[row][2] for row in made]
+    found = []
+    for number in range(len(task.frames)):
+        maps = [each[number] for each in made.values()]
+        regions = [region[:, ::-1] if flag else region for (region, _), flag in zip(maps, flags, strict=True)]
+        axes = np.array([*map(long_axis, regions, sizes)]) if task.start == "axis" else None
+        points = fans([*map(hull, regions)], axes) if task.start and made else None
+        found.append(Outlines(np.array([*made]), regions, points, [notes for _, notes in maps], unusable))
+    return found
 
-    def task(rows: range) -> Any:
-        # Files are named in full, since a process may have started in another working directory.
-        images = {
-            row: (samples.paths[row], samples.files[row].absolute(), samples.paths[row] in mirrored)
-            for row in rows
-        }
 
-        def for_batch(sources: Mapping[str, Any]) -> dict[str, Any]:
-            found = {path: sources[path] for path, _, _ in images.values() if path in sources}
-            return {path: each.absolute() if isinstance(each, Path) else each for path, each in found.items()}
-
-        batch_maps = replace(maps, masks=for_batch(maps.masks), landmarks=for_batch(maps.landmarks))
-        return delayed(_outline)(batch_maps, images, size, start)
-
-    job_size = max(len(maps.masks), len(maps.landmarks))  # the samples may be only a part of the job
-    may_start = not multiprocessing.current_process().daemon  # Dask's workers are daemons
-    alone = job_size < tuning.MIN_IMAGES_FOR_PROCESSES or not may_start
-    pool = Parallel(1 if alone else min(torch.get_num_threads(), tuning.MAX_PROCESSES), return_as="generator")
-    return pool(map(task, split_rows(range(len(samples)), tuning.DECODE_BATCH)))
+def outlines(tasks: Iterable[OutlineTask], job_size: int) -> Iterator[list[Outlines]]:
+    """Yield each task's outlines in order. Later ones are computed while the caller uses one."""
+    is_large = job_size >= tuning.MIN_IMAGES_FOR_PROCESSES
+    workers = min(torch.get_num_threads(), tuning.MAX_PROCESSES) if is_large else 1
+    return map_ahead(_outline, tasks, workers, processes=is_large)

@@ -162,6 +162,8 @@ def _(result: results.FitResult) -> None:
 def _(result: results.EmbedResult) -> None:
     took = duration(result.seconds["total"])
     print(f"{result.images:,} template(s) of {result.bytes:,} bytes in {took}: {result.out}")
+    counts = f"{result.images_reused:,} reused, {result.images_dropped:,} dropped"
+    print(f"Computed in {result.precision}; {counts}.")
     print_skipped(result.skipped)
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from earsweep.core import tuning
+from earsweep.core.cuda_graph import Replayed
 from earsweep.core.device import is_out_of_memory, release_cached_memory, to_device
 from earsweep.core.progress import Advance, ignore
 
@@ -73,18 +74,49 @@ def map_batches(
         start += size
 
 
-def map_images(
-    work: Callable[..., Tensor], pixels: Sequence[Tensor], size: int, device: torch.device
-) -> Tensor:
-    """Run `work` on `device` without gradients, on a batch of each of the tensors, and join its results."""
+class Batched:
+    """Runs a function of image batches on any number of images, without gradients.
+
+    With `replay` it runs as a CUDA graph on a GPU, and batches are padded to powers of two, so that few
+    graphs are needed. With `fixed` every batch is padded to the full size, so that no result depends on
+    how many images came with it. If memory runs out, the size is halved for good.
+    """
+
+    def __init__(
+        self,
+        work: Callable[..., Tensor],
+        size: int,
+        device: torch.device,
+        replay: bool = False,
+        fixed: bool = False,
+    ) -> None:
+        self._device = device
+        self._size = size
+        self._fixed = fixed
+        self._replays = replay and tuning.CUDA_GRAPHS(device)
+        self._work = Replayed(work, device, self._replays)
+
+    def _padded(self, count: int) -> int:
+        if self._fixed or self._replays:
+            count = self._size if self._fixed else min(self._size, 1 << (count - 1).bit_length())
+        return max(2, count)  # a model's `squeeze()` would drop a batch axis of 1
 
     @torch.no_grad()
-    def run(rows: range) -> Tensor:
-        parts = (to_device(each[rows.start : rows.stop], device) for each in pixels)
-        # A lone image runs twice, because a model's `squeeze()` would drop a batch axis of 1.
-        return work(*(part.expand(max(2, len(rows)), -1, -1, -1) for part in parts))[: len(rows)]
+    def __call__(self, *pixels: Tensor) -> Tensor:
+        results, start = [], 0
 
-    return torch.cat(list(map_batches(run, range(len(pixels[0])), size, min_size=2)))
+        def run(size: int) -> Tensor:
+            self._size = size
+            parts = [to_device(each[start : start + size], self._device) for each in pixels]
+            count = len(parts[0])
+            if extra := self._padded(count) - count:
+                parts = [torch.cat([part, part[-1:].expand(extra, -1, -1, -1)]) for part in parts]
+            return self._work(*parts)[:count]
+
+        while start < len(pixels[0]):
+            results.append(retry_on_oom(run, self._size, "batch", 2))
+            start += self._size
+        return results[0] if len(results) == 1 else torch.cat(results)
 
 
 @cache

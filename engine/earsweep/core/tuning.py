@@ -31,17 +31,24 @@ OVERLAP = PerDevice(False, True)  # run two stages at once; on a CPU, one stage 
 
 # Images per forward pass. A CPU is fastest while a batch fits its cache, and a GPU once a batch fills it.
 SWEEP_BATCH = PerDevice(32, 256)  # at most; the memory budget may lower it
-ENCODER_BATCH = PerDevice(8, 128)
+ENCODER_BATCH = PerDevice(8, 256)
 ORIENT_BATCH = PerDevice(16, 128)  # each image comes with its mirror image
 VALIDATION_BATCH = PerDevice(64, 256)
 SAM_BATCH = PerDevice(1, 32)
 
 # Reading images.
 DEFAULT_DECODER = PerDevice("pillow", "dali")  # DALI gains only by decoding on the GPU
-DECODE_BATCH = 256  # DALI holds this many images at full size
-PART = PerDevice(256, 2048)  # images that `fit` and `embed` hold at once; a GPU waits once or twice per part
+DECODE_BATCH = 256  # images that the stream's stages hand each other; DALI holds them at full size
+DECODE_PREFETCH = 2  # batches that DALI works on at once
+READER_TASK = 64  # files that a reader takes at once, at most; handing over a task costs about 0.3 ms
+MAX_READERS = 32
+PART = PerDevice(256, 4096)  # images that `embed` saves at once, or sends to a worker
+# For `embed` to try, fastest first. fp16 and bf16 are equally fast, and fp16 is finer unless it overflows.
+FAST_PRECISIONS = PerDevice[tuple[str, ...]]((), ("fp16", "bf16", "tf32"))
+CUDA_GRAPHS = PerDevice(False, True)
 MIN_IMAGES_FOR_PROCESSES = 8192  # for fewer masks, starting the processes costs more than it saves
 MAX_PROCESSES = 8  # for reading masks; each one imports torch
+MAX_HOST_BYTES = 8 * 10**9  # of activations on their way to a feature store; a GPU pins most of them
 WRITER_THREADS = 4  # for a feature store, so that the network does not wait for the disk
 
 # Scoring.

@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
@@ -80,8 +80,7 @@ class Samples:
     @cached_property
     def digests(self) -> dict[str, str]:
         """A short digest of each image's file, by path. That of one of a photo's eyes ends in its tag."""
-        found = zip(self.paths, self._file_digests, strict=True)
-        return {path: digest[:DIGEST_LENGTH] + split_eye(path)[1] for path, digest in found}
+        return dict(zip(self.paths, short_digests(self.paths, self._file_digests), strict=True))
 
     @cached_property
     def fingerprint(self) -> str:
@@ -162,6 +161,12 @@ class Samples:
             return self
         kept = self.take(rows)
         return replace(kept, filtered=self.filtered | (frozenset(self.paths) - frozenset(kept.paths)))
+
+
+def short_digests(paths: Iterable[str], digests: Iterable[str]) -> list[str]:
+    """Shorten the files' digests, and add the tag of a photo's eye. That of an unread file stays empty."""
+    found = zip(paths, digests, strict=True)
+    return [own and own[:DIGEST_LENGTH] + (split_eye(path)[1] if "#" in path else "") for path, own in found]
 
 
 def evenly_spaced(total: int, count: int) -> list[int]:

@@ -1,6 +1,7 @@
 """An encoder's card: its size and speed beside its accuracy, as competitions ask for them."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,6 @@ from earsweep.core.errors import EarsweepError
 from earsweep.core.size import format_size, height_width, stored_size
 from earsweep.core.timing import best_seconds
 from earsweep.encoder.folder import Encoder
-from earsweep.features.truncated import hooked
 
 TIMED_RUNS = 8
 
@@ -41,10 +41,9 @@ def measure_costs(encoder: Encoder, device: torch.device) -> dict[str, Any]:
         graph(*pixels)
 
     try:
-        with hooked(graph):
-            seconds = best_seconds(embed, device, TIMED_RUNS)
+        seconds = best_seconds(embed, device, TIMED_RUNS)
     except (RuntimeError, EarsweepError):  # a model whose `squeeze()` drops a batch axis of 1 runs on pairs
-        seconds = best_seconds(lambda: graph.encode(pixels, device), device, TIMED_RUNS)
+        seconds = best_seconds(partial(graph.encoder(2, device, replay=False), pixels), device, TIMED_RUNS)
     return {"parameters": parameters, "operations": operations, "latency_ms": 1000 * seconds}
 
 

@@ -1,185 +1,190 @@
-"""Embed a set a part at a time: in this process or on a cluster, with finished parts kept for resuming."""
+"""Embed rows of a set a part at a time, in this process or on a cluster."""
 
-import json
 import os
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from earsweep.core.batches import prefetch_map
+from earsweep.core import limits, tuning
+from earsweep.core.batches import prefetch_map, split_rows
+from earsweep.core.device import move_module
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
-from earsweep.core.timing import Stopwatch
 from earsweep.data.reading import read_data
-from earsweep.data.samples import SIDES
-from earsweep.encoder.folder import EncoderFolder
+from earsweep.data.samples import evenly_spaced, short_digests
+from earsweep.encoder.from_model import chosen_encoder
+from earsweep.encoder.parts import Part, UnfinishedFolder
+from earsweep.encoder.runner import Encoded, Runner
+from earsweep.imaging.pixels import stream_batch
 from earsweep.pipeline.cluster import cluster
-from earsweep.pipeline.preprocess import MASK_FOLDER, Part, Preprocessor
+from earsweep.pipeline.preprocess import MASK_FOLDER, Preprocessor
 from earsweep.settings.encoding import EmbedSettings
-from earsweep.store.atomic import read_arrays, write_arrays
 from earsweep.store.fingerprint import fingerprint
-from earsweep.store.folder import OutputFolder
 from earsweep.store.templates import DTYPES, TemplateFile, as_stored
 
-
-class _Unfinished(OutputFolder):
-    """The finished parts of a template file, in a hidden folder beside it."""
-
-    format = "earsweep unfinished templates"
-    version = 1
-    marker = "run.json"
-    contents = ("parts",)
-
-    def _file(self, rows: range) -> Path:
-        return self.path / "parts" / f"{rows.start}-{rows.stop}.npz"
-
-    def save(self, rows: range, part: TemplateFile) -> None:
-        rest = json.dumps([part.paths, part.subjects, "", part.about])
-        write_arrays(self._file(rows), templates=part.templates, quality=part.columns["quality"], rest=rest)
-
-    def load(self, rows: range) -> TemplateFile | None:
-        """Read a finished part. Returns None if it is missing or fails its checksum."""
-        with suppress(Exception):
-            saved = read_arrays(self._file(rows))
-            paths, subjects, encoder, about = json.loads(saved["rest"].item())
-            columns = {"quality": saved["quality"]}
-            return TemplateFile(saved["templates"], paths, subjects, encoder, about, columns=columns)
-        return None
+SCALE_SAMPLE = 256  # images that set the int8 scale of a model that was not fitted
+SCALE_HEADROOM = 1.5  # over their largest value
 
 
 class Embedding:
-    """One `embed` job: its encoder, samples and preprocessor. Each worker builds its own."""
+    """One `embed` job: its encoder, its samples and their stream. Each worker builds its own."""
 
     def __init__(self, settings: EmbedSettings, device: torch.device) -> None:
-        self._settings = settings
-        self._device = device
-        self.watch = Stopwatch(device)
-        self.unfinished = _Unfinished(settings.out.with_name(f".{settings.out.name}.unfinished"))
-        self.encoder = encoder = EncoderFolder(settings.encoder).load(settings.model)
-        self.samples = read_data(settings, labelled=False)
-        masks = self.unfinished.path / MASK_FOLDER
-        self._preprocessor = Preprocessor(
-            settings, self.samples, device, masks, encoder.preprocessing, encoder.orienter
-        )
-        encoder.graph.to(device)
-        self.scale = encoder.record["int8_scale"] if settings.dtype == "int8" else 1.0
-        own = encoder.record["fingerprint"]
-        self.overrides = self._overrides()
-        self.identity = {
-            "encoder_fingerprint": fingerprint([own, self.overrides]) if self.overrides else own,
-            "images_fingerprint": self.samples.fingerprint,
-            "dtype": settings.dtype,
-            "decoder": settings.decoder,
-            **self._preprocessor.identity.to_json(),
-        }
-        limit = [] if settings.min_quality is None else [settings.min_quality]
-        if limit:
+        self.settings = settings
+        self.device = device
+        out = settings.out or Path("templates")
+        self.unfinished = UnfinishedFolder(out.with_name(f".{out.name}.unfinished"))
+        self.samples = read_data(settings, labelled=False, limit=limits.MAX_EMBEDDED_IMAGES)
+        self.encoder = encoder = chosen_encoder(settings)
+        if settings.min_quality is not None:
             encoder.require_quality()
-        self.fingerprint = fingerprint([self.identity, *limit])
+        # Every batch is padded to this size, which a small set need not pay for.
+        self.batch = min(settings.batch or tuning.ENCODER_BATCH(device), 2 * len(self.samples))
+        self._stream_batch = stream_batch(self.batch)
+        masks, trained = self.unfinished.path / MASK_FOLDER, encoder.preprocessing
+        self.preprocessor = Preprocessor(
+            settings, self.samples, device, masks, trained, encoder.orienter, self._stream_batch
+        )
+        graph = move_module(encoder.graph, device)
+        self.runner = Runner(graph, device, settings.precision, self.batch, fixed=True)
+        self.overrides = self._overrides()
+        self.chosen: dict[str, Any] = {}  # the entries of `about` that `choose` settles
 
     def _overrides(self) -> dict[str, Any]:
         """Return what differs from the encoder's own preprocessing, and so changes the templates."""
-        used = self._preprocessor.identity
+        used = self.preprocessor.identity
         own = self.encoder.preprocessing.named
         values = {name: getattr(used, name) for name in own}  # None where the alignment has no use for it
-        changed = {name: value for name, value in values.items() if value not in (None, own[name])}
-        if (
-            changed.get("orient") == "auto"
-        ):  # the encoder has no axis, so these images choose which side stays
-            changed["images_fingerprint"] = self.samples.fingerprint
-        return changed
+        return {name: value for name, value in values.items() if value not in (None, own[name])}
 
-    def _decoded(self, rows: range, progress: Progress) -> Part:
-        with self.watch.stage("decode"):
-            self._preprocessor.learn_orientation(progress)
-            return self.encoder.read(self._preprocessor, rows, progress)
+    def choose(self, dtype: str, earlier: Mapping[str, Any], progress: Progress) -> None:
+        """Settle what all templates of a file share, as an `earlier` file's `about` has it or from the images."""
+        self.chosen = {"dtype": dtype, "scale": 1.0}
+        if self.overrides.get("orient") == "auto":  # the encoder has no axis, so these images give one
+            if not (learned := earlier.get("orientation")):
+                self.preprocessor.learn_orientation(progress)
+                found, images = self.preprocessor.preprocessing, self.preprocessor.orientation_sample()
+                assert found.axis is not None
+                learned = {"axis": found.axis.tolist(), "margin": found.margin, "images": images.fingerprint}
+            self.preprocessor.use_orientation(torch.tensor(learned["axis"]), learned["margin"])
+            self.chosen["orientation"] = learned
+            self.overrides["images_fingerprint"] = learned["images"]
+        if dtype == "int8":
+            known = self.encoder.record.get("int8_scale")
+            known = known or (earlier.get("dtype") == dtype and earlier["scale"])
+            self.chosen["scale"] = known or self._int8_scale(progress)
 
-    def _encoded(self, part: Part) -> TemplateFile:
-        samples = part.samples
-        values, quality = np.empty((0, self.encoder.record["values"]), np.float32), np.empty(0, np.float32)
-        if part.pixels:
-            with self.watch.stage("encode"):
-                values, quality = self.encoder.graph.encode(part.pixels, self._device)
+    def _int8_scale(self, progress: Progress) -> float:
+        self.preprocessor.make_masks(progress)
+        rows, graph = evenly_spaced(len(self.samples), SCALE_SAMPLE), self.encoder.graph
+        runner = Runner(graph, self.device, "fp32", self.batch, fixed=True)
+        found = runner(self.preprocessor.batches(rows, graph.sizes))
+        peak = max(float(np.abs(each.templates).max(initial=0)) for each in found)
+        return float(
+            round(127 / min(1.0, SCALE_HEADROOM * peak or 1.0))
+        )  # whole, and so alike on all devices
+
+    @property
+    def fingerprint(self) -> str:
+        """What the file holds as its `encoder`."""
+        own = self.encoder.record["fingerprint"]
+        return fingerprint([own, self.overrides]) if self.overrides else own
+
+    def empty_file(self) -> TemplateFile:
+        """Return a file with no rows, whose `about` has all that does not depend on the images."""
+        record, made, settings = self.encoder.record, self.preprocessor.identity, self.settings
         about = {
-            "skipped": samples.skipped,
-            "fallbacks": part.fallbacks,
-            "uncertain_side": part.uncertain_side,
-        }
-        stored = as_stored(values, DTYPES[self._settings.dtype], self.scale)
-        return TemplateFile(
-            stored, samples.paths, samples.columns["subject"], about=about, columns={"quality": quality}
-        )
-
-    def parts(self, todo: list[range], progress: Progress) -> Iterator[tuple[range, TemplateFile]]:
-        """Yield each range of rows with its templates. On a GPU, decoding overlaps the networks."""
-        settings = self._preprocessor.for_workers(self._settings, progress) if todo else self._settings
-        with cluster(settings, needed=bool(todo)) as workers:
-            if workers:
-                yield from workers.map(settings, partial(_set_up_worker, self.identity), _embed_part, todo)
-            else:
-                decoded = prefetch_map(partial(self._decoded, progress=progress), todo, self._device)
-                yield from zip(todo, map(self._encoded, decoded), strict=True)
-
-    def join(self, parts: list[TemplateFile]) -> TemplateFile:
-        """Join all parts, given in order, into the whole template file."""
-        record = self.encoder.record
-        skipped = [entry for part in parts for entry in part.about["skipped"]]
-        about = {
-            "scale": self.scale,
+            **{name: self.chosen[name] for name in ("dtype", "scale")},
             "thresholds": {} if self.overrides else record["thresholds"],
             "random_weights": any(model["network"]["random_weights"] for model in record["models"]),
-            "made": self.fingerprint,
             "parameters": record.get("card", {}).get("parameters"),
-            "data": os.path.relpath(self._settings.data.resolve(), self._settings.out.resolve().parent),
-            **{name: self.identity[name] for name in ("align", "orient")},
-            "skipped": [*self.samples.skipped, *skipped],
-            "fallbacks": [entry for part in parts for entry in part.about["fallbacks"]],
+            "align": made.align,
+            "orient": made.orient,
         }
-        if self.identity["orient"] == "auto":
-            about["uncertain_side"] = [
-                path for part in parts for path in part.about.get("uncertain_side", ())
-            ]
-        templates = np.concatenate([part.templates for part in parts])
-        paths = [path for part in parts for path in part.paths]
-        subjects = [subject for part in parts for subject in part.subjects]
-        columns = {"digests": np.array([self.samples.digests[path] for path in paths], str)}
-        if self.encoder.graph.has_quality:
-            columns["quality"] = np.concatenate([part.columns["quality"] for part in parts])
-        if "side" in self.samples.columns:
-            sides = dict(zip(self.samples.paths, self.samples.columns["side"], strict=True))
-            columns["sides"] = np.array([SIDES.get(sides[path].lower(), "") for path in paths], str)
-        file = TemplateFile(
-            templates, paths, subjects, self.identity["encoder_fingerprint"], about, columns=columns
+        if isinstance(settings.data, Path) and settings.out:  # a URL may hold a password
+            about["data"] = os.path.relpath(settings.data.resolve(), settings.out.resolve().parent)
+        templates = np.empty((0, record["values"]), DTYPES[self.chosen["dtype"]])
+        return TemplateFile(templates, [], [], self.fingerprint, about)
+
+    def _as_part(self, encoded: Encoded) -> Part:
+        batch, fallbacks = encoded.aligned.batch, encoded.aligned.fallbacks
+        known = self.samples.paths
+        paths = [known[row] for row in batch.rows]
+        problems = np.array([batch.unusable.get(row, "") for row in batch.rows], str)
+
+        def spread(values: np.ndarray) -> np.ndarray:
+            """Give the unusable rows zeros."""
+            every = np.zeros((len(paths), *values.shape[1:]), values.dtype)
+            every[problems == ""] = values
+            return every
+
+        return Part(
+            paths=np.array(paths, str),
+            digests=np.array(short_digests(paths, batch.digests), str),
+            inputs=np.full(len(paths), ""),
+            templates=spread(
+                as_stored(encoded.templates, DTYPES[self.chosen["dtype"]], self.chosen["scale"])
+            ),
+            quality=spread(encoded.quality.astype(np.float32)),
+            problems=problems,
+            fallbacks=np.array([fallbacks.get(row, "") for row in batch.rows], str),
+            uncertain=spread(encoded.uncertain.astype(bool)),
+            precisions=np.where(problems == "", encoded.precision, ""),
         )
-        return file if (limit := self._settings.min_quality) is None else _without_low_quality(file, limit)
+
+    def stream(self, rows: np.ndarray) -> Iterator[Part]:
+        """Yield the results of these rows, a batch at a time. This is where the stream's stages meet."""
+        batches = self.preprocessor.batches(rows, self.encoder.graph.sizes)
+        return map(self._as_part, self.runner(batches))
+
+    def parts(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Part]]:
+        """Yield some of the rows at a time, with their results. On a GPU, the caller's work overlaps them."""
+        batches = max(1, tuning.PART(self.device) // self._stream_batch)
+        shares = split_rows(rows, batches * self._stream_batch)
+        settings = self.preprocessor.for_workers(self.settings) if shares else self.settings
+        with cluster(settings, needed=bool(shares)) as workers:
+            if workers:
+                set_up = partial(_set_up_worker, self._listing, self.chosen, self.runner.precision)
+                for own, (part, ranges) in workers.map(settings, set_up, _embed_part, shares):
+                    self.preprocessor.reader.findings.ranges += ranges
+                    self.preprocessor.reader.findings.warn()
+                    yield own, part
+            elif shares:
+                stream = self.stream(rows)
+
+                def take(own: np.ndarray) -> tuple[np.ndarray, Part]:
+                    return own, Part.joined([*islice(stream, None if own is shares[-1] else batches)])
+
+                yield from prefetch_map(take, shares, self.device)
+
+    @property
+    def _listing(self) -> str:
+        """A digest of what every worker must see alike."""
+        paths = self.samples.paths
+        pieces = (paths[start : start + 2**16] for start in range(0, len(paths), 2**16))
+        return fingerprint([self.fingerprint, fingerprint(pieces)])
 
 
-def _without_low_quality(file: TemplateFile, limit: float) -> TemplateFile:
-    """Move the images whose quality is below the limit to those that are skipped."""
-    quality = file.columns["quality"]
-    low = [
-        (file.paths[row], f"its quality, {quality[row]:.4g}, is below --min-quality")
-        for row in np.flatnonzero(quality < limit).tolist()
-    ]
-    kept = file.take(np.flatnonzero(quality >= limit).tolist())
-    return replace(kept, about={**file.about, "skipped": [*file.about["skipped"], *low]})
-
-
-def _set_up_worker(identity: dict[str, Any], settings: EmbedSettings, device: torch.device) -> Embedding:
+def _set_up_worker(
+    listing: str, chosen: dict[str, Any], precision: str | None, settings: EmbedSettings, device: torch.device
+) -> Embedding:
     job = Embedding(settings, device)
-    if any(job.identity[key] != identity[key] for key in ("images_fingerprint", "encoder_fingerprint")):
+    job.choose(chosen["dtype"], chosen, Progress())
+    job.runner.precision = precision
+    if job._listing != listing:
         raise EarsweepError(
             f"{settings.data}: a worker sees other images or another encoder. All need the same files."
         )
     return job
 
 
-def _embed_part(job: Embedding, rows: range) -> TemplateFile:
-    ((_, found),) = job.parts([rows], Progress())
-    return found
+def _embed_part(job: Embedding, rows: np.ndarray) -> tuple[Part, list[tuple[int, int]]]:
+    """Return the rows' results, and the ranges of their 16-bit images, of which the client may warn."""
+    part, findings = Part.joined([*job.stream(rows)]), job.preprocessor.reader.findings
+    ranges, findings.ranges = findings.ranges, []
+    return part, ranges

@@ -9,10 +9,8 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from earsweep.alignment import orient
 from earsweep.alignment.orient import Orienter
 from earsweep.core.errors import EarsweepError
-from earsweep.core.progress import Progress
 from earsweep.encoder.graph import Branch, EncoderGraph
 from earsweep.encoder.heads import HEADS
 from earsweep.features.blueprints import format_version, rebuild, stored_weights, uses_transformers
@@ -25,7 +23,6 @@ from earsweep.features.renamed_layers import (
     layer_by_tensors,
     signatures,
 )
-from earsweep.pipeline.preprocess import Part, Preprocessor
 from earsweep.store.atomic import atomic_write
 from earsweep.store.fingerprint import file_fingerprint, fingerprint
 from earsweep.store.folder import OutputFolder, Record
@@ -52,13 +49,8 @@ class Encoder:
     def require_quality(self) -> None:
         if not self.graph.has_quality:
             raise EarsweepError(
-                "This encoder lacks the mean that quality needs. Run its `fit` with --overwrite."
+                "This encoder lacks the mean that quality needs. Make one with `fit`, which needs no labels."
             )
-
-    def read(self, preprocessor: Preprocessor, rows: Sequence[int], progress: Progress) -> Part:
-        """Decode and align these rows of the preprocessor's samples into the graph's inputs."""
-        sizes = self.graph.sizes
-        return preprocessor.part(rows, sizes, sizes[0] if self.orients_its_input else orient.SIZE, progress)
 
 
 def _with_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -94,7 +86,7 @@ class EncoderFolder(OutputFolder):
         networks = [branch.model.network for branch in graph.branches]
         for number, branch in enumerate(graph.branches):
             modules |= {f"head.{number}.{index}": head for index, head in enumerate(branch.heads)}
-        modules["orienter"] = orienter and orienter.truncated.module
+        modules["orienter"] = orienter and orienter.truncated.model.network.module
         tensors = {
             f"{prefix}.{name}": value
             for prefix, module in modules.items()

@@ -1,21 +1,20 @@
 """An encoder as one module, from resized 8-bit pixels to the template. `embed` and ONNX run the same ops."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import affine_grid, grid_sample, normalize
 
 from earsweep.core import tuning
-from earsweep.core.batches import map_images
-from earsweep.core.device import to_host
-from earsweep.core.errors import EarsweepError
+from earsweep.core.batches import Batched
+from earsweep.core.precision import exclusive_precision
 from earsweep.core.size import Size, height_width
 from earsweep.encoder.heads import Head
 from earsweep.features.capture import TracedNetwork
-from earsweep.features.truncated import TruncatedModel, hooked
+from earsweep.features.truncated import TruncatedModel
 
 
 class _Turned(nn.Module):
@@ -101,15 +100,42 @@ class EncoderGraph(nn.Module):
     def forward(self, *pixels: Tensor) -> Tensor:
         return self.project(torch.cat(self._finish(self._gather(pixels)), 1))
 
-    def _in_batches(
-        self, run: Callable[..., Tensor], pixels: Sequence[Tensor], device: torch.device
-    ) -> Tensor:
-        with hooked(self):
-            return map_images(run, pixels, tuning.ENCODER_BATCH(device), device)
+    @property
+    def values(self) -> int:
+        """The length of a template."""
+        return (
+            sum(head.width for head in self.heads)
+            if self.projection is None
+            else self.projection.out_features
+        )
 
-    def gathered(self, pixels: Sequence[Tensor], device: torch.device) -> Tensor:
-        """Return what the heads gather from any number of images, side by side and on the device."""
-        return self._in_batches(lambda *batch: torch.cat(self._gather(batch), 1), pixels, device)
+    def in_precision(self, precision: str) -> "EncoderGraph":
+        """Return this graph with its networks in that precision. Heads and projection stay shared, in fp32."""
+        if precision == "fp32":
+            return self
+        shared = [self.projection, *self.heads, *(branch.model for branch in self.branches)]
+        graph = copy.deepcopy(self, {id(each): each for each in shared})
+        for branch in graph.branches:
+            branch.truncated.set_precision(precision)
+        return graph
+
+    def _batched(
+        self, work: Callable[..., Tensor], size: int, device: torch.device, **options: bool
+    ) -> Batched:
+        def exactly(*pixels: Tensor) -> Tensor:
+            with exclusive_precision("ieee", device):
+                return work(*pixels)
+
+        options["replay"] &= all(branch.truncated.is_recorded for branch in self.branches)
+        return Batched(exactly, size, device, **options)
+
+    def gatherer(self, device: torch.device) -> Batched:
+        """Return a function from any number of images to what the heads gather, side by side."""
+
+        def gather(*pixels: Tensor) -> Tensor:
+            return torch.cat(self._gather(pixels), 1)
+
+        return self._batched(gather, tuning.ENCODER_BATCH(device), device, replay=True)
 
     @property
     def has_quality(self) -> bool:
@@ -121,19 +147,25 @@ class EncoderGraph(nn.Module):
         distances = [each for each in found if each is not None] or [parts[0].new_ones(len(parts[0]))]
         return torch.cat([*self._finish(parts), torch.stack(distances, 1).mean(1, keepdim=True)], 1)
 
-    def encode(self, pixels: Sequence[Tensor], device: torch.device) -> tuple[np.ndarray, np.ndarray]:
-        """Compute the fp32 templates of any number of images, and their quality.
+    def encoder(
+        self, batch: int, device: torch.device, fixed: bool = False, replay: bool = True
+    ) -> Callable[[Sequence[Tensor]], Tensor]:
+        """Return a function from any number of images to [N, D + 1] fp32 templates and their quality.
 
         Quality is a template's length before it is scaled, over its features' distance from the training
         ears. The length is low where little tells people apart, and the distance is high for what is no ear.
         """
-        values = self._in_batches(self._features_and_distance, pixels, device)
-        features, quality = values[:, :-1], 1 / values[:, -1].clamp(min=1e-6)
-        if self.projection is not None:  # it is large, so it is read once for all batches
-            features = self.projection(features)
-            quality = quality * features.norm(dim=1)
-            features = normalize(features)
-        templates, qualities = to_host(features.contiguous(), quality)
-        if not np.isfinite(templates).all():
-            raise EarsweepError("The encoder gives NaN or infinite values. Check its model.")
-        return templates, qualities
+        networks = self._batched(self._features_and_distance, batch, device, fixed=fixed, replay=replay)
+
+        @torch.no_grad()
+        def encode(pixels: Sequence[Tensor]) -> Tensor:
+            values = networks(*pixels)
+            features, quality = values[:, :-1], 1 / values[:, -1:].clamp(min=1e-6)
+            if self.projection is not None:  # it is large, so it is read once for all batches
+                with exclusive_precision("ieee", device):
+                    features = self.projection(features)
+                quality = quality * features.norm(dim=1, keepdim=True)
+                features = normalize(features)
+            return torch.cat([features, quality], 1)
+
+        return encode

@@ -135,14 +135,4 @@ class CosineHead(Head):
         return (gathered - self.mean).norm(dim=1) / self._cosine.count**0.5
 
 
-class EmbeddingHead(Head):
-    """A trained network's embedding at unit length. It needs no fitting, and is never stored."""
-
-    def gather(self, activations: Tensor) -> Tensor:
-        return activations.clone()
-
-    def finish(self, gathered: Tensor) -> Tensor:
-        return normalize(gathered)
-
-
 HEADS = {"pooled": PooledHead, "normed": CosineHead}

@@ -1,23 +1,33 @@
 """Embed a caller's paths, PIL images and arrays, by the same steps as the `embed` command."""
 
-from collections.abc import Iterable, Mapping
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
 from earsweep.core import tuning
-from earsweep.core.batches import prefetch_map, split_rows
-from earsweep.core.device import use_device
+from earsweep.core.batches import split_rows
+from earsweep.core.device import (
+    caller_independent,
+    choose_device,
+    current_device,
+    explained_oom,
+    move_module,
+    synchronize,
+)
 from earsweep.core.errors import EarsweepError
-from earsweep.core.progress import Progress
 from earsweep.data.samples import Samples
-from earsweep.encoder.folder import EncoderFolder
-from earsweep.imaging.image import Source, UnusableImage, read_image, warn_of_unused_bits
-from earsweep.pipeline.preprocess import Part, Preprocessor
+from earsweep.encoder.from_model import chosen_encoder
+from earsweep.encoder.runner import Runner
+from earsweep.imaging.image import Source, UnusableImage, read_image, value_ranges
+from earsweep.imaging.pixels import stream_batch
+from earsweep.pipeline.preprocess import Preprocessor
 from earsweep.settings.encoding import EmbedSettings
 
 _CHANNELS = (1, 3, 4)
@@ -57,61 +67,84 @@ def _unusable(name: str, reason: object) -> EarsweepError:
     return EarsweepError(f"{name}: {reason}. Fix that image, or leave it out.")
 
 
-class LoadedEncoder:
-    """An encoder on its device, with the decoder and the orienter that all calls share."""
+class _InMemory(list[Any]):
+    """A call's files and images. Threads read them, so that a server gets no child processes."""
 
-    def __init__(self, folder: str | PathLike[str], options: Mapping[str, Any]) -> None:
-        # Only the settings that decide the pixels are used: nothing is read as DATA, or written.
-        settings = EmbedSettings.parse({"encoder": folder, "data": ".", "out": "unused.npz", **options})
-        self._folder = settings.encoder
+    suits_processes = False
+
+
+class LoadedEncoder:
+    """An encoder on its device, with the decoder and the orienter that all calls share. Calls take turns."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        # Only the settings that decide the templates are used: nothing is read as DATA, or written.
+        settings = EmbedSettings.parse({"data": ".", "dry_run": True, **options})
+        self._name = settings.encoder or Path("Encoder")
         self._bit_depth = settings.bit_depth
-        self._checks_range = settings.bit_depth is None
-        self.encoder = encoder = EncoderFolder(settings.encoder).load(settings.model)
-        own = encoder.preprocessing
-        if own.align != "resize" or own.orient == "labels":
-            flag = "--orient labels" if own.align == "resize" else f"--align {own.align}"
-            raise EarsweepError(
-                f"{self._folder}: was fitted with {flag}, which needs more than an image's pixels. "
-                "Use `earsweep.embed`, which takes a manifest, masks and landmarks."
-            )
-        with use_device(settings.device) as device:
-            self._device = device
-            encoder.graph.to(device)
+        self._device = device = choose_device(settings.device)
+        self._lock = threading.Lock()
+        with self._turn():
+            self.encoder = encoder = chosen_encoder(settings)
+            own = encoder.preprocessing
+            if own.align != "resize" or own.orient == "labels":
+                flag = "--orient labels" if own.align == "resize" else f"--align {own.align}"
+                raise EarsweepError(
+                    f"{settings.encoder or settings.model[0]}: was made with {flag}, which needs more than an "
+                    "image's pixels. Use `earsweep.embed`, which takes a manifest, masks and landmarks."
+                )
+            batch = settings.batch or tuning.ENCODER_BATCH(device)
+            graph = move_module(encoder.graph, device)
+            self._runner = Runner(graph, device, settings.precision or "fp32", batch, fixed=False)
             self._preprocessor = Preprocessor(
-                settings, self._samples({}), device, None, own, encoder.orienter
+                settings, self._samples({}), device, None, own, encoder.orienter, stream_batch(batch)
             )
+            if own.orient == "auto":
+                self._preprocessor.orienter()
+            synchronize(device)  # the first call may come on another CUDA stream
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Work alone, in none of the caller's modes, and leave nothing queued on this thread's CUDA stream."""
+        with self._lock, caller_independent(), explained_oom(self._device), current_device(self._device):
+            try:
+                yield
+            except BaseException:
+                synchronize(self._device)
+                raise
 
     def _samples(self, sources: Mapping[str, Source]) -> Samples:
-        files = cast(list[Path], list(sources.values()))  # the decoders take images in place of files
-        return Samples(self._folder, "images", {"path": list(sources), "subject": [""] * len(files)}, files)
+        columns = {"path": list(sources), "subject": [""] * len(sources)}
+        return Samples(self._name, "images", columns, _InMemory(sources.values()))
 
-    def _decoded(self, images: Mapping[int, Any]) -> Part:
-        sources = {number: _source(image, number) for number, image in images.items()}
-        if self._checks_range:  # until it has warned once
-            self._checks_range = not warn_of_unused_bits(list(sources.values()))
+    def _named(self, images: Sequence[Any], rows: range) -> dict[str, Source]:
         named = {}
-        for number, source in sources.items():
+        for number in rows:
+            source = _source(images[number], number)
             name = f"images[{number}]" + (f", {source}" if isinstance(source, Path) else "")
-            try:  # here, since the decoder's threads must not load one PIL image twice at once
-                named[name] = source if isinstance(source, Path) else read_image(source, self._bit_depth)
+            try:  # here, since the readers' threads must not load one PIL image twice at once
+                if isinstance(source, Image.Image):
+                    self._preprocessor.reader.findings.ranges += value_ranges(source, self._bit_depth)
+                    source = read_image(source, self._bit_depth)
             except UnusableImage as error:
                 raise _unusable(name, error) from error
-        preprocessor = self._preprocessor.for_samples(self._samples(named))
-        part = self.encoder.read(preprocessor, range(len(named)), Progress())
-        if part.samples.skipped:
-            raise _unusable(*part.samples.skipped[0])
-        return part
+            named[name] = source
+        return named
 
     def embed(self, images: Any) -> tuple[np.ndarray, np.ndarray]:
         """Return [N, D] fp32 templates and their quality, or raise at the first image that cannot be used."""
         listed = _listed(images)
         templates = np.empty((len(listed), self.encoder.record["values"]), np.float32)
         quality = np.empty(len(listed), np.float32)
-        with use_device(str(self._device)) as device:
-            ranges = split_rows(range(len(listed)), tuning.PART(device))
-            parts = prefetch_map(
-                self._decoded, [{row: listed[row] for row in rows} for rows in ranges], device
-            )
-            for rows, part in zip(ranges, parts, strict=True):
-                templates[rows], quality[rows] = self.encoder.graph.encode(part.pixels, device)
+        with self._turn():
+            for rows in split_rows(range(len(listed)), tuning.PART(self._device)):
+                samples = self._samples(self._named(listed, rows))
+                batches = self._preprocessor.batches(
+                    range(len(rows)), self.encoder.graph.sizes, samples=samples
+                )
+                for encoded in self._runner(batches):
+                    batch = encoded.aligned.batch
+                    if batch.unusable:
+                        raise _unusable(*samples.without(batch.unusable).skipped[0])
+                    own = np.add(batch.rows, rows.start)
+                    templates[own], quality[own] = encoded.templates, encoded.quality
         return templates, quality

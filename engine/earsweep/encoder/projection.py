@@ -1,16 +1,13 @@
 """The interface of a projection, which is how `fit` gets from layers to templates, and its input."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from earsweep.core import tuning
-from earsweep.core.batches import map_batches
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch
@@ -41,21 +38,32 @@ class FeatureReader:
         self.widths = [head.width for head in self.graph.heads]
         self.skipped: list[Skipped] = []
         self.fallbacks: list[tuple[str, str]] = []
-        self._rows = {path: row for row, path in enumerate(self.samples.paths)}
+        self._gather = self.graph.gatherer(self.device)
 
-    def read(self, rows: Sequence[int], description: str) -> Iterator[tuple[list[int], Tensor]]:
-        """Yield the usable rows of each part, with their features on the CPU."""
-        read_part = partial(self.encoder.read, self.preprocessor, progress=self.progress)
+    def read(
+        self,
+        rows: Sequence[int],
+        description: str,
+        transform: Callable[[list[Tensor]], list[Tensor]] = list,  # of the aligned pixels, one per size
+    ) -> Iterator[tuple[list[int], Tensor]]:
+        """Yield the usable rows of each batch, with their features on the CPU."""
+        paths = self.samples.paths
+        self.preprocessor.make_masks(self.progress)
         with self.progress.task(description, len(rows)) as advance:
-            for part in map_batches(read_part, rows, tuning.PART(self.device), advance):
-                self.skipped += part.samples.skipped
-                self.fallbacks += part.fallbacks
-                if not part.pixels:
-                    continue
-                values = self.graph.gathered(part.pixels, self.device).cpu()
-                if not values.isfinite().all():
-                    raise EarsweepError("A chosen layer holds NaN or infinite values. Choose other --layers.")
-                yield [self._rows[path] for path in part.samples.paths], values
+            for aligned in self.preprocessor.batches(rows, self.graph.sizes):
+                batch = aligned.batch
+                self.skipped += [
+                    Skipped(paths[row], reason) for row, reason in sorted(batch.unusable.items())
+                ]
+                self.fallbacks += [(paths[row], reason) for row, reason in aligned.fallbacks.items()]
+                if aligned.pixels:
+                    values = self._gather(*transform(aligned.pixels)).cpu()
+                    if not values.isfinite().all():
+                        raise EarsweepError(
+                            "A chosen layer holds NaN or infinite values. Choose other --layers."
+                        )
+                    yield list(batch.usable), values
+                advance(len(batch.rows))
 
     def sample(self) -> tuple[list[int], Tensor, list[int]]:
         """Read an evenly spaced sample. Returns its usable rows, their features, and the rows outside it."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
@@ -19,12 +19,17 @@ if TYPE_CHECKING:
 class Encoder:
     """An encoder that is loaded once, and then turns images into templates.
 
+    Threads may share it: their calls take turns. A caller's autocast and gradient mode have no effect on it.
+
     Args:
-        folder: The folder that `fit` wrote.
+        folder: The folder that `fit` wrote. Leave it out to use `model` as it is.
         device: Where to compute: auto, cpu, cuda or cuda:N.
         decoder: Decode with dali or pillow. The default chooses as `embed` does.
         bit_depth: The bits in use in 16-bit images, such as 12.
-        model: The Python modules that the encoder was fitted on, if it was.
+        model: Any model that `embed --model` takes. With a folder, the Python modules that it was fitted on.
+        precision: What the network computes in.
+        batch: Images per forward pass, at most. The default suits the device.
+        weights, size, random_weights, layers, norms, mean, std: With `model` alone, as for `embed`.
 
     Attributes:
         values: The length D of a template.
@@ -34,18 +39,40 @@ class Encoder:
 
     def __init__(
         self,
-        folder: str | PathLike[str],
+        folder: str | PathLike[str] | None = None,
         *,
         device: str = "auto",
         decoder: Literal["auto", "dali", "pillow"] = "auto",
         bit_depth: int | None = None,
         model: Any = None,
+        precision: Literal["fp32", "tf32", "fp16", "bf16"] = "fp32",
+        batch: int | None = None,
+        weights: str | PathLike[str] | None = None,
+        size: int | str | tuple[int, int] | None = None,
+        random_weights: bool = False,
+        layers: str | Sequence[str] | None = None,
+        norms: str | Sequence[str] | None = None,
+        mean: Sequence[float] | None = None,
+        std: Sequence[float] | None = None,
     ) -> None:
         from earsweep.encoder.in_memory import LoadedEncoder
 
-        options = {"device": device, "decoder": decoder, "bit_depth": bit_depth, "model": model}
+        options: dict[str, Any] = {
+            "encoder": folder,
+            "device": device,
+            "decoder": decoder,
+            "bit_depth": bit_depth,
+        }
+        options |= {"model": model, "precision": precision, "batch": batch, "weights": weights, "size": size}
+        options |= {
+            "random_weights": random_weights,
+            "layers": layers,
+            "norms": norms,
+            "mean": mean,
+            "std": std,
+        }
         with explained_os_errors(folder):
-            self._loaded = LoadedEncoder(folder, options)
+            self._loaded = LoadedEncoder(options)
         record = self._loaded.encoder.record
         self.values: int = record["values"]
         self.fingerprint: str = record["fingerprint"]

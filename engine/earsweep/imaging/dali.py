@@ -1,63 +1,46 @@
-"""The DALI decoder: decode, crop, resize and mirror on the GPU, or on DALI's CPU operators."""
+"""The DALI decoder: decode, crop and resize whole batches on the GPU, or on DALI's CPU operators."""
 
+import ctypes
 import io
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from math import prod
-from pathlib import Path
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from nvidia.dali import Pipeline, backend, fn, types
+from nvidia.dali import Pipeline, backend, fn, tensors, types
 from PIL import Image
 from torch import Tensor
 
 from earsweep.core import tuning
-from earsweep.core.device import is_gpu, is_out_of_memory, release_cached_memory, synchronize, to_device
-from earsweep.core.limits import size_error
-from earsweep.core.size import Size, height_width
-from earsweep.data.suffixes import RAW_SUFFIXES
-from earsweep.imaging.decoder import WHOLE, Box, Decoded, PillowDecoder
-from earsweep.imaging.depth import is_deep
-from earsweep.imaging.image import Source, read_image, size_when_upright, upright_size
+from earsweep.core.device import is_gpu, is_out_of_memory, release_cached_memory, to_device
+from earsweep.data.files import Content
+from earsweep.imaging.decoder import Batch, Prepared
+from earsweep.imaging.image import UnusableImage, read_image
+from earsweep.imaging.readers import Encoded, Task, View, load, stretched
 
-MAX_PIXELS = 4_000_000  # a whole batch is held at full size, so larger images go one by one to Pillow
-_ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82", "BMP": b""}
+PROBE_SIZE = 64  # pixels; the hardware decoder takes nothing below 48
+_FAILURES = (RuntimeError, ValueError, MemoryError)
 
 
 class _Request(NamedTuple):
-    """One sample of each of the graph's inputs. DALI puts y first."""
+    """One run of the pipeline: a batch in one view."""
 
-    encoded: np.ndarray
-    start: np.ndarray
-    end: np.ndarray
-    halfway: np.ndarray  # the size between the two resizes
-    size: np.ndarray
-    mirror: np.ndarray
+    files: list[np.ndarray]
+    geometry: np.ndarray  # as in `Encoded`
 
+    @classmethod
+    def of(cls, parts: Sequence[Encoded]) -> "_Request":
+        files = [part.data[start:end] for part in parts for start, end in pairwise([0, *part.ends])]
+        return cls(files, np.concatenate([part.geometry for part in parts]))
 
-def _request(data: bytes, size: Size, mirror: bool, box: Box) -> _Request | None:
-    """Build the inputs for one file, or return None if DALI may read it differently from Pillow.
-
-    DALI silently pads a truncated JPEG with grey, so a file must end with its format's end marker.
-    """
-    with Image.open(io.BytesIO(data), formats=tuple(_ENDINGS)) as image:
-        opaque_bytes = image.mode in ("RGB", "L") and not (image.has_transparency_data or is_deep(image))
-        plain = opaque_bytes and image.width * image.height <= MAX_PIXELS
-        if not (plain and data.endswith(_ENDINGS[image.format or ""]) and min(box) >= 0 and max(box) <= 1):
-            return None
-        width, height = size_when_upright(image)
-    # Pillow resizes one axis, rounds to 8 bits, then the other; rows first if they shrink twice as much.
-    # The rounding is enough to move an EER by 0.003, so it is repeated here.
-    rows, columns = height_width(size)
-    halfway = (rows, width) if height - rows > max(0, 2 * (width - columns)) else (height, columns)
-    numbers = (box[1::-1], box[:1:-1], halfway if box == WHOLE else (rows, columns), (rows, columns))
-    start, end, between, final = np.array(numbers, np.float32)
-    return _Request(np.frombuffer(data, np.uint8), start, end, between, final, np.array(mirror, np.int32))
+    def take(self, rows: range) -> "_Request":
+        return _Request(self.files[rows.start : rows.stop], self.geometry[rows.start : rows.stop])
 
 
-def graph(on_gpu: bool) -> Any:
+def graph(source: Callable[[], Any], on_gpu: bool) -> Any:
     """Define the pipeline and return its output node. Operators after a `mixed` decoder run on the GPU."""
 
     def resize(images: Any, **options: Any) -> Any:
@@ -66,17 +49,15 @@ def graph(on_gpu: bool) -> Any:
         )
         return fn.cast(exact + 1e-3, dtype=types.UINT8)  # a half rounds up, as in Pillow
 
-    names = ("start", "end", "halfway", "size")
-    start, end, halfway, size = (fn.external_source(name=name, dtype=types.FLOAT, ndim=1) for name in names)
+    inputs: Any = fn.external_source(source, 5, dtype=[types.UINT8, *[types.FLOAT] * 4], ndim=1)
+    files, start, end, halfway, size = inputs
     images = fn.decoders.image(
-        fn.external_source(name="encoded", dtype=types.UINT8, ndim=1),
+        files,
         device="mixed" if on_gpu else "cpu",
         output_type=types.RGB,
         jpeg_fancy_upsampling=True,  # as libjpeg does; the GPU's default differs
     )
-    images = resize(images, size=halfway, roi_start=start, roi_end=end, roi_relative=True)
-    images = resize(images, size=size)
-    return fn.flip(images, horizontal=fn.external_source(name="mirror", dtype=types.INT32, ndim=0))
+    return resize(resize(images, size=halfway, roi_start=start, roi_end=end, roi_relative=True), size=size)
 
 
 def free_pool() -> None:
@@ -85,120 +66,123 @@ def free_pool() -> None:
 
 
 class DaliPipeline:
-    """One pipeline for a whole job. Building it is slow, so the output size is one of its inputs."""
+    """A pipeline that works ahead on the requests in its `queue`. After a failure it cannot run again.
 
-    def __init__(self, device: torch.device) -> None:
+    Building it is slow, so the output size is one of its inputs.
+    """
+
+    def __init__(self, device: torch.device, batch: int) -> None:
         self._device = device
-        self._pipeline: Pipeline | None = None
-        # A DALI that decodes nothing must fail here, and not hand every file to Pillow in silence.
-        Image.new("RGB", (32, 32)).save(probe := io.BytesIO(), "JPEG")
-        request = _request(probe.getvalue(), 16, False, WHOLE)
-        assert request
-        self.run([request])
+        self.queue = queue = deque[_Request]()
 
-    def _build(self) -> Pipeline:
-        on_gpu = is_gpu(self._device)
-        pipeline = Pipeline(
-            batch_size=tuning.DECODE_BATCH,
+        def inputs() -> list[Any]:
+            if not queue:
+                raise StopIteration
+            files, geometry = queue.popleft()
+            return [tensors.TensorListCPU([*map(tensors.TensorCPU, files)]), *geometry.swapaxes(0, 1).copy()]
+
+        self._pipeline = Pipeline(
+            batch_size=batch,
             num_threads=torch.get_num_threads(),
-            device_id=self._device.index if on_gpu else None,  # with None, DALI needs no driver
-            prefetch_queue_depth=1,
+            device_id=device.index if is_gpu(device) else None,  # with None, DALI needs no driver
+            prefetch_queue_depth=tuning.DECODE_PREFETCH,
+            exec_dynamic=True,  # it hands over its output in stream order
         )
-        with pipeline:
-            pipeline.set_outputs(graph(on_gpu))
-        pipeline.build()
-        return pipeline
+        with self._pipeline:
+            self._pipeline.set_outputs(graph(inputs, is_gpu(device)))
+        self._pipeline.build()
+        # A DALI that decodes nothing must fail here. The probe is a full batch, because nvImageCodec sizes
+        # the hardware decoder's share from the first batch that it sees.
+        Image.new("RGB", (PROBE_SIZE, PROBE_SIZE)).save(jpeg := io.BytesIO(), "JPEG")
+        (probe,) = load(
+            Task([Content("probe.jpg", jpeg.getvalue())], (), [View(16)], None, True)
+        ).images.values()
+        assert isinstance(probe, Encoded)
+        queue.append(request := _Request.of([probe] * batch))
+        self.result(request)
 
-    def run(self, requests: Sequence[_Request]) -> Tensor:
-        """Decode a batch to [B, H, W, 3]. One bad file fails the whole batch, often without being named."""
-        pipeline = self._pipeline or self._build()
-        self._pipeline = None  # restored on success: a failed pipeline cannot run again
-        for name, values in zip(_Request._fields, zip(*requests, strict=True), strict=True):
-            pipeline.feed_input(name, list(values) if name == "encoded" else np.stack(values))
-        (images,) = pipeline.run()
-        self._pipeline = pipeline
-        pixels = torch.stack([torch.from_dlpack(images[row]) for row in range(len(requests))])
-        synchronize(self._device)  # DALI may reuse the images' memory as soon as they are dropped
+    def result(self, request: _Request) -> Tensor:
+        """Return the oldest request's [B, H, W, 3] pixels. The host does not wait for the GPU."""
+        stream = torch.cuda.current_stream(self._device) if is_gpu(self._device) else None
+        try:
+            (images,) = self._pipeline.run(stream)
+        except StopIteration:  # the queue ran dry earlier, which for DALI ended an epoch
+            self._pipeline.reset()
+            (images,) = self._pipeline.run(stream)
+        shape = len(request.files), *request.geometry[0, 3].astype(int).tolist(), 3
+        assert (len(images), *images[0].shape()) == shape
+        pixels = torch.empty(shape, dtype=torch.uint8, device=self._device)
+        options = {"cuda_stream": stream, "non_blocking": True} if stream else {}
+        images.copy_to_external(ctypes.c_void_p(pixels.data_ptr()), **options)
         return pixels
 
 
 class DaliDecoder:
-    """Decodes with DALI. Files that it cannot read go to Pillow, so both decoders skip the same files."""
+    """Decodes with DALI. A file that it cannot read goes to Pillow, so both decoders skip the same files."""
 
     name = "dali"
 
-    def __init__(
-        self,
-        size: Size,
-        device: torch.device,
-        bit_depth: int | None = None,
-        pipeline: DaliPipeline | None = None,
-    ) -> None:
-        self.size = size
-        self.bit_depth = bit_depth
-        self.pillow_fallbacks = 0  # files that went to Pillow
+    def __init__(self, device: torch.device, batch: int) -> None:
+        self.pillow_fallbacks = 0  # files that DALI failed on
         self._device = device
-        self._pipeline = pipeline or DaliPipeline(device)
+        self._batch = batch
+        self._idle = [DaliPipeline(device, batch)]
 
-    def resized(self, size: Size) -> "DaliDecoder":
-        return DaliDecoder(size, self._device, self.bit_depth, self._pipeline)
+    def _pipeline(self) -> DaliPipeline:
+        """Take a pipeline. Put it back into `_idle` only if it is sound and has nothing queued."""
+        return self._idle.pop() if self._idle else DaliPipeline(self._device, self._batch)
 
-    def _run(self, requests: Sequence[_Request]) -> Tensor | None:
-        """Decode a batch, or return None if a file is bad or a smaller batch may fit into memory."""
-        try:
-            return self._pipeline.run(requests)
-        except (RuntimeError, ValueError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                return None
-            if len(requests) == 1:
-                raise
-        release_cached_memory()
-        return None
-
-    def _fill(self, pixels: Tensor, rows: Sequence[int], make: Callable[[int], _Request | None]) -> list[int]:
-        """Decode these rows into `pixels`, and return the rows that failed."""
-
-        def attempt(row: int) -> _Request | None:
-            with suppress(Exception):  # the Pillow decoder will hit the same error, and report it
-                return make(row)
-            return None
-
-        requests = {row: found for row in rows if (found := attempt(row))}
-        rest = [row for row in rows if row not in requests]
-        groups = [list(requests)] if requests else []
-        while groups:  # halve a failed group until the bad files stand alone
-            group = groups.pop()
-            if (images := self._run([requests[row] for row in group])) is not None:
-                pixels.index_copy_(0, to_device(np.array(group), self._device), images)
-            elif len(group) == 1:
-                rest += group
+    def decode(self, batches: Iterable[Prepared]) -> Iterator[Batch]:
+        requested = ((batch, {v: _Request.of(own) for v, own in views.items()}) for batch, views in batches)
+        waiting: deque[tuple[Batch, dict[View, _Request]]] = deque()
+        pipeline = self._pipeline()
+        while True:
+            for entry in islice(requested, tuning.DECODE_PREFETCH + 1 - len(waiting)):
+                waiting.append(entry)
+                pipeline.queue.extend(entry[1].values())
+            if not waiting:
+                break
+            batch, requests = waiting.popleft()
+            try:
+                pixels = {view: pipeline.result(request) for view, request in requests.items()}
+            except _FAILURES:  # one bad file fails the whole batch, often without being named
+                pixels = None
+            if pixels is None:
+                del pipeline
+                failed: dict[int, str] = {}
+                pixels = {v: self._bisect(own, batch.usable, v, failed) for v, own in requests.items()}
+                pipeline = self._pipeline()
+                pipeline.queue.extend(request for _, later in waiting for request in later.values())
+                yield replace(batch, pixels=pixels).without(failed)
             else:
-                groups += [group[: len(group) // 2], group[len(group) // 2 :]]
-        return rest
+                yield replace(batch, pixels=pixels)
+        self._idle.append(pipeline)
 
-    def decode(self, files: Sequence[Source], mirror: Sequence[bool], boxes: Sequence[Box] = ()) -> Decoded:
-        pixels = torch.zeros(len(files), *height_width(self.size), 3, dtype=torch.uint8, device=self._device)
-        boxes = boxes or [WHOLE] * len(files)
-
-        def from_file(row: int) -> _Request | None:
-            file = files[row]
-            if not isinstance(file, Path) or file.suffix.lower() in RAW_SUFFIXES:
-                return None
-            small = not size_error(file, 4 * MAX_PIXELS)
-            return _request(file.read_bytes(), self.size, mirror[row], boxes[row]) if small else None
-
-        def through_pillow(row: int) -> _Request | None:
-            """Decode with Pillow but resize with DALI, so that the pixels do not depend on the format."""
-            if prod(upright_size(files[row])) > MAX_PIXELS:
-                return None
-            read_image(files[row], self.bit_depth).save(plain := io.BytesIO(), "BMP")
-            return _request(plain.getvalue(), self.size, mirror[row], boxes[row])
-
-        rest = self._fill(pixels, range(len(files)), from_file)
-        self.pillow_fallbacks += len(rest)
-        if not (rest := self._fill(pixels, rest, through_pillow)):
-            return Decoded(pixels, {})
-        pillow = PillowDecoder(self.size, self.bit_depth)
-        others = pillow.decode([files[r] for r in rest], [mirror[r] for r in rest], [boxes[r] for r in rest])
-        pixels[rest] = others.pixels.to(self._device)
-        return Decoded(pixels, {rest[row]: reason for row, reason in others.unusable.items()})
+    def _bisect(self, request: _Request, rows: Sequence[int], view: View, failed: dict[int, str]) -> Tensor:
+        """Halve a request until it fits into memory, and its bad files stand alone. Fill in `failed`."""
+        pipeline = self._pipeline()
+        pipeline.queue.append(request)
+        try:
+            pixels = pipeline.result(request)
+            self._idle.append(pipeline)
+            return pixels
+        except _FAILURES as error:
+            if (lacks_memory := is_out_of_memory(error)) and len(rows) == 1:
+                raise
+        del pipeline
+        if lacks_memory:
+            release_cached_memory()
+        if len(rows) > 1:
+            halves = range(len(rows) // 2), range(len(rows) // 2, len(rows))
+            parts = [self._bisect(request.take(h), rows[h.start : h.stop], view, failed) for h in halves]
+            return torch.cat(parts)
+        self.pillow_fallbacks += 1
+        (top, left), (bottom, right), *_ = request.geometry[0].tolist()
+        try:
+            image = read_image(Content("", request.files[0].tobytes()))
+        except UnusableImage as error:
+            failed[rows[0]] = str(error)
+            image = Image.new("RGB", (1, 1))
+        return to_device(
+            np.array(stretched(image, (left, top, right, bottom), view.size))[None], self._device
+        )

@@ -13,7 +13,6 @@ from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageErr
 from earsweep.core.errors import EarsweepError, first_line, missing_extra
 from earsweep.core.limits import MAX_PIXELS
 from earsweep.data.files import Content, File, read_file
-from earsweep.data.samples import evenly_spaced
 from earsweep.data.suffixes import HEIF_SUFFIXES, NOT_PICTURES, RAW_SUFFIXES
 from earsweep.imaging.depth import MAX_BITS, deep_values, is_deep
 
@@ -21,7 +20,6 @@ log = logging.getLogger(__name__)
 
 Source = File | Content | Image.Image  # the last is an image that a caller holds in memory
 
-HEADERS_CHECKED, RANGES_CHECKED = 2048, 64  # images, at most, for the warning on unused bits
 _RAW = "a camera's raw file; develop it to TIFF, PNG or JPEG"
 
 # Pillow warns from 89 million pixels on. The limit that counts here is MAX_PIXELS.
@@ -83,21 +81,15 @@ def _alpha(image: Image.Image) -> Image.Image | None:
     return image.convert("RGBA").getchannel("A")
 
 
-def warn_of_unused_bits(sources: Sequence[Source]) -> bool:
-    """Warn if a sample of the 16-bit images stays far below white, and return whether it did."""
+def value_ranges(source: Source, bit_depth: int | None) -> list[tuple[int, int]]:
+    """List the lowest and the highest value of a 16-bit image whose depth is not given, or else nothing."""
+    with opened_image(source) as image:
+        values = deep_values(image) if is_deep(image) and not bit_depth else None
+        return [] if values is None else [(int(values.min()), int(values.max()))]
 
-    def deep(source: Source) -> bool:
-        with suppress(UnusableImage), opened_image(source) as image:
-            return is_deep(image)
-        return False
 
-    found = [sources[row] for row in evenly_spaced(len(sources), min(len(sources), HEADERS_CHECKED))]
-    found = [source for source in found if deep(source)]
-    ranges = []
-    for row in evenly_spaced(len(found), min(len(found), RANGES_CHECKED)):
-        with suppress(UnusableImage), opened_image(found[row]) as image:
-            values = deep_values(image)
-            ranges.append((int(values.min()), int(values.max())))
+def warn_of_unused_bits(ranges: Sequence[tuple[int, int]]) -> bool:
+    """Warn if 16-bit images with these ranges of values stay far below white, and return whether it did."""
     # Beside images that do use 16 bits, one that fits into 14 may just be dark.
     limit = 2**14 if all(high < 2**14 for _, high in ranges) else 2**12
     if dark := [(low, high) for low, high in ranges if high < limit]:

@@ -1,12 +1,12 @@
-"""Choose a decoder, and decode a whole set once."""
+"""A job's reader of images: it streams a set, or decodes all of it into one tensor."""
 
-import logging
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+import multiprocessing
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from math import prod
-from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -14,26 +14,22 @@ from torch import Tensor
 
 from earsweep.core import tuning
 from earsweep.core.batches import map_batches
-from earsweep.core.device import free_memory, to_device
-from earsweep.core.driver import dali_extra
-from earsweep.core.errors import EarsweepError, first_line, missing_extra
+from earsweep.core.device import free_memory
+from earsweep.core.errors import EarsweepError
 from earsweep.core.memory import format_bytes
+from earsweep.core.parallel import map_ahead
 from earsweep.core.progress import Progress
 from earsweep.core.size import Size, format_size, height_width
-from earsweep.data.samples import Samples, evenly_spaced
-from earsweep.imaging.decoder import Box, Decoded, Decoder, PillowDecoder, map_usable
+from earsweep.data.files import File, read_file
+from earsweep.data.samples import Samples
+from earsweep.imaging.decoder import Batch
 from earsweep.imaging.depth import MAX_BITS
-from earsweep.imaging.image import read_image, warn_of_unused_bits
+from earsweep.imaging.image import UnusableImage, read_image, value_ranges
+from earsweep.imaging.readers import View
+from earsweep.imaging.stream import Crops, Findings, Stream, choose_decoder
 from earsweep.store.fingerprint import fingerprint
 
-if TYPE_CHECKING:
-    from earsweep.imaging.dali import DaliDecoder
-
-log = logging.getLogger(__name__)
-
 T = TypeVar("T")
-
-MAX_DISAGREEMENT = 1.0  # grey levels, on average over an image
 
 
 class ImageFacts(NamedTuple):
@@ -56,7 +52,7 @@ class Pixels:
     """The decoded, and perhaps aligned, images of the usable samples."""
 
     samples: Samples
-    values: Tensor  # [N, H, W, 3] uint8, row for row
+    values: Tensor  # [N, H, W, 3] uint8, row for row, if the pixels were to be held
     decoder: str
     mirrored: list[str]  # paths
     fallbacks: list[tuple[str, str]] = field(default_factory=list)  # path, reason
@@ -73,48 +69,6 @@ class NothingUsable(EarsweepError):
             f"{samples.source}: no image can be used; the first is {path} ({reason}). "
             "Check the files. A manifest's relative paths start from its own folder."
         )
-
-
-def dali_decoder(size: Size, device: torch.device, bit_depth: int | None = None) -> "DaliDecoder":
-    """Start a DALI decoder, or raise an error that says why it cannot start."""
-    try:
-        from earsweep.imaging.dali import DaliDecoder
-
-        return DaliDecoder(size, device, bit_depth)
-    except ModuleNotFoundError as error:
-        raise missing_extra("DALI", dali_extra(torch.version.cuda)) from error
-    except (ImportError, RuntimeError) as error:
-        raise EarsweepError(f"DALI does not start ({first_line(error)}). Use --decoder pillow.") from error
-
-
-def disagreement(decoder: Decoder, files: Sequence[Path]) -> float:
-    """Return the largest mean difference from Pillow on any of the files, in grey levels."""
-    mirror = [row % 2 == 1 for row in range(len(files))]
-    ours = decoder.decode(files, mirror)
-    theirs = PillowDecoder(decoder.size, decoder.bit_depth).decode(files, mirror)
-    if ours.unusable.keys() != theirs.unusable.keys():
-        return 255.0
-    usable = [row for row in range(len(files)) if row not in ours.unusable]
-    gaps = (ours.pixels.cpu()[usable].float() - theirs.pixels[usable]).abs().mean((1, 2, 3))
-    return max(gaps.tolist(), default=0.0)
-
-
-def choose_decoder(
-    name: str, size: Size, device: torch.device, files: Sequence[Path], bit_depth: int | None = None
-) -> Decoder:
-    """Return the named decoder. `auto` is DALI on a GPU if it matches Pillow on some files, else Pillow."""
-    if name == "dali":
-        return dali_decoder(size, device, bit_depth)
-    if name == "auto" and tuning.DEFAULT_DECODER(device) == "dali":
-        try:
-            decoder = dali_decoder(size, device, bit_depth)
-            gap = disagreement(decoder, [files[row] for row in evenly_spaced(len(files), 32)])
-            if gap <= MAX_DISAGREEMENT:
-                return decoder
-            log.warning("Decoding with Pillow: DALI differs from it by %.1f grey levels here.", gap)
-        except Exception as error:  # whatever is wrong with DALI, Pillow can do the job
-            log.warning("Decoding with Pillow: %s.", first_line(error))
-    return PillowDecoder(size, bit_depth)
 
 
 def pixel_bytes(count: int, size: Size) -> int:
@@ -134,6 +88,17 @@ def pixel_device(count: int, size: Size, device: torch.device) -> torch.device:
     return host
 
 
+def empty_pixels(count: int, size: Size, device: torch.device) -> Tensor:
+    """Allocate the pixels of a whole set, where `pixel_device` says."""
+    where = pixel_device(count, size, device) if count else device
+    return torch.empty(count, *height_width(size), 3, dtype=torch.uint8, device=where)
+
+
+def stream_batch(network_batch: int) -> int:
+    """Return the size of the stream's batches: a whole number of the network's."""
+    return max(1, tuning.DECODE_BATCH // network_batch) * network_batch
+
+
 @dataclass(frozen=True)
 class Reader:
     """Reads a job's images. The decoder is chosen once, and copies made by `replace` share it."""
@@ -143,51 +108,63 @@ class Reader:
     strict: bool
     progress: Progress
     bit_depth: int | None = None  # in use in 16-bit images
-    _chosen: list[Decoder] = field(default_factory=list)
+    batch: int | None = None  # images, in place of `tuning.DECODE_BATCH`
+    findings: Findings = field(default_factory=Findings)
+    _chosen: list[Stream] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if (self.bit_depth or 0) > MAX_BITS:
             cause = f"images have at most {MAX_BITS} bits per colour"
             raise EarsweepError(f"--bit-depth {self.bit_depth}: {cause}. Give a number such as 12.")
 
-    def check_range(self, samples: Samples) -> None:
-        """Warn if the images seem to need a `--bit-depth` that is not given."""
-        if self.bit_depth is None:
-            warn_of_unused_bits(samples.files)
+    @property
+    def chosen_decoder(self) -> str:
+        return self._chosen[0].decoder.name if self._chosen else self.decoder
 
-    def _decoder(self, samples: Samples, size: Size) -> Decoder:
-        if not self._chosen:
-            self._chosen.append(
-                choose_decoder(self.decoder, size, self.device, samples.files, self.bit_depth)
-            )
-        return self._chosen[0].resized(size)
-
-    def decode(
+    def stream(
         self,
         samples: Samples,
-        size: Size,
-        mirrored: Container[str] = (),
-        boxes: Mapping[str, Box] | None = None,
-    ) -> Pixels:
-        """Decode all samples into one tensor. `boxes` has the crop of each path."""
-        decoder = self._decoder(samples, size)
-        device = pixel_device(len(samples), size, self.device)
-        pixels = torch.empty(len(samples), *height_width(size), 3, dtype=torch.uint8, device=device)
+        rows: Sequence[int] | np.ndarray,
+        views: Sequence[View],
+        crops: Crops | None = None,
+    ) -> Iterator[Batch]:
+        """Yield these rows in batches, on the device. With `strict`, raise once an image is unusable."""
+        if not self._chosen:
+            size = self.batch or tuning.DECODE_BATCH
+            decoder = choose_decoder(self.decoder, self.device, size, samples, views[0].size, self.bit_depth)
+            self._chosen.append(Stream(decoder, size, self.bit_depth, self.findings))
+        for batch in self._chosen[0](samples, rows, views, crops):
+            self.check(samples, batch.unusable)
+            yield batch
+        if not multiprocessing.current_process().daemon:  # a Dask worker leaves the warning to its client
+            self.findings.warn()
+
+    def check(self, samples: Samples, unusable: dict[int, str]) -> None:
+        """With `strict`, raise if an image is unusable."""
+        if self.strict:
+            _raise_if_skipped(samples, unusable)
+
+    def _all(
+        self, samples: Samples, size: Size, unusable: dict[int, str], description: str
+    ) -> Iterator[tuple[Sequence[int], Tensor]]:
+        """Yield the usable rows of each batch with their pixels, under a progress bar. Fill in `unusable`."""
+        with self.progress.task(description, len(samples)) as advance:
+            for batch in self.stream(samples, range(len(samples)), [View(size)]):
+                unusable |= batch.unusable
+                if batch.pixels:
+                    yield batch.usable, batch.pixels[View(size)]
+                advance(len(batch.rows))
+
+    def decode(self, samples: Samples, size: Size, on_host: bool = False) -> Pixels:
+        """Decode all samples into one tensor."""
+        pixels, filled = empty_pixels(len(samples), size, torch.device("cpu") if on_host else self.device), 0
         unusable: dict[int, str] = {}
-
-        def decode_batch(rows: range) -> Tensor:
-            mirror = [samples.paths[row] in mirrored for row in rows]
-            crops = [boxes[samples.paths[row]] for row in rows] if boxes else []
-            batch = decoder.decode([samples.files[row] for row in rows], mirror, crops)
-            return to_device(_drop_unusable(rows, batch, unusable)[1], pixels.device)
-
-        filled = 0
-        for usable in self._batches(decode_batch, samples, unusable, "Decoding"):
-            pixels[filled : filled + len(usable)] = usable
-            filled += len(usable)
-        samples = require_usable(samples, unusable, self.strict)
-        mirrored_paths = [path for path in samples.paths if path in mirrored]
-        return Pixels(samples, pixels[:filled], decoder.name, mirrored_paths)
+        for rows, values in self._all(samples, size, unusable, "Decoding"):
+            pixels[filled : filled + len(rows)] = values
+            filled += len(rows)
+        return Pixels(
+            require_usable(samples, unusable, self.strict), pixels[:filled], self.chosen_decoder, []
+        )
 
     def map(
         self,
@@ -196,49 +173,38 @@ class Reader:
         size: Size,
         unusable: dict[int, str],
         description: str,
-        batch: int = 64,
+        batch: int,
     ) -> Iterator[tuple[int, T]]:
         """Yield each usable row with its part of `work(pixels)`, keeping no pixels. Fill in `unusable`."""
-        decoder = self._decoder(samples, size)
-
-        def run(rows: range) -> list[tuple[int, T]]:
-            decoded = decoder.decode([samples.files[row] for row in rows], [False] * len(rows))
-            usable, pixels = _drop_unusable(rows, decoded, unusable)
-            return list(zip(usable, work(pixels), strict=True)) if usable else []
-
-        return chain.from_iterable(self._batches(run, samples, unusable, description, batch))
+        for rows, pixels in self._all(samples, size, unusable, description):
+            yield from zip(rows, chain.from_iterable(map_batches(work, pixels, batch)), strict=True)
 
     def survey(self, samples: Samples, unusable: dict[int, str]) -> dict[int, ImageFacts]:
-        """Decode every file, and keep only its digest and size. Fill in `unusable`."""
-
-        def facts(row: int) -> ImageFacts:
-            image = read_image(samples.files[row], self.bit_depth)
-            return ImageFacts(fingerprint([np.asarray(image)]), *image.size)
-
-        batches = self._batches(lambda rows: map_usable(facts, rows, unusable), samples, unusable, "Decoding")
-        return {row: found for batch in batches for row, found in batch.items()}
-
-    def _batches(
-        self,
-        work: Callable[[range], T],
-        samples: Samples,
-        unusable: dict[int, str],
-        description: str,
-        size: int = 0,
-    ) -> Iterator[T]:
-        """Run `map_batches` with a progress bar. With `strict`, raise once an image is unusable."""
-        with self.progress.task(description, len(samples)) as advance:
-            for result in map_batches(work, range(len(samples)), size or tuning.DECODE_BATCH, advance):
-                yield result
-                if self.strict:
-                    _raise_if_skipped(samples, unusable)
+        """Decode every file at its full size, and keep only its digest and size. Fill in `unusable`."""
+        facts = {}
+        found = map_ahead(partial(_facts, self.bit_depth), samples.files, torch.get_num_threads())
+        with self.progress.task("Decoding", len(samples)) as advance:
+            for row, (result, ranges) in enumerate(found):
+                self.findings.ranges += ranges
+                if isinstance(result, str):
+                    unusable[row] = result
+                else:
+                    facts[row] = result
+                self.check(samples, unusable)
+                advance(1)
+        self.findings.warn()
+        return facts
 
 
-def _drop_unusable(rows: range, batch: Decoded, unusable: dict[int, str]) -> tuple[list[int], Tensor]:
-    """Add a batch's failures to `unusable`, and return its other rows with their pixels."""
-    unusable |= {rows[index]: reason for index, reason in batch.unusable.items()}
-    good = [index for index in range(len(rows)) if index not in batch.unusable]
-    return [rows[index] for index in good], batch.pixels[good] if batch.unusable else batch.pixels
+def _facts(bit_depth: int | None, file: File) -> tuple[ImageFacts | str, list[tuple[int, int]]]:
+    """Return an image's facts or why it is unusable, and its range of values if it has 16 bits."""
+    content = read_file(file)
+    try:
+        image = read_image(content, bit_depth)
+        ranges = value_ranges(content, bit_depth)
+    except UnusableImage as error:
+        return str(error), []
+    return ImageFacts(fingerprint([np.asarray(image)]), *image.size), ranges
 
 
 def _raise_if_skipped(samples: Samples, unusable: dict[int, str]) -> None:

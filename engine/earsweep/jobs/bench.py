@@ -80,7 +80,7 @@ def _image_rates(
     """Return the images per second of each stage that reads images, and the settings that were used."""
     device = backend.device
     precision = settings.precision or "fp32"
-    samples = read_samples(data)
+    samples = read_samples(data, labelled=False)
     samples = samples.only(evenly_spaced(len(samples), count))
     network = chosen_network(replace(settings, random_weights=True))
     traced = trace(network)
@@ -90,7 +90,7 @@ def _image_rates(
     samples = pixels.samples
     count = len(pixels.samples)
     source = NetworkSource(network, traced, pixels.values, device, precision)
-    batch = batch_size(activation_bytes(traced.largest), budget / 8, device)
+    batch = settings.batch or batch_size(activation_bytes(traced.largest), budget / 8, device)
 
     def feed(chosen: Sequence[Layer], sink: Sink) -> None:
         with one_pass(source):
@@ -105,6 +105,7 @@ def _image_rates(
     }
     rates = {name: done / best_seconds(work, device) for name, (done, work) in stages.items()}
     used = {"model": network.name, "size": network.size, "layers": len(layers), "precision": precision}
+    used["batch"] = batch
     return rates, used | {"decoder": pixels.decoder}
 
 

@@ -15,8 +15,9 @@ from earsweep.core.errors import first_line
 from earsweep.core.ops import OPS, library_of, load_kernel, op_error
 from earsweep.core.progress import Progress
 from earsweep.core.version import versions
+from earsweep.data.reading import read_samples
 from earsweep.data.synthetic import write_ears
-from earsweep.imaging.pixels import MAX_DISAGREEMENT, dali_decoder, disagreement
+from earsweep.imaging.stream import MAX_DISAGREEMENT, Stream, dali_decoder, disagreement
 from earsweep.jobs.results import Check, Diagnosis
 from earsweep.scoring.comparator import MAX_NARROW
 from earsweep.settings.sweeping import DoctorSettings
@@ -24,6 +25,7 @@ from earsweep.store.features import FeatureStore
 from earsweep_kernels.product import MAX_PRODUCT_ERROR, tile_error
 
 LONG_SUM = 800_000  # values, about the largest layer of ResNet-50
+MAX_DALI_ERROR = 1.0  # grey levels; a sound GPU decoder rounds otherwise than libjpeg, but by less
 OPTIONAL = (  # library, use, extra
     ("transformers", "hf: models and SAM", "hf"),
     ("onnxruntime", "ONNX models", "onnx"),
@@ -44,7 +46,8 @@ def doctor(settings: DoctorSettings, progress: Progress) -> Diagnosis:
             *_op_checks(device, extra or "gpu"),
         ]
         if find_spec("nvidia") and find_spec("nvidia.dali"):
-            checks.append(_measure("dali", partial(_dali_error, device), MAX_DISAGREEMENT, "Pillow's pixels"))
+            against = f"Pillow's pixels; `auto` takes DALI up to {MAX_DISAGREEMENT}"
+            checks.append(_measure("dali", partial(_dali_error, device), MAX_DALI_ERROR, against))
         else:
             checks.append(_absent("dali", dali_extra(torch.version.cuda)))
         checks.append(_measure("zarr", _store_error, 0, "what was written"))
@@ -106,11 +109,11 @@ def _fp32_error(device: torch.device) -> float:
 
 def _dali_error(device: torch.device) -> float:
     with tempfile.TemporaryDirectory() as folder:
-        files = sorted(write_ears(Path(folder), 4, 4).glob("*/*"))
-        decoder = dali_decoder(112, device)
-        gap = disagreement(decoder, files)
-    if decoder.pillow_fallbacks:
-        raise RuntimeError(f"it failed on {decoder.pillow_fallbacks} of {len(files)} plain JPEGs")
+        samples = read_samples(write_ears(Path(folder), 4, 4))
+        decoder = dali_decoder(device, len(samples))
+        gap = disagreement(stream := Stream(decoder, len(samples)), samples, 112)
+    if failed := decoder.pillow_fallbacks + stream.findings.converted:
+        raise RuntimeError(f"it failed on {failed} of {len(samples)} plain JPEGs")
     return gap
 
 

@@ -1,95 +1,122 @@
 """`embed`: one template per image."""
 
 import logging
-import shutil
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
-from earsweep.core import tuning
-from earsweep.core.batches import split_rows
-from earsweep.core.device import use_device
+import numpy as np
+import torch
+
+from earsweep.core.batches import activation_bytes
+from earsweep.core.device import use_device, used_memory
 from earsweep.core.errors import EarsweepError
+from earsweep.core.memory import format_bytes, free_host_memory
 from earsweep.core.progress import Progress
-from earsweep.core.timing import Stopwatch
-from earsweep.data.samples import Samples
+from earsweep.core.size import height_width
+from earsweep.core.timing import Stopwatch, best_seconds
 from earsweep.encoder.embedding import Embedding
-from earsweep.encoder.folder import Encoder
-from earsweep.imaging.pixels import NothingUsable, require_usable
-from earsweep.jobs.results import EmbedResult
+from earsweep.encoder.parts import EarlierFile
+from earsweep.encoder.writing import TemplateWriter
+from earsweep.imaging.pixels import pixel_bytes, require_usable, stream_batch
+from earsweep.jobs.results import EmbedResult, Estimate
 from earsweep.pipeline.preprocess import log_uncertain_sides, warn_of_problems
 from earsweep.scoring.comparator import MAX_NARROW
 from earsweep.settings.encoding import EmbedSettings
-from earsweep.store.atomic import claim_output
-from earsweep.store.rows import Skipped
+from earsweep.store.atomic import lock_output, require_absent
+from earsweep.store.shards import shard_record
 from earsweep.store.template_formats import require_fits
-from earsweep.store.templates import (
-    TemplateFile,
-    read_templates,
-    require_library,
-    write_templates,
-)
+from earsweep.store.templates import DTYPES, require_library
+from earsweep.sweeping.cost import seconds_to_start
 
 log = logging.getLogger(__name__)
 
-
-def _warn_of_rounding(encoder: Encoder, dtype: str) -> None:
-    """Warn if `dtype` is too coarse for a `fit --from` encoder, whose scores may all lie near 1."""
-    heads = encoder.graph.heads if encoder.graph.projection is None else []
-    if dtype != "fp32" and any(head.width <= MAX_NARROW and not head.config["centred"] for head in heads):
-        message = "These templates are narrow and not centred, so %s can spoil them. Use --dtype fp32."
-        log.warning(message, dtype)
+TIMED_IMAGES = 256  # for `--dry-run`
 
 
-def embed(settings: EmbedSettings, progress: Progress) -> EmbedResult:
+def embed(settings: EmbedSettings, progress: Progress) -> EmbedResult | Estimate:
     """Write one template per image to a file, and resume where an earlier run stopped."""
-    out = settings.out
-    require_library(out)
+    if settings.out:
+        require_library(settings.out)
     with use_device(settings.device) as device:
-        job = Embedding(settings, device)
-        watch = job.watch
-        require_usable(job.samples, {}, settings.strict)
-        if not settings.overwrite and out.exists():
-            with suppress(EarsweepError):
-                if (earlier := read_templates(out)).about.get("made") == job.fingerprint:
-                    return _result(out, earlier, len(earlier.paths), watch)
-        require_fits(out, len(job.samples), job.encoder.record["values"], settings.dtype)
-        with claim_output(out, settings.overwrite):
-            _warn_of_rounding(job.encoder, settings.dtype)
-            if job.overrides:
+        watch = Stopwatch(torch.device("cpu"))  # the host's time, as the stream's stages run at once
+        with watch.stage("setup"):
+            job = Embedding(settings, device)
+            if settings.strict:
+                require_usable(job.samples, {}, strict=True)
+        if settings.dry_run or settings.out is None:
+            return _estimate(job, watch)
+        out = settings.out.resolve() if settings.out.is_symlink() else settings.out
+        with lock_output(out):
+            record = shard_record(out) or {}
+            earlier = _earlier_file(out, settings, is_finished=record.get("complete", True))
+            dtype = _dtype(job, earlier)
+            shard_rows = settings.shard_rows or record.get("shard_rows")
+            _require_room(job, out, dtype, shard_rows)
+            job.choose(dtype, earlier.about if earlier else {}, progress)
+            if earlier and (earlier.encoder, earlier.dtype) != (job.fingerprint, dtype):
+                cause = "exists, and was made with another encoder, preprocessing or --dtype"
+                raise EarsweepError(
+                    f"{out}: {cause}. Choose another --out, or add --overwrite to start afresh."
+                )
+            if job.overrides and settings.encoder:
                 log.warning("These templates get their own fingerprint, and not the encoder's thresholds.")
-            file, reused = _write(job, settings, progress)
-    result = _result(out, file, reused, watch)
-    if not result.images:
-        raise NothingUsable(Samples(settings.data, "", {}, skipped=tuple(result.skipped)))
-    log_uncertain_sides(len(file.about.get("uncertain_side", ())), result.images)
-    warn_of_problems(result.skipped, file.about["fallbacks"])
-    return result
+            writer = TemplateWriter(job, out, shard_rows, watch)
+            writer.write(earlier, progress)
+    ledger, values = writer.ledger, job.encoder.record["values"]
+    notes, images = ledger.notes(), int(ledger.is_kept.sum())
+    log_uncertain_sides(len(notes["uncertain_side"]), images)
+    warn_of_problems(notes["skipped"], notes["fallbacks"])
+    size = values * np.dtype(DTYPES[dtype]).itemsize
+    more = writer.precision, job.preprocessor.reader.chosen_decoder, ledger.dropped
+    counts = images, writer.reused, values, size
+    return EmbedResult(settings.out, job.fingerprint, *counts, notes["skipped"], watch.seconds(), *more)
 
 
-def _write(job: Embedding, settings: EmbedSettings, progress: Progress) -> tuple[TemplateFile, int]:
-    """Embed the parts that are missing, and write the file. Returns it, and the count of reused images."""
-    with job.unfinished.claim(job.identity, settings.overwrite):
-        ranges = split_rows(range(len(job.samples)), tuning.PART(job.watch.device))
-        done = {rows: part for rows in ranges if (part := job.unfinished.load(rows))}
-        reused = sum(len(part.paths) for part in done.values())
-        todo = [rows for rows in ranges if rows not in done]
-        if reused:
-            log.info("Resuming: %d finished images are reused.", reused)
-        with progress.task("Embedding", sum(map(len, todo))) as advance:
-            for rows, part in job.parts(todo, progress):
-                job.unfinished.save(rows, part)
-                done[rows] = part
-                advance(len(rows))
-        with job.watch.stage("write"):
-            file = job.join([done[rows] for rows in ranges])
-            if len(file.paths):
-                write_templates(settings.out, file)
-    shutil.rmtree(job.unfinished.path)
-    return file, reused
+def _earlier_file(out: Path, settings: EmbedSettings, is_finished: bool) -> EarlierFile | None:
+    """Open the earlier output that this command builds on. Raise if `out` holds anything else."""
+    require_absent(out, overwrite=True)
+    if settings.overwrite or not out.exists() or not is_finished:
+        return None
+    with nullcontext() if settings.update else suppress(EarsweepError):
+        return EarlierFile(out)
+    require_absent(out, overwrite=False)
+    return None
 
 
-def _result(out: Path, file: TemplateFile, reused: int, watch: Stopwatch) -> EmbedResult:
-    skipped = [Skipped(*entry) for entry in file.about["skipped"]]
-    images, values = file.templates.shape
-    size = values * file.templates.itemsize
-    return EmbedResult(out, file.encoder, images, reused, values, size, skipped, watch.seconds())
+def _dtype(job: Embedding, earlier: EarlierFile | None) -> str:
+    """Choose how to store the templates. A sweep's narrow row may have all its scores near 1."""
+    settings, graph = job.settings, job.encoder.graph
+    rows = graph.heads if graph.projection is None and (settings.encoder or settings.layers) else []
+    is_fragile = any(head.width <= MAX_NARROW and not head.config["centred"] for head in rows)
+    dtype = settings.dtype or (earlier.dtype if earlier else "fp32" if is_fragile else "fp16")
+    if is_fragile and dtype != "fp32":
+        log.warning(
+            "These templates are narrow and not centred, so %s can spoil them. Use --dtype fp32.", dtype
+        )
+    return dtype
+
+
+def _require_room(job: Embedding, out: Path, dtype: str, shard_rows: int | None) -> None:
+    """Raise now if the file, or one shard, could not be put together at the end."""
+    count, values = min(len(job.samples), shard_rows or len(job.samples)), job.encoder.record["values"]
+    require_fits(out, count, values, dtype)
+    if (needed := 2 * count * values * np.dtype(DTYPES[dtype]).itemsize) > (free := free_host_memory()):
+        sizes = f"need {format_bytes(needed)} of memory at once, and {format_bytes(free)} is free"
+        raise EarsweepError(f"{out}: {count:,} templates {sizes}. Write a .parquet with fewer --shard-rows.")
+
+
+def _estimate(job: Embedding, watch: Stopwatch) -> Estimate:
+    """Estimate the time, memory and disk space for `--dry-run`, by timing a few images."""
+    start = seconds_to_start(watch)
+    graph, images, batch = job.encoder.graph, len(job.samples), job.batch
+    sample, loading = job.preprocessor.time_sample(graph.sizes[0], TIMED_IMAGES)
+    first = sample.values[:batch]
+    pixels = [first, *(first.new_zeros(len(first), *height_width(size), 3) for size in graph.sizes[1:])]
+    each = best_seconds(lambda: job.runner.templates(pixels), job.device) / batch
+    seconds = {"start": start, **loading, "encode": each * images}
+    seconds["total"] = sum(seconds.values())
+    peak = batch * activation_bytes(max(branch.model.largest for branch in graph.branches))
+    held = sum(pixel_bytes(stream_batch(batch), size) for size in graph.sizes)
+    memory = peak, peak, held, peak + held + used_memory(job.device)
+    disk = images * job.encoder.record["values"] * np.dtype(DTYPES[_dtype(job, None)]).itemsize
+    return Estimate(images, len(graph.heads), 0, 0, 1, 0, batch, *memory, disk, seconds)

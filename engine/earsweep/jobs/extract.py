@@ -6,18 +6,21 @@ from functools import partial
 
 import numpy as np
 
-from earsweep.core.batches import batch_size
 from earsweep.core.device import provenance, use_device, used_memory
 from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch, best_seconds
+from earsweep.data.samples import Samples
+from earsweep.imaging.pixels import pixel_bytes, require_usable, stream_batch
 from earsweep.jobs.results import Estimate, ExtractResult
 from earsweep.pipeline import extraction
 from earsweep.pipeline.cluster import cluster
 from earsweep.pipeline.inputs import ImageInput
+from earsweep.pipeline.preprocess import warn_of_problems
 from earsweep.settings.sweeping import ExtractSettings
 from earsweep.store.atomic import require_space
 from earsweep.store.features import FeatureStore
 from earsweep.store.fingerprint import fingerprint
+from earsweep.store.folder import Record
 from earsweep.sweeping.cost import seconds_to_start
 
 log = logging.getLogger(__name__)
@@ -30,21 +33,18 @@ def extract(settings: ExtractSettings, progress: Progress) -> ExtractResult | Es
         with watch.stage("setup"):
             inputs = ImageInput(settings, device)
             budget = inputs.budget()
-            batch = batch_size(extraction.working_bytes(inputs), budget, device)
+            batch = extraction.choose_batch(inputs, budget, settings.batch, device)
             store = FeatureStore(settings.out) if settings.out else None
             earlier = store.resumed_record(inputs.identity.to_json(), settings.overwrite) if store else {}
         if settings.dry_run or store is None:
             return _estimate(inputs, budget, batch, watch)
 
         with watch.stage("decode"):
-            loaded = inputs.load(progress, earlier.get("mirrored"))
-        samples = loaded.samples
-        count = len(loaded.samples)
+            samples, found = _usable_images(inputs, earlier, progress)
+        count, mirrored = len(samples), found["mirrored"]
         identity = inputs.identity.to_json() | {"samples_fingerprint": fingerprint([dict(samples.columns)])}
         with store.claim(identity, settings.overwrite):
-            store.update(complete=False, mirrored=loaded.mirrored, fallbacks=loaded.fallbacks)
-            if loaded.uncertain_side is not None:  # a resumed run keeps the earlier list
-                store.update(uncertain_side=loaded.uncertain_side)
+            store.update(complete=False, **found)
             store.save_columns(samples.columns)
             with watch.stage("check"):
                 written = _prepare_layers(store, inputs, count, batch, progress)
@@ -53,18 +53,35 @@ def extract(settings: ExtractSettings, progress: Progress) -> ExtractResult | Es
             task = progress.task("Extracting", count - reused)
             with watch.stage("capture"), task as advance, cluster(settings, needed=reused < count) as workers:
                 if workers:
-                    memory = settings.memory or workers.memory_per_worker(budget, inputs.pixel_bytes)
+                    memory = settings.memory or workers.memory_per_worker(budget, 0)
                     for_workers = replace(inputs.preprocessor.for_workers(settings), memory=memory)
-                    extraction.write_on_cluster(workers, for_workers, loaded, written, advance)
+                    extraction.write_on_cluster(workers, for_workers, samples, mirrored, written, advance)
                     store.remove_partial_chunks()  # of a worker that died
                 else:
-                    extraction.write_layers(loaded.source, store, written, batch, advance)
-            store.update(layers=[asdict(layer) for layer in inputs.all_layers], decoder=loaded.decoder)
-            store.update(skipped=samples.skipped, filtered=sorted(samples.filtered), images_reused=reused)
+                    inputs.preprocessor.make_masks(progress)
+                    extractor = extraction.Extractor(inputs, samples, mirrored, batch, store)
+                    extractor.write(written, range(count), advance)
+            store.update(layers=[asdict(layer) for layer in inputs.all_layers])
+            store.update(filtered=sorted(samples.filtered), images_reused=reused)
             store.update(**provenance(device), complete=True)
     names = [layer.name for layer in inputs.layers]
     size = extraction.stored_bytes(inputs) * count
     return ExtractResult(store.path, names, count, reused, list(samples.skipped), size, watch.seconds())
+
+
+def _usable_images(inputs: ImageInput, earlier: Record, progress: Progress) -> tuple[Samples, Record]:
+    """Return the samples that get a row, and the store's notes on them. A resumed command decodes nothing."""
+    listed = inputs.samples
+    if "skipped" in earlier:
+        reasons = dict(earlier["skipped"])
+        unusable = {row: reasons[path] for row, path in enumerate(listed.paths) if path in reasons}
+        samples = require_usable(listed, unusable, inputs.preprocessor.reader.strict)
+        warn_of_problems(samples.skipped, earlier["fallbacks"])
+        return samples, {"mirrored": earlier["mirrored"]}
+    found = inputs.preprocessor.pixels(inputs.size, progress, earlier.get("mirrored"), hold=False)
+    notes: Record = {name: getattr(found, name) for name in ("mirrored", "fallbacks", "decoder")}
+    notes |= {} if found.uncertain_side is None else {"uncertain_side": found.uncertain_side}
+    return found.samples, notes | {"skipped": found.samples.skipped}
 
 
 def _prepare_layers(
@@ -72,12 +89,12 @@ def _prepare_layers(
 ) -> extraction.Written:
     """Create or check each layer's array, and make sure that the disk can take the missing rows."""
     dtype = extraction.STORED[inputs.precision]
-    written = {}
+    written, rows = {}, extraction.chunk_rows(batch)
     with progress.task("Checking", len(inputs.layers)) as advance:
         for layer in inputs.layers:
-            written[layer] = store.prepare_layer(layer.name, (count, *layer.shape), dtype, batch)
+            written[layer] = store.prepare_layer(layer.name, (count, *layer.shape), dtype, rows)
             advance(1)
-    missing = sum(layer.values * int((~rows).sum()) for layer, rows in written.items())
+    missing = sum(layer.values * int((~own).sum()) for layer, own in written.items())
     require_space(store.path, missing * np.dtype(dtype).itemsize, "`sweep` needs no store.")
     return written
 
@@ -86,14 +103,16 @@ def _estimate(inputs: ImageInput, budget: int, batch: int, watch: Stopwatch) -> 
     """Estimate the time, memory and disk space for `--dry-run`, by timing one batch."""
     start = seconds_to_start(watch)
     peak = batch * extraction.working_bytes(inputs)
-    total = peak + inputs.pixel_bytes + used_memory(watch.device)
+    held = pixel_bytes(batch + stream_batch(batch), inputs.size)
+    total = peak + held + used_memory(watch.device)
     loaded, loading = inputs.time_sample(256)
+    loading["decode"] *= 2  # once to find the usable images, and once for the network
     count = min(batch, len(loaded.samples))
     images = len(inputs.samples)
     dtype = extraction.STORED[inputs.precision]
     write = partial(extraction.write_scratch, loaded.source, inputs.layers, dtype, count, count)
     seconds = {"start": start, **loading, "capture": best_seconds(write, watch.device) / count * images}
     seconds["total"] = sum(seconds.values())
-    memory = budget, peak, inputs.pixel_bytes, total
+    memory = budget, peak, held, total
     disk = extraction.stored_bytes(inputs) * images
     return Estimate(images, len(inputs.layers), 0, 0, 1, 0, batch, *memory, disk, seconds)

@@ -28,6 +28,11 @@ def _spread(values: Collection[int]) -> dict[str, int]:
 
 
 def _sheet_rows(samples: Samples, reader: Reader) -> dict[str, np.ndarray]:
+    if not samples.has_subjects:  # then any images fill the rows
+        pixels = reader.decode(
+            samples.take(evenly_spaced(len(samples), SHEET_SUBJECTS * SHEET_IMAGES)), SHEET_SIZE
+        )
+        return {str(number + 1): row.numpy() for number, row in enumerate(pixels.values.split(SHEET_IMAGES))}
     rows = {}
     for subject in evenly_spaced(samples.subjects.max() + 1, SHEET_SUBJECTS):
         own = np.flatnonzero(samples.subjects == subject)
@@ -53,10 +58,9 @@ def inspect(settings: InspectSettings, progress: Progress) -> Inspection:
 
 def _inspect(settings: InspectSettings, progress: Progress) -> Inspection:
     sheet = settings.sheet
-    listed = read_data(settings)
+    listed = read_data(settings, labelled=None)
     unusable: dict[int, str] = {}
     reader = Reader("pillow", torch.device("cpu"), settings.strict, progress, settings.bit_depth)
-    reader.check_range(listed)
     found = reader.survey(listed, unusable)
     samples = listed.without(unusable)
     warn_of_problems(samples.skipped, ())
@@ -70,14 +74,16 @@ def _inspect(settings: InspectSettings, progress: Progress) -> Inspection:
         with atomic_write(sheet) as file:
             picture = subject_sheet(_sheet_rows(samples, replace(reader, strict=False, progress=Progress())))
             picture.save(file, "PNG" if sheet.suffix.lower() == ".png" else "JPEG", quality=90)
-    protocol = read_protocol(settings.protocol, samples, settings.same, settings.different)
-    subjects = Counter(samples.columns["subject"])
+    subjects, pairs = Counter(filter(None, samples.columns["subject"])), (0, 0)
+    if listed.has_subjects:
+        protocol = read_protocol(settings.protocol, samples, settings.same, settings.different)
+        pairs = protocol.count(True), protocol.count(False)
     return Inspection(
         layout=samples.layout,
         images=len(samples),
         subjects=len(subjects),
-        genuine=protocol.count(True),
-        impostor=protocol.count(False),
+        genuine=pairs[0],
+        impostor=pairs[1],
         skipped=list(samples.skipped),
         duplicates=[[listed.paths[row] for row in rows] for rows in groups],
         duplicates_across=[[listed.paths[row] for row in rows] for rows in across],

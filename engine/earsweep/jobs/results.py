@@ -311,7 +311,8 @@ class EmbedResult:
     """The result of `embed`.
 
     `encoder` is the encoder's fingerprint, and `values` the length of a template. `images_reused` counts the
-    images that an earlier run had embedded.
+    images that an earlier run had embedded, and `images_dropped` those of its file that DATA no longer has.
+    `precision` names what the network computed in, with commas between if the templates differ in that.
     """
 
     out: Path
@@ -322,6 +323,9 @@ class EmbedResult:
     bytes: int  # per template
     skipped: list[Skipped]
     seconds: dict[str, float]
+    precision: str = "fp32"
+    decoder: str = "auto"
+    images_dropped: int = 0
 
 
 @dataclass(frozen=True)

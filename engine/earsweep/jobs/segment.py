@@ -15,7 +15,6 @@ def segment(settings: SegmentSettings, progress: Progress) -> PictureResult:
     with use_device(settings.device) as device:
         reader = Reader(settings.decoder, device, settings.strict, progress, settings.bit_depth)
         samples = read_data(settings, labelled=False)
-        reader.check_range(samples)
         writer = MaskWriter(samples, settings.out, reader)
         writer.write(settings, settings.overwrite)
     warn_of_problems(writer.usable.skipped, writer.fallbacks)

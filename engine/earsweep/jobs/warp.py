@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from earsweep.alignment.masking import EXAMPLES
 from earsweep.alignment.sheets import contact_sheet, warp_sheet
 from earsweep.core.device import use_device
 from earsweep.core.progress import Progress
@@ -12,7 +11,7 @@ from earsweep.data.reading import read_data
 from earsweep.data.samples import evenly_spaced
 from earsweep.data.sidecars import relative_names
 from earsweep.jobs.results import PictureResult
-from earsweep.pipeline.preprocess import MASK_FOLDER, Preprocessor
+from earsweep.pipeline.preprocess import EXAMPLES, MASK_FOLDER, Preprocessor
 from earsweep.settings.sweeping import WarpSettings
 from earsweep.store.atomic import write_arrays
 from earsweep.store.pictures import PictureFolder

@@ -1,11 +1,12 @@
 """Write a network's activations to a feature store: in this process, or on a cluster."""
 
+import logging
 import tempfile
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,15 +16,20 @@ from earsweep.core import tuning
 from earsweep.core.batches import activation_bytes, batch_size, map_batches, split_rows
 from earsweep.core.device import start_copy_to_host
 from earsweep.core.errors import EarsweepError
+from earsweep.core.memory import free_host_memory
 from earsweep.core.progress import Advance, ignore
+from earsweep.data.samples import Samples
 from earsweep.features.capture import one_pass
 from earsweep.features.layer import Layer, LayerSource
 from earsweep.pipeline.cluster import Workers
-from earsweep.pipeline.inputs import ImageInput, LoadedInput
+from earsweep.pipeline.inputs import ImageInput
 from earsweep.settings.sweeping import ExtractSettings
 from earsweep.store.features import FeatureStore
 
-STORED = {"fp32": "float32", "tf32": "float32", "fp16": "float16"}  # by precision
+log = logging.getLogger(__name__)
+
+STORED = {"fp32": "float32", "tf32": "float32", "fp16": "float16", "bf16": "float32"}  # by precision
+PART = 256  # rows that a worker takes at once, and that a chunk holds at most
 
 Written = dict[Layer, np.ndarray]  # for each layer, [N] bool: the rows that are in the store and intact
 
@@ -38,15 +44,38 @@ def working_bytes(inputs: ImageInput) -> int:
     return activation_bytes(inputs.largest) + 2 * stored_bytes(inputs)
 
 
+def choose_batch(inputs: ImageInput, budget: int, asked: int | None, device: torch.device) -> int:
+    """Choose the batch size, within the budget and within the host's memory."""
+    # Two batches are on their way, in pinned memory that is rounded up to powers of two, and Zarr copies one.
+    room = min(tuning.MAX_HOST_BYTES, free_host_memory() // 2) // (5 * stored_bytes(inputs))
+    fits = 1 << max(2, room).bit_length() - 1
+    if asked and asked > max(2, room):
+        log.warning("--batch %d would crowd the host's memory with these layers, so it is %d.", asked, fits)
+        return fits
+    return asked or min(fits, batch_size(working_bytes(inputs), budget, device))
+
+
+def chunk_rows(batch: int) -> int:
+    """Return the most rows in a chunk: a power of two, so that no chunk lies in two workers' parts."""
+    return min(PART, 1 << batch.bit_length() - 1)
+
+
 def count_missing(written: Written, rows: slice | range = slice(None)) -> int:
     """Count the images among `rows` that lack at least one layer."""
     return int((~np.all([own[rows] for own in written.values()], axis=0)).sum())
 
 
 def write_layers(
-    source: LayerSource, store: FeatureStore, written: Written, batch: int, advance: Advance = ignore
+    source: LayerSource,
+    batches: Iterable[range],
+    store: FeatureStore,
+    written: Written,
+    advance: Advance = ignore,
 ) -> None:
-    """Compute the rows that are missing. Threads write one batch while the next is computed."""
+    """Compute what is missing of each batch of rows, which the source then holds as its first images.
+
+    Threads write one batch while the next is computed.
+    """
     writes: dict[Layer, Future[None]] = {}
 
     def write(layer: Layer, start: int, copy: Callable[[], np.ndarray]) -> None:
@@ -63,51 +92,95 @@ def write_layers(
             writes[layer].result()
         writes[layer] = pool.submit(write, layer, start, start_copy_to_host(activations))
 
-    def run(rows: range) -> int:
+    def run(first: int, rows: range) -> int:
         missing = count_missing(written, rows)
         if layers := [layer for layer in written if not written[layer][rows].all()]:
-            source.feed(layers, np.array(rows), rows.start, submit)
+            source.feed(layers, np.array(rows) - first, rows.start, submit)
         return missing
 
     with ThreadPoolExecutor(tuning.WRITER_THREADS) as pool, one_pass(source):
-        for done in map_batches(run, range(len(next(iter(written.values())))), batch, min_size=2):
-            advance(done)
+        for rows in batches:
+            for done in map_batches(partial(run, rows.start), rows, len(rows), min_size=2):
+                advance(done)
         for pending in writes.values():
             pending.result()
 
 
 def write_scratch(source: LayerSource, layers: Sequence[Layer], dtype: str, count: int, batch: int) -> None:
-    """Write the first `count` samples to a store that is thrown away, to be timed."""
+    """Write `count` rows of the source's first images to a store that is thrown away, to be timed."""
     with tempfile.TemporaryDirectory() as folder:
-        store = FeatureStore(Path(folder))
-        empty = {one: store.prepare_layer(one.name, (count, *one.shape), dtype, batch) for one in layers}
-        write_layers(source, store, empty, batch)
+        store, rows = FeatureStore(Path(folder)), chunk_rows(batch)
+        empty = {one: store.prepare_layer(one.name, (count, *one.shape), dtype, rows) for one in layers}
+        write_layers(source, split_rows(range(count), batch), store, empty)
+
+
+class Extractor:
+    """Streams the usable images through the model into a store. It holds one batch of pixels."""
+
+    def __init__(
+        self, inputs: ImageInput, usable: Samples, mirrored: Sequence[str], batch: int, store: FeatureStore
+    ) -> None:
+        self._inputs = inputs
+        self._usable = usable
+        self._mirrored = set(mirrored)
+        self._batch = batch
+        self._store = store
+        self._pixels, self._source = inputs.reusable_source(batch)
+
+    def _load(self, batches: Sequence[range]) -> Iterator[range]:
+        """Put each batch's pixels into the source, and yield its rows."""
+        rows = np.concatenate(batches)
+        stream = self._inputs.preprocessor.batches(
+            rows, [self._inputs.size], self._mirrored, samples=self._usable
+        )
+        waiting: Tensor = self._pixels[:0]
+        for own in batches:
+            while len(waiting) < len(own):
+                aligned = next(stream)
+                for row, reason in aligned.batch.unusable.items():
+                    cause = f"{self._usable.paths[row]} could be used before, and now cannot ({reason})"
+                    raise EarsweepError(f"{self._usable.source}: {cause}. Fix it, or add --overwrite.")
+                waiting = torch.cat([waiting, aligned.pixels[0]])
+            self._pixels[: len(own)], waiting = waiting[: len(own)], waiting[len(own) :]
+            yield own
+        deque(stream, 0)  # so that its decoder can be used again
+
+    def write(self, written: Written, rows: range, advance: Advance = ignore) -> None:
+        """Write what is missing among these rows. A batch that is whole is not even read."""
+        if batches := [own for own in split_rows(rows, self._batch) if count_missing(written, own)]:
+            write_layers(self._source, self._load(batches), self._store, written, advance)
 
 
 def _set_up_worker(
-    expected: str, mirrored: list[str], settings: ExtractSettings, device: torch.device
-) -> Any:
+    expected: str, skipped: set[str], mirrored: list[str], settings: ExtractSettings, device: torch.device
+) -> tuple[Extractor, int]:
     inputs = ImageInput(settings, device)
-    loaded = inputs.load_in_worker(expected, mirrored)
-    batch = batch_size(working_bytes(inputs), inputs.budget(), device)
+    usable = inputs.samples.take(
+        [row for row, path in enumerate(inputs.samples.paths) if path not in skipped]
+    )
+    inputs.require_same(usable, expected)
+    batch = choose_batch(inputs, inputs.budget(), settings.batch, device)
     assert settings.out
-    return partial(write_layers, loaded.source, FeatureStore(settings.out), batch=batch), len(loaded.samples)
+    return Extractor(inputs, usable, mirrored, batch, FeatureStore(settings.out)), len(usable)
 
 
-def _write_part(worker: tuple[Callable[[Written], None], int], part: tuple[range, Written]) -> None:
-    write, count = worker
-    rows, written = part
-    others = (rows.start, count - rows.stop)  # these count as written, so they are left alone
-    write({layer: np.pad(own, others, constant_values=True) for layer, own in written.items()})
+def _write_part(worker: tuple[Extractor, int], part: tuple[range, Written]) -> None:
+    (extractor, count), (rows, written) = worker, part
+    others = (rows.start, count - rows.stop)
+    extractor.write({layer: np.pad(own, others) for layer, own in written.items()}, rows)
 
 
 def write_on_cluster(
-    workers: Workers, settings: ExtractSettings, loaded: LoadedInput, written: Written, advance: Advance
+    workers: Workers,
+    settings: ExtractSettings,
+    usable: Samples,
+    mirrored: list[str],
+    written: Written,
+    advance: Advance,
 ) -> None:
     """Have workers write the missing rows. A part is whole chunks, so that no chunk has two writers."""
-    spans = split_rows(range(len(loaded.samples)), max(vars(tuning.SWEEP_BATCH).values()))
-    missing = [rows for rows in spans if count_missing(written, rows)]
+    missing = [rows for rows in split_rows(range(len(usable)), PART) if count_missing(written, rows)]
     parts = [(rows, {layer: own[rows] for layer, own in written.items()}) for rows in missing]
-    set_up = partial(_set_up_worker, *loaded.for_workers)
+    set_up = partial(_set_up_worker, usable.fingerprint, {path for path, _ in usable.skipped}, mirrored)
     for (_, own), _ in workers.map(settings, set_up, _write_part, parts):
         advance(count_missing(own))

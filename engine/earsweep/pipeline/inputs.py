@@ -11,7 +11,7 @@ from earsweep.core import tuning
 from earsweep.core.device import default_budget
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
-from earsweep.core.size import format_size
+from earsweep.core.size import format_size, height_width
 from earsweep.data.reading import read_data
 from earsweep.data.samples import Samples
 from earsweep.features.capture import StoreSource, TracedNetwork
@@ -85,10 +85,14 @@ class Input:
     def load_in_worker(self, expected: str, mirrored: list[str]) -> LoadedInput:
         """Load the images in a worker, and check that their fingerprint is the `expected` one."""
         loaded = self.load(Progress(), mirrored)
-        if loaded.samples.fingerprint != expected:
+        self.require_same(loaded.samples, expected)
+        return loaded
+
+    def require_same(self, samples: Samples, expected: str) -> None:
+        """Raise unless a worker's samples have the fingerprint that the client's have."""
+        if samples.fingerprint != expected:
             data = self._settings.data
             raise EarsweepError(f"{data}: a worker sees other images there. All need the same files.")
-        return loaded
 
     def time_sample(self, count: int) -> tuple[LoadedInput, dict[str, float]]:
         """Load about `count` images for `--dry-run`, and estimate the seconds that all would take."""
@@ -121,11 +125,12 @@ class ImageInput(Input):
 
     def __init__(self, settings: SweepSettings | ExtractSettings, device: torch.device) -> None:
         super().__init__(settings, device)
-        self.samples = read_data(settings)
+        self.samples = read_data(settings, labelled=None if isinstance(settings, ExtractSettings) else True)
         self._model = model = chosen_model(settings)
         trained = model.network.preprocessing if isinstance(model, TracedNetwork) else None
         mask_folder = settings.out and settings.out / MASK_FOLDER
         self.preprocessor = Preprocessor(settings, self.samples, device, mask_folder, trained)
+        self.size = model.size
         self.all_layers = model.layers
         self.largest = model.largest
         self.layers = select_layers(self.all_layers, settings.layers, model.name)
@@ -151,8 +156,15 @@ class ImageInput(Input):
 
     def budget(self) -> int:
         """Choose a budget that leaves room for the pixels. Call it before `load` allocates them."""
+        if isinstance(self._settings, ExtractSettings):  # it holds few pixels
+            return super().budget()
         on_device = pixel_device(len(self.samples), self._model.size, self._device) == self._device
         return self._settings.memory or default_budget(self._device, self.pixel_bytes * on_device)
+
+    def reusable_source(self, count: int) -> tuple[torch.Tensor, LayerSource]:
+        """Return room for the pixels of `count` images, and a source that reads whatever is put there."""
+        pixels = torch.zeros(count, *height_width(self.size), 3, dtype=torch.uint8, device=self._device)
+        return pixels, self._model.source(pixels, self._device, self.precision)
 
     def _with_source(self, pixels: Pixels) -> LoadedInput:
         source = self._model.source(pixels.values, self._device, self.precision)
@@ -202,6 +214,9 @@ class StoreInput(Input):
 
         skipped = tuple(Skipped(*entry) for entry in record["skipped"])
         unfiltered = Samples(settings.data, "store", store.columns(), skipped=skipped)
+        if not unfiltered.has_subjects:
+            cause = "was extracted from images without subjects, so no pair is genuine or impostor"
+            raise EarsweepError(f"{settings.data}: {cause}. Extract from subject folders or a manifest.")
         rows = unfiltered.matching(settings)
         self.samples = replace(unfiltered, filtered=frozenset(record["filtered"])).only(rows)
         source = StoreSource(store, arrays, np.array(rows), device)

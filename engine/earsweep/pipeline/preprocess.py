@@ -1,25 +1,25 @@
 """Samples to model-ready pixels: decode, orient and align. Every command that reads images uses this path."""
 
-import copy
 import logging
-import multiprocessing
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import compress
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
 
 from earsweep.alignment import orient
+from earsweep.alignment.base import Aligned
 from earsweep.alignment.methods import alignment_class
-from earsweep.alignment.orient import Orienter, right_sides
+from earsweep.alignment.orient import Orienter, Sides, right_sides
 from earsweep.alignment.segmenter import load_segmenter
 from earsweep.core import tuning
-from earsweep.core.batches import split_rows
-from earsweep.core.device import to_device
+from earsweep.core.batches import Batched, split_rows
+from earsweep.core.device import move_module, to_device
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.core.size import Size
@@ -27,29 +27,23 @@ from earsweep.core.timing import best_seconds
 from earsweep.data.samples import Samples, evenly_spaced
 from earsweep.data.sidecars import find_sidecars
 from earsweep.features.network import Preprocessing
-from earsweep.imaging.pixels import NothingUsable, Pixels, Reader
+from earsweep.imaging.decoder import Batch
+from earsweep.imaging.pixels import Pixels, Reader, empty_pixels, require_usable
+from earsweep.imaging.readers import View
 from earsweep.pipeline.masks import MaskWriter
 from earsweep.settings.base import option
 from earsweep.settings.shared import AlignSettings, ImageSettings
-from earsweep.store.fingerprint import fingerprint
+from earsweep.store.fingerprint import DIGEST_LENGTH, fingerprint
 from earsweep.store.identity import PreprocessingIdentity
 from earsweep.store.rows import Skipped
 
 log = logging.getLogger(__name__)
 
 MASK_FOLDER = ".masks"  # inside --out; hidden, so that a folder of canvases is still a set of images
+EXAMPLES = 40  # images on a contact sheet
 MAP_FLAGS = ("map", "masks", "landmarks", "distil")
 
 S = TypeVar("S", bound=ImageSettings)
-
-
-class Part(NamedTuple):
-    """Some of a set's images, for a job that reads the set a part at a time."""
-
-    samples: Samples  # the usable ones
-    pixels: list[torch.Tensor]  # [N, H, W, 3] for each size
-    fallbacks: list[tuple[str, str]]
-    uncertain_side: list[str]  # paths
 
 
 def warn_of_problems(skipped: Sequence[Skipped], fallbacks: Sequence[tuple[str, str]]) -> None:
@@ -93,14 +87,16 @@ class Preprocessor:
         mask_folder: Path | None,  # where to write masks, if they are needed and none are given
         trained: Preprocessing | None = None,
         orienter: Orienter | None = None,
+        batch: int | None = None,  # of the stream
     ) -> None:
         self._settings = settings = _with_defaults(settings, trained) if trained else settings
         self._samples = samples
         self._mask_folder = mask_folder
-        self._reader = Reader(settings.decoder, device, settings.strict, Progress(), settings.bit_depth)
+        self.reader = Reader(settings.decoder, device, settings.strict, Progress(), settings.bit_depth, batch)
         self._axis = trained.axis if trained else None
         self._margin = trained.margin if trained else 0.0
         self._orienter = orienter
+        self._measurers: dict[Size, Batched] = {}  # of the orienter, which keep their CUDA graphs
         self._alignment = alignment = alignment_class(settings.align)(settings, samples, device)
         named = {"align": settings.align or "resize", "orient": settings.orient or alignment.default_orient}
         if named["align"] != "eye":
@@ -117,32 +113,27 @@ class Preprocessor:
         self.identity = PreprocessingIdentity.from_json(
             named | alignment.identity | {"bit_depth": settings.bit_depth}
         )
-        if not multiprocessing.current_process().daemon:  # a Dask worker leaves the warning to its client
-            self._reader.check_range(samples)
-
-    def for_samples(self, samples: Samples) -> "Preprocessor":
-        """Return a preprocessor of other images that shares this one's decoder and orienter.
-
-        It is only for preprocessing that needs nothing but pixels.
-        """
-        assert self.identity.align == "resize" and self.identity.orient != "labels"
-        other = copy.copy(self)
-        other._samples = samples
-        return other
 
     def orienter(self) -> Orienter:
         """Return the model behind `--orient auto`, which is loaded on first use."""
         if self._orienter is None:
             self._orienter = Orienter.pretrained(self._settings.random_weights, self._axis, self._margin)
-        return self._orienter.to(self._reader.device)
+        return move_module(self._orienter, self.reader.device)
+
+    def orientation_sample(self) -> Samples:
+        """Return the images from which `learn_orientation` learns."""
+        return self._samples.take(evenly_spaced(len(self._samples), orient.SAMPLE))
 
     def learn_orientation(self, progress: Progress) -> None:
-        """Learn `--orient auto`'s axis from a sample, for a job that then reads the set in parts."""
+        """Learn `--orient auto`'s axis from a sample, for a job that then streams the set."""
         if self.identity.orient == "auto" and not self.orienter().has_axis:
-            few = self._samples.take(evenly_spaced(len(self._samples), orient.SAMPLE))
-            reader = replace(self._reader, progress=progress)
-            sides = self.orienter().sides(reader.decode(few, orient.SIZE).values, progress)
+            sides = self._sides(self.orientation_sample(), progress, hold=False)[1]
             log_uncertain_sides(sides.uncertain.sum(), len(sides.uncertain))
+
+    def use_orientation(self, axis: torch.Tensor, margin: float) -> None:
+        """Take the axis and the margin that were learned earlier, or in another process."""
+        self._axis, self._margin, self._orienter = axis, margin, None
+        self._measurers.clear()
 
     @property
     def preprocessing(self) -> Preprocessing:
@@ -153,75 +144,145 @@ class Preprocessor:
             return named
         return replace(named, axis=self.orienter().axis.cpu(), margin=self.orienter().margin)
 
-    def _make_masks(self, progress: Progress) -> None:
+    def make_masks(self, progress: Progress, rows: Sequence[int] | None = None) -> None:
+        """Make the masks that are needed and not given: of all samples, or of these rows."""
         if self._alignment.needs_masks:
             assert self._mask_folder
+            samples = self._samples if rows is None else self._samples.take(rows)
+            if rows is not None:  # the rows may be others when the job resumes
+                self._mask_folder /= samples.fingerprint
             log.info("No masks were given: making model-labelled ones in %s.", self._mask_folder)
-            writer = MaskWriter(self._samples, self._mask_folder, replace(self._reader, progress=progress))
+            writer = MaskWriter(samples, self._mask_folder, replace(self.reader, progress=progress))
             writer.write(self._settings, self._settings.overwrite)
-            self._alignment.use_masks(find_sidecars(self._samples, self._mask_folder, "mask", [".png"]) or {})
+            self._alignment.use_masks(find_sidecars(samples, self._mask_folder, "mask", [".png"]) or {})
 
     def for_workers(self, settings: S, progress: Progress | None = None) -> S:
         """Make any missing masks here, and return settings that give them to Dask workers as files."""
         if not self.identity.segmenter:
             return settings
-        self._make_masks(progress or Progress())
+        self.make_masks(progress or Progress())
         return replace(settings, masks=self._mask_folder, map=self.identity.map)
 
-    def _process(
+    def input_digests(self, rows: Sequence[int]) -> list[str]:
+        """Digest what each row's pixels depend on besides its file and the encoder, or give "" for nothing."""
+        samples, made = self._samples, self.identity
+        if made.align == "resize" and made.orient != "labels" and not made.bit_depth:
+            return [""] * len(rows)
+        right = self._right_sides
+        inputs = ((self._alignment.inputs(samples, row), samples.paths[row] in right) for row in rows)
+        return [fingerprint([*own, made.bit_depth])[:DIGEST_LENGTH] for own in inputs]
+
+    @cached_property
+    def _right_sides(self) -> set[str]:
+        """The paths that `--orient labels` mirrors."""
+        if self.identity.orient != "labels":
+            return set()
+        labelled = zip(self._samples.paths, self._samples.column("side"), strict=True)
+        if blank := [path for path, side in labelled if not side]:
+            log.warning("%d images have no side and are not mirrored, such as %s.", len(blank), blank[0])
+        return right_sides(self._samples)
+
+    def batches(
         self,
-        samples: Samples,
-        size: Size,
-        reader: Reader,
-        mirrored: Collection[str] | None = None,  # an earlier decision, to repeat
-        orient_size: Size = orient.SIZE,  # of the plain resize that `--orient auto` looks at
+        rows: Sequence[int] | np.ndarray,
+        sizes: Sequence[Size],
+        mirrored: Container[str] | None = None,  # an earlier decision, to repeat
+        shown: Sequence[int] = (),  # rows to give examples of
+        samples: Samples | None = None,  # a subset, or under a plain resize any other images
+    ) -> Iterator[Aligned]:
+        """Stream some rows: decoded, oriented, and aligned to each size.
+
+        `--orient auto` needs its axis by now, and decides on the device. It looks at the first size if that
+        is a plain resize, as it must in ONNX.
+        """
+        samples, alignment = self._samples if samples is None else samples, self._alignment
+        decides = mirrored is None and self.identity.orient == "auto"
+        chosen = self._right_sides if mirrored is None else mirrored
+        plain = View(sizes[0] if self.identity.align == "resize" else orient.SIZE)
+        if decides and plain.size not in self._measurers:
+            self._measurers[plain.size] = self.orienter().measurer(plain.size, self.orienter().axis)
+
+        def oriented(batch: Batch) -> Aligned:
+            if decides and batch.pixels and self._orienter:
+                evidence, margin = self._measurers[plain.size](batch.pixels[plain]), self._orienter.margin
+                return Aligned(batch, evidence < -margin, evidence.abs() < margin)
+            flags = [samples.paths[row] in chosen for row in batch.usable] if chosen else []
+            return Aligned(batch, np.array(flags) if any(flags) else None)
+
+        views = alignment.views(sizes) + [plain] * decides
+        decoded = self.reader.stream(samples, rows, views, alignment.crops(samples))
+        for aligned in alignment.align(map(oriented, decoded), samples, sizes, shown):
+            self.reader.check(samples, aligned.batch.unusable)
+            yield aligned
+
+    def _sides(self, samples: Samples, progress: Progress, hold: bool) -> tuple[Pixels, Sides]:
+        """Decide each usable image's side. Unless their plain pixels are to be held, they are decoded twice."""
+        reader, view = replace(self.reader, progress=progress), View(orient.SIZE)
+        if hold or len(samples) <= orient.SAMPLE:
+            plain = reader.decode(samples, orient.SIZE, on_host=not hold)
+
+            def read(rows: np.ndarray) -> Iterable[torch.Tensor]:
+                batches = split_rows(to_device(rows, plain.values.device), tuning.DECODE_BATCH)
+                return (plain.values[batch] for batch in batches)
+        else:
+            plain = reader.decode(samples, 1, on_host=True)
+
+            def read(rows: np.ndarray) -> Iterable[torch.Tensor]:
+                return (batch.pixels[view] for batch in reader.stream(plain.samples, rows.tolist(), [view]))
+
+        return plain, self.orienter().sides(len(plain.samples), read, progress)
+
+    def _process(
+        self, samples: Samples, size: Size, progress: Progress, mirrored: Collection[str] | None, hold: bool
     ) -> Pixels:
+        """Orient and align all these samples, and with `hold` keep their pixels."""
         uncertain = None
         if mirrored is None and self.identity.orient == "auto":
-            plain = reader.decode(samples, orient_size)
+            plain, sides = self._sides(samples, progress, hold)
             samples = plain.samples
-            sides = self.orienter().sides(plain.values, reader.progress)
-            rows = np.flatnonzero(sides.mirror)
             uncertain = list(compress(samples.paths, sides.uncertain))
-            mirrored = [samples.paths[row] for row in rows.tolist()]
-            if self.identity.align == "resize" and size == orient_size:  # no need to decode again
-                for batch in split_rows(to_device(rows, plain.values.device), tuning.DECODE_BATCH):
+            mirrored = list(compress(samples.paths, sides.mirror))
+            if self.identity.align == "resize" and (size == orient.SIZE or not hold):  # all is known by now
+                rows = to_device(np.flatnonzero(sides.mirror), plain.values.device)
+                for batch in split_rows(rows, tuning.DECODE_BATCH) if hold else ():
                     plain.values[batch] = plain.values[batch].flip(2)
                 return replace(plain, mirrored=mirrored, uncertain_side=uncertain)
             del plain
-        elif mirrored is None and self.identity.orient == "labels":
-            labelled = zip(samples.paths, samples.column("side"), strict=True)
-            if blank := [path for path, side in labelled if not side]:
-                log.warning("%d images have no side and are not mirrored, such as %s.", len(blank), blank[0])
-            mirrored = right_sides(samples)
-        if self._alignment.needs_masks:  # only `--dry-run` comes here without its masks
-            return reader.decode(samples, size, set(mirrored or ()))
-        aligned = self._alignment.pixels(samples, size, set(mirrored or ()), reader)
-        usable = set(aligned.samples.paths)
-        return replace(aligned, uncertain_side=uncertain and [path for path in uncertain if path in usable])
+        chosen = self._right_sides if mirrored is None else set(mirrored)
+        values, filled = empty_pixels(len(samples) * hold, size, self.reader.device), 0
+        unusable: dict[int, str] = {}
+        fallbacks, fans, examples = [], [], []
+        shown = evenly_spaced(len(samples), EXAMPLES * hold)
+        with progress.task("Decoding", len(samples)) as advance:
+            for each in self.batches(range(len(samples)), [size], chosen, shown, samples):
+                unusable |= each.batch.unusable
+                fallbacks += [(samples.paths[row], reason) for row, reason in each.fallbacks.items()]
+                examples += each.examples
+                for pixels in each.pixels if hold else ():
+                    values[filled : filled + len(pixels)] = pixels
+                    filled += len(pixels)
+                    fans += [] if each.fans is None else [each.fans]
+                advance(len(each.batch.rows))
+        usable = require_usable(samples, unusable, self.reader.strict)
+        flipped, kept = [path for path in usable.paths if path in chosen], set(usable.paths)
+        notes = fallbacks, np.concatenate(fans, dtype=np.float32) if fans else None, examples
+        uncertain = uncertain and [path for path in uncertain if path in kept]
+        return Pixels(usable, values[:filled], self.reader.chosen_decoder, flipped, *notes, uncertain)
 
-    def pixels(self, size: Size, progress: Progress, mirrored: Collection[str] | None = None) -> Pixels:
-        """Preprocess all samples. `mirrored` repeats an earlier run's orientation, so no pixel changes."""
-        self._make_masks(progress)
-        pixels = self._process(self._samples, size, replace(self._reader, progress=progress), mirrored)
+    def pixels(
+        self, size: Size, progress: Progress, mirrored: Collection[str] | None = None, hold: bool = True
+    ) -> Pixels:
+        """Preprocess all samples. `mirrored` repeats an earlier run's orientation, so no pixel changes.
+
+        Without `hold`, the result only says which images are usable and which are mirrored.
+        """
+        self.make_masks(progress)
+        pixels = self._process(self._samples, size, progress, mirrored, hold)
         if self.identity.orient == "auto":
             log.info("%d of %d images are mirrored.", len(pixels.mirrored), len(pixels.samples))
             log_uncertain_sides(len(pixels.uncertain_side or ()), len(pixels.samples))
         warn_of_problems(pixels.samples.skipped, pixels.fallbacks)
         return pixels
-
-    def part(self, rows: Sequence[int], sizes: Sequence[Size], orient_size: Size, progress: Progress) -> Part:
-        """Preprocess some samples at each size. The first size decides which images are mirrored."""
-        self._make_masks(progress)
-        samples = replace(self._samples.take(rows), skipped=())
-        orient_size = orient_size if self.identity.align == "resize" else orient.SIZE
-        try:
-            first = self._process(samples, sizes[0], self._reader, orient_size=orient_size)
-            others = [self._process(first.samples, size, self._reader, first.mirrored) for size in sizes[1:]]
-        except NothingUsable as error:
-            return Part(replace(samples.take([]), skipped=error.skipped), [], [], [])
-        values = [pixels.values for pixels in (first, *others)]
-        return Part(first.samples, values, first.fallbacks, first.uncertain_side or [])
 
     def time_sample(self, size: Size, count: int) -> tuple[Pixels, dict[str, float]]:
         """Preprocess about `count` images for `--dry-run`, and estimate the seconds that all would take."""
@@ -231,12 +292,12 @@ class Preprocessor:
             self.orienter()  # loading it is no cost per image
         few = self._samples.only(evenly_spaced(total, count))
         start = time.perf_counter()
-        pixels = self._process(few, size, self._reader)
+        pixels = self._process(few, size, Progress(), None, hold=True)
         seconds = {"decode": (time.perf_counter() - start) / len(few) * total}
         self._orienter = None  # its axis was learned from these few
         if self._alignment.needs_masks:
-            segmenter = load_segmenter(settings.segmenter, settings.input_size, self._reader.device)
+            segmenter = load_segmenter(settings.segmenter, settings.input_size, self.reader.device)
             blank = torch.zeros(segmenter.batch, segmenter.size, segmenter.size, 3, dtype=torch.uint8)
-            each = best_seconds(lambda: segmenter(blank), self._reader.device) / len(blank)
+            each = best_seconds(lambda: segmenter(blank), self.reader.device) / len(blank)
             seconds["segment"] = each * min(settings.distil or total, total)
         return pixels, seconds

@@ -11,11 +11,14 @@ from earsweep.settings.parse import choice
 from earsweep.settings.shared import ORIENT, SIZE
 
 _LABELS = "A manifest that gives the templates their subjects, persons and sides."
-_OWN_MODULE = "From Python only: the modules that the encoder was fitted on."
+_MODEL = (
+    "A network to use as it is, in place of an encoder. Its pooled output is the template. "
+    "With an encoder, from Python only: the modules that it was fitted on."
+)
 
 
 class FitSettings(shared.FolderSettings, shared.ImageSettings, topic="Model"):
-    """Learn an encoder of small templates from labelled images.
+    """Learn an encoder of small templates from images, with or without subjects.
 
     Example: earsweep fit ears --out encoder
     """
@@ -40,18 +43,76 @@ class FitSettings(shared.FolderSettings, shared.ImageSettings, topic="Model"):
     )
 
 
-class EmbedSettings(shared.ClusterSettings, shared.ImageSettings, topic="Encoder"):
+class EncoderSettings(shared.WeightsSettings, topic="Encoder"):
+    """Where templates come from: an encoder's folder, or a model."""
+
+    encoder: Path | None = setting(parse.path, "ENCODER", "The folder that `fit` wrote.", None)
+    model: tuple[Any, ...] = setting(parse.models, "MODEL", _MODEL, ())
+    weights: Path | None = setting(parse.path, "FILE", shared.WEIGHTS, None)
+    size: Size | None = setting(parse.image_size, "N|HxW", f"{SIZE} Default: the model's own.", None)
+    layers: tuple[str, ...] | None = setting(
+        parse.names, "LAYER", "Take this layer of --model, as a sweep's row does.", None
+    )
+    norms: tuple[str, ...] | None = setting(parse.norms, "NORM", "That row's norm. Default: channel.", None)
+    mean: tuple[float, ...] | None = setting(parse.colour, "R,G,B", shared.MEAN, None)
+    std: tuple[float, ...] | None = setting(parse.deviation, "R,G,B", shared.STD, None)
+
+    def __post_init__(self) -> None:
+        if self.encoder is None and len(self.model) != 1:
+            raise EarsweepError("Give an encoder that `fit` wrote, or one --model such as resnet18.a1_in1k.")
+        names = ("weights", "size", "layers", "norms", "mean", "std")
+        given = [name for name in names if getattr(self, name)]
+        given += ["model" for each in self.model if isinstance(each, str)]
+        if self.encoder and given:
+            raise EarsweepError(f"{self.encoder}: an encoder brings its own model. Leave out --{given[0]}.")
+        if self.norms and (len(self.norms) > 1 or not self.layers):
+            raise EarsweepError("--norms names one row of a sweep here. Give one norm, and one of --layers.")
+
+
+class EmbedSettings(
+    EncoderSettings, shared.BatchSettings, shared.ClusterSettings, shared.ImageSettings, topic="Output"
+):
     """Write one template per image.
 
-    Example: earsweep embed ears --encoder encoder --out gallery.npz
+    Example: earsweep embed ears --model resnet18.a1_in1k --out templates.npz
     """
 
-    data: Path = setting(parse.path, "DATA", "A folder, a manifest CSV or one image.", positional=True)
-    encoder: Path = setting(parse.path, "ENCODER", "The folder that `fit` wrote.")
-    out: Path = setting(parse.path, "FILE", "A name that ends in .npz, .zarr, .parquet or .mat.")
-    dtype: str = setting(choice("fp16", "fp32", "int8"), "TYPE", "Store as fp16, fp32 or int8.", "fp16")
+    data: Any = setting(
+        parse.path_or_url,
+        "DATA",
+        "A folder, a manifest CSV, one image, a tar or zip file, a folder of tar shards, or a URL.",
+        positional=True,
+    )
+    out: Path | None = setting(parse.path, "FILE", "A name that ends in .npz, .zarr, .parquet or .mat.", None)
+    dry_run: bool = setting(parse.switch, "", shared.DRY_RUN, False)
+    update: bool = setting(
+        parse.switch, "", "Embed only what is new or changed, and drop what is gone.", False
+    )
+    shard_rows: int | None = setting(
+        parse.count, "N", "Write a folder of Parquet files of N rows each, as it goes.", None
+    )
+    dtype: str | None = setting(
+        choice("fp16", "fp32", "int8"),
+        "TYPE",
+        "Store as fp16, fp32 or int8. Default: fp16, or fp32 for a sweep's narrow row.",
+        None,
+    )
     min_quality: float | None = setting(parse.number, "Q", "Skip and list images of lower quality.", None)
-    model: tuple[Any, ...] = setting(parse.models, "MODULE", _OWN_MODULE, ())
+    precision: str | None = setting(
+        choice(*shared.PRECISIONS),
+        "|".join(shared.PRECISIONS),
+        "What the network computes in. Default: on a GPU the fastest that agrees with fp32, or else fp32.",
+        None,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.out is None and not self.dry_run:
+            raise EarsweepError("--out is missing. Name the template file to write, such as templates.npz.")
+        if self.update and self.overwrite:
+            raise EarsweepError("--update keeps what is there, and --overwrite does not. Leave one out.")
+        if self.shard_rows and self.out and self.out.suffix.lower() != ".parquet":
+            raise EarsweepError(f"{self.out}: --shard-rows writes Parquet files. End the name in .parquet.")
 
 
 class CalibrateSettings(shared.OverwriteSettings, shared.DeviceSettings, topic="Calibration"):
@@ -118,15 +179,16 @@ class MatchSettings(shared.OverwriteSettings, shared.DeviceSettings, topic="Deci
             raise EarsweepError("--calibration and --threshold each set the threshold. Leave one out.")
 
 
-class ExportSettings(shared.OverwriteSettings, topic="Encoder"):
-    """Write an encoder or a checkpoint as ONNX, from resized 8-bit pixels to the template.
+class ExportSettings(EncoderSettings, shared.OverwriteSettings, topic="Encoder"):
+    """Write an encoder, a checkpoint or a model as ONNX, from resized 8-bit pixels to the template.
 
     Example: earsweep export encoder --out encoder.onnx
     """
 
-    encoder: Path = setting(parse.path, "ENCODER", "An encoder folder or a checkpoint.", positional=True)
+    encoder: Path | None = setting(
+        parse.path, "ENCODER", "An encoder folder or a checkpoint.", None, positional=True
+    )
     out: Path = setting(parse.path, "FILE", "The .onnx file to write.")
-    model: tuple[Any, ...] = setting(parse.models, "MODULE", _OWN_MODULE, ())
 
 
 class SubmissionSettings(shared.OverwriteSettings, topic="Templates"):

@@ -12,11 +12,14 @@ from earsweep.settings.parse import choice, switch
 
 OUT = "The folder to write to. Running the same command again resumes there."
 MODEL = "A timm name, a hub id (OWNER/REPO, hf-hub:REPO or hf:REPO), a checkpoint, lbp, hog or sift."
-DATA = "A folder with one folder per subject, or a manifest CSV with the columns path and subject."
+DATA = "A folder, tar or zip file with one folder per subject, or a manifest CSV with the columns path and subject."
 SIZE = "The model's input in pixels: one side, or height x width."
 WEIGHTS = "Your own weights for a timm architecture: .pth, .pt, .bin or .safetensors."
 ORIENT = "Mirror images so that all ears face one way: none, labels (by the `side` column) or auto."
 ALIGN = f"How to align each image: {', '.join(METHODS)}."
+MEAN = "Normalisation mean, for pixels in 0..1. Default: the model's."
+STD = "Normalisation standard deviation. Default: the model's."
+DRY_RUN = "Only estimate time, memory and disk space."
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 MAPS = ("segmentation", "landmark", "union", "intersection")
 
@@ -31,7 +34,7 @@ class FolderSettings(OverwriteSettings):
 
 class DryRunSettings(OverwriteSettings, topic="Output"):
     out: Path | None = setting(parse.path, "FOLDER", OUT, None)
-    dry_run: bool = setting(switch, "", "Only estimate time, memory and disk space.", False)
+    dry_run: bool = setting(switch, "", DRY_RUN, False)
 
     def __post_init__(self) -> None:
         if self.out is None and not self.dry_run:
@@ -160,12 +163,8 @@ class RunningSettings(BatchSettings, topic="Model"):
         "Precision of network and store. Default: fp32.",
         None,
     )
-    mean: tuple[float, ...] | None = setting(
-        parse.colour, "R,G,B", "Normalisation mean, for pixels in 0..1. Default: the model's.", None
-    )
-    std: tuple[float, ...] | None = setting(
-        parse.deviation, "R,G,B", "Normalisation standard deviation. Default: the model's.", None
-    )
+    mean: tuple[float, ...] | None = setting(parse.colour, "R,G,B", MEAN, None)
+    std: tuple[float, ...] | None = setting(parse.deviation, "R,G,B", STD, None)
     memory: int | None = setting(
         parse.byte_count,
         "SIZE",

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from earsweep.core import tuning
-from earsweep.core.batches import map_images
+from earsweep.core.batches import Batched
 from earsweep.core.device import has_bfloat16, to_device
 from earsweep.core.progress import Advance
 from earsweep.features.network import Network
@@ -172,5 +172,5 @@ def embeddings(network: Network, pixels: Tensor, device: torch.device) -> np.nda
         values = module(network.normalise(images))
         return values + module(network.normalise(images.flip(2))) if network.training.mirror_sum else values
 
-    values = map_images(embed, [pixels], tuning.VALIDATION_BATCH(device), device)
+    values = Batched(embed, tuning.VALIDATION_BATCH(device), device)(pixels)
     return nn.functional.normalize(values.cpu()).numpy()
