@@ -8,13 +8,13 @@ from torch.nn.functional import normalize
 from earsweep.alignment.orient import MODEL, SIZE
 from earsweep.core import tuning
 from earsweep.core.batches import map_batches
-from earsweep.core.device import to_device
+from earsweep.core.device import move_module, to_device
 from earsweep.core.progress import Progress
 from earsweep.data.samples import Samples, evenly_spaced
 from earsweep.encoder.whitening import SampleBasis
 from earsweep.features.capture import TracedNetwork
 from earsweep.features.models import load_network
-from earsweep.features.truncated import TruncatedModel, hooked
+from earsweep.features.truncated import TruncatedModel
 from earsweep.pipeline.preprocess import Preprocessor
 from earsweep.scoring.cosine import Cosine
 from earsweep.settings.evaluation import AuditSettings
@@ -37,7 +37,7 @@ def layer_templates(
     pixels = Preprocessor(oriented, samples, device, None).pixels(SIZE, progress).values
     network = TracedNetwork(load_network(MODEL, SIZE, settings.random_weights))
     layer = network.layer(LAYER)
-    model, cosine = TruncatedModel(network, [layer]).to(device), Cosine.of(layer, "channel")
+    model, cosine = move_module(TruncatedModel(network, [layer]), device), Cosine.of(layer, "channel")
     batch = tuning.SWEEP_BATCH(device)
 
     def features(rows: np.ndarray) -> Tensor:
@@ -46,7 +46,7 @@ def layer_templates(
 
     sample = np.array(evenly_spaced(len(pixels), SAMPLE))
     rest = np.setdiff1d(np.arange(len(pixels)), sample)
-    with hooked(model), progress.task("Reading features", len(pixels)) as advance:
+    with progress.task("Reading features", len(pixels)) as advance:
         first = torch.cat(list(map_batches(features, sample, batch, advance)))
         mean = first.mean(0)
         basis = SampleBasis(first.sub_(mean))

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import psutil
@@ -20,6 +21,8 @@ from earsweep.core.precision import fp32_precision
 from earsweep.core.version import versions
 
 log = logging.getLogger(__name__)
+
+Module = TypeVar("Module", bound=torch.nn.Module)
 
 # The wording of CUDA and Triton; of cuBLAS, cuDNN and nvJPEG; and of DALI, Thrust and torch on a CPU.
 _OUT_OF_MEMORY = re.compile(
@@ -53,9 +56,31 @@ def choose_device(name: str) -> torch.device:
 def use_device(name: str) -> Iterator[torch.device]:
     """Make the named device current, turn TF32 off, and explain out-of-memory errors to the user."""
     device = choose_device(name)
+    with (
+        explained_oom(device),
+        caller_independent(),
+        fp32_precision("ieee", device),
+        torch.cuda.device(device) if is_gpu(device) else nullcontext(),
+    ):
+        yield device
+
+
+@contextmanager
+def caller_independent() -> Iterator[None]:
+    """Turn off this thread's autocast and inference mode. Gradients are on, so enter `no_grad` afterwards."""
+    with (
+        torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False),
+        torch.inference_mode(False),
+    ):
+        yield
+
+
+@contextmanager
+def explained_oom(device: torch.device) -> Iterator[None]:
+    """Turn any library's out-of-memory error into one that tells the user what to do."""
     try:
-        with fp32_precision("ieee", device), torch.cuda.device(device) if is_gpu(device) else nullcontext():
-            yield device
+        yield
     except Exception as error:
         if not is_out_of_memory(error):
             raise
@@ -89,6 +114,17 @@ def to_device(values: torch.Tensor | np.ndarray, device: torch.device) -> torch.
     if is_gpu(device) and not values.is_cuda:
         return values.contiguous().pin_memory().to(device, non_blocking=True)
     return values.to(device)
+
+
+def move_module(module: Module, device: torch.device) -> Module:
+    """Move a module's weights in place, and keep their layout. The host does not wait for a GPU."""
+
+    def move(values: torch.Tensor) -> torch.Tensor:
+        if is_gpu(device) and not values.is_cuda:
+            return values.clone().pin_memory().to(device, non_blocking=True)  # a clone's values never overlap
+        return values.to(device)
+
+    return module._apply(move)
 
 
 def to_host(*tensors: torch.Tensor) -> list[np.ndarray]:

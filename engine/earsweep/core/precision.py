@@ -1,10 +1,13 @@
 """Choose whether torch computes fp32 exactly or in TF32."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+
+LAUNCH_LOCK = threading.RLock()  # held by the thread whose work relies on torch's process-wide switches
 
 
 @contextmanager
@@ -25,4 +28,11 @@ def fp32_precision(wanted: str, device: torch.device) -> Iterator[None]:
             if (before := switch.fp32_precision) != wanted:
                 switch.fp32_precision = wanted
                 restore.callback(setattr, switch, "fp32_precision", before)
+        yield
+
+
+@contextmanager
+def exclusive_precision(wanted: str, device: torch.device) -> Iterator[None]:
+    """Like `fp32_precision`, but for one thread at a time, since the switches belong to the whole process."""
+    with LAUNCH_LOCK, fp32_precision(wanted, device):
         yield

@@ -22,7 +22,7 @@ from earsweep.features.trace import LayerLocation, Trace, arrange_weights, trace
 from earsweep.store.features import FeatureStore
 from earsweep.store.identity import ModelIdentity
 
-DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 class TracedNetwork:
