@@ -171,3 +171,30 @@ def test_a_full_disk_keeps_the_old_templates(tmp_path, suffix):
         write_templates(out, TemplateFile(NOISE.view(np.int8), ["a"] * 400, ["a"] * 400))
     assert caught.value.errno == errno.EFBIG
     assert {name: (tmp_path / name).read_bytes() for name in files(tmp_path)} == before
+
+
+def mode(path):
+    return path.stat().st_mode & 0o777
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("kept", [0o600, 0o664])
+def test_a_replaced_file_keeps_its_mode_while_it_is_written(tmp_path, kept):
+    write_text(out := tmp_path / "out", "old")
+    out.chmod(kept)
+    with atomic_write(out):
+        assert [*map(mode, tmp_path.iterdir())] == [kept, kept]
+    assert mode(out) == kept
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("make", "before", "after"), [("mkdir", 0o700, 0o700), ("mkdir", 0o775, 0o775), ("touch", 0o640, 0o750)]
+)
+def test_a_replaced_folder_keeps_its_mode_while_it_is_written(tmp_path, make, before, after):
+    getattr(out := tmp_path / "out", make)()
+    out.chmod(before)
+    with atomic_folder(out) as folder:
+        folder.mkdir()
+        assert not mode(folder.parent) & ~after
+    assert mode(out) == after

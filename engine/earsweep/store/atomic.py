@@ -8,6 +8,7 @@ import os
 import re
 import secrets
 import shutil
+import stat
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain
@@ -23,12 +24,38 @@ from earsweep.core.memory import format_bytes
 log = logging.getLogger(__name__)
 
 LOCK = ".lock"
+SHARD_RECORD = "_earsweep.json"  # marks a folder of Parquet shards as an output
 _PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]{8}\.partial", re.DOTALL)  # the group is the final name
 
 
 def _partial_path(path: Path) -> Path:
     """Name a temporary file or folder beside `path` that no other writer uses."""
     return path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+
+
+def is_partial(name: str) -> bool:
+    """Return whether this is the name of a temporary file or folder of ours."""
+    return bool(_PARTIAL.fullmatch(name))
+
+
+def _status(path: Path) -> os.stat_result | None:
+    try:
+        return path.stat()
+    except OSError:
+        return None
+
+
+def _folder_mode(old: os.stat_result) -> int:
+    """Give the mode of a folder that replaces `old`. Whoever could read a file may enter its successor."""
+    mode = stat.S_IMODE(old.st_mode)
+    return mode if stat.S_ISDIR(old.st_mode) else mode | (mode & 0o444) >> 2 | stat.S_IRWXU
+
+
+def _set_access(path: Path, mode: int, group: int) -> None:
+    with suppress(OSError, AttributeError):  # the user may not be in that group, and Windows has none
+        os.chown(path, -1, group)
+    with suppress(OSError):  # some file systems have no modes
+        path.chmod(mode)
 
 
 class _WatchedFile(io.FileIO):
@@ -56,11 +83,17 @@ def atomic_write(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
 
     The caller holds `claim_output` or the folder's lock, which remove a killed writer's temporary files.
     Without `durable` a power cut may corrupt the file. Use that only for files that are checked before reuse.
+    A file that is replaced passes its mode and group on, before anything is written.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = _partial_path(path)
-    raw = _WatchedFile(partial, "xb")
+    old = _status(path)
+    raw = _WatchedFile(
+        partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600 if old else 0o666)
+    )
     try:
+        if old:
+            _set_access(partial, stat.S_IMODE(old.st_mode), old.st_gid)
         try:
             with io.BufferedWriter(raw) as file:
                 yield file
@@ -109,15 +142,26 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[object]
     write_text(path, text.getvalue())
 
 
+def _is_unfinished_shards(path: Path) -> bool:
+    require_regular(path / SHARD_RECORD)
+    try:
+        return json.loads((path / SHARD_RECORD).read_bytes())["complete"] is False
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+
+
 def require_absent(path: Path, overwrite: bool, *suffixes: str) -> None:
-    """Raise if an output file or Zarr group has the wrong suffix, or would replace what it must not."""
+    """Raise if an output has the wrong suffix, or would replace what it must not.
+
+    An output is a file, a Zarr group or a folder of shards. An unfinished folder of shards counts as absent.
+    """
     if suffixes and path.suffix.lower() not in suffixes:
         raise EarsweepError(f"{path}: expected a name that ends in {' or '.join(suffixes)}.")
-    if path.is_dir() and not (path / "zarr.json").exists():
+    if path.is_dir() and not any((path / name).exists() for name in ("zarr.json", SHARD_RECORD)):
         raise EarsweepError(f"{path}: is a folder of yours. Choose another --out.")
     if (path / "layers").is_dir():
         raise EarsweepError(f"{path}: is a feature store. Choose another --out.")
-    if path.exists() and not overwrite:
+    if path.exists() and not overwrite and not _is_unfinished_shards(path):
         raise EarsweepError(f"{path}: exists. Choose another --out, or add --overwrite.")
 
 
@@ -152,7 +196,7 @@ def _remove(path: Path) -> None:
 
 def _discard(partial: Path, path: Path) -> None:
     """Remove a temporary file or folder. If it holds the only copy of `path`, put that back first."""
-    if (partial / "old").is_dir() and (partial / "new").is_dir() and not path.exists():
+    if (partial / "old").exists() and (partial / "new").is_dir() and not path.exists():
         (partial / "old").rename(path)
     _remove(partial)
 
@@ -168,7 +212,7 @@ def remove_partial_files(folder: Path) -> None:
 
 @contextmanager
 def lock_output(path: Path, wait: bool = False) -> Iterator[None]:
-    """Lock a file or a Zarr group, and clean up after a writer that was killed."""
+    """Lock a file, a Zarr group or a folder of shards, and clean up after a writer that was killed."""
     with write_lock(path.with_name(f".{path.name}{LOCK}"), path, wait):
         for left in path.parent.glob(".*.partial"):
             if (found := _PARTIAL.fullmatch(left.name)) and found[1] == path.name:
@@ -187,11 +231,17 @@ def claim_output(path: Path, overwrite: bool, *suffixes: str) -> Iterator[None]:
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
-    """Yield a temporary path beside `path` to build a folder at, then rename it to `path`."""
+    """Yield a temporary path beside `path` to build a folder at, then rename it to `path`.
+
+    A folder or file that is replaced passes its mode and group on, and its mode also guards the work.
+    """
     scratch = _partial_path(path)
-    scratch.mkdir(parents=True)
+    old = _status(path)
+    scratch.mkdir(_folder_mode(old) | stat.S_IRWXU if old else 0o777, parents=True)
     try:
         yield scratch / "new"
+        if old:
+            _set_access(scratch / "new", _folder_mode(old), old.st_gid)
         if path.exists():
             path.rename(scratch / "old")
         (scratch / "new").rename(path)
