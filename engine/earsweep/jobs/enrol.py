@@ -10,6 +10,7 @@ from earsweep.pipeline.templates import load_templates
 from earsweep.settings.encoding import EnrolSettings
 from earsweep.store.atomic import atomic_remove, lock_output
 from earsweep.store.rows import Skipped
+from earsweep.store.shards import is_shard_folder, require_only_shards
 from earsweep.store.templates import read_templates, require_library, require_same_origin, write_templates
 
 log = logging.getLogger(__name__)
@@ -47,6 +48,8 @@ def enrol(settings: EnrolSettings, progress: Progress) -> EnrolResult:
         removed = len(before.file.paths) - len(kept.file.paths)
         entries, subjects = len(kept.file.paths), set(kept.file.subjects)
         if not added + entries:
+            if is_shard_folder(path):
+                require_only_shards(path)
             atomic_remove(path)
             log.info("%s: is deleted, since it has no entry left.", path)
         elif added or removed or (settings.pool and not kept.is_pooled):

@@ -3,6 +3,7 @@
 A reader runs no code from the file. It gives None for each key that is not one of a template file's.
 """
 
+import io
 from collections.abc import Callable, Sequence
 from math import isnan
 from pathlib import Path
@@ -46,7 +47,7 @@ def text_cells(cells: Any) -> list[str]:
     cells = cells.tolist() if hasattr(cells, "tolist") else cells
     if not isinstance(cells, Sequence) or isinstance(cells, str | bytes):
         raise ValueError(f"the labels are one {type(cells).__name__}, not a sequence")
-    return [*map(_text, cells)]
+    return [*cells] if set(map(type, cells)) <= {str} else [*map(_text, cells)]
 
 
 def require_fits(path: Path, count: int, width: int, dtype: str) -> None:
@@ -102,25 +103,85 @@ def _read_zarr(path: Path) -> Content:
     return {**dict.fromkeys(group), **group.attrs, **{name: array[:] for name, array in arrays.items()}}
 
 
-def _write_parquet(path: Path, content: Content) -> None:
+def _store_parquet(content: Content, sink: Any) -> None:
     import pyarrow as pa
     from pyarrow import parquet
 
     values = content["templates"]
     columns = {name: content[name] for name in COLUMNS if name in content}
+    names = [*columns]
     columns["templates"] = pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
+    # Templates are close to noise, so a dictionary, compression and statistics would only cost time.
+    parquet.write_table(
+        pa.table(columns, metadata={key: content[key] for key in METADATA}),
+        sink,
+        use_dictionary=[name for name in names if name in ("subjects", "sides")],
+        compression=dict.fromkeys(names, "snappy"),
+        write_statistics=names,
+        write_page_checksum=True,
+    )
+
+
+def parquet_bytes(content: Content) -> bytes:
+    """Return the bytes of a Parquet template file. The same content always gives the same bytes."""
+    sink = io.BytesIO()
+    _store_parquet(content, sink)
+    return sink.getvalue()
+
+
+def _write_parquet(path: Path, content: Content) -> None:
     with atomic_write(path) as file:
-        table = pa.table(columns, metadata={key: content[key] for key in METADATA})
-        parquet.write_table(table, file, write_page_checksum=True)
+        _store_parquet(content, file)
+
+
+def _matrix(column: Any) -> np.ndarray:
+    """Convert an Arrow column of equally long lists to an [N, D] array."""
+    import pyarrow as pa
+
+    chunks = [chunk.storage if isinstance(chunk, pa.ExtensionArray) else chunk for chunk in column.chunks]
+    if not all(hasattr(chunk, "value_lengths") for chunk in chunks):
+        raise ValueError(f"`templates` is {column.type}, not a list for each row")
+    if column.null_count:
+        raise ValueError(f"{column.null_count} rows have no template")
+    lengths = np.concatenate([chunk.value_lengths().to_numpy() for chunk in chunks])
+    if lengths.min() != lengths.max():
+        raise ValueError(f"the templates have from {lengths.min()} to {lengths.max()} values")
+    values = np.concatenate([chunk.flatten().to_numpy(zero_copy_only=False) for chunk in chunks])
+    return values.reshape(len(lengths), lengths[0])
+
+
+def _from_table(table: Any) -> Content:
+    content: Content = {key.decode(): text.decode() for key, text in (table.schema.metadata or {}).items()}
+    content |= dict.fromkeys(table.column_names)
+    content |= {name: table[name].to_pylist() for name in TEXT_COLUMNS if name in table.column_names}
+    if "quality" in table.column_names:
+        content["quality"] = table["quality"].to_numpy()
+    return content | {"templates": _matrix(table["templates"])}
 
 
 def _read_parquet(path: Path) -> Content:
     from pyarrow import parquet
 
-    table = parquet.read_table(path, page_checksum_verification=True)
-    content: Content = {key.decode(): text.decode() for key, text in (table.schema.metadata or {}).items()}
-    content |= {name: table[name].to_pylist() if name in COLUMNS else None for name in table.column_names}
-    return content | {"templates": np.stack(table["templates"].to_numpy())}
+    return _from_table(parquet.read_table(path, page_checksum_verification=True))
+
+
+def parse_parquet(data: bytes) -> Content:
+    """Read a Parquet template file from its bytes."""
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    return _from_table(parquet.ParquetFile(pa.BufferReader(data)).read())
+
+
+def is_our_parquet(path: Path) -> bool:
+    """Return whether a Parquet file has the metadata that earsweep writes."""
+    try:
+        from pyarrow import parquet
+
+        metadata = parquet.read_schema(path).metadata if path.is_file() else None
+    except (ModuleNotFoundError, OSError, ValueError):
+        return False
+    return all(key.encode() in (metadata or {}) for key in METADATA)
 
 
 def _write_mat(path: Path, content: Content) -> None:

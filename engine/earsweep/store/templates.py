@@ -18,6 +18,7 @@ from earsweep.core.errors import (
 )
 from earsweep.store.atomic import lock_output
 from earsweep.store.folder import require_readable
+from earsweep.store.shards import is_shard_folder, read_shards, rewrite_shards
 from earsweep.store.template_formats import KEYS, OPTIONAL_COLUMNS, READERS, WRITERS, Content, text_cells
 
 FORMAT, VERSION = "earsweep templates", 1
@@ -42,6 +43,19 @@ class TemplateFile:
     @property
     def is_from_embed(self) -> bool:
         return self.about.get("format") == FORMAT
+
+    @property
+    def stored_about(self) -> dict[str, Any]:
+        """`about` as it is written, with the format and its version."""
+        return {"format": FORMAT, "format_version": VERSION, **self.about}
+
+    def content(self) -> Content:
+        """Return what a container stores, by key."""
+        content = {"templates": self.templates, "paths": [*self.paths], "subjects": [*self.subjects]}
+        content |= {
+            name: cells if name == "quality" else cells.tolist() for name, cells in self.columns.items()
+        }
+        return content | {"encoder": self.encoder, "about": json.dumps(self.stored_about)}
 
     def take(self, rows: list[int]) -> "TemplateFile":
         """Return a file of these rows."""
@@ -109,8 +123,14 @@ def as_stored(templates: np.ndarray, dtype: np.dtype | type, scale: float) -> np
     return values.astype(dtype)
 
 
+def _has_shards(path: Path) -> bool:
+    return path.suffix.lower() == ".parquet" and is_shard_folder(path)
+
+
 def is_template_file(path: Path) -> bool:
     """Return whether the path is to be read as templates. A Zarr group may be a feature store instead."""
+    if _has_shards(path):
+        return True
     if path.is_dir() or path.suffix.lower() == ".zarr":
         return path.suffix.lower() in SUFFIXES and (path / "templates").is_dir()
     return path.suffix.lower() in READERS
@@ -128,11 +148,11 @@ def require_library(path: Path) -> None:
 
 
 def write_templates(path: Path, file: TemplateFile) -> None:
-    """Write a template file in the format that the suffix names."""
-    about = json.dumps({"format": FORMAT, "format_version": VERSION, **file.about})
-    content = {"templates": file.templates, "paths": [*file.paths], "subjects": [*file.subjects]}
-    content |= {name: cells if name == "quality" else cells.tolist() for name, cells in file.columns.items()}
-    WRITERS[path.suffix.lower()](path, content | {"encoder": file.encoder, "about": about})
+    """Write a template file in the format that the suffix names. A folder of shards stays one."""
+    if _has_shards(path):
+        rewrite_shards(path, file)
+    else:
+        WRITERS[path.suffix.lower()](path, file.content())
 
 
 def _optional_columns(content: Content, count: int) -> dict[str, np.ndarray]:
@@ -174,13 +194,14 @@ def read_templates(path: Path) -> TemplateFile:
     if not is_bare:
         require_library(path)
     if not path.exists() and any(path.parent.glob(".*.partial/old")):
-        with lock_output(path, wait=True):  # a Zarr group is being replaced, or its writer was killed then
+        with lock_output(path, wait=True):  # a folder is being replaced, or its writer was killed then
             pass
     path.stat()  # a missing file raises its own error
     require_regular(path)
     require_regular_tree(path)
     try:
-        return checked_templates(READERS[path.suffix.lower()](path), path)
+        read = read_shards if _has_shards(path) else READERS[path.suffix.lower()]
+        return checked_templates(read(path), path)
     except EarsweepError:
         raise
     except Exception as error:  # four libraries, each with its own kinds
