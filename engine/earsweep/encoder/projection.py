@@ -1,7 +1,7 @@
 """The interface of a projection, which is how `fit` gets from layers to templates, and its input."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -43,8 +43,16 @@ class FeatureReader:
         self.fallbacks: list[tuple[str, str]] = []
         self._rows = {path: row for row, path in enumerate(self.samples.paths)}
 
-    def read(self, rows: Sequence[int], description: str) -> Iterator[tuple[list[int], Tensor]]:
-        """Yield the usable rows of each part, with their features on the CPU."""
+    def read(
+        self,
+        rows: Sequence[int],
+        description: str,
+        transform: Callable[[list[Tensor]], list[Tensor]] | None = None,
+    ) -> Iterator[tuple[list[int], Tensor]]:
+        """Yield the usable rows of each part, with their features on the CPU.
+
+        `transform` changes the oriented [B, H, W, 3] uint8 pixels, one tensor for each size, on the device.
+        """
         read_part = partial(self.encoder.read, self.preprocessor, progress=self.progress)
         with self.progress.task(description, len(rows)) as advance:
             for part in map_batches(read_part, rows, tuning.PART(self.device), advance):
@@ -52,7 +60,10 @@ class FeatureReader:
                 self.fallbacks += part.fallbacks
                 if not part.pixels:
                     continue
-                values = self.graph.gathered(part.pixels, self.device).cpu()
+                pixels = part.pixels
+                if transform:
+                    pixels = transform([each.to(self.device) for each in pixels])
+                values = self.graph.gathered(pixels, self.device).cpu()
                 if not values.isfinite().all():
                     raise EarsweepError("A chosen layer holds NaN or infinite values. Choose other --layers.")
                 yield [self._rows[path] for path in part.samples.paths], values
