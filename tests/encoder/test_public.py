@@ -1,5 +1,9 @@
 """`earsweep.Encoder`."""
 
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -101,3 +105,20 @@ def test_an_encoder_that_needs_more_than_pixels_is_refused(own_ears, tmp_path, f
 def test_importing_it_loads_no_torch():
     done = python("-c", "import sys; from earsweep import Encoder; print('torch' in sys.modules)")
     assert done.stdout == "False\n", done.stderr
+
+
+def test_threads_share_an_encoder_whatever_their_modes(ears, own_ears, tmp_path, device):
+    settings = SMALL_FIT | {"orient": "auto", "size": 32, "device": "cpu"}
+    folder, files = earsweep.fit(own_ears, out=tmp_path / "e", **settings).out, sorted(ears.glob("*/*"))[:24]
+    expected = earsweep.Encoder(folder, device="cpu").embed(files)
+    with torch.inference_mode(), torch.autocast(device.type):
+        encoder = earsweep.Encoder(folder, device=device, decoder="pillow")
+    modes = [nullcontext, torch.inference_mode, torch.no_grad, partial(torch.autocast, device.type)]
+
+    def serve(number):
+        with modes[number % 4]():
+            return encoder.embed(files[number : number + 1 + number % 3])
+
+    with ThreadPoolExecutor(4) as pool:
+        for number, found in enumerate(pool.map(serve, range(22))):
+            np.testing.assert_allclose(found, expected[number : number + len(found)], atol=1e-4)

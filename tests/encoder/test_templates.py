@@ -47,7 +47,7 @@ def test_a_template_depends_on_its_image_alone_and_skips_shift_nothing(make, ear
         shutil.copy(ears / source, flat / f"{name}.jpg")
     for name in "acd":
         (flat / f"{name}.jpg").write_text("?")
-    tune(PART=2)  # c and d make a part with nothing usable
+    tune(PART=2, DECODE_BATCH=2, ENCODER_BATCH=2)  # c and d make a part with nothing usable
     few, one = (
         np.load(make(f"{n}.npz", data, dtype="fp32", device=device))
         for n, data in enumerate((flat, flat / "f.jpg"))
@@ -61,18 +61,18 @@ def test_a_template_depends_on_its_image_alone_and_skips_shift_nothing(make, ear
 
 
 def test_embedding_resumes_and_never_replaces_other_work(make, encoder, ears, tmp_path, monkeypatch, tune):
-    tune(PART=16)
-    job, real = {"encoder": encoder, "out": tmp_path / "t.npz", "device": "cpu"}, Embedding._decoded
+    tune(PART=16, DECODE_BATCH=16)
+    job, real = {"encoder": encoder, "out": tmp_path / "t.npz", "device": "cpu"}, Embedding._as_part
 
-    def stopped(self, rows, progress):
-        if rows.start == 48:
+    def stopped(self, encoded):
+        if encoded.aligned.batch.rows[0] == 48:
             raise KeyboardInterrupt
-        return real(self, rows, progress)
+        return real(self, encoded)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Embedding, "_decoded", stopped)
+        patch.setattr(Embedding, "_as_part", stopped)
         earsweep.embed(ears, **job)
-    (tmp_path / ".t.npz.unfinished/parts/0-16.npz").write_bytes(b"torn")
+    min(tmp_path.glob(".t.npz.unfinished/parts/*")).write_bytes(b"torn")
     assert [earsweep.embed(ears, **job).images_reused for _ in range(2)] == [32, 60]
     np.testing.assert_array_equal(
         np.load(job["out"])["templates"], np.load(make("whole.npz", device="cpu"))["templates"]

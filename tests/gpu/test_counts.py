@@ -59,7 +59,7 @@ def test_hooks_are_registered_once_for_all_batches_of_a_pass(ears, job, monkeypa
 
 def test_a_job_builds_one_dali_pipeline_for_all_its_sizes_and_parts(gpu, own_ears, tmp_path, tune):
     pytest.importorskip("nvidia.dali")
-    tune(PART=4)
+    tune(PART=4, DECODE_BATCH=4, ENCODER_BATCH=4)
     earsweep.fit(own_ears, device="cuda", out=tmp_path / "e", **SMALL_FIT | {"orient": "auto"})
     assert gpu.counts["DALI pipelines"] == 1
     earsweep.embed(own_ears, encoder=tmp_path / "e", device="cuda", out=tmp_path / "t.npz")

@@ -6,8 +6,10 @@ from PIL import Image
 import earsweep
 from earsweep.core.batches import retry_on_oom
 from earsweep.core.device import is_out_of_memory
+from earsweep.data.reading import read_samples
 from earsweep.imaging.image import read_image
-from earsweep.imaging.pixels import dali_decoder
+from earsweep.imaging.readers import View
+from earsweep.imaging.stream import Stream, dali_decoder
 from earsweep.pipeline.cluster import Workers
 from earsweep.store.run import RunFolder
 from tests.simulated_gpu import environment, simulated_gpu
@@ -77,19 +79,21 @@ def test_a_sweep_whose_budget_is_too_large_shrinks_and_keeps_its_figures(gpu, ea
 @pytest.mark.parametrize("error", DALI_ERRORS, ids=range(len(DALI_ERRORS)))
 def test_dali_takes_fewer_files_and_blames_none(ears, monkeypatch, error):
     pytest.importorskip("nvidia.dali")
-    decoder, files = dali_decoder(32, torch.device("cpu")), sorted(ears.glob("*/*"))[:8]
-    expected, real = decoder.decode(files, [False] * 8).pixels, decoder._pipeline.run
+    from earsweep.imaging.dali import DaliPipeline
+
+    stream, real = Stream(dali_decoder(torch.device("cpu"), 8), 8), DaliPipeline.result
 
     def with_room_for(most):
-        def run(orders):
-            if len(orders) > most:
+        def result(pipeline, request):
+            if len(request.files) > most and request.geometry[0, 3, 0] == 32:  # the probe is smaller
                 raise error
-            return real(orders)
+            return real(pipeline, request)
 
-        monkeypatch.setattr(decoder._pipeline, "run", run)
-        return decoder.decode(files, [False] * 8)
+        monkeypatch.setattr(DaliPipeline, "result", result)
+        (batch,) = stream(read_samples(ears), range(8), [View(32)])
+        return batch.pixels[View(32)]
 
-    assert torch.equal(with_room_for(2).pixels, expected) and not decoder.pillow_fallbacks
+    assert torch.equal(with_room_for(8), with_room_for(2)) and not stream.decoder.pillow_fallbacks
     with pytest.raises(type(error)):
         with_room_for(0)
 

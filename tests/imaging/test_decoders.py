@@ -3,6 +3,9 @@
 import struct
 import sys
 import zlib
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
 import cv2
 import numpy as np
@@ -13,10 +16,14 @@ from PIL import Image
 from earsweep import EarsweepError
 from earsweep.core import tuning
 from earsweep.core.size import as_size
+from earsweep.data.reading import read_samples
+from earsweep.data.samples import Samples
 from earsweep.data.synthetic import draw_ear
-from earsweep.imaging import pixels
-from earsweep.imaging.decoder import Decoded, PillowDecoder
+from earsweep.imaging import stream
+from earsweep.imaging.decoder import PillowDecoder
 from earsweep.imaging.image import read_image, upright_size
+from earsweep.imaging.readers import View
+from earsweep.imaging.stream import Stream
 from tests.support import coordinates, oval, save
 
 pytestmark = pytest.mark.quick
@@ -30,7 +37,16 @@ def decoder(request, _a_gpu):
     name, _, device = request.param.partition(":")
     if name == "dali":
         pytest.importorskip("nvidia.dali")
-    return pixels.choose_decoder(name, SIZE, torch.device(device or "cpu"), [])
+    return Stream(choose(name, torch.device(device or "cpu")), tuning.DECODE_BATCH)
+
+
+def listed(files):
+    names = [str(row) for row in range(len(files))]
+    return Samples(Path(), "files", {"path": names, "subject": names}, list(files))
+
+
+def choose(name, device, files=()):
+    return stream.choose_decoder(name, device, tuning.DECODE_BATCH, listed(files), SIZE)
 
 
 def gap(decoded, row, image):
@@ -39,24 +55,41 @@ def gap(decoded, row, image):
     return np.abs(decoded.pixels[row].cpu().numpy() - expected).mean()
 
 
-def decode(decoder, *files):
-    return decoder.decode(files, [False] * len(files))
+def decode(decoder, *files, size=SIZE, box=None):
+    view, crops = View(size, box is not None), box and (lambda row: lambda width, height: box)
+    (batch,) = decoder(listed(files), range(len(files)), [view], crops)
+    return SimpleNamespace(pixels=batch.pixels.get(view), unusable=batch.unusable)
 
 
-def test_rows_follow_files_in_batches_of_any_size_and_mirror_where_asked(decoder, ears):
+def test_rows_follow_files_in_batches_of_any_size_and_in_several_views(decoder, ears):
+    files, views = sorted(ears.glob("*/*")) * 5, [View(SIZE), View((24, 40))]
+    for count, size in ((300, tuning.DECODE_BATCH), (1, 7), (30, 7)):
+        rows = range(300 - count, 300)
+        batches = list(replace(decoder, batch=size)(listed(files), rows, views))
+        assert [row for batch in batches for row in batch.rows] == list(rows)
+        for view in views:
+            decoded = SimpleNamespace(pixels=torch.cat([batch.pixels[view] for batch in batches]))
+            assert len(decoded.pixels) == count and decoded.pixels.dtype == torch.uint8
+            assert all(gap(decoded, index, Image.open(files[row])) < 0.6 for index, row in enumerate(rows))
+
+
+def test_a_stream_that_is_left_unfinished_spoils_no_later_one(decoder, ears):
     files = sorted(ears.glob("*/*"))
-    for count in (tuning.DECODE_BATCH, 1, 7):
-        batch, mirror = (files * 5)[-count:], [row % 3 == 0 for row in range(count)]
-        decoded = decoder.decode(batch, mirror)
-        assert decoded.pixels.shape == (count, SIZE, SIZE, 3) and decoded.pixels.dtype == torch.uint8
-        for row, image in enumerate(map(Image.open, batch)):
-            assert gap(decoded, row, image.transpose(Image.FLIP_LEFT_RIGHT) if mirror[row] else image) < 0.6
+    next(replace(decoder, batch=4)(listed(files), range(60), [View(SIZE)]))
+    assert gap(decode(decoder, files[50]), 0, Image.open(files[50])) < 0.6
 
 
-def test_dali_itself_decodes_plain_files(ears):
+def test_dali_itself_decodes_plain_files_and_first_sees_a_full_batch(ears, monkeypatch):
     pytest.importorskip("nvidia.dali")
-    decoder = pixels.dali_decoder(SIZE, CPU)
-    assert not decode(decoder, *ears.glob("*/*")).unusable and decoder.pillow_fallbacks == 0
+    from earsweep.imaging.dali import DaliPipeline
+
+    sizes, real = [], DaliPipeline.result
+    monkeypatch.setattr(
+        DaliPipeline, "result", lambda *given: sizes.append(len(given[1].files)) or real(*given)
+    )
+    decoder = Stream(stream.dali_decoder(CPU, 100), 100)
+    assert not decode(decoder, *ears.glob("*/*")).unusable and sizes == [100, 60]
+    assert decoder.decoder.pillow_fallbacks == decoder.findings.converted == 0
 
 
 @pytest.mark.parametrize("size", [(13, 17), (64, 64), (436, 581), (300, 20), (1, 1)])
@@ -64,7 +97,7 @@ def test_dali_itself_decodes_plain_files(ears):
 def test_resizing_is_antialiased_bilinear(decoder, tmp_path, size, shape):
     image = Image.fromarray(np.random.default_rng(0).integers(256, size=(*size[::-1], 3), dtype=np.uint8))
     image.save(tmp_path / "noise.png")
-    decoded = decode(decoder.resized(as_size(*shape)), tmp_path / "noise.png")
+    decoded = decode(decoder, tmp_path / "noise.png", size=as_size(*shape))
     assert decoded.pixels.shape == (1, *shape, 3) and gap(decoded, 0, image) < 0.6
 
 
@@ -136,6 +169,12 @@ def test_bad_files_are_named_and_spoil_no_other(decoder, ears, tmp_path):
     for row, (_, reason) in enumerate(bad.values(), 1):
         assert reason in decoded.unusable[row]
     assert gap(decoded, 0, Image.open(good)) < 0.6 and gap(decoded, -1, Image.open(good)) < 0.6
+    # One at a time, so that a failure meets batches that are already under way.
+    files = [file for name in bad for file in (tmp_path / name, ears / "002" / "1.jpg")]
+    batches = list(replace(decoder, batch=1)(listed(files), range(len(files)), [View(SIZE)]))
+    assert [bool(batch.unusable) for batch in batches] == [True, False] * len(bad)
+    for batch in batches[1::2]:
+        assert gap(SimpleNamespace(pixels=batch.pixels[View(SIZE)]), 0, Image.open(files[1])) < 0.6
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])
@@ -144,30 +183,32 @@ def test_the_graph_ends_on_the_device_that_it_was_made_for(on_gpu):
     from earsweep.imaging.dali import graph
 
     with dali.Pipeline(batch_size=1, num_threads=1, device_id=None):
-        assert graph(on_gpu).device == ("gpu" if on_gpu else "cpu")
+        assert graph(lambda: [], on_gpu).device == ("gpu" if on_gpu else "cpu")
 
 
 def test_a_dali_that_decodes_nothing_is_refused(monkeypatch):
     dali = pytest.importorskip("nvidia.dali")
 
-    def fail(pipeline):
+    def fail(pipeline, stream):
         raise RuntimeError("no codec")
 
     monkeypatch.setattr(dali.Pipeline, "run", fail)
     with pytest.raises(EarsweepError, match=r"DALI does not start \(no codec\)"):
-        pixels.choose_decoder("dali", SIZE, CPU, [])
+        choose("dali", CPU)
 
 
-@pytest.mark.parametrize(("shift", "chosen"), [(0, "stand-in"), (5, "pillow")])
+@pytest.mark.parametrize(("shift", "chosen"), [(0, "stand-in"), (1, "pillow")])
 def test_auto_takes_dali_only_if_it_agrees_with_pillow(monkeypatch, ears, caplog, shift, chosen):
     class StandIn(PillowDecoder):
         name = "stand-in"
 
-        def decode(self, files, mirror):
-            return Decoded(super().decode(files, mirror).pixels + shift, {})
+        def decode(self, batches):
+            for batch in super().decode(batches):
+                batch.pixels[View(SIZE)][:, ::6] += shift  # a sixth of a grey level on average
+                yield batch
 
-    monkeypatch.setattr(pixels, "dali_decoder", lambda size, device, bit_depth: StandIn(size))
-    assert pixels.choose_decoder("auto", SIZE, torch.device("cuda:0"), [*ears.glob("*/*")]).name == chosen
+    monkeypatch.setattr(stream, "dali_decoder", lambda device, batch: StandIn(CPU))
+    assert choose("auto", torch.device("cuda:0"), [*ears.glob("*/*")]).name == chosen
     assert ("Decoding with Pillow" in caplog.text) == (chosen == "pillow")
 
 
@@ -176,10 +217,10 @@ def test_without_dali_auto_falls_back_and_an_explicit_choice_fails(monkeypatch, 
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setattr("earsweep.core.driver.find_driver", lambda: None)
     monkeypatch.setitem(sys.modules, "earsweep.imaging.dali", None)
-    assert pixels.choose_decoder("auto", SIZE, torch.device("cuda:0"), []).name == "pillow"
+    assert choose("auto", torch.device("cuda:0")).name == "pillow"
     assert "DALI is not installed" in caplog.text
     with pytest.raises(EarsweepError, match=rf"pip install '\.\[{extra}\]'"):
-        pixels.choose_decoder("dali", SIZE, CPU, [])
+        choose("dali", CPU)
 
 
 @pytest.mark.parametrize("box", [(0.2, 0.1, 0.7, 0.95), (-0.2, 0.3, 0.6, 1.25)])
@@ -189,7 +230,7 @@ def test_a_crop_takes_its_box_and_repeats_the_border_beyond_it(decoder, tmp_path
     exif[0x0112] = 6
     file = save(tmp_path / "turned.png", np.rot90(coordinates(120, 90)), exif=exif)
     assert upright_size(file) == (120, 90)
-    crop = decoder.resized(as_size(*shape)).decode([file], [True], [box]).pixels[0].cpu().numpy()[:, ::-1] / 2
+    crop = decode(decoder, file, size=as_size(*shape), box=box).pixels[0].cpu().numpy() / 2
     x, y = (
         np.clip(
             (box[axis] + (np.arange(shape[1 - axis]) + 0.5) / shape[1 - axis] * (box[axis + 2] - box[axis]))
@@ -214,7 +255,7 @@ def test_the_upright_size_is_known_from_the_header(tmp_path, suffix):
 @pytest.mark.parametrize("size", [160, (160, 96), (48, 160)])
 def test_dali_rounds_between_its_passes_as_pillow_does(ears, size):
     pytest.importorskip("nvidia.dali")
-    assert pixels.disagreement(pixels.dali_decoder(size, CPU), sorted(ears.glob("*/*"))) < 0.05
+    assert stream.disagreement(Stream(stream.dali_decoder(CPU, 32), 32), read_samples(ears), size) < 0.02
 
 
 @pytest.mark.parametrize("hidden", [0, 255])
@@ -249,8 +290,7 @@ def test_a_bit_depth_scales_sixteen_bit_images_only(decoder, tmp_path, name):
     files = [tmp_path / name, tmp_path / "eight.png", tmp_path / f"sixteen {name}"]
     for file, values in zip(files, (twelve, np.atleast_3d(image)[..., ::-1], twelve * 16), strict=True):
         cv2.imwrite(file, values)
-    decoder.bit_depth = 12
-    decoded = decode(decoder.resized(SIZE), *files)
+    decoded = decode(replace(decoder, bit_depth=12), *files)
     assert gap(decoded, 0, image) < 0.6 and gap(decoded, 1, image) < 0.6
     assert decoded.unusable == {2: f"holds values up to {twelve.max() * 16}, and --bit-depth 12 ends at 4095"}
 

@@ -5,11 +5,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import zarr
+from PIL import Image, ImageOps
 
 import earsweep
 from earsweep import EarsweepError
+from earsweep.alignment import orient
 from earsweep.features.capture import NetworkSource
+from earsweep.imaging import readers
 from earsweep.store.features import FeatureStore
+from earsweep.store.run import RunFolder
 from tests.support import TinyNet, metrics, plain_images
 
 pytestmark = pytest.mark.quick
@@ -130,3 +134,41 @@ def test_overwrite_never_takes_the_users_images(own_ears, job):
         with pytest.raises(EarsweepError, match=cause):
             earsweep.extract(data, overwrite=True, **job | {"out": out})
     assert len(list(data.glob("*/*.jpg"))) == 12
+
+
+def test_a_resumed_extraction_decodes_only_what_is_missing(ears, job, monkeypatch):
+    job |= {"batch": 8, "orient": "auto", "random_weights": True}
+    store = earsweep.extract(ears, **job).out
+    expected = zarr.open_array(store / "layers/add")[:]
+    (store / "layers/add/c.2.0.0.0").unlink()
+    decoded, real = [], readers._prepare
+    monkeypatch.setattr(readers, "_prepare", lambda *given: decoded.append(1) or real(*given))
+    assert earsweep.extract(ears, **job).images_reused == 52 and len(decoded) == 8
+    np.testing.assert_array_equal(zarr.open_array(store / "layers/add")[:], expected)
+
+
+def test_a_set_too_large_to_hold_is_oriented_as_in_a_sweep(own_ears, job, tmp_path, monkeypatch):
+    monkeypatch.setattr(orient, "SAMPLE", 6)
+    for file in sorted(own_ears.glob("*/*"))[::3]:
+        ImageOps.mirror(Image.open(file)).save(file)
+    (own_ears / "001/0.jpg").write_text("?")
+    job |= {"orient": "auto", "random_weights": True, "layers": "add", "batch": 5}
+    store = earsweep.extract(own_ears, **job | {"out": tmp_path / "x.zarr"}).out
+    direct = earsweep.sweep(own_ears, **job)
+    assert zarr.open_group(store).attrs["mirrored"] == RunFolder(direct.out).record()["mirrored"] != []
+    np.testing.assert_allclose(
+        metrics(earsweep.sweep(store, out=tmp_path / "run")), metrics(direct), atol=1e-6
+    )
+
+
+def test_a_flat_folder_is_extracted_inspected_and_timed(own_ears, job, tmp_path):
+    (flat := tmp_path / "flat").mkdir()
+    for number, file in enumerate(own_ears.glob("*/*")):
+        file.rename(flat / f"photo{number}.jpg")
+    assert earsweep.extract(flat, **job).images == 12
+    with pytest.raises(EarsweepError, match="without subjects"):
+        earsweep.sweep(job["out"], out=tmp_path / "run")
+    found = earsweep.inspect(flat, sheet=tmp_path / "sheet.jpg")
+    assert (found.images, found.subjects, found.genuine, found.impostor) == (12, 0, 0, 0)
+    small = {"images": 8, "values": 8, "dense": 8, "size": 32, "model": "test_resnet"}
+    assert earsweep.bench(flat, batch=5, precision="bf16", **small).settings["batch"] == 5

@@ -18,6 +18,7 @@ import zarr
 
 import earsweep
 from earsweep.features import capture
+from earsweep.features.truncated import TruncatedModel
 from tests.support import SMALL_FIT, TinyNet, call, environment, metrics, need_weights, python
 
 SETTINGS = {"size": 48, "device": "cpu", "memory": "1MB"}
@@ -138,7 +139,13 @@ def test_running_out_of_gpu_memory_shrinks_the_batch_and_goes_on(ears, job, tmp_
             raise torch.OutOfMemoryError("CUDA out of memory")
         real(self, layers, images, keep)
 
-    roomy, real = everything("roomy"), capture.Capture.forward
+    def cramped_replay(self, pixels, reduce):
+        if len(pixels) > 4:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return replay(self, pixels, reduce)
+
+    roomy, real, replay = everything("roomy"), capture.Capture.forward, TruncatedModel.forward
+    monkeypatch.setattr(TruncatedModel, "forward", cramped_replay)
     monkeypatch.setattr(capture.Capture, "forward", cramped)
     for ours, theirs in zip(everything("cramped"), roomy, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-3)

@@ -86,7 +86,7 @@ def test_extract_and_embed_use_an_existing_cluster(scheduler, parts, job, tmp_pa
     ]
     np.testing.assert_allclose(*(zarr.open_array(store / "layers/add")[:] for store in stores), atol=1e-5)
 
-    tune(PART=100)
+    tune(PART=96, DECODE_BATCH=96)
     encoder = earsweep.fit("ears", out="e", where=["subject=001", "subject=003"], **SMALL_FIT).out
     one, two = (
         np.load(earsweep.embed("ears", encoder=encoder, scheduler=on, out=f"{n}.npz").out)

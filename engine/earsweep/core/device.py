@@ -6,7 +6,7 @@ import platform
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import TypeVar
 
@@ -60,9 +60,14 @@ def use_device(name: str) -> Iterator[torch.device]:
         explained_oom(device),
         caller_independent(),
         fp32_precision("ieee", device),
-        torch.cuda.device(device) if is_gpu(device) else nullcontext(),
+        current_device(device),
     ):
         yield device
+
+
+def current_device(device: torch.device) -> AbstractContextManager[None]:
+    """Return a context in which this thread's current GPU is `device`, if that is one."""
+    return torch.cuda.device(device) if is_gpu(device) else nullcontext()
 
 
 @contextmanager
