@@ -56,7 +56,6 @@ def _host_waits(plan: Plan, model: TracedNetwork, protocol: AllPairs) -> dict[st
     return {
         "figures": rows * (1 + (protocol.count(True) > COARSE_HULL)),
         "looking for equal templates": sum(len(step.chains) > 1 for step in plan.steps),
-        "decoding": -(-len(protocol.order) // tuning.DECODE_BATCH),
         "moving the weights": len([*module.parameters(), *module.buffers()]),
         "fixed": FIXED_WAITS,
     }

@@ -42,11 +42,12 @@ def bare_seconds(truncated: TruncatedModel) -> float:
     def run(batch: int) -> None:
         for part in images.split(batch):
             with suppress(Reached):
-                truncated.module(part)
+                module(part)
 
     size, deepest = truncated.model.size, max(truncated.layers, key=lambda layer: layer.tensor)
     images = torch.randn(SAMPLE, 3, *height_width(size)).contiguous(memory_format=torch.channels_last)
-    site = truncated.module.get_submodule(truncated.model.trace.locations[deepest.name].point.path)
+    module = truncated.model.network.module
+    site = module.get_submodule(truncated.model.trace.locations[deepest.name].point.path)
     with site.register_forward_hook(stop), torch.inference_mode():
         return min(best_seconds(lambda batch=batch: run(batch), CPU) for batch in (8, 32)) / SAMPLE
 

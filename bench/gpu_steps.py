@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from earsweep.data.synthetic import write_ears
 
 ROOT = Path(__file__).resolve().parent.parent
 OK, SLOW, FAILED = "ok", "SLOW", "FAILED"
+MIN_COSINE = 0.9995  # of a template with the CPU's, which allows for the decoder beside the precision
 EARSWEEP = ("-m", "earsweep")
 
 Outcome = tuple[str, str]  # one of the three states, and one line that says what was found
@@ -84,21 +86,45 @@ def doctor(run: Run) -> Outcome:
 
 
 def sweep(run: Run) -> Outcome:
-    """With so little memory that layers are derived and passes start from a kept block, as in a large job."""
+    """With so little memory that layers are derived and passes start from a kept block, as in a large job.
+
+    DALI's figures may lie beyond the limits only if `--decoder auto` does not take it.
+    """
+    lines, passed = [], True
     with tempfile.TemporaryDirectory() as scratch:
         job = [write_ears(Path(scratch, "ears"), *((10, 4) if run.small else (100, 6))), "--size", 112]
-        job += ["--model", "resnet18", "--random-weights", "--norms", "all", "--decoder", "pillow", "--json"]
+        job += ["--model", "resnet18", "--random-weights", "--norms", "all", "--json"]
         job += ["--layers", *run.sized(["layer1.0.*,layer2.1.*,layer3.0.*"], ["layer1.0.bn1,layer1.0.act1"])]
-        for device, memory in (("cpu", []), ("cuda", run.sized(["--memory", "600MB"], []))):
-            run.json(*EARSWEEP, "sweep", *job, *memory, "--device", device, "--out", Path(scratch, device))
-        found = distance(Path(scratch, "cpu"), Path(scratch, "cuda"))
-        backends = json.loads(Path(scratch, "cuda", "run.json").read_text())["backends"]
-    gaps, ops = found["largest"], ", ".join(f"{op} {backends[op]}" for op in ("pack", "product", "sort"))
-    text = (
-        f"{found['rows']} rows within {gaps['eer']:.2g} in EER and {gaps['rank1']:.2g} in rank-1 of the CPU"
-    )
-    beyond = f"; too far: {', '.join(found['beyond'][:3])}" if found["beyond"] else ""
-    return FAILED if beyond else OK, f"{text} ({ops}){beyond}"
+        run.json(*EARSWEEP, "sweep", *job, "--device", "cpu", "--out", Path(scratch, "cpu"))
+        job += ["--device", "cuda", *run.sized(["--memory", "600MB"], [])]
+
+        def backends(decoder: str) -> dict[str, str]:
+            run.json(*EARSWEEP, "sweep", *job, "--decoder", decoder, "--out", Path(scratch, decoder))
+            return json.loads(Path(scratch, decoder, "run.json").read_text())["backends"]
+
+        for decoder in ["pillow"] + ["dali"] * bool(find_spec("nvidia") and find_spec("nvidia.dali")):
+            used = backends(decoder)
+            found = distance(Path(scratch, "cpu"), Path(scratch, decoder))
+            gaps, ops = found["largest"], ", ".join(f"{op} {used[op]}" for op in ("pack", "product", "sort"))
+            text = f"{found['rows']} rows within {gaps['eer']:.2g} in EER and {gaps['rank1']:.2g} in rank-1"
+            lines.append(f"{decoder}: {text} of the CPU ({ops})")
+            if found["beyond"]:
+                is_refused = decoder == "dali" and backends("auto")["decoder"] == "pillow"
+                lines[-1] += f"; too far: {', '.join(found['beyond'][:3])}" + "; `auto` refuses it" * is_refused
+                passed &= is_refused
+    return OK if passed else FAILED, "\n".join(lines)
+
+
+def embed(run: Run) -> Outcome:
+    small = ["--model", "test_resnet", "--size", 32, "--images", 128, "--batch", 32]
+    found, met = run.json("bench/embed_gpu.py", *run.sized([], small))
+    lines = [
+        f"{decoder}: {each['images_per_second']:,.0f} images/s in {each['precision']}, {each['share']:.0%} of the "
+        f"bare network (target: 90%); cosine with the CPU {each['least_cosine']:.5f}"
+        for decoder, each in found.items()
+    ]
+    agrees = all(each["least_cosine"] >= MIN_COSINE for each in found.values())
+    return FAILED if not agrees else OK if met else SLOW, "\n".join(lines)
 
 
 def goal(run: Run) -> Outcome:
@@ -169,6 +195,7 @@ def tests(run: Run) -> Outcome:
 STEPS: dict[Callable[[Run], Outcome], int] = {
     doctor: 180,
     sweep: 300,
+    embed: 300,
     goal: 600,
     scoring: 240,
     fan: 120,

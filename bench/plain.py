@@ -40,6 +40,7 @@ def main() -> None:
     subjects = np.unique([file.parent.name for file in files], return_inverse=True)[1]
     pixels = torch.from_numpy(np.stack([load(file, args.size) for file in files]))
 
+    torch.backends.cudnn.conv.fp32_precision = "ieee"  # cuDNN would round to TF32
     torch.manual_seed(0)
     model = timm.create_model(args.model, pretrained=not args.random_weights).eval().to(args.device)
     mean, std = (torch.tensor(model.pretrained_cfg[key], device=args.device) for key in ("mean", "std"))

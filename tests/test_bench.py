@@ -26,9 +26,10 @@ def test_gpu_check_runs_whole_on_the_simulated_gpu(tmp_path):
         pytest.importorskip(library)
     done = python(ROOT / "bench" / "simulated_gpu.py", ROOT / "bench" / "gpu_check", tmp_path, "--small")
     states = re.findall(r"(?m)^(\w+) +(ok|SLOW|FAILED) ", done.stdout)
-    steps = ["doctor", "sweep", "goal", "scoring", "fan", "handcrafted", "plain", "tests"]
+    steps = ["doctor", "sweep", "embed", "goal", "scoring", "fan", "handcrafted", "plain", "tests"]
     assert states == [(step, "ok") for step in steps] and done.returncode == 0, done.stdout + done.stderr
     assert "pack triton, product cupy, sort cupy" in done.stdout and len(done.stdout.splitlines()) < 20
+    assert "dali: 10 rows within" in done.stdout
     assert done.stdout.endswith((tmp_path / "summary.txt").read_text())
 
 
