@@ -45,6 +45,7 @@ class Keywords(TypedDict, total=False):
 # What a parser accepts from Python. For any other parser, that is the field's own type.
 ACCEPTED = {
     parse.path: "Location",
+    parse.path_or_url: "Location",
     parse.paths: "Location | Sequence[Location]",
     parse.locations: "Location | Sequence[Location]",
     parse.texts: "str | Sequence[str]",

@@ -12,6 +12,7 @@ import numpy as np
 from earsweep.auditing.duplicates import Copy
 from earsweep.auditing.labels import SamePerson, Suspect, can_judge
 from earsweep.data.manifest import PATH_COLUMNS
+from earsweep.data.member_paths import home_of
 from earsweep.data.pair_lists import components
 from earsweep.data.samples import Samples
 from earsweep.data.table import clean_path
@@ -190,7 +191,7 @@ class Findings:
         """Yield the header and the lines of a manifest in `folder` that lists the cleaned set."""
         samples = self.samples
         names = np.array(samples.columns["subject"])[np.unique(samples.subjects, return_index=True)[1]]
-        home = samples.source if samples.source.is_dir() else samples.source.parent
+        home = home_of(Path(samples.source))
         start, end = folder.resolve(), home.resolve()
         yield list(samples.columns)
         for row in np.flatnonzero(self.cleaned).tolist():

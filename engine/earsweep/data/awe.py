@@ -1,12 +1,14 @@
 """AWE and UERC: an `annotations.json` in a subject's folder gives the side of each of its images."""
 
 import json
-from collections.abc import Sequence
+import os
+from collections import defaultdict
 from functools import cache
 from pathlib import Path
 
 from earsweep.core.errors import EarsweepError, first_line
 from earsweep.core.limits import MAX_TEXT_BYTES
+from earsweep.data.listing import Listing
 from earsweep.data.table import read_text
 
 ANNOTATIONS = "annotations.json"
@@ -27,13 +29,18 @@ def _annotations(file: Path) -> dict[str, dict[str, str]]:
         raise EarsweepError(f"{file}: cannot be read ({first_line(error)}). {remedy}") from error
 
 
-def awe_columns(files: Sequence[Path]) -> dict[str, list[str]]:
+def awe_columns(images: Listing) -> dict[str, list[str]]:
     """Return the annotation columns that have any value. An image without annotations gets blanks."""
 
     @cache
-    def read(folder: Path) -> dict[str, dict[str, str]]:
-        return _annotations(folder / ANNOTATIONS) if (folder / ANNOTATIONS).exists() else {}
+    def read(prefix: str) -> dict[str, dict[str, str]]:
+        file = f"{images.root}/{prefix}{ANNOTATIONS}"
+        return _annotations(Path(file)) if os.access(file, os.F_OK) else {}
 
-    rows = [read(file.parent).get(file.name.lower(), {}) for file in files]
-    columns = {name: [row.get(name, "") for row in rows] for name in ("side", *_SUBJECT_FIELDS)}
-    return {name: cells for name, cells in columns.items() if any(cells)}
+    columns: dict[str, list[str]] = defaultdict(lambda: [""] * len(images))
+    for folder in images.folders:
+        if annotations := read(folder.prefix):
+            for row, image in zip(folder.rows, images.names(folder), strict=True):
+                for name, cell in annotations.get(image.lower(), {}).items():
+                    columns[name][row] = cell
+    return {name: columns[name] for name in ("side", *_SUBJECT_FIELDS) if any(columns.get(name, ()))}

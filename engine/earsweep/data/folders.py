@@ -1,52 +1,35 @@
-"""Find the images in a folder."""
+"""Find the images and the archives in a folder on disk."""
 
 import os
-import re
-from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 
-from earsweep.core import limits
-from earsweep.core.errors import EarsweepError
-from earsweep.data.known_sets import Parts
-from earsweep.data.layouts import USE_MANIFEST, label_images
-from earsweep.data.samples import Samples
-from earsweep.data.suffixes import image_suffixes
-from earsweep.store.pictures import MARKER, SHEET
-
-_CLUTTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", SHEET)
+from earsweep.data.listing import Listing, Parts, is_output, split_folder
 
 
-def _natural(entry: os.DirEntry[str]) -> tuple[list[str | int], str]:
-    """Return a sort key that puts 2 before 10."""
-    pieces = re.split(r"(\d+)", entry.name.casefold())
-    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], entry.name
+def list_folder(root: Path, limit: int) -> tuple[Listing, list[Parts]]:
+    """Return the images and the archives below `root`. Symbolic links are followed, except into a loop."""
+    listing = Listing(root)
+    shards: list[Parts] = []
 
+    def visit(parts: Parts, path: str, above: tuple[str, ...]) -> None:
+        names, is_link = [], {}
+        with os.scandir(path) as entries:
+            for entry in entries:
+                names.append(entry.name)
+                if entry.is_dir():
+                    is_link[entry.name] = entry.is_symlink()
+        if parts and is_output(names):
+            return
+        for images, archives, name in split_folder(names, is_link):
+            listing.add(parts, images)
+            listing.require_within(limit)
+            shards.extend((*parts, archive) for archive in archives)
+            if name:
+                below = f"{path}/{name}"
+                real = os.path.realpath(below) if is_link[name] else f"{above[-1].rstrip('/')}/{name}"
+                if real not in above:
+                    visit((*parts, name), below, (*above, real))
 
-def _is_output(folder: Path) -> bool:
-    return (folder / MARKER).exists() or ((folder / "run.json").exists() and (folder / "figures").exists())
-
-
-def _images(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Parts]:
-    """Yield the images in natural order. Symbolic links are followed, except into a loop."""
-    real = folder.resolve()
-    if real in above:
-        return
-    for entry in sorted(os.scandir(folder), key=_natural):
-        if entry.name.startswith(".") or entry.name in _CLUTTER:
-            continue
-        if entry.is_dir():
-            if not _is_output(folder / entry.name):  # masks, canvases or plots that were written into the set
-                yield from ((entry.name, *parts) for parts in _images(folder / entry.name, above | {real}))
-        elif "." + entry.name.rpartition(".")[2].lower() in image_suffixes() and "." in entry.name:
-            yield (entry.name,)
-
-
-def read_folder(root: Path, labelled: bool = True, pattern: str | None = None) -> Samples:
-    """Find the images below `root`, and label them by `pattern` or by the detected layout."""
-    images = list(islice(_images(root), limits.MAX_IMAGES + 1))
-    if not images:
-        raise EarsweepError(f"{root}: holds no images, such as .jpg or .png. {USE_MANIFEST}")
-    if len(images) > limits.MAX_IMAGES:
-        raise EarsweepError(f"{root}: holds more than the limit of {limits.MAX_IMAGES:,} images. Split it.")
-    return label_images(root, images, labelled, pattern)
+    visit((), str(root), (os.path.realpath(root),))
+    del visit  # it refers to itself, which would keep the listing in memory
+    return listing, shards

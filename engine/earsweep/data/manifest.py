@@ -1,6 +1,7 @@
 """Read a manifest CSV, or the labels of templates, into a table of samples."""
 
 import logging
+import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +13,9 @@ import numpy as np
 
 from earsweep.core import limits
 from earsweep.core.errors import EarsweepError
-from earsweep.data.files import Files
+from earsweep.data.files import File, Files
+from earsweep.data.member_paths import ARCHIVE_IN_PATH, find_members
+from earsweep.data.members import Member
 from earsweep.data.samples import SIDES, Samples
 from earsweep.data.table import (
     Header,
@@ -21,6 +24,7 @@ from earsweep.data.table import (
     clean_path,
     clean_paths,
     find_header,
+    has_columns,
     has_more_lines,
     read_batches,
     require_header,
@@ -29,6 +33,8 @@ from earsweep.data.table import (
 log = logging.getLogger(__name__)
 
 PATH_COLUMNS = ("path", "mask", "landmarks")
+# A column that is most likely the subject by another name.
+_LIKE_SUBJECT = re.compile(r"id|(label|identity|class|person|subject|user|individual)(s|es|_?id|_?name)?")
 
 Columns = Mapping[str, Sequence[str]]
 Place = Callable[[int], str]  # names a row in a message
@@ -99,10 +105,10 @@ def manifest_samples(
     return Samples(source, layout, cleaned)
 
 
-def _read(file: Path, header: Header, required: Sequence[str]) -> tuple[Columns, Place]:
+def _read(file: Path, header: Header, required: Sequence[str], limit: int) -> tuple[Columns, Place]:
     """Read all columns. The lines are counted first, so that too long a file is refused without parsing."""
-    if has_more_lines(file, header, limits.MAX_IMAGES):
-        raise EarsweepError(f"{file}: lists more than the limit of {limits.MAX_IMAGES:,} images. Split it.")
+    if has_more_lines(file, header, limit):
+        raise EarsweepError(f"{file}: lists more than the limit of {limit:,} images. Split it.")
     columns: dict[str, list[str]] = defaultdict(list)
     numbers = []
     for lines, batch in read_batches(file, header, required):
@@ -115,16 +121,36 @@ def _read(file: Path, header: Header, required: Sequence[str]) -> tuple[Columns,
     return dict(columns), lambda row: f"line {np.concatenate(numbers)[row]}"
 
 
-def _listed_file(folder: Path, cell: str) -> Path:
-    return folder / clean_path(cell)
+def _listed_file(folder: Path, entry: str | Member) -> File:
+    return folder / clean_path(entry) if isinstance(entry, str) else entry
 
 
-def read_manifest(manifest: Path, labelled: bool = True) -> Samples:
+def _listed_files(folder: Path, cells: Sequence[str]) -> Files:
+    """Return the files that the cells name. A path may lead into an archive."""
+    inside = {cell: folder / clean_path(cell) for cell in filter(ARCHIVE_IN_PATH.search, cells)}
+    members = find_members(inside.values())
+    entries = [members.get(inside[c], c) if c in inside else c for c in cells] if members else cells
+    return Files(partial(_listed_file, folder), entries)
+
+
+def _names_subjects(manifest: Path) -> bool:
+    """Tell whether a manifest has the column `subject`. Another name for it must not pass for no labels."""
+    if has_columns(manifest, ("path", "subject")):
+        return True
+    for name in filter(_LIKE_SUBJECT.fullmatch, require_header(manifest, ("path",)).names):
+        cause = f"has no header with the columns path and subject, but a column `{name}`"
+        remedy = "Rename that to `subject`, or remove it if it does not tell who is shown."
+        raise EarsweepError(f"{manifest}: {cause}. {remedy}")
+    return False
+
+
+def read_manifest(manifest: Path, labelled: bool | None, limit: int) -> Samples:
     """Read a manifest with all its columns. Relative paths start from the manifest's folder."""
+    labelled = _names_subjects(manifest) if labelled is None else labelled
     required = ("path", "subject") if labelled else ("path",)
-    columns, place = _read(manifest, require_header(manifest, required), required)
+    columns, place = _read(manifest, require_header(manifest, required), required, limit)
     samples = manifest_samples(manifest, "manifest", columns, place)
-    return replace(samples, files=Files(partial(_listed_file, manifest.parent), columns["path"]))
+    return replace(samples, files=_listed_files(manifest.parent, columns["path"]))
 
 
 def read_labels(file: Path) -> Samples:
@@ -132,4 +158,4 @@ def read_labels(file: Path) -> Samples:
     header = find_header(file, ("path", "subject")) or find_header(file, ("path",))
     header = header or find_header(file, ("subject",)) or Header(0, "\t", ["path"])
     required = ["path"] if "path" in header.names else []
-    return manifest_samples(file, "labels", *_read(file, header, required))
+    return manifest_samples(file, "labels", *_read(file, header, required, limits.MAX_IMAGES))

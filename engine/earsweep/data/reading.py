@@ -1,15 +1,24 @@
 """Read a command's DATA argument into a table of samples."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from urllib.parse import unquote
 
+from earsweep.core import limits
 from earsweep.core.errors import EarsweepError
-from earsweep.data.folders import read_folder
+from earsweep.data.files import File, Files
+from earsweep.data.layouts import label_listing
 from earsweep.data.manifest import read_manifest
 from earsweep.data.pair_lists import has_labels, with_listed_subjects
+from earsweep.data.remote import RemoteFile, open_url
 from earsweep.data.samples import Samples, as_text
-from earsweep.data.suffixes import image_suffixes
+from earsweep.data.sources import archive_images, folder_images
+from earsweep.data.suffixes import is_archive, is_image
+from earsweep.settings.parse import is_url
 from earsweep.settings.shared import DataSettings, ProtocolSettings
+
+_GIVE = "Give a folder of images or a manifest CSV, or a .tar or .zip."
 
 
 def is_store(data: Path) -> bool:
@@ -17,21 +26,61 @@ def is_store(data: Path) -> bool:
     return data.is_dir() and (data.suffix == ".zarr" or (data / "zarr.json").exists())
 
 
-def read_samples(data: Path, labelled: bool = True, pattern: str | None = None) -> Samples:
-    """Read a folder of images or a manifest. No image is opened yet."""
-    is_image = data.is_file() and data.suffix.lower() in image_suffixes()
-    if is_image and not labelled:
-        return Samples(data.parent, "one image", {"path": [as_text(data.name)], "subject": [""]}, [data])
-    if is_store(data) or is_image:
-        kind = "a feature store" if data.is_dir() else "one image"
-        raise EarsweepError(f"{data}: is {kind}. Give a folder of images or a manifest CSV.")
+def _one_image(folder: Path | str, name: str, files: Sequence[File]) -> Samples:
+    return Samples(folder, "one image", {"path": [as_text(name)], "subject": [""]}, files)
+
+
+def _read_url(url: str, labelled: bool | None, pattern: str | None, limit: int) -> Samples:
+    found = open_url(url)
+    info = found.info()
+    is_file = info["type"] == "file"
+    if is_file and is_archive(found.name):
+        return replace(label_listing(*archive_images(found, limit), labelled, pattern), source=url)
+    if is_file and is_image(found.name):
+        if labelled is not False:
+            raise EarsweepError(f"{url}: is one image. {_GIVE}")
+        found = found._replace(problem=limits.excess(info["size"] or 0, limits.MAX_IMAGE_BYTES) or "")
+        files = Files(RemoteFile._make, [found], found.store.suits_processes)
+        return _one_image(url.partition("?")[0].rpartition("/")[0], found.name, files)
+    # A web server's index, and an object store's marker of a folder, count as files.
+    if is_file and "." in found.name and not url.endswith("/"):
+        remedy = "A URL may name a folder, a .tar, a .zip or one image. A manifest has to be on disk."
+        raise EarsweepError(f"{url}: is neither an image nor an archive. {remedy}")
+    return label_listing(*folder_images(found, limit), labelled, pattern)
+
+
+def read_samples(
+    data: Path | str, labelled: bool | None = True, pattern: str | None = None, *, limit: int | None = None
+) -> Samples:
+    """List a folder, an archive, a folder of shards or a manifest. No image is opened yet.
+
+    Args:
+        data: A path, or as text a URL.
+        labelled: True if every sample needs a subject, and False to keep the images that have none.
+            None is True where the data has subjects, and otherwise leaves every subject empty.
+        pattern: `--subject-pattern`.
+        limit: The most images that are accepted. Default: `limits.MAX_IMAGES`.
+    """
+    limit = limits.MAX_IMAGES if limit is None else limit
+    if isinstance(data, str) and data.startswith("file:///"):
+        data = unquote(data.removeprefix("file://"))
+    if isinstance(data, str) and is_url(data):
+        return _read_url(data, labelled, pattern, limit)
+    data = Path(data)
+    is_one_image = data.is_file() and is_image(data.name)
+    if is_one_image and labelled is False:
+        return _one_image(data.parent, data.name, [data])
+    if is_store(data) or is_one_image:
+        raise EarsweepError(f"{data}: is {'a feature store' if data.is_dir() else 'one image'}. {_GIVE}")
+    if not data.exists():
+        raise EarsweepError(f"{data}: no such file or folder. {_GIVE}")
     if data.is_dir():
-        return read_folder(data, labelled, pattern)
-    if data.exists():
-        if pattern:
-            raise EarsweepError(f"{data}: a manifest names its own subjects. Leave out --subject-pattern.")
-        return read_manifest(data, labelled)
-    raise EarsweepError(f"{data}: no such file or folder. Give a folder of images or a manifest CSV.")
+        return label_listing(*folder_images(data, limit), labelled, pattern)
+    if is_archive(data.name):
+        return label_listing(*archive_images(data, limit), labelled, pattern)
+    if pattern:
+        raise EarsweepError(f"{data}: a manifest names its own subjects. Leave out --subject-pattern.")
+    return read_manifest(data, labelled, limit)
 
 
 def _lacks_subjects(samples: Samples) -> bool:
@@ -40,16 +89,19 @@ def _lacks_subjects(samples: Samples) -> bool:
     return subjects == {""} or (samples.layout == "numbered files" and "" in subjects)
 
 
-def read_data(settings: DataSettings, labelled: bool = True) -> Samples:
-    """Read the samples of a command's DATA that pass its filters.
+def read_data(settings: DataSettings, labelled: bool | None = True, *, limit: int | None = None) -> Samples:
+    """Read the samples of a command's DATA that pass its filters. `read_samples` explains the arguments.
 
     If DATA has no subjects and `--protocol` is a list with labels, the subjects follow from those.
     """
     listed = isinstance(settings, ProtocolSettings) and has_labels(protocol := settings.protocol)
-    samples = read_samples(settings.data, labelled and not listed, settings.subject_pattern)
+    samples = read_samples(
+        settings.data, False if listed else labelled, settings.subject_pattern, limit=limit
+    )
     if listed and _lacks_subjects(samples):
         blank = replace(samples, columns={**samples.columns, "subject": [""] * len(samples)})
         samples = with_listed_subjects(blank, protocol)
-    elif listed and labelled and not all(samples.columns["subject"]):
-        samples = read_samples(settings.data, True, settings.subject_pattern)
-    return samples.only(samples.matching(settings))
+    elif listed and labelled is not False and not all(samples.columns["subject"]):
+        samples = read_samples(settings.data, labelled, settings.subject_pattern, limit=limit)
+    has_filters = settings.where or settings.one_per or settings.min_sessions or settings.expect
+    return samples.only(samples.matching(settings)) if has_filters else samples

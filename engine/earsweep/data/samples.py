@@ -31,7 +31,7 @@ _EYE = re.compile(r"(.+)(#(?:[LR]|\d+))")
 class Samples:
     """One row per image. Every column is text, so subject 001 stays 001."""
 
-    source: Path
+    source: Path | str  # text is a URL
     layout: str
     columns: Mapping[str, Sequence[str]]  # always `subject`, and `path`, which is unique
     files: Sequence[File] = ()  # empty when the samples come from a store
@@ -46,6 +46,10 @@ class Samples:
     @property
     def paths(self) -> Sequence[str]:
         return self.columns["path"]
+
+    @property
+    def has_subjects(self) -> bool:
+        return any(self.columns["subject"])
 
     @cached_property
     def subjects(self) -> np.ndarray:

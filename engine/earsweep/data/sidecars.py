@@ -11,7 +11,7 @@ from earsweep.data.table import clean_path
 def relative_names(samples: Samples, suffix: str) -> list[str]:
     """Return each image's relative path with another suffix. No name can lead out of its folder."""
     names: dict[str, str] = {}
-    home = PurePosixPath(samples.source.parent.absolute())
+    home = PurePosixPath(Path(samples.source).parent.absolute())
     for path in samples.paths:
         image, eye = split_eye(path)
         pure = PurePosixPath(image)
@@ -36,7 +36,7 @@ def find_sidecars(
         candidates = ([folder / name for name in names] for names in options)
         files = [next(filter(Path.exists, paths), paths[0]) for paths in candidates]
     elif any(cells := samples.columns.get(column, ())):
-        files = [samples.source.parent / clean_path(cell) if cell else None for cell in cells]
+        files = [Path(samples.source).parent / clean_path(cell) if cell else None for cell in cells]
     else:
         return None
     if not any(file and file.exists() for file in files):

@@ -1,4 +1,4 @@
-"""The suffixes by which picture files are recognised."""
+"""The suffixes by which picture files and archives are recognised."""
 
 from functools import cache
 
@@ -8,6 +8,18 @@ HEIF_SUFFIXES = frozenset({".heic", ".heif", ".hif"})
 RAW_SUFFIXES = frozenset(
     {".3fr", ".arw", ".cr2", ".cr3", ".crw", ".dcr", ".dng", ".erf", ".iiq", ".kdc", ".mef", ".mos", ".mrw"}
     | {".nef", ".nrw", ".orf", ".pef", ".raf", ".raw", ".rw2", ".rwl", ".sr2", ".srf", ".srw", ".x3f"}
+)
+COMPRESSED_TARS = (
+    ".tar.gz",
+    ".tgz",
+    ".tar.bz2",
+    ".tbz",
+    ".tbz2",
+    ".tar.xz",
+    ".txz",
+    ".tar.zst",
+    ".tzst",
+    ".tar.lz4",
 )
 # Formats that Pillow lists, but that hold documents, video or arrays. IPTC can wrap an EPS.
 NOT_PICTURES = frozenset({"BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF"})
@@ -23,3 +35,12 @@ def image_suffixes() -> frozenset[str]:
     formats = Image.registered_extensions()
     pillow = {suffix for suffix, name in formats.items() if name in Image.OPEN and name not in NOT_PICTURES}
     return HEIF_SUFFIXES | RAW_SUFFIXES | _OTHER_SUFFIXES | pillow
+
+
+def is_image(name: str) -> bool:
+    return name[name.rfind(".") :].lower() in image_suffixes()
+
+
+def is_archive(name: str) -> bool:
+    """Recognise a tar or a zip by its name, even a compressed tar, which is then refused."""
+    return name.lower().endswith((".tar", ".zip", *COMPRESSED_TARS))

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from earsweep.core.errors import EarsweepError
+from earsweep.data.listing import Listing
 from earsweep.data.table import (
     SEPARATORS,
     Header,
@@ -90,17 +91,18 @@ def _split_header(file: Path) -> Header | None:
     return None
 
 
-def uerc_columns(root: Path, paths: Sequence[str]) -> dict[str, list[str]]:
-    """Return `gender`, `ethnicity` and `split`, as far as UERC's files lie with the images below `root`."""
-    parents = [posixpath.split(posixpath.dirname(path)) for path in paths]
+def uerc_columns(images: Listing) -> dict[str, list[str]]:
+    """Return `gender`, `ethnicity` and `split`, as far as UERC's files lie with the images."""
+    parents = [posixpath.split(folder.prefix[:-1]) for folder in images.folders]
     if len(above := {parent for parent, _ in parents}) != 1 or not all(folder for _, folder in parents):
         return {}
-    folder = (root / above.pop()).absolute()
+    folder = Path(images.root, above.pop()).absolute()
     is_public = folder.resolve().name.lower() == "public" or folder.name.lower() == "public"
-    subjects = [subject for _, subject in parents]
+    paths = images.paths
     columns: dict[str, list[str]] = {}
     places = [folder / ANNOTATIONS] + [folder.parent / ANNOTATIONS] * is_public
     for file in [file for file in places if file.is_file()][:1]:
+        subjects = [path.split("/")[-2] for path in paths]
         columns |= subject_columns(read_annotations(file), subjects, file)
     for name in SPLIT_LISTS[: None if is_public else 1]:
         if header := _split_header(file := Path(os.path.normpath(folder / name))):

@@ -1,6 +1,7 @@
 """`audit`: duplicates, wrong labels and overlap in a set, which stays as it is."""
 
 import logging
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -68,7 +69,7 @@ def _find(settings: AuditSettings, sets: list[Samples], facts: list[ImageFacts],
         templates = _embedded(own, samples, progress)
         if against:
             shared = {name: getattr(own, name) for name in ("encoder", "device", "decoder", "bit_depth")}
-            other = EmbedSettings(data=against.source, out=settings.out / "audit-against.npz", **shared)
+            other = EmbedSettings(data=Path(against.source), out=settings.out / "audit-against.npz", **shared)
             templates = np.vstack([templates, _embedded(other, against, progress)])
     else:
         templates = layer_templates(settings, joined, device, progress)

@@ -2,12 +2,16 @@
 
 import base64
 import io
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from PIL import ImageOps
 
+from earsweep.core.errors import EarsweepError
+from earsweep.data.files import File
+from earsweep.data.member_paths import find_members, home_of
 from earsweep.data.samples import split_eye
 from earsweep.imaging.image import UnusableImage, read_image
 from earsweep.reporting.page import Gallery
@@ -16,12 +20,20 @@ from earsweep.store.run import TrialTable
 SHOWN = 8
 
 
-def picture(data: Path, path: str, bit_depth: int | None) -> str:
-    """Return a small picture of a sample of a folder or a manifest, as a data URL."""
-    return file_picture((data if data.is_dir() else data.parent) / split_eye(path)[0], bit_depth)
+def pictures(data: Path, paths: Sequence[str], bit_depth: int | None) -> dict[str, str]:
+    """Return small pictures of samples as data URLs, by path. An image that is gone or unusable has none."""
+    home = home_of(data)
+    files = {path: home / split_eye(path)[0] for path in paths}
+    found = {}
+    with suppress(EarsweepError):  # an archive that can no longer be read
+        members = find_members(files.values())
+        for path, file in files.items():
+            with suppress(UnusableImage):
+                found[path] = file_picture(members.get(file, file), bit_depth)
+    return found
 
 
-def file_picture(file: Path, bit_depth: int | None) -> str:
+def file_picture(file: File, bit_depth: int | None) -> str:
     small = ImageOps.pad(read_image(file, bit_depth), (120, 150), color="white")
     small.save(jpeg := io.BytesIO(), "JPEG", quality=85)
     return "data:image/jpeg;base64," + base64.b64encode(jpeg.getvalue()).decode()
@@ -39,14 +51,22 @@ def hardest_pairs(
     for title, mask, sign in kinds:
         numbers = np.flatnonzero(mask)
         seen: set[str] = set()
-        pairs: list[tuple[str, str, str]] = []
+        candidates = []
         for number in numbers[np.argsort(sign * scores[numbers], kind="stable")[:2000]]:
             a, b = trials.columns["path"][trials.pairs[number]].tolist()
-            if len(pairs) < SHOWN and not seen & {a, b}:
+            if not seen & {a, b}:
                 seen |= {a, b}
-                with suppress(UnusableImage):
-                    first, second = (picture(data, path, bit_depth) for path in (a, b))
-                    pairs.append((f"{scores[number]:.4g}\n{a}\n{b}", first, second))
+                candidates.append((f"{scores[number]:.4g}\n{a}\n{b}", a, b))
+        pairs: list[tuple[str, str, str]] = []
+        for count in (
+            SHOWN,
+            4 * SHOWN,
+            len(candidates),
+        ):  # the others are read only if some of the first are gone
+            if len(pairs) < SHOWN:
+                tried, candidates = candidates[:count], candidates[count:]
+                found = pictures(data, [path for _, *ends in tried for path in ends], bit_depth)
+                pairs += [(text, found[a], found[b]) for text, a, b in tried if a in found and b in found]
         if pairs:
-            galleries.append(Gallery(title, pairs))
+            galleries.append(Gallery(title, pairs[:SHOWN]))
     return galleries

@@ -1,17 +1,15 @@
 """The part of a report on image quality: errors against discarded images, and the worst images."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from earsweep.imaging.image import UnusableImage
 from earsweep.reporting import plots
 from earsweep.reporting.figures import Plot
 from earsweep.reporting.page import Gallery, Section
-from earsweep.reporting.pairs import picture
+from earsweep.reporting.pairs import pictures
 from earsweep.reporting.tables import Table
 
 SHOWN = 24
@@ -29,11 +27,8 @@ def quality_section(
     plot = Plot("discard", [partial(plots.lines, series, "Images discarded (%)", "FNMR (%)")])
     note = "The threshold stays at that of the EER. `embed --min-quality` takes the limits of this table."
     worst = np.argsort(quality, kind="stable")[:SHOWN].tolist()
-    pictures = []
-    for row in worst:
-        with suppress(UnusableImage):
-            if data:
-                pictures.append((f"{quality[row]:.3f}\n{paths[row]}", picture(data, paths[row], None)))
+    found = pictures(data, [paths[row] for row in worst], None) if data else {}
+    tiles = [(f"{quality[row]:.3f}\n{paths[row]}", found[paths[row]]) for row in worst if paths[row] in found]
     listed = Table("worst", [{"path": paths[row], "quality": float(quality[row])} for row in worst])
-    shown = Gallery("Lowest quality", pictures) if pictures else listed
+    shown = Gallery("Lowest quality", tiles) if tiles else listed
     return Section("Quality", [plot, note, Table("discard", curve), shown])

@@ -21,11 +21,22 @@ def switch(value: Any) -> bool:
     return choice("true", "false", "yes", "no", "on", "off")(value) in ("true", "yes", "on")
 
 
+def is_url(value: Any) -> bool:
+    """Recognise text such as `s3://bucket`, or fsspec's chain `simplecache::s3://bucket`."""
+    return isinstance(value, str) and bool(re.match(r"(\w+::)*[a-zA-Z][\w+.-]+://", value))
+
+
 def path(value: Any) -> Path:
     if value == "":
         raise ValueError("expected a path")
+    if is_url(value):
+        raise ValueError("expected a path on disk; only the DATA of `embed` may be a URL")
     require_regular(parsed := Path(value).expanduser())
     return parsed
+
+
+def path_or_url(value: Any) -> Path | str:
+    return value if is_url(value) else path(value)
 
 
 def count(value: Any) -> int:
