@@ -1,4 +1,4 @@
-"""A GPU's rounding: tensor cores take fp16 or TF32 inputs and sum in fp32, and autocast chooses the types.
+"""A GPU's rounding: tensor cores take fp16, bf16 or TF32 and sum in fp32. Autocast chooses the types.
 
 The small bias with which real tensor cores round their sums is not simulated.
 """
@@ -29,10 +29,15 @@ def as_on_a_gpu(func, name, args, kwargs):
     autocast = torch.is_autocast_enabled("cuda")
     if autocast and name in AUTOCAST_TO_FP32:
         return _with(lambda t: t.float() if t.is_floating_point() else t, func, args, kwargs)
+    if autocast and name == "scaled_dot_product_attention":
+        narrow = torch.get_autocast_dtype("cuda")
+        found = _with(lambda t: t.to(narrow).float() if t.is_floating_point() else t, func, args, kwargs)
+        return found.to(narrow)
     if name not in CONVOLUTIONS | PRODUCTS:
         return func(*args, **kwargs)
     dtypes = {tensor.dtype for tensor in tensors_in([args, kwargs])}
-    narrow = torch.get_autocast_dtype("cuda") if autocast else torch.float16
+    narrow = torch.bfloat16 if torch.bfloat16 in dtypes else torch.float16
+    narrow = torch.get_autocast_dtype("cuda") if autocast else narrow
     if name != "addmm_" and (dtypes == {narrow} or (autocast and torch.float64 not in dtypes)):
         result = kwargs.pop("out_dtype", narrow)
         return _with(lambda t: t.to(narrow).float(), func, args, kwargs).to(result)

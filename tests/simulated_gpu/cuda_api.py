@@ -1,4 +1,4 @@
-"""Stand-ins for `torch.cuda`: devices, streams, events and memory queries."""
+"""Stand-ins for `torch.cuda`: devices, streams, events, graphs and memory queries."""
 
 from collections import Counter
 from contextlib import contextmanager
@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 import torch
 
+from tests.simulated_gpu.graphs import CUDAGraph
 from tests.simulated_gpu.machine import GPU, MULTIPROCESSORS, Event, Stream, allocation_of
 
 NAME = "Simulated GPU"
@@ -35,6 +36,11 @@ def _stream(stream):
         return
     with _device(stream.device), patch.dict(GPU.own_streams, {stream.device.index: stream}):
         yield
+
+
+def _record_stream(tensor, stream):
+    """torch refuses a stand-in stream before a function mode sees the call."""
+    allocation_of(tensor).recorded.add(stream)
 
 
 def _synchronize(device=None):
@@ -85,15 +91,19 @@ def stand_ins():
         stream=_stream,
         current_stream=GPU.stream,
         default_stream=GPU.default_stream,
-        is_current_stream_capturing=lambda: False,
+        is_current_stream_capturing=lambda: GPU.capture is not None,
+        CUDAGraph=CUDAGraph,
         synchronize=_synchronize,
-        empty_cache=lambda: None,
+        empty_cache=lambda: GPU.count("pools emptied"),
         mem_get_info=lambda device=None: (GPU.free(GPU.index_of(device)), _properties(device).total_memory),
         memory_allocated=lambda device=None: GPU.allocated[GPU.index_of(device)],
         max_memory_allocated=lambda device=None: GPU.peak[GPU.index_of(device)],
         get_device_name=lambda device=None: NAME,
         get_device_capability=lambda device=None: (9, 0),
+        get_arch_list=lambda: ["sm_90"],
+        is_bf16_supported=lambda including_emulation=True: True,
         get_device_properties=_properties,
     )
+    yield patch.object(torch.Tensor, "record_stream", _record_stream)
     yield patch.object(torch.accelerator, "current_stream", GPU.stream)
     yield patch.object(torch.jit, "load", _load_script(torch.jit.load))

@@ -232,15 +232,22 @@ def _dali():
 
 def _image_runs():
     from earsweep.features.forward_tracer import ForwardTracer
+    from earsweep.features.truncated import TruncatedModel
 
-    run = ForwardTracer.run
+    run, forward = ForwardTracer.run, TruncatedModel.forward
 
     def counted(tracer, images, arguments):
         if images.is_cuda:
             GPU.count("image runs", len(images))
         return run(tracer, images, arguments)
 
+    def recorded(model, pixels, reduce):
+        if model.is_recorded and pixels.is_cuda:
+            GPU.count("image runs", len(pixels))
+        return forward(model, pixels, reduce)
+
     yield patch.object(ForwardTracer, "run", counted)
+    yield patch.object(TruncatedModel, "forward", recorded)
 
 
 def stand_ins():

@@ -35,7 +35,7 @@ class Stream:
             self.clock |= event.clock
 
     def is_capturing(self):
-        return False
+        return GPU.capture is not None and self is GPU.stream()
 
     def wait_stream(self, other):
         self.wait_event(other.record_event())
@@ -93,6 +93,7 @@ class Machine:
         self.default_streams = {}
         self.cupy_pool = 0  # bytes, on the first device
         self.counts, self.waits = Counter(), Counter()
+        self.pinned = set()  # the live pinned blocks since the simulation was switched on
         self.triton_launches = {}  # one of each specialisation
         self.late_faults = []  # found where nothing can be raised
 
@@ -102,7 +103,7 @@ class Machine:
         self.active, self.devices, self.cupy_pool = True, devices, 0
         self.capacity = Counter({index: self.allocated[index] + memory for index in range(devices)})
         self.counts, self.waits, self.peak = Counter(), Counter(), self.allocated.copy()
-        self.triton_launches, self.late_faults = {}, []
+        self.triton_launches, self.late_faults, self.pinned = {}, [], set()
         try:
             yield
         finally:
@@ -166,7 +167,8 @@ class Machine:
         """Queue one piece of work on these allocations."""
         stream = stream or self.stream([*writes, *reads][0].index)
         with self.lock:
-            self.counts["launches"] += 1
+            if not self.capture:
+                self.count("launches")
             stream.clock[stream] += 1
             for tag in (*reads, *writes):
                 if self._unordered(tag.used if tag in writes else tag.written, stream):
@@ -178,14 +180,42 @@ class Machine:
 
     def wait(self, cause, clock):
         """The host stops until that work is done."""
+        if self.capture:
+            self.capture.failed = True
+            raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
         with self.lock:
             self.counts["host waits"] += 1
             self.waits[cause] += 1
             self.finished |= clock
 
     def count(self, name, amount=1):
+        """Count now or, during a capture, at each replay."""
+        if not getattr(self.thread, "uncounted", False):
+            with self.lock:
+                (self.capture or self).counts[name] += amount
+
+    @contextmanager
+    def uncounted(self):
+        self.thread.uncounted = True
+        try:
+            yield
+        finally:
+            self.thread.uncounted = False
+
+    @property
+    def capture(self):
+        """The CUDA graph that this thread is capturing, or None."""
+        return getattr(self.thread, "capture", None)
+
+    def pin(self, storage):
+        """Mark host memory as pinned. torch rounds each block up to a power of two."""
+        storage.pinned = True
+        block = id(storage), 1 << max(0, storage.nbytes() - 1).bit_length()
         with self.lock:
-            self.counts[name] += amount
+            self.pinned.add(block)
+            total = sum(size for _, size in list(self.pinned))
+            self.counts["pinned bytes"] = max(self.counts["pinned bytes"], total)
+        weakref.finalize(storage, self.pinned.discard, block).atexit = False
 
 
 GPU = Machine()

@@ -39,7 +39,7 @@ def _is_pinned(tensor):
 
 
 def _pinned(tensor):
-    tensor.untyped_storage().pinned = True
+    GPU.pin(tensor.untyped_storage())
     return tensor
 
 
@@ -108,7 +108,7 @@ def _numpy(tensor, force=False):
 def _pin(tensor):
     if allocation_of(tensor):
         raise Fault("only CPU tensors can be pinned")
-    return _pinned(tensor.clone())
+    return tensor if _is_pinned(tensor) else _pinned(tensor.clone())
 
 
 METHODS = {
@@ -124,7 +124,6 @@ METHODS = {
     "pin_memory": _pin,
     "is_pinned": _is_pinned,
     "get_device": lambda tensor: -1 if (index := _index(tensor)) is None else index,
-    "record_stream": lambda tensor, stream: allocation_of(tensor).recorded.add(stream),
 }
 
 
@@ -162,6 +161,11 @@ def _check_devices(name, args, tensors, written):
         raise Fault(f"{name}: expected all tensors to be on the same device")
 
 
+def _written(name, args, kwargs):
+    in_place = name in IN_PLACE or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
+    return list(tensors_in([args[:1] if in_place else (), kwargs.get("out")]))
+
+
 def _run(func, name, args, kwargs):
     tensors = list(tensors_in([args, kwargs]))
     tags = [tag for tensor in tensors if (tag := allocation_of(tensor))]
@@ -176,8 +180,7 @@ def _run(func, name, args, kwargs):
             _require_arrived(tensor)
         return _pinned(func(*args, **kwargs)) if pinned else func(*args, **kwargs)
 
-    in_place = name in IN_PLACE or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
-    written = list(tensors_in([args[:1] if in_place else (), kwargs.get("out")]))
+    written = _written(name, args, kwargs)
     if name == "__setitem__" and isinstance(args[2], Tensor) and not _indices(args[1]):
         _copy(args[0][args[1]], args[2])
         return None
@@ -201,15 +204,25 @@ def _run(func, name, args, kwargs):
     return result
 
 
+def _dispatch(func, name, args, kwargs):
+    if name == "__get__":
+        return _attribute(func, args[0])
+    if name == "__setitem__" and not allocation_of(args[0]) and not _indices(args[1]):
+        return _copy(args[0][args[1]], args[2]) if isinstance(args[2], Tensor) else func(*args)
+    if name in METHODS:
+        return METHODS[name](*args, **kwargs)
+    return _run(func, name, args, kwargs)
+
+
 class SimulatedMode(TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
-        name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name in METADATA or not GPU.active:  # a thread may outlive the simulation
             return func(*args, **kwargs)
-        if name == "__get__":
-            return _attribute(func, args[0])
-        if name == "__setitem__" and not allocation_of(args[0]) and not _indices(args[1]):
-            return _copy(args[0][args[1]], args[2]) if isinstance(args[2], Tensor) else func(*args)
-        if name in METHODS:
-            return METHODS[name](*args, **kwargs)
-        return _run(func, name, args, kwargs)
+        if not (graph := GPU.capture):
+            return _dispatch(func, name, args, dict(kwargs))
+        graph.will_write(written := _written(name, args, kwargs))
+        result = _dispatch(func, name, args, dict(kwargs))
+        if written or list(tensors_in(result)):
+            graph.record(func, args, kwargs, result)
+        return result
