@@ -89,17 +89,17 @@ class NetworkSource:
         self._network = network
         self._pixels = pixels
         self._device = device
-        self._dtype = DTYPES[precision]
+        self.dtype = DTYPES[precision]
         self._fp32_precision = "tf32" if precision == "tf32" and tuning.HAS_TF32(device) else "ieee"
         # Tensor cores and a CPU's convolutions both want channels-last.
         self._layout = torch.channels_last if trace.channels_last else torch.contiguous_format
-        arrange_weights(network.module.to(device, self._dtype), self._layout)
+        arrange_weights(network.module.to(device, self.dtype), self._layout)
 
     @torch.no_grad()
     def feed(self, layers: Sequence[Layer], samples: np.ndarray, start: int, sink: Sink) -> None:
         """Run one batch of samples, and call `sink` with each layer's activations."""
         pixels = self._pixels[to_device(_at_least_two(samples), self._pixels.device)]
-        images = self._network.normalise(to_device(pixels, self._device)).to(self._dtype)
+        images = self._network.normalise(to_device(pixels, self._device)).to(self.dtype)
         self._forward(images.contiguous(memory_format=self._layout), layers, len(samples), start, sink)
 
     @torch.no_grad()
@@ -114,8 +114,11 @@ class NetworkSource:
             self._forward(images, layers, len(rows), start, sink)
 
     def _forward(self, images: Tensor, layers: Sequence[Layer], count: int, start: int, sink: Sink) -> None:
+        def keep(layer: Layer, found: Tensor) -> None:  # NumPy and Numba have no bf16
+            sink(layer, start, found[:count].float() if found.dtype == torch.bfloat16 else found[:count])
+
         with fp32_precision(self._fp32_precision, self._device):
-            self.capture.forward(layers, images, lambda layer, found: sink(layer, start, found[:count]))
+            self.capture.forward(layers, images, keep)
 
 
 def _at_least_two(rows: np.ndarray) -> np.ndarray:

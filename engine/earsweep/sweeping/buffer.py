@@ -102,9 +102,11 @@ class TemplateBuffer:
 
     def _cache_like(self, batch: Tensor) -> Tensor:
         """View the buffer as [N, *shape] in the batch's memory format, so that no copy has to transpose."""
-        image = torch.empty_like(batch[0])
+        # The plan counts on the network's own type, and a sink gets bf16 widened.
+        dtype = self.source.dtype if isinstance(self.source, NetworkSource) else batch.dtype
+        image = torch.empty_like(batch[0], dtype=dtype)
         count = len(self._protocol.population)
-        flat = self._buffer[: count * image.nbytes].view(batch.dtype)
+        flat = self._buffer[: count * image.nbytes].view(dtype)
         return flat.as_strided((count, *image.shape), (image.numel(), *image.stride()))
 
     def _whole(self, item: Item, activations: Tensor, channel_axis: int) -> Tensor:

@@ -100,18 +100,20 @@ def plan_passes(
     cache_points: Callable[[], BlockBytes] = dict,
     parents: Mapping[int, int] | None = None,
     grid: Grid | Literal["blocks"] | None = None,
+    batch: int | None = None,
 ) -> Plan:
     """Plan the cheapest passes that score the items within `budget` bytes.
 
     `largest` is the number of values per image in the largest tensor of a pass. `cache_points` gives the
     outputs that a pass can start from, with their bytes per image. `parents` is as for `derived_chains`.
     Those two are used only where one pass cannot hold all items. `grid` fixes the tiles, or with "blocks"
-    rules out strips, which workers cannot share.
+    rules out strips, which workers cannot share. `batch` is the images per forward pass: at least 2, and
+    fewer than asked for where they would take over half of the budget.
     """
     singles: list[Chain] = [(item,) for item in items]
 
     def plain_plan(budget: int) -> tuple[Plan, StepPlanner] | None:
-        empty = _empty_plan(protocol, largest, budget, backend, len(items), grid)
+        empty = _empty_plan(protocol, largest, budget, backend, len(items), grid, batch)
         plan = empty and _with_steps(*empty, singles, {})
         return (plan, empty[1]) if empty and plan else None
 
@@ -163,7 +165,13 @@ def _with_steps(plan: Plan, planner: StepPlanner, chains: list[Chain], starts: B
 
 
 def _empty_plan(
-    protocol: Protocol, largest: int, budget: int, backend: Backend, items: int, grid: Grid | str | None
+    protocol: Protocol,
+    largest: int,
+    budget: int,
+    backend: Backend,
+    items: int,
+    grid: Grid | str | None,
+    batch: int | None,
 ) -> tuple[Plan, StepPlanner] | None:
     """Make a plan with no steps, and a planner for the memory that is left. Return None if none is."""
     genuine, impostor = protocol.count(True), protocol.count(False)
@@ -172,7 +180,10 @@ def _empty_plan(
     left = budget - fixed
 
     per_image = activation_bytes(largest)
-    batch = batch_size(per_image, left / 8, backend.device)
+    if batch is None:
+        batch = batch_size(per_image, left / 8, backend.device)
+    else:
+        batch = max(2, min(batch, left // 2 // per_image))
     activations = batch * per_image
     left -= min(activations, left // 2)  # two images must run whatever they take; `peak` then shows it
     if left <= 0:

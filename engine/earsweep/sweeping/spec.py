@@ -122,8 +122,8 @@ class SweepSpec:
                 numbers[layer, self._comparator(layer, norm)].append(number)
         items = [Item(*key, tuple(own)) for key, own in numbers.items()]
         inputs = self.inputs
-        shortcuts = inputs.cache_points, inputs.parents(), grid
-        return plan_passes(items, pairs or self.pairs, inputs.largest, self.budget, self.backend, *shortcuts)
+        options = inputs.cache_points, inputs.parents(), grid, self.settings.batch
+        return plan_passes(items, pairs or self.pairs, inputs.largest, self.budget, self.backend, *options)
 
     def scorer(self, number: int) -> RowScorer:
         """Return a scorer of one row."""
