@@ -17,6 +17,9 @@ int nvmlInit_v2(void) { return 0; }
 int nvmlShutdown(void) { return 0; }
 int nvmlSystemGetDriverVersion(char *text, unsigned size) { snprintf(text, size, "535.104.05"); return 0; }
 int nvmlSystemGetCudaDriverVersion_v2(int *version) { *version = 12020; return 0; }
+int nvmlDeviceGetCount_v2(unsigned *count) { *count = 1; return 0; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **card) { return 0; }
+int nvmlDeviceGetCudaComputeCapability(void *card, int *major, int *minor) { *major = 7; return *minor = 0; }
 """
 
 
@@ -37,6 +40,14 @@ def test_the_extra_fits_both_the_driver_and_torch(driver, torch_cuda, extra, sai
     assert matching_extra(driver, torch_cuda) == extra and said in advice(driver, torch_cuda)
 
 
+@pytest.mark.parametrize("torch_cuda", ["13.0", "12.8", "12.6", None])
+def test_a_card_before_sm_75_gets_cuda_12_6(torch_cuda):
+    v100, t4 = Driver("1.0", "13.0", (7, 0)), Driver("1.0", "13.0", (7, 5))
+    assert matching_extra(v100, torch_cuda) == "gpu-cu12" and "`gpu-cu12`" in advice(v100, torch_cuda)
+    assert ("Install a torch for CUDA 12.6" in advice(v100, torch_cuda)) == (torch_cuda != "12.6")
+    assert "Install a torch for CUDA 12.6" not in advice(t4, torch_cuda)
+
+
 def test_each_extra_has_the_wheels_of_its_cuda():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     for major, name in EXTRAS.items():
@@ -50,6 +61,6 @@ def test_doctor_names_the_driver_that_its_library_reports(tmp_path, monkeypatch)
     monkeypatch.setattr(
         ctypes, "CDLL", lambda name, *a, **k: load(library if "nvidia-ml" in str(name) else name, *a, **k)
     )
-    assert find_driver() == ("535.104.05", "12.2")
+    assert find_driver() == ("535.104.05", "12.2", (7, 0))
     found = json.loads(call("doctor", "--device", "cpu", "--json").stdout)
     assert (found["driver"], found["cuda"], found["extra"]) == ("535.104.05", "12.2", "gpu-cu12")

@@ -15,6 +15,7 @@ import psutil
 import torch
 
 from earsweep.core import tuning
+from earsweep.core.driver import FOR_OLD_CARDS, MIN_CAPABILITY
 from earsweep.core.errors import EarsweepError, first_line
 from earsweep.core.memory import free_host_memory, peak_host_memory
 from earsweep.core.precision import fp32_precision
@@ -37,7 +38,7 @@ def is_gpu(device: torch.device) -> bool:
 
 
 def choose_device(name: str) -> torch.device:
-    """Return the device for `auto`, `cpu`, `cuda` or `cuda:N`. Raise if that GPU does not exist."""
+    """Return the device for `auto`, `cpu`, `cuda` or `cuda:N`. Raise if that GPU is absent or unusable."""
     count = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
     if name == "auto" and not count:
         log.info("No GPU found: running on the CPU.")
@@ -49,7 +50,27 @@ def choose_device(name: str) -> torch.device:
             f"--device {name}: torch sees {count} CUDA device(s). "
             "Use --device cpu, or run `earsweep doctor` to see what is missing."
         )
-    return torch.device("cuda", index)
+    if not (cause := missing_code(index)):
+        return torch.device("cuda", index)
+    if name != "auto":
+        raise EarsweepError(f"--device {name}: {cause}, or use --device cpu.")
+    log.warning("Running on the CPU: %s.", cause)
+    return torch.device("cpu")
+
+
+def missing_code(index: int) -> str | None:
+    """Say why torch's kernels cannot run on this GPU and what to install, or return None if they can."""
+    card = torch.cuda.get_device_capability(index)
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    # Machine code runs on later cards of its own major version, and PTX (`compute`) on all later cards.
+    if not built or any(
+        (int(major), int(minor)) <= card and (kind == "compute" or int(major) == card[0])
+        for kind, major, minor in built
+    ):
+        return None
+    remedy = FOR_OLD_CARDS if card < MIN_CAPABILITY else "Install a torch for a newer CUDA"
+    name = torch.cuda.get_device_name(index)
+    return f"this torch has no code for the {name} (sm_{card[0]}{card[1]}). {remedy}"
 
 
 @contextmanager
@@ -201,7 +222,8 @@ def multiprocessors(device: torch.device) -> int:
 
 def count_gpus(name: str) -> int:
     """Return how many GPUs workers can be spread over under `--device name`: 0 for `cpu` or `cuda:N`."""
-    return torch.cuda.device_count() if name in ("auto", "cuda") and torch.cuda.is_available() else 0
+    usable = name in ("auto", "cuda") and torch.cuda.is_available() and not missing_code(0)
+    return torch.cuda.device_count() if usable else 0
 
 
 def peak_memory(device: torch.device) -> dict[str, int]:

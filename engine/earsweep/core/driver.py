@@ -4,11 +4,18 @@ import ctypes
 from typing import NamedTuple
 
 EXTRAS = {12: "gpu-cu12", 13: "gpu"}  # by CUDA's major version
+MIN_CAPABILITY = (7, 5)  # of CUDA 13, and of torch's wheels after those for CUDA 12.6
+FOR_OLD_CARDS = f"Install a torch for CUDA 12.6, then the extra `{EXTRAS[12]}`"
 
 
 class Driver(NamedTuple):
     version: str
     cuda: str  # the newest CUDA version that the driver supports
+    capability: tuple[int, int] | None = None  # of the newest card
+
+    @property
+    def has_old_cards(self) -> bool:
+        return self.capability is not None and self.capability < MIN_CAPABILITY
 
 
 def find_driver() -> Driver | None:
@@ -22,8 +29,21 @@ def find_driver() -> Driver | None:
     version, cuda = ctypes.create_string_buffer(80), ctypes.c_int()
     nvml.nvmlSystemGetDriverVersion(version, len(version))
     nvml.nvmlSystemGetCudaDriverVersion_v2(ctypes.byref(cuda))
+    capability = _newest_card(nvml)
     nvml.nvmlShutdown()
-    return Driver(version.value.decode(), f"{cuda.value // 1000}.{cuda.value % 1000 // 10}")
+    return Driver(version.value.decode(), f"{cuda.value // 1000}.{cuda.value % 1000 // 10}", capability)
+
+
+def _newest_card(nvml: ctypes.CDLL) -> tuple[int, int] | None:
+    count, card, major, minor = ctypes.c_uint(), ctypes.c_void_p(), ctypes.c_int(), ctypes.c_int()
+    nvml.nvmlDeviceGetCount_v2(ctypes.byref(count))
+    found = []
+    for index in range(count.value):
+        if nvml.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(card)):  # it may be another job's
+            continue
+        if not nvml.nvmlDeviceGetCudaComputeCapability(card, ctypes.byref(major), ctypes.byref(minor)):
+            found.append((major.value, minor.value))
+    return max(found, default=None)
 
 
 def _major(version: str) -> int:
@@ -36,7 +56,8 @@ def matching_extra(driver: Driver | None, torch_cuda: str | None) -> str | None:
     A driver also runs older CUDA versions, and CuPy should load the same libraries as torch.
     """
     versions = [_major(version) for version in (driver and driver.cuda, torch_cuda) if version]
-    return EXTRAS.get(min([*versions, max(EXTRAS)]))
+    newest = 12 if driver and driver.has_old_cards else max(EXTRAS)
+    return EXTRAS.get(min([*versions, newest]))
 
 
 def dali_extra(torch_cuda: str | None) -> str:
@@ -50,6 +71,8 @@ def advice(driver: Driver | None, torch_cuda: str | None) -> str:
     found += f"; torch is for CUDA {torch_cuda}" if torch_cuda else "; torch is without CUDA"
     if not (extra := matching_extra(driver, torch_cuda)):
         return f"{found}. earsweep needs CUDA {min(EXTRAS)} or later"
+    if driver and driver.has_old_cards and torch_cuda != "12.6":
+        return f"{found}. The card is older than sm_75. {FOR_OLD_CARDS}"
     if driver and (not torch_cuda or _major(torch_cuda) > _major(driver.cuda)):
         return f"{found}. Install a torch for CUDA {_major(driver.cuda)}, then the extra `{extra}`"
     return f"{found}. The extra that fits is `{extra}`"

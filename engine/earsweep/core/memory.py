@@ -4,9 +4,12 @@ import ctypes
 import platform
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+
+MEMBERSHIP, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 _POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
@@ -30,16 +33,22 @@ def format_bytes(count: float) -> str:
 
 
 def free_host_memory() -> int:
-    """Return the available bytes of RAM, within the limit of a container or SLURM job (cgroup v2)."""
-    free = psutil.virtual_memory().available
-    membership = Path("/proc/self/cgroup")
-    if membership.exists():
-        group = Path(membership.read_text().rpartition("::")[2].strip())
+    """Return the available bytes of RAM, within the limit of a container or SLURM job."""
+    used = psutil.Process().memory_info().rss
+    return min([psutil.virtual_memory().available, *(limit - used for limit in _cgroup_limits())])
+
+
+def _cgroup_limits() -> Iterator[int]:
+    """Yield the memory limits of this process's cgroup and of those above it, in version 2 or 1."""
+    for line in MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        group = Path(path.lstrip("/"))
         for level in (group, *group.parents):
-            limit = Path(f"/sys/fs/cgroup/{level}/memory.max")
+            limit = CGROUPS / controllers / level / ("memory.limit_in_bytes" if controllers else "memory.max")
             if limit.exists() and (text := limit.read_text().strip()).isdigit():
-                free = min(free, int(text) - psutil.Process().memory_info().rss)
-    return free
+                yield int(text)
 
 
 def keep_freed_memory() -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from earsweep.core.device import hardware, is_gpu, use_device
+from earsweep.core.device import hardware, is_gpu, missing_code, use_device
 from earsweep.core.driver import advice, dali_extra, find_driver, matching_extra
 from earsweep.core.errors import first_line
 from earsweep.core.ops import OPS, library_of, load_kernel, op_error
@@ -52,7 +52,7 @@ def doctor(settings: DoctorSettings, progress: Progress) -> Diagnosis:
         present = Check(library, True, None, f"for {use}")
         checks.append(present if find_spec(library) else _absent(library, name))
     ok = all(check.ok is not False for check in checks)
-    version, cuda = driver or (None, None)
+    version, cuda = driver[:2] if driver else (None, None)
     return Diagnosis(ok, str(device), machine, versions(), checks, version, cuda, extra)
 
 
@@ -83,7 +83,7 @@ def _op_checks(device: torch.device, extra: str) -> Iterator[Check]:
 
 def _why_no_gpu() -> str:
     if torch.cuda.is_available():
-        return "not used, because of --device cpu"
+        return missing_code(0) or "not used, because of --device cpu"
     return "torch sees no GPU" if torch.version.cuda else "this torch was built without CUDA"
 
 

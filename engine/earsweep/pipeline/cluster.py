@@ -41,6 +41,21 @@ class _Job:
     threads: int | None  # of a local worker
 
 
+def _remote_threads() -> int | None:
+    """Return this worker's share of its host's cores, if Dask's nanny has left torch one thread."""
+    from dask.system import CPU_COUNT  # within the affinity and the cgroup's quota
+    from distributed import get_worker
+    from distributed.comm import get_address_host
+    from distributed.utils import sync
+
+    worker = get_worker()
+    if not (worker.nanny and os.environ.get("OMP_NUM_THREADS") == "1" and torch.get_num_threads() == 1):
+        return None
+    hosts = [get_address_host(address) for address in sync(worker.loop, worker.scheduler.ncores)]
+    neighbours = max(1, hosts.count(get_address_host(worker.address)))
+    return max(1, min(CPU_COUNT, (os.cpu_count() or 1) // neighbours))
+
+
 def _run_part(job: _Job, work: Callable[[Any, Any], Any], part: Any) -> Any:
     from distributed import get_worker
 
@@ -48,6 +63,9 @@ def _run_part(job: _Job, work: Callable[[Any, Any], Any], part: Any) -> Any:
     if job.threads and (gpus := count_gpus(name)):  # local workers take the GPUs in turn
         name = f"cuda:{int(str(get_worker().name)) % gpus}"
     with _busy, explained_os_errors(), use_device(name) as device:
+        if not job.threads and (threads := _remote_threads()):  # OpenMP keeps a count for each thread
+            torch.set_num_threads(threads)
+            threadpool_limits(threads)
         if job.name not in _ready:
             _ready.clear()
             os.chdir(job.directory)
