@@ -57,7 +57,9 @@ def main() -> None:
         few = [f"subject={copy}" for copy in range(max(1, copies // 8))]
         for decoder in decoders:
             # The first run starts the libraries and the readers.
-            _, small, large = (earsweep.embed(data, decoder=decoder, where=w, **job) for w in (few, few, None))
+            _, small, large = (
+                earsweep.embed(data, decoder=decoder, where=w, **job) for w in (few, few, None)
+            )
             rate = (large.images - small.images) / (large.seconds["total"] - small.seconds["total"])
             cosines = (np.load(large.out)["templates"].reshape(copies, *exact.shape) * exact).sum(2)
             bare = bare_rate(model, large.precision.partition(",")[0], args.batch)

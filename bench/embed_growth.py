@@ -16,7 +16,17 @@ from pathlib import Path
 
 import psutil
 
-JOB = ("--model", "test_resnet", "--random-weights", "--size", "32", "--batch", "256", "--shard-rows", "10000")
+JOB = (
+    "--model",
+    "test_resnet",
+    "--random-weights",
+    "--size",
+    "32",
+    "--batch",
+    "256",
+    "--shard-rows",
+    "10000",
+)
 
 
 def embed(data: Path, out: Path, *flags: str, limit: float = float("inf")) -> dict[str, float]:

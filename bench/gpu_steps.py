@@ -110,7 +110,9 @@ def sweep(run: Run) -> Outcome:
             lines.append(f"{decoder}: {text} of the CPU ({ops})")
             if found["beyond"]:
                 is_refused = decoder == "dali" and backends("auto")["decoder"] == "pillow"
-                lines[-1] += f"; too far: {', '.join(found['beyond'][:3])}" + "; `auto` refuses it" * is_refused
+                lines[-1] += (
+                    f"; too far: {', '.join(found['beyond'][:3])}" + "; `auto` refuses it" * is_refused
+                )
                 passed &= is_refused
     return OK if passed else FAILED, "\n".join(lines)
 
@@ -119,8 +121,8 @@ def embed(run: Run) -> Outcome:
     small = ["--model", "test_resnet", "--size", 32, "--images", 128, "--batch", 32]
     found, met = run.json("bench/embed_gpu.py", *run.sized([], small))
     lines = [
-        f"{decoder}: {each['images_per_second']:,.0f} images/s in {each['precision']}, {each['share']:.0%} of the "
-        f"bare network (target: 90%); cosine with the CPU {each['least_cosine']:.5f}"
+        f"{decoder}: {each['images_per_second']:,.0f} images/s in {each['precision']}, {each['share']:.0%} "
+        f"of the bare network (target: 90%); cosine with the CPU {each['least_cosine']:.5f}"
         for decoder, each in found.items()
     ]
     agrees = all(each["least_cosine"] >= MIN_COSINE for each in found.values())

@@ -21,7 +21,9 @@ def main() -> None:
     model = timm.create_model(args.model, pretrained=True, num_classes=0).eval()
     config = model.pretrained_cfg
     resize = transforms.Resize(config["input_size"][1:])
-    steps = transforms.Compose([resize, transforms.ToTensor(), transforms.Normalize(config["mean"], config["std"])])
+    steps = transforms.Compose(
+        [resize, transforms.ToTensor(), transforms.Normalize(config["mean"], config["std"])]
+    )
     images = datasets.ImageFolder(args.data, steps)
     batches = DataLoader(images, args.batch, num_workers=torch.get_num_threads())
     templates = torch.cat([torch.nn.functional.normalize(model(pixels)) for pixels, _ in batches])

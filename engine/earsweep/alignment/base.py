@@ -21,7 +21,7 @@ from earsweep.settings.shared import AlignSettings
 
 @dataclass(frozen=True)
 class Aligned:
-    """A batch on its way to a network. Tensors and arrays hold its usable rows, and tensors are on the device."""
+    """A batch on its way to a network. Arrays and tensors hold its usable rows; tensors are on the device."""
 
     batch: Batch
     mirror: Tensor | np.ndarray | None = None  # [B] bool; an array if the host knows it

@@ -1,4 +1,4 @@
-"""Run tasks ahead of their consumer, in threads or in processes. It imports no torch, nor need its workers."""
+"""Run tasks ahead of their consumer, in threads or in processes. It imports no torch."""
 
 import mmap
 import multiprocessing
@@ -79,7 +79,7 @@ def _run_in_process(pool: Executor, work: Callable[[Task], Result], task: Task) 
 
     The file has no name, so it needs no room in /dev/shm, and a killed job leaves nothing behind.
     """
-    with open(os.memfd_create("earsweep"), "r+b", buffering=0) as file:
+    with os.fdopen(os.memfd_create("earsweep"), "r+b", buffering=0) as file:
         shared = f"/proc/{os.getpid()}/fd/{file.fileno()}"
         spans = pool.submit(_run_and_share, work, task, str(Path.cwd()), shared).result()
         memory = memoryview(mmap.mmap(file.fileno(), 0))

@@ -63,7 +63,7 @@ class Embedding:
         return {name: value for name, value in values.items() if value not in (None, own[name])}
 
     def choose(self, dtype: str, earlier: Mapping[str, Any], progress: Progress) -> None:
-        """Settle what all templates of a file share, as an `earlier` file's `about` has it or from the images."""
+        """Settle what all templates of a file share, from an `earlier` file's `about` or the images."""
         self.chosen = {"dtype": dtype, "scale": 1.0}
         if self.overrides.get("orient") == "auto":  # the encoder has no axis, so these images give one
             if not (learned := earlier.get("orientation")):

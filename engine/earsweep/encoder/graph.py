@@ -110,7 +110,7 @@ class EncoderGraph(nn.Module):
         )
 
     def in_precision(self, precision: str) -> "EncoderGraph":
-        """Return this graph with its networks in that precision. Heads and projection stay shared, in fp32."""
+        """Return this graph with its networks in that precision. Heads and projection stay in fp32."""
         if precision == "fp32":
             return self
         shared = [self.projection, *self.heads, *(branch.model for branch in self.branches)]

@@ -89,8 +89,8 @@ class LoadedEncoder:
             if own.align != "resize" or own.orient == "labels":
                 flag = "--orient labels" if own.align == "resize" else f"--align {own.align}"
                 raise EarsweepError(
-                    f"{settings.encoder or settings.model[0]}: was made with {flag}, which needs more than an "
-                    "image's pixels. Use `earsweep.embed`, which takes a manifest, masks and landmarks."
+                    f"{settings.encoder or settings.model[0]}: was made with {flag}, which needs more than "
+                    "an image's pixels. Use `earsweep.embed`, which takes a manifest, masks and landmarks."
                 )
             batch = settings.batch or tuning.ENCODER_BATCH(device)
             graph = move_module(encoder.graph, device)
@@ -104,7 +104,7 @@ class LoadedEncoder:
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        """Work alone, in none of the caller's modes, and leave nothing queued on this thread's CUDA stream."""
+        """Work alone, in none of the caller's modes, and leave nothing queued on the CUDA stream."""
         with self._lock, caller_independent(), explained_oom(self._device), current_device(self._device):
             try:
                 yield

@@ -1,4 +1,4 @@
-"""Bring `embed`'s output into line with DATA: reuse what is finished, embed the rest, and write it in order."""
+"""Bring `embed`'s output into line with DATA: reuse what is finished, embed the rest, and write it."""
 
 import logging
 import shutil
@@ -88,8 +88,8 @@ class TemplateWriter:
     def _require_update(self, earlier: EarlierFile | None) -> None:
         if earlier and not self._job.settings.update:
             raise EarsweepError(
-                f"{self._out}: exists, and was made from other images or with other settings. Add --update to "
-                "bring it into line, or --overwrite to start afresh, or choose another --out."
+                f"{self._out}: exists, and was made from other images or with other settings. Add --update "
+                "to bring it into line, or --overwrite to start afresh, or choose another --out."
             )
 
     def _reuse_parts(self) -> None:

@@ -164,7 +164,7 @@ class Preprocessor:
         return replace(settings, masks=self._mask_folder, map=self.identity.map)
 
     def input_digests(self, rows: Sequence[int]) -> list[str]:
-        """Digest what each row's pixels depend on besides its file and the encoder, or give "" for nothing."""
+        """Digest what each row's pixels depend on besides its file and the encoder; "" if nothing."""
         samples, made = self._samples, self.identity
         if made.align == "resize" and made.orient != "labels" and not made.bit_depth:
             return [""] * len(rows)
@@ -216,7 +216,7 @@ class Preprocessor:
             yield aligned
 
     def _sides(self, samples: Samples, progress: Progress, hold: bool) -> tuple[Pixels, Sides]:
-        """Decide each usable image's side. Unless their plain pixels are to be held, they are decoded twice."""
+        """Decide each usable image's side. A large set that is not to be held is decoded twice."""
         reader, view = replace(self.reader, progress=progress), View(orient.SIZE)
         if hold or len(samples) <= orient.SAMPLE:
             plain = reader.decode(samples, orient.SIZE, on_host=not hold)

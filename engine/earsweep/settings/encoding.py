@@ -1,7 +1,7 @@
 """Settings of the commands that make and use templates."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from earsweep.core.errors import EarsweepError
 from earsweep.core.size import Size
@@ -46,7 +46,8 @@ class FitSettings(shared.FolderSettings, shared.ImageSettings, topic="Model"):
 class EncoderSettings(shared.WeightsSettings, topic="Encoder"):
     """Where templates come from: an encoder's folder, or a model."""
 
-    encoder: Path | None = setting(parse.path, "ENCODER", "The folder that `fit` wrote.", None)
+    if TYPE_CHECKING:  # it is a flag of one command, and the argument of the other
+        encoder: Path | None = None
     model: tuple[Any, ...] = setting(parse.models, "MODEL", _MODEL, ())
     weights: Path | None = setting(parse.path, "FILE", shared.WEIGHTS, None)
     size: Size | None = setting(parse.image_size, "N|HxW", f"{SIZE} Default: the model's own.", None)
@@ -70,7 +71,7 @@ class EncoderSettings(shared.WeightsSettings, topic="Encoder"):
 
 
 class EmbedSettings(
-    EncoderSettings, shared.BatchSettings, shared.ClusterSettings, shared.ImageSettings, topic="Output"
+    EncoderSettings, shared.BatchSettings, shared.ClusterSettings, shared.ImageSettings, topic="Templates"
 ):
     """Write one template per image.
 
@@ -83,6 +84,7 @@ class EmbedSettings(
         "A folder, a manifest CSV, one image, a tar or zip file, a folder of tar shards, or a URL.",
         positional=True,
     )
+    encoder: Path | None = setting(parse.path, "ENCODER", "The folder that `fit` wrote.", None)
     out: Path | None = setting(parse.path, "FILE", "A name that ends in .npz, .zarr, .parquet or .mat.", None)
     dry_run: bool = setting(parse.switch, "", shared.DRY_RUN, False)
     update: bool = setting(

@@ -117,9 +117,12 @@ class LabelKeywords(Keywords, total=False):
     """One subject per line. From Python, a sequence."""
 
 
-class RunningKeywords(DecodeKeywords, total=False):
+class BatchKeywords(DecodeKeywords, total=False):
     batch: int | None
     """Images per forward pass. Default: what suits the device."""
+
+
+class RunningKeywords(BatchKeywords, total=False):
     size: int | str | tuple[int, int] | None
     """The model's input in pixels: one side, or height x width. Default: the model's own."""
     precision: str | None
@@ -320,17 +323,39 @@ class FitKeywords(FolderKeywords, ImageKeywords, total=False):
     that was trained with mirror images, or else 0."""
 
 
-class EmbedKeywords(ClusterKeywords, ImageKeywords, total=False):
-    encoder: Required[Location]
+class EncoderKeywords(WeightsKeywords, total=False):
+    model: Model | Sequence[Model] | None
+    """A network to use as it is, in place of an encoder. Its pooled output is the template. With an
+    encoder, from Python only: the modules that it was fitted on."""
+    weights: Location | None
+    """Your own weights for a timm architecture: .pth, .pt, .bin or .safetensors."""
+    size: int | str | tuple[int, int] | None
+    """The model's input in pixels: one side, or height x width. Default: the model's own."""
+    layers: Names | None
+    """Take this layer of --model, as a sweep's row does."""
+    norms: Names | None
+    """That row's norm. Default: channel."""
+    mean: str | Sequence[float] | None
+    """Normalisation mean, for pixels in 0..1. Default: the model's."""
+    std: str | Sequence[float] | None
+    """Normalisation standard deviation. Default: the model's."""
+
+
+class EmbedKeywords(EncoderKeywords, BatchKeywords, ClusterKeywords, ImageKeywords, total=False):
+    encoder: Location | None
     """The folder that `fit` wrote."""
-    out: Required[Location]
+    out: Location | None
     """A name that ends in .npz, .zarr, .parquet or .mat."""
+    update: bool | None
+    """Embed only what is new or changed, and drop what is gone."""
+    shard_rows: int | None
+    """Write a folder of Parquet files of N rows each, as it goes."""
     dtype: str | None
-    """Store as fp16, fp32 or int8. Default: fp16."""
+    """Store as fp16, fp32 or int8. Default: fp16, or fp32 for a sweep's narrow row."""
     min_quality: float | None
     """Skip and list images of lower quality."""
-    model: Model | Sequence[Model] | None
-    """From Python only: the modules that the encoder was fitted on."""
+    precision: str | None
+    """What the network computes in. Default: on a GPU the fastest that agrees with fp32, or else fp32."""
 
 
 class CalibrateKeywords(OverwriteKeywords, DeviceKeywords, total=False):
@@ -374,11 +399,9 @@ class MatchKeywords(OverwriteKeywords, DeviceKeywords, total=False):
     """Also write the matches to this CSV."""
 
 
-class ExportKeywords(OverwriteKeywords, total=False):
+class ExportKeywords(EncoderKeywords, OverwriteKeywords, total=False):
     out: Required[Location]
     """The .onnx file to write."""
-    model: Model | Sequence[Model] | None
-    """From Python only: the modules that the encoder was fitted on."""
 
 
 class SubmissionKeywords(OverwriteKeywords, total=False):

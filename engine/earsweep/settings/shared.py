@@ -12,7 +12,9 @@ from earsweep.settings.parse import choice, switch
 
 OUT = "The folder to write to. Running the same command again resumes there."
 MODEL = "A timm name, a hub id (OWNER/REPO, hf-hub:REPO or hf:REPO), a checkpoint, lbp, hog or sift."
-DATA = "A folder, tar or zip file with one folder per subject, or a manifest CSV with the columns path and subject."
+DATA = (
+    "A folder, tar or zip with one folder per subject, or a manifest CSV with the columns path and subject."
+)
 SIZE = "The model's input in pixels: one side, or height x width."
 WEIGHTS = "Your own weights for a timm architecture: .pth, .pt, .bin or .safetensors."
 ORIENT = "Mirror images so that all ears face one way: none, labels (by the `side` column) or auto."
