@@ -79,9 +79,8 @@ def read_files(files: Sequence[File]) -> Iterator[Content]:
 
     An archive or a URL that cannot be reached is an `EarsweepError`.
     """
-    same: list[Any]
     for holder, group in groupby(files, _holder):
-        while same := list(islice(group, FETCHED_AT_ONCE)):
+        while same := list[Any](islice(group, FETCHED_AT_ONCE)):
             if holder is None:
                 yield from map(_read_path, same)
             elif isinstance(same[0], Member):

@@ -1,6 +1,7 @@
 """The folders of an archive or an object store, built from its paths and walked like those on disk."""
 
 import posixpath
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -68,25 +69,27 @@ class Tree(Generic[Leaf]):
                 nodes.append(found)
         return nodes[-1], real
 
+    def _walk(
+        self, parts: Parts, node: Node, above: list[list[str]]
+    ) -> Iterator[tuple[Parts, dict[str, Leaf], list[str]]]:
+        """Yield folders with their images and archives. `above` has the real paths down to this folder's."""
+        links = {n: self._follow(above[-1], [n]) for n, found in node.items() if isinstance(found, Link)}
+        node = node | {name: found for name, (found, _) in links.items()}
+        subfolders = {name for name, found in node.items() if isinstance(found, dict)}
+        for images, archives, name in split_folder(node, subfolders):
+            yield parts, {image: node[image] for image in images}, archives
+            real = links[name][1] if name in links else [*above[-1], name]
+            if name and real not in above and not is_output(node[name]):
+                yield from self._walk((*parts, name), node[name], [*above, real])
+
     def walk(self, root: Path | str, limit: int) -> tuple[Listing, list[Leaf], list[Parts]]:
         """Return the images, the leaf of each, and the archives."""
         listing = Listing(root)
         leaves: list[Leaf] = []
         shards: list[Parts] = []
-
-        def visit(parts: Parts, node: Node, above: list[list[str]]) -> None:
-            links = {n: self._follow(above[-1], [n]) for n, found in node.items() if isinstance(found, Link)}
-            node = node | {name: found for name, (found, _) in links.items()}
-            subfolders = {name for name, found in node.items() if isinstance(found, dict)}
-            for images, archives, name in split_folder(node, subfolders):
-                listing.add(parts, images)
-                listing.require_within(limit)
-                leaves.extend(node[image] for image in images)
-                shards.extend((*parts, archive) for archive in archives)
-                real = links[name][1] if name in links else [*above[-1], name]
-                if name and real not in above and not is_output(node[name]):
-                    visit((*parts, name), node[name], [*above, real])
-
-        visit((), self._root, [[]])
-        del visit  # it refers to itself, which would keep the tree in memory
+        for parts, images, archives in self._walk((), self._root, [[]]):
+            listing.add(parts, list(images))
+            listing.require_within(limit)
+            leaves += images.values()
+            shards += [(*parts, archive) for archive in archives]
         return listing, leaves, shards
