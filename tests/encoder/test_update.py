@@ -180,7 +180,7 @@ def test_reader_processes_give_what_threads_give(own_ears, tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     in_threads = embed("ears", tmp_path / "a.npz", decoder=decoder).out
     monkeypatch.setattr(limits, "MIN_IMAGES_FOR_PROCESSES", 1)
-    monkeypatch.setattr("earsweep.imaging.readers._prepare", None)  # in this process alone
+    monkeypatch.setattr("earsweep.imaging.readers.read_files", None)  # in this process alone
     assert embed("ears", tmp_path / "b.npz", decoder=decoder).out.read_bytes() == in_threads.read_bytes()
 
 

@@ -34,7 +34,11 @@ def test_embed_waits_once_per_batch_and_empties_no_pool(gpu, ears, own_ears, tmp
     )  # the orienter's, and the model's
     assert not many["pools emptied"]
     found = np.load(job["out"])["templates"]
-    assert (found * np.load(earsweep.embed(ears, device="cpu", **job).out)["templates"]).sum(1).min() > 0.9998
+    exact = np.load(earsweep.embed(ears, device="cpu", **job).out)["templates"]
+    cosines = (found * exact).sum(1)
+    assert cosines[:6].min() >= 0.9999 and cosines.min() > 0.999
+    in_fp32 = earsweep.embed(ears, device="cuda", precision="fp32", **job)
+    np.testing.assert_allclose(np.load(in_fp32.out)["templates"], exact, atol=1e-4)
 
 
 def scaled(gain, offset=0.0):

@@ -81,7 +81,7 @@ class Mask(Alignment):
     def views(self, sizes: Sequence[Size]) -> list[View]:
         return super().views(sizes) + ([View(self._landmark_model.size)] if self._landmark_model else [])
 
-    def inputs(self, samples: Samples, row: int) -> list[str | None]:
+    def inputs(self, samples: Samples, row: int) -> list[object]:
         path, named = samples.paths[row], self.identity
         mask, points = self._maps.masks.get(path), self._maps.landmarks.get(path)
         return [

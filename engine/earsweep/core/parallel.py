@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
-from functools import cache
+from functools import lru_cache
 from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -49,9 +49,12 @@ def _follow(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-@cache
-def _processes(count: int) -> Executor:
-    """Return a pool that all jobs share. Its processes neither fork nor import the caller's script."""
+@lru_cache(2)
+def _processes(count: int, environment: frozenset[tuple[str, str]]) -> Executor:
+    """Return a pool for the jobs that have this environment, which may hold an object store's keys.
+
+    Its processes neither fork nor import the caller's script.
+    """
     from joblib.externals.loky import ProcessPoolExecutor
 
     one_thread = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1")
@@ -94,7 +97,9 @@ def map_ahead(
 
     Where no process can be started, threads take their place. For processes, `work` must be picklable.
     """
-    pool = _processes(workers) if processes and can_start_processes() else None
+    pool = None
+    if processes and can_start_processes():
+        pool = _processes(workers, frozenset(os.environ.items()))
     threads = ThreadPoolExecutor(workers * (2 if pool else 1))  # a thread only waits for its process
 
     def submit(task: Task) -> Future[Result]:

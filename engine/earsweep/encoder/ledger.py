@@ -107,12 +107,12 @@ class Ledger:
             rows = self.reuse(earlier.as_part(file), partial(earlier.load, name))
             self.dropped += int((rows < 0).sum())
             self.was_kept[rows[rows >= 0]] = True
-            stays = stays and (np.diff(rows, prepend=last) > 0).all() and self.is_kept[rows].all()
+            stays = stays and bool((np.diff(rows, prepend=last) > 0).all() and self.is_kept[rows].all())
             stays = stays and self._labels(rows) == ([*file.subjects], file.column("sides").tolist())
             last = rows[-1]
         if low := earlier.low_quality():
             self.reuse(low, lambda: low)
-        return bool(stays)
+        return stays
 
     def _labels(self, rows: np.ndarray) -> tuple[list[str], list[str]]:
         """Return the subjects and the sides of these rows."""

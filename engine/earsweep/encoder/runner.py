@@ -79,7 +79,8 @@ class Runner:
     def _start(self, aligned: Aligned, exact: bool = False) -> Callable[[], Encoded]:
         """Queue a batch's work and its copy to the host. Return a function that waits for the result."""
         if not aligned.pixels:
-            return lambda: Encoded(aligned, np.empty((0, self._graph.values)), *np.empty((2, 0)), "")
+            none = np.empty(0)
+            return lambda: Encoded(aligned, none.reshape(0, self._graph.values), none, none, "")
         values = self._encode("fp32", aligned.pixels) if exact else self.templates(aligned.pixels)
         precision = "fp32" if exact else str(self.precision)
         uncertain = values.new_zeros(len(values)) if aligned.uncertain is None else aligned.uncertain

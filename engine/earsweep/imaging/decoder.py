@@ -26,7 +26,7 @@ class Batch:
     def of(cls, rows: Sequence[int], parts: Sequence[Loaded]) -> "Batch":
         """Join what the readers found out about consecutive parts of the rows."""
         digests: list[str] = []
-        unusable = {}
+        unusable: dict[int, str] = {}
         for part in parts:
             unusable |= {rows[len(digests) + index]: reason for index, reason in part.unusable.items()}
             digests += part.digests

@@ -105,8 +105,9 @@ def _as_bmp(image: Image.Image) -> bytes:
 def _prepare(source: Content | Image.Image, crop: Crop | None, task: Task, loaded: Loaded) -> list:
     """Return one image in each view: as pixels, or for DALI as a file with its geometry."""
     with opened_image(source) as header:
-        upright, deep = size_when_upright(header), is_deep(header)
+        deep = is_deep(header)
         data = source.data if isinstance(source, Content) and _suits_dali(header, source.data) else None
+        upright = size_when_upright(header)  # last, since it loads a PNG's pixels, and so hides their depth
     boxes = [crop(*upright) if crop and view.is_cropped else WHOLE for view in task.views]
     is_small = upright[0] * upright[1] <= MAX_DALI_PIXELS
     fits = is_small and all(min(box) >= 0 and max(box) <= 1 for box in boxes)

@@ -50,7 +50,9 @@ def _survey(samples: Samples, reader: Reader) -> tuple[Samples, list[ImageFacts]
 
 def _embedded(settings: EmbedSettings, samples: Samples, progress: Progress) -> np.ndarray:
     """Return the samples' unit templates. They stay in a file, from which the same command resumes."""
-    file = read_templates(embed(settings, progress).out)
+    assert settings.out
+    embed(settings, progress)
+    file = read_templates(settings.out)
     rows = {path: row for row, path in enumerate(file.paths)}
     if absent := [path for path in samples.paths if path not in rows]:
         raise EarsweepError(f"{samples.source}: the encoder cannot use {absent[0]}. Audit without --encoder.")

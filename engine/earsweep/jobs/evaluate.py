@@ -73,7 +73,7 @@ def _quality_sections(
     if not np.isfinite(quality).all():
         return []
     stored = templates.file.about.get("data")
-    data = settings.data or (templates.samples.source.resolve().parent / stored if stored else None)
+    data = settings.data or (Path(templates.samples.source).resolve().parent / stored if stored else None)
     curve = error_versus_discard(quality, genuine, rejected)
     return [quality_section(curve, quality, templates.samples.paths, None if settings.no_pictures else data)]
 

@@ -171,7 +171,7 @@ def _from_templates(
     curve = scored.roc
     metrics = {"eer": curve.eer, "auc": curve.auc, **scored.metrics, **scored.ranks, "exact": True}
     size = {"learnables": file.file.about.get("parameters"), "values": file.file.templates.shape[1]}
-    about = size | {"source": file.samples.source.name}
+    about = size | {"source": Path(file.samples.source).name}
     return System(name, metrics | about, scored.trial_scores, curve.fmr, curve.fnmr, scored.cmc)
 
 
