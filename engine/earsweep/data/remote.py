@@ -2,6 +2,7 @@
 
 import io
 import os
+import pickle
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ class Store(NamedTuple):
 
     url: str
     visit: bytes  # random, so that no reading of DATA takes over the connection of an earlier one
+    options: bytes  # fsspec's configuration, pickled, since a reader process lacks what a program has set
 
     @property
     def protocols(self) -> set[str]:
@@ -86,6 +88,7 @@ def _connect(store: Store, thread: int) -> tuple[Any, str]:
 
     if unknown := sorted(store.protocols - {*fsspec.available_protocols(), *fsspec.registry}):
         raise EarsweepError(f"{store.url}: fsspec knows no protocol `{unknown[0]}`. Check the URL.")
+    fsspec.config.conf.update(pickle.loads(store.options))
     try:
         return fsspec.url_to_fs(store.url, skip_instance_cache=True, use_listings_cache=False)
     except ImportError as error:
@@ -95,7 +98,9 @@ def _connect(store: Store, thread: int) -> tuple[Any, str]:
 
 
 def open_url(url: str) -> RemoteFile:
-    store = Store(url, os.urandom(8))
+    import fsspec
+
+    store = Store(url, os.urandom(8), pickle.dumps(fsspec.config.conf))
     with store.connected():
         return RemoteFile(store, _connect(store, 0)[1])
 
