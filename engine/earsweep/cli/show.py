@@ -145,9 +145,14 @@ def _(result: results.EnrolResult) -> None:
 
 @show.register
 def _(result: results.FitResult) -> None:
-    data = f"{result.images:,} images of {result.subjects:,} subjects"
+    labels = f"of {result.subjects:,} subjects" if result.subjects else "without labels"
+    data = f"{result.images:,} images {labels}"
     took = duration(result.seconds["total"])
     print(f"An encoder of {result.values:,} values, from {data}, in {took}: {result.out}")
+    if not result.subjects:
+        print(
+            "It has no metrics and no thresholds. `earsweep calibrate` measures some on labelled templates."
+        )
     if metrics := result.held_out:
         print(f"On {metrics['on']}: EER {metrics['eer']:.2%}, AUC {metrics['auc']:.4f}")
     if card := result.card:

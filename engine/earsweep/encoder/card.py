@@ -61,6 +61,9 @@ def card_text(record: Mapping[str, Any]) -> str:
         "Fitted on": f"{record['images']:,} images of {record['subjects']:,} subjects",
         "Accuracy": "not measured, for lack of people to hold out",
     }
+    if not record["subjects"]:
+        lines["Fitted on"] = f"{record['images']:,} images, without labels"
+        lines["Accuracy"] = "not measured, for lack of labels"
     if metrics:
         pairs = f"{metrics['genuine']:,} genuine and {metrics['impostor']:,} impostor pairs"
         lines["Accuracy"] = (

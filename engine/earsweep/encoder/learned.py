@@ -5,6 +5,7 @@ from collections.abc import Container, Sequence
 from dataclasses import asdict
 
 import numpy as np
+from torch import Tensor
 
 from earsweep.core.errors import EarsweepError
 from earsweep.core.timing import Stopwatch
@@ -91,6 +92,13 @@ def _folds(samples: Samples, seen: Container[str], seed: int) -> tuple[np.ndarra
     return folds, validated
 
 
+def require_variation(basis: SampleBasis, samples: Samples) -> None:
+    if not basis.of_sample.numel():
+        raise EarsweepError(
+            f"{samples.source}: all images give the same features, so there is nothing to learn."
+        )
+
+
 class LearnedProjection(Projection):
     """Pools a few layers, and learns a whitening projection whose settings are cross-validated by person."""
 
@@ -138,17 +146,23 @@ class LearnedProjection(Projection):
             f"These layers have more than {MAX_FEATURES:,} channels together. Choose fewer --layers."
         )
 
+    def _finished_sample(self, features: FeatureReader) -> tuple[list[int], Tensor, list[int]]:
+        """Fit the heads on a sample. Returns its rows, its finished features, and the rows outside it."""
+        rows, sample, rest = features.sample()
+        for head, part in zip(features.graph.heads, sample.split(features.widths, 1), strict=True):
+            head.fit(part)
+        return rows, features.finish(sample), rest
+
+    def _max_length(self, width: int) -> int:
+        """Return the most values that a template made from `width` features may have."""
+        return min(self._settings.values, max(MIN_TUNED_VALUES, self._max_weights // width))
+
     def fit(self, features: FeatureReader, watch: Stopwatch) -> Fitted:
         samples, graph = features.samples, features.graph
         with watch.stage("features"):
-            rows, sample, rest = features.sample()
-            for head, part in zip(graph.heads, sample.split(features.widths, 1), strict=True):
-                head.fit(part)
-            basis = SampleBasis(features.finish(sample))
-            if not basis.of_sample.numel():
-                raise EarsweepError(
-                    f"{samples.source}: all images give the same features, so there is nothing to learn."
-                )
+            rows, sample, rest = self._finished_sample(features)
+            basis = SampleBasis(sample)
+            require_variation(basis, samples)
             folds, validated = _folds(samples, self._seen, self._settings.seed)
             statistics = Statistics(samples.subjects, folds, validated, basis.of_sample.shape[1])
             statistics.add(rows, basis.of_sample.numpy())
@@ -160,8 +174,7 @@ class LearnedProjection(Projection):
             )
         task = features.progress.task("Choosing settings", statistics.rounds)
         with watch.stage("projection"), task as advance:
-            length = min(self._settings.values, max(MIN_TUNED_VALUES, self._max_weights // sample.shape[1]))
-            choice, scores = whitening.choose(statistics, length, advance)
+            choice, scores = whitening.choose(statistics, self._max_length(sample.shape[1]), advance)
             # A single fold of unseen people stays unseen, so that its thresholds are this very encoder's.
             without = 0 if validated == 1 and scores else -1
             graph.projection = linear(*weight_and_bias(statistics, basis, choice, without))

@@ -1,4 +1,4 @@
-"""`fit`: an encoder from labelled images."""
+"""`fit`: an encoder from images, with or without their subjects."""
 
 from dataclasses import replace
 
@@ -14,6 +14,7 @@ from earsweep.encoder.folder import CARD, Encoder, EncoderFolder
 from earsweep.encoder.graph import EncoderGraph
 from earsweep.encoder.learned import LearnedProjection
 from earsweep.encoder.projection import FeatureReader, Fitted, Projection
+from earsweep.encoder.unlabelled import UnlabelledProjection
 from earsweep.evaluation.thresholds import held_out_metrics, thresholds
 from earsweep.imaging.pixels import require_usable
 from earsweep.jobs.results import FitResult
@@ -31,9 +32,11 @@ def fit(settings: FitSettings, progress: Progress) -> FitResult:
         watch = Stopwatch(device)
         folder = EncoderFolder(settings.out)
         with watch.stage("setup"):
-            samples = require_usable(read_data(settings), {}, settings.strict)
-            require_both_classes(AllPairs(samples.subjects), "all-pairs", samples)
-            projection = CopiedProjection(settings) if settings.from_ else LearnedProjection(settings)
+            samples = require_usable(read_data(settings, labelled=None), {}, settings.strict)
+            if samples.has_subjects:
+                require_both_classes(AllPairs(samples.subjects), "all-pairs", samples)
+            learned = LearnedProjection if samples.has_subjects else UnlabelledProjection
+            projection = CopiedProjection(settings) if settings.from_ else learned(settings)
             if projection.preprocessing is None:
                 settings = replace(settings, orient=settings.orient or "auto")
             masks = settings.out / MASK_FOLDER
@@ -76,11 +79,11 @@ def _describe(projection: Projection, fitted: Fitted, features: FeatureReader) -
     return {
         "values": fitted.templates.shape[1],
         "int8_scale": 127 / min(1.0, 1.25 * fitted.templates.abs().max().item() or 1.0),
-        "thresholds": thresholds(fitted.scores),
+        "thresholds": thresholds(fitted.scores) if samples.has_subjects else {},
         "held_out": held_out,
         "calibration": projection.calibration,
         "images": len(usable),
-        "subjects": len(set(usable.columns["subject"])),
+        "subjects": len(set(usable.columns["subject"]) - {""}),
         "skipped": [*samples.skipped, *features.skipped],
         **fitted.record,
     }
