@@ -39,7 +39,7 @@ RATES = {
     "starting and the report, s": 12,
 }
 TALLY_BYTES = 28  # per score: 8 to divide, 16 for the ranks and 4 to count
-FIXED_WAITS = 10  # the ops' self-checks, the choice of a decoder, and the stopwatch
+FIXED_WAITS = 9  # the ops' self-checks, the choice of a decoder, and the stopwatch
 
 
 def _network_bytes(layers: Sequence[Layer], stretch: Pass, itemsize: int, size: int) -> tuple[int, int]:

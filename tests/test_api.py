@@ -31,7 +31,8 @@ earsweep.sweep("x", model="m", size=1.5, out="o")  # call-overload
 earsweep.sweep("x", model="m", dry_run=True).out  # attr-defined
 earsweep.fit("x", out="o", sise=112)  # call-arg
 earsweep.fit("x", out="o", size=1.5)  # arg-type
-earsweep.embed("x", out="o.npz")  # call-arg
+earsweep.fit("x")  # call-arg
+assert_type(earsweep.embed("x", model="m", out="o.npz").precision, str)
 """
 
 

@@ -70,17 +70,18 @@ def test_real_ears_give_the_reference_figures(tmp_path, variable, centre, expect
 
 def test_the_quick_copy_decides_as_the_stored_network_does_and_leaves_it_alone():
     torch.manual_seed(0)
-    orienter, pixels = (
-        orient.Orienter(load_network(orient.MODEL, orient.SIZE, True)),
-        torch.rand(24, 112, 112, 3),
+    network, pixels = (
+        load_network(orient.MODEL, orient.SIZE, True),
+        (torch.rand(24, 112, 112, 3) * 255).byte(),
     )
-    for name, tensor in orienter.truncated.module.state_dict().items():
+    for name, tensor in network.module.state_dict().items():
         if tensor.ndim == 1:
             tensor.uniform_(0.5, 1.5) if name.endswith(("weight", "var")) else tensor.normal_(std=0.1)
-    before, pixels = orienter.truncated.model.network.fingerprint(), (pixels * 255).byte()
-    learnt = orienter.sides(pixels, Progress()).mirror
-    assert 0 < learnt.sum() <= 12 and orienter.truncated.model.network.fingerprint() == before
-    assert learnt.tolist() == orienter(pixels).tolist() == orienter.sides(pixels, Progress()).mirror.tolist()
+    before, orienter = network.fingerprint(), orient.Orienter(network)
+    learnt = orienter.sides(24, lambda rows: [pixels[rows]], Progress()).mirror
+    assert 0 < learnt.sum() <= 12 and network.fingerprint() == before
+    again = orienter.sides(24, lambda rows: [pixels[rows]], Progress())
+    assert learnt.tolist() == orienter(pixels).tolist() == again.mirror.tolist()
 
 
 def test_the_pixels_that_orient_are_reused_unchanged(tmp_path, job):

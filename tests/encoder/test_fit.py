@@ -108,8 +108,9 @@ def test_an_encoder_from_a_sweep_gives_its_scores(ears, job, tmp_path, centre, c
     np.testing.assert_allclose(
         (found @ found.T)[a, b], np.mean([kept.trial_scores for _, kept in best], 0), atol=1e-5
     )
-    assert "can spoil" not in caplog.text
-    earsweep.embed(ears, encoder=made, model=TinyNet(), out=tmp_path / "half.npz")
+    default = earsweep.embed(ears, encoder=made, model=TinyNet(), out=tmp_path / "default.npz")
+    assert default.bytes == default.values * (2 if centre else 4) and "can spoil" not in caplog.text
+    earsweep.embed(ears, encoder=made, model=TinyNet(), out=tmp_path / "half.npz", dtype="fp16")
     assert ("fp16 can spoil them" in caplog.text) != centre
 
 

@@ -31,7 +31,7 @@ def test_paths_images_and_arrays_give_what_embed_writes(own_ears, tmp_path, devi
     folder = earsweep.fit(own_ears, out=tmp_path / "e", **settings).out
     for file in sorted(own_ears.glob("*/*"))[::3]:
         ImageOps.mirror(Image.open(file)).save(file)
-    expected = written(own_ears, folder, tmp_path, device=device)
+    expected = written(own_ears, folder, tmp_path, device=device, precision="fp32")
     encoder = earsweep.Encoder(folder, device=device)
     (folder / "weights.safetensors").unlink()  # it is loaded once
     files = [own_ears / path for path in expected["paths"]]

@@ -119,7 +119,7 @@ def test_sweep_dry_run(agree, ears):
 
 def test_demo(agree, monkeypatch):
     monkeypatch.setattr(demo_job, "SUBJECTS", 3)
-    monkeypatch.setattr("earsweep.imaging.pixels.MAX_DISAGREEMENT", -1)  # so `auto` takes Pillow
+    monkeypatch.setattr("earsweep.imaging.stream.MAX_DISAGREEMENT", -1)  # so `auto` takes Pillow
     agree(lambda **on: [row.auc for row in earsweep.demo(random_weights=True, **on).rows[:8]], 1e-3)
 
 
@@ -209,8 +209,8 @@ def test_fit(agree, ears):
 
 
 def test_embed(agree, ears, encoder, tune):
-    tune(PART=16)
-    job = {"encoder": encoder, "dtype": "fp32", **PILLOW}
+    tune(PART=16, DECODE_BATCH=16)
+    job = {"encoder": encoder, "dtype": "fp32", "precision": "fp32", "batch": 16, **PILLOW}
     agree(lambda **on: np.load(earsweep.embed(ears, **job, **on).out)["templates"], 1e-3, ".npz")
 
 

@@ -33,7 +33,7 @@ class FitSettings(shared.FolderSettings, shared.ImageSettings, topic="Model"):
     values: int = setting(parse.size, "N", "Maximum template length.", 512)
     from_: Path | None = setting(parse.path, "RUN", "Reproduce the scores of this sweep or fusion.", None)
     best: int = setting(parse.count, "N", "With --from a sweep: average the scores of its best N rows.", 1)
-    seed: int = setting(parse.whole, "N", "Seed of the cross-validation folds.", 0)
+    seed: int = setting(parse.whole, "N", "Seed of the folds, or of the augmented views.", 0)
     turn: float | None = setting(
         parse.degrees,
         "DEGREES",

@@ -317,7 +317,7 @@ class FitKeywords(FolderKeywords, ImageKeywords, total=False):
     best: int | None
     """With --from a sweep: average the scores of its best N rows. Default: 1."""
     seed: int | None
-    """Seed of the cross-validation folds. Default: 0."""
+    """Seed of the folds, or of the augmented views. Default: 0."""
     turn: float | None
     """Average each image turned this far each way, at twice the operations. Default: 12 for a checkpoint
     that was trained with mirror images, or else 0."""
