@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+import torch
 
 import earsweep
 from earsweep import EarsweepError
@@ -135,6 +136,20 @@ def test_labels_sides_and_masks_count_as_changes(own_ears, tmp_path, embedded):
     embed(data, out, update=True, **settings)
     assert embedded == ["001/2.jpg", "004/1.jpg"]
     assert_same(out, embed(data, tmp_path / "fresh.parquet", **settings).out)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+def test_masks_are_made_for_the_new_images_alone(own_ears, ears, tmp_path, embedded):
+    torch.manual_seed(0)
+    torch.jit.trace(torch.nn.Conv2d(3, 1, 1), torch.rand(2, 3, 8, 8)).save(model := tmp_path / "masks.pt")
+    (own_ears / "002/0.jpg").write_text("?")
+    settings = {"align": "fan", "segmenter": model, "update": True}
+    out = embed(own_ears, tmp_path / "t.npz", **settings).out
+    assert embed(own_ears, out, **settings).images_reused == 12
+    shutil.copy(ears / "009/1.jpg", own_ears / "002/0.jpg")
+    embedded.clear()
+    assert embed(own_ears, out, **settings).images == 13 and embedded == ["002/0.jpg"]
+    assert_same(out, embed(own_ears, tmp_path / "fresh.npz", **settings).out)
 
 
 def test_images_of_low_quality_are_remembered(own_ears, encoder, tmp_path, embedded):

@@ -141,7 +141,7 @@ class LoadedEncoder:
                 batches = self._preprocessor.batches(
                     range(len(rows)), self.encoder.graph.sizes, samples=samples
                 )
-                for encoded in self._runner(batches):
+                for encoded in list(self._runner(batches)):  # a stream that is cut off loses its pipeline
                     batch = encoded.aligned.batch
                     if batch.unusable:
                         raise _unusable(*samples.without(batch.unusable).skipped[0])

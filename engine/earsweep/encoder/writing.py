@@ -57,9 +57,7 @@ class TemplateWriter:
             self._require_update(earlier)
         identity = {"encoder_fingerprint": job.fingerprint, "decoder": job.settings.decoder}
         identity |= {name: job.chosen[name] for name in ("dtype", "scale")}
-        job.unfinished.path.mkdir(
-            0o700, exist_ok=True
-        )  # its templates may be of a file that others cannot read
+        job.unfinished.path.mkdir(0o700, exist_ok=True)  # `out` may be closed to other users
         with job.unfinished.claim(identity, job.settings.overwrite):
             new = ledger.missing
             with self._watch.stage("check"):

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Collection, Container, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import compress
@@ -28,7 +29,7 @@ from earsweep.data.samples import Samples, evenly_spaced
 from earsweep.data.sidecars import find_sidecars
 from earsweep.features.network import Preprocessing
 from earsweep.imaging.decoder import Batch
-from earsweep.imaging.pixels import Pixels, Reader, empty_pixels, require_usable
+from earsweep.imaging.pixels import NothingUsable, Pixels, Reader, empty_pixels, require_usable
 from earsweep.imaging.readers import View
 from earsweep.pipeline.masks import MaskWriter
 from earsweep.settings.base import option
@@ -153,8 +154,11 @@ class Preprocessor:
                 self._mask_folder /= samples.fingerprint
             log.info("No masks were given: making model-labelled ones in %s.", self._mask_folder)
             writer = MaskWriter(samples, self._mask_folder, replace(self.reader, progress=progress))
-            writer.write(self._settings, self._settings.overwrite)
-            self._alignment.use_masks(find_sidecars(samples, self._mask_folder, "mask", [".png"]) or {})
+            masks: dict[str, Path | None] = dict.fromkeys(samples.paths)
+            with suppress(NothingUsable):  # the stream then lists them, and an update has other images
+                writer.write(self._settings, self._settings.overwrite)
+                masks = find_sidecars(samples, self._mask_folder, "mask", [".png"]) or {}
+            self._alignment.use_masks(masks)
 
     def for_workers(self, settings: S, progress: Progress | None = None) -> S:
         """Make any missing masks here, and return settings that give them to Dask workers as files."""
