@@ -13,7 +13,7 @@ from collections import Counter
 from pathlib import Path
 from statistics import median
 
-RATE = 250  # samples per second
+RATE = 100  # samples per second
 TARGET = 50  # microseconds per image
 JOB = ("--model", "test_resnet", "--random-weights", "--size", "32", "--batch", "256")
 
@@ -51,6 +51,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     whole, steady = [], []
+    profile(args.small, args.decoder)  # so that the libraries' files are in the page cache
     for _ in range(args.repeats):
         large, small = (profile(data, args.decoder) for data in (args.large, args.small))
         whole.append(round(1e6 * (large[1] - small[1]) / (large[0] - small[0]), 1))

@@ -6,8 +6,13 @@ from pathlib import Path
 import numpy as np
 import timm
 import torch
+from PIL import Image, ImageOps
 from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
+
+
+def upright(file: str) -> Image.Image:
+    return ImageOps.exif_transpose(Image.open(file)).convert("RGB")
 
 
 @torch.inference_mode()
@@ -24,7 +29,7 @@ def main() -> None:
     steps = transforms.Compose(
         [resize, transforms.ToTensor(), transforms.Normalize(config["mean"], config["std"])]
     )
-    images = datasets.ImageFolder(args.data, steps)
+    images = datasets.ImageFolder(args.data, steps, loader=upright)
     batches = DataLoader(images, args.batch, num_workers=torch.get_num_threads())
     templates = torch.cat([torch.nn.functional.normalize(model(pixels)) for pixels, _ in batches])
     paths = [Path(file).relative_to(args.data).as_posix() for file, _ in images.samples]

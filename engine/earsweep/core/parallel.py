@@ -10,6 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import lru_cache
 from itertools import accumulate, islice
 from pathlib import Path
@@ -45,6 +46,9 @@ def _follow(parent: int) -> None:
             time.sleep(0.2)
         os._exit(1)
 
+    with suppress(OSError):  # waking up, it must not take the core of the parent, which then holds its GIL
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        os.nice(5)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()
 
@@ -85,7 +89,8 @@ def _run_in_process(pool: Executor, work: Callable[[Task], Result], task: Task) 
     with os.fdopen(os.memfd_create("earsweep"), "r+b", buffering=0) as file:
         shared = f"/proc/{os.getpid()}/fd/{file.fileno()}"
         spans = pool.submit(_run_and_share, work, task, str(Path.cwd()), shared).result()
-        memory = memoryview(mmap.mmap(file.fileno(), 0))
+        # The pages are mapped now, since a later fault may come while the GIL is held.
+        memory = memoryview(mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE))
     head, *arrays = (memory[span.start : span.stop] for span in spans)
     return pickle.loads(head, buffers=arrays)
 

@@ -39,8 +39,8 @@ SAM_BATCH = PerDevice(1, 32)
 # Reading images.
 DEFAULT_DECODER = PerDevice("pillow", "dali")  # DALI gains only by decoding on the GPU
 DECODE_BATCH = 256  # images that the stream's stages hand each other; DALI holds them at full size
-DECODE_PREFETCH = 2  # batches that DALI works on at once
-READER_TASK = 64  # files that a reader takes at once, at most; handing over a task costs about 0.3 ms
+DECODE_PREFETCH = PerDevice(1, 3)  # batches in DALI at once; on a CPU it would take the network's cores
+READER_TASK = 128  # files that a reader takes at once, at most; handing over a task costs about 1 ms
 MAX_READERS = 32
 PART = PerDevice(256, 4096)  # images that `embed` saves at once, or sends to a worker
 # For `embed` to try, fastest first. fp16 and bf16 are equally fast, and fp16 is finer unless it overflows.

@@ -1,4 +1,4 @@
-"""Where each image's template is to be found, while `embed` runs. It holds no templates itself."""
+"""Where each image's template is to be found, while `embed` runs."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -34,6 +34,9 @@ class Ledger:
         self._min_quality = -np.inf if min_quality is None else min_quality
         self._loads: list[Load] = []
         self._load = lru_cache(2)(lambda number: self._loads[number]())
+        self._unwritten: dict[
+            int, tuple[Part, int]
+        ] = {}  # new parts and their last rows, until those are read
         self._part = np.full(len(samples), -1, np.int32)
         self._place = np.zeros(len(samples), np.int32)
         self.is_kept = np.zeros(len(samples), bool)  # whether the row goes into the file
@@ -51,8 +54,11 @@ class Ledger:
 
     def add(self, rows: np.ndarray, part: Part, load: Load, places: np.ndarray | None = None) -> None:
         """Note that these rows are done, and lie at `places` in the part: by default, row for row."""
+        is_new = places is None
         places = np.arange(len(rows)) if places is None else places
         self._part[rows], self._place[rows] = len(self._loads), places
+        if is_new:
+            self._unwritten[len(self._loads)] = part, int(rows[-1])
         self._loads.append(load)
         problems, quality = part.problems[places], part.quality[places]
         is_low = np.isin(problems, ["", LOW_QUALITY]) & (quality < self._min_quality)
@@ -154,9 +160,11 @@ class Ledger:
         numbers = self._part[rows]
         order = numbers.argsort(kind="stable")
         for targets in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
-            part, places = self._load(int(numbers[targets[0]])), self._place[rows[targets]]
+            number, places = int(numbers[targets[0]]), self._place[rows[targets]]
+            part = self._unwritten[number][0] if number in self._unwritten else self._load(number)
             templates[targets], quality[targets] = part.templates[places], part.quality[places]
             digests[targets], inputs[targets] = part.digests[places], part.inputs[places]
+        self._unwritten = {key: held for key, held in self._unwritten.items() if held[1] > rows[-1]}
         subjects, sides = self._labels(rows)
         columns = {"digests": digests} | ({"quality": quality} if has_quality else {})
         columns |= {"sides": np.array(sides, str)} if "side" in self._samples.columns else {}

@@ -49,7 +49,8 @@ class UnfinishedFolder(OutputFolder):
     def save(self, part: Part) -> Load:
         """Save a part, and return a function that reads it again."""
         file = self.path / "parts" / f"{fingerprint([part.paths, part.digests, part.inputs])}.npz"
-        write_arrays(file, **part._asdict())
+        columns = [(name, each.dtype, each.shape[1:]) for name, each in part._asdict().items()]
+        write_arrays(file, rows=np.rec.fromarrays(part, columns))  # each array of a `.npz` costs Python time
         return partial(_read_part, file)
 
     def parts(self) -> Iterator[tuple[Part, Load]]:
@@ -63,7 +64,8 @@ class UnfinishedFolder(OutputFolder):
 
 
 def _read_part(file: Path) -> Part:
-    return Part(**read_arrays(file))
+    rows = read_arrays(file)["rows"]
+    return Part(*(rows[name] for name in Part._fields))
 
 
 class EarlierFile:

@@ -79,13 +79,16 @@ class DaliPipeline:
             if not queue:
                 raise StopIteration
             files, geometry = queue.popleft()
-            return [tensors.TensorListCPU([*map(tensors.TensorCPU, files)]), *geometry.swapaxes(0, 1).copy()]
+            batch = tensors.TensorListCPU(
+                [*map(tensors.TensorCPU, files)], contiguous=False
+            )  # DALI copies it
+            return [batch, *geometry.swapaxes(0, 1).copy()]
 
         self._pipeline = Pipeline(
             batch_size=batch,
             num_threads=torch.get_num_threads(),
             device_id=device.index if is_gpu(device) else None,  # with None, DALI needs no driver
-            prefetch_queue_depth=tuning.DECODE_PREFETCH,
+            prefetch_queue_depth=tuning.DECODE_PREFETCH(device),
             exec_dynamic=True,  # it hands over its output in stream order
         )
         with self._pipeline:
@@ -137,7 +140,7 @@ class DaliDecoder:
         waiting: deque[tuple[Batch, dict[View, _Request]]] = deque()
         pipeline = self._pipeline()
         while True:
-            for entry in islice(requested, tuning.DECODE_PREFETCH + 1 - len(waiting)):
+            for entry in islice(requested, tuning.DECODE_PREFETCH(self._device) - len(waiting)):
                 waiting.append(entry)
                 pipeline.queue.extend(entry[1].values())
             if not waiting:
