@@ -79,9 +79,8 @@ class DaliPipeline:
             if not queue:
                 raise StopIteration
             files, geometry = queue.popleft()
-            batch = tensors.TensorListCPU(
-                [*map(tensors.TensorCPU, files)], contiguous=False
-            )  # DALI copies it
+            views = [*map(tensors.TensorCPU, files)]  # DALI copies them, so they need no joining
+            batch = tensors.TensorListCPU(views, contiguous=False)  # type: ignore[call-overload]
             return [batch, *geometry.swapaxes(0, 1).copy()]
 
         self._pipeline = Pipeline(
