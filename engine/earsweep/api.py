@@ -31,8 +31,10 @@ def perform(command: str, given: Mapping[str, Any] | Settings, progress: Progres
         keywords = dict(given)
         progress = keywords.pop("progress", progress)
         given = COMMANDS[command].parse(keywords)
+    from earsweep.jobs.guard import guarded
+
     job = getattr(import_module(f"earsweep.jobs.{command}"), command)  # only now is torch imported
-    with explained_os_errors(getattr(given, "out", None)):
+    with explained_os_errors(getattr(given, "out", None)), guarded(given):
         return job(given, progress or Progress())
 
 
@@ -196,7 +198,7 @@ def enrol(templates: Location | None = None, **settings: Unpack[kw.EnrolKeywords
 
 
 def match(gallery: Location, probes: Location, **settings: Unpack[kw.MatchKeywords]) -> list[results.Match]:
-    """Return the best gallery entries and a decision for each probe."""
+    """Return the best gallery entries for each probe, and with a threshold or a calibration a decision."""
     return perform("match", {"gallery": gallery, "probes": probes, **settings})
 
 
@@ -258,6 +260,7 @@ def bench(data: Location | None = None, **settings: Unpack[kw.BenchKeywords]) ->
 def run(config: Location, /, *, progress: Progress | None = None, **overrides: Any) -> Any:
     """Run the command that a YAML file describes, and return its result. Keywords replace file values."""
     from earsweep.data.config import read_config
+    from earsweep.store.inputs import protected
 
     with explained_os_errors():
         command, given = read_config(Path(config))
@@ -266,7 +269,8 @@ def run(config: Location, /, *, progress: Progress | None = None, **overrides: A
         settings = COMMANDS[command].parse(given | overrides)
     except EarsweepError as error:
         raise EarsweepError(f"{config}: {error}") from error
-    return perform(command, settings, progress)
+    with protected([Path(config)]):
+        return perform(command, settings, progress)
 
 
 for _name in COMMANDS:

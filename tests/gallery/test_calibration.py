@@ -104,7 +104,7 @@ def test_too_few_people_are_announced():
     printed = call("calibrate", save("site.npz", people(0, 20, 3)), "--out", "c.json")
     assert "too few for an FMR of 0.001 or 0.0001" in printed.stderr and "too few people" in printed.stdout
     assert (
-        "too few for --fmr 0.001"
+        "too few for --fpir 0.01"
         in call("match", "site.npz", "site.npz", "--calibration", "c.json", code=2).stderr
     )
     with pytest.raises(EarsweepError, match="3 people are too few"):
@@ -129,20 +129,41 @@ def test_a_wrong_calibration_is_refused():
         earsweep.match(site, site, fpir=0.1)
 
 
-def test_match_says_whose_threshold_it_is_and_when_it_does_not_fit(caplog):
+def test_there_is_no_decision_unless_a_threshold_is_asked_for():
+    gallery = save("g.npz", people(0, 5, 2), thresholds={"1e-3": 0.9})
+    assert {(each.matched, each.decision) for each in earsweep.match(gallery, gallery)} == {(None, None)}
+    assert earsweep.match(gallery, gallery, fmr=1e-3)[0].threshold == 0.9
+
+
+def test_a_calibration_alone_means_an_fpir_of_one_percent():
+    earsweep.calibrate(save("site.npz", people(0, 200, 3)), out="c.json")
+    files = save("g.npz", people(1, 20, 2)), save("p.npz", people(2, 1, 1))
+    default, asked = (earsweep.match(*files, calibration="c.json", fpir=fpir)[0] for fpir in (None, 0.01))
+    assert default.threshold == asked.threshold
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"fmr": 1e-3}, {"calibration": "c.json", "fmr": 1e-3}, {"calibration": "c.json", "fpir": 0.1}],
+)
+def test_a_threshold_that_does_not_fit_the_gallery_is_refused(settings):
     own = people(0, 100, 3)
-    threshold = float(np.quantile(all_pairs(own)[1], 0.999))
-    home, probe = save("home.npz", own, thresholds={"1e-3": threshold}), save("p.npz", own[:1])
-    away = save("away.npz", unit(own + 0.3), thresholds={"1e-3": threshold})
-    earsweep.calibrate(home, out="c.json")
-    for gallery, settings, expected in (
-        (home, {}, (True, False)),
-        (away, {}, (True, True)),
-        (home, {"calibration": "c.json"}, (False, False)),
-        (away, {"calibration": "c.json"}, (False, True)),
-        (home, {"calibration": "c.json", "fpir": 0.1}, (False, False)),
-        (away, {"calibration": "c.json", "fpir": 0.1}, (False, True)),
-    ):
-        caplog.clear()
-        earsweep.match(gallery, probe, **settings)
-        assert ("measured on other data" in caplog.text, "does not fit" in caplog.text) == expected
+    about = {"thresholds": {"1e-3": float(np.quantile(all_pairs(own)[1], 0.999))}}
+    earsweep.calibrate(save("site.npz", own), out="c.json")
+    probe = save("p.npz", own[:1])
+    assert earsweep.match(save("home.npz", people(1, 60, 3), **about), probe, **settings)[0].threshold
+    for away in (unit(own + 0.3), unit(own[:4] + 1)):
+        with pytest.raises(EarsweepError, match="does not fit this gallery"):
+            earsweep.match(save("away.npz", away, **about), probe, **settings)
+
+
+def test_a_gallery_that_pools_more_images_than_the_site_had_keeps_to_the_fpir():
+    def noisy(seed, count, images):
+        random = np.random.default_rng(seed)
+        return unit(1 + random.normal(size=(count, 1, 24)) + 1.5 * random.normal(size=(count, images, 24)))
+
+    earsweep.calibrate(save("site.npz", noisy(0, 400, 2)), out="c.json")
+    earsweep.enrol(save("new.npz", noisy(1, 2, 16)), gallery="g.npz", pool=True)
+    (found,) = earsweep.match("g.npz", save("p.npz", noisy(2, 1, 1)), calibration="c.json", fpir=0.05)
+    scores = unit(noisy(3, 400, 16).sum(1)) @ noisy(4, 1000, 1)[:, 0].T
+    assert 0.005 < (scores.reshape(200, 2, -1).max(1) >= found.threshold).mean() < 0.05

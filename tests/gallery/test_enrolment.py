@@ -117,6 +117,20 @@ def test_what_is_refused_changes_nothing():
     assert everything_in(".") == before
 
 
+@quick
+def test_a_subject_stays_if_none_of_its_new_templates_can_be_added():
+    own, fresh = people(0, 3, 1)[:, 0], people(1, 1, 1)[0, 0]
+    np.savez("g.npz", templates=own, subjects=[*"abc"])
+    before = Path("g.npz").read_bytes()
+    for templates, subjects in (([own[1]], "a"), ([own[1], fresh], "ad"), ([0 * fresh, fresh], "ad")):
+        np.savez("new.npz", templates=templates, subjects=[*subjects])
+        with pytest.raises(EarsweepError, match="no template that can replace `a`"):
+            earsweep.enrol("new.npz", gallery="g.npz", remove="a")
+    assert Path("g.npz").read_bytes() == before
+    np.savez("new.npz", templates=own[:1], subjects=["renamed"])
+    assert counts(earsweep.enrol("new.npz", gallery="g.npz", remove="a")) == (1, 1, 3, 3, 0)
+
+
 def test_writers_wait_their_turn_and_lose_nothing():
     command = [sys.executable, "-m", "earsweep", "enrol", "--gallery", "g.npz"]
     with lock_output(Path("g.npz")):
@@ -145,5 +159,7 @@ def test_a_killed_writer_loses_nothing(name):
     earsweep.enrol(save("a.npz", people(0, 2, 1), "a"), gallery=name)
     save("b.npz", people(1, 2, 1), "b")
     assert python("-c", KILLED, name).returncode == 9
-    assert earsweep.match(name, "a.npz", threshold=0.99)[0].decision == "a0"
+    Path(f"link-{name}").symlink_to(name)
+    assert earsweep.match(f"link-{name}", "a.npz", threshold=0.99)[0].decision == "a0"
+    assert not [*Path().glob(".*")]
     assert counts(earsweep.enrol("b.npz", gallery=name)) == (2, 0, 4, 4, 0) and not [*Path().glob(".*")]

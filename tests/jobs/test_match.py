@@ -47,3 +47,37 @@ def test_a_long_result_is_printed_whole():
     np.save("p.npy", np.eye(3).repeat(100, 0))
     lines = call("match", "g.npz", "p.npy", "--threshold", 0.5).stdout.splitlines()
     assert len(lines) == 901 and lines[1].split() == ["0", "{ann}", "1.0000", "0"]
+
+
+@pytest.mark.parametrize("top", [1, 5])
+def test_a_tie_between_subjects_names_neither_however_few_are_listed(top):
+    rows = [0] * 20 + [1, 2, 2, 3, 3]
+    np.savez("g.npz", templates=np.eye(4)[rows], subjects=["ann"] * 20 + ["bo", "cy", "cy", "", ""])
+    np.save("p.npy", [[1, 1, 0, 0], [1, 0.999, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1]])
+    found = earsweep.match("g.npz", "p.npy", threshold=0.5, top=top)
+    assert [(each.decision, each.matched, each.tied, len(each.candidates)) for each in found] == [
+        ("unknown", False, True, top),
+        ("ann", True, False, top),
+        ("cy", True, False, top),
+        ("unknown", False, True, top),
+    ]
+
+
+def test_a_member_named_unknown_differs_from_a_stranger_in_every_output():
+    np.savez("g.npz", templates=np.eye(3)[:2], subjects=["unknown", "bo"])
+    np.save("p.npy", np.eye(3)[[0, 2]])
+    command = ("match", "g.npz", "p.npy", "--threshold", 0.5, "--top", 1)
+    expected = [("unknown (enrolled)", "True"), ("unknown", "False")]
+    printed = json.loads(call(*command, "--json", "--out", "m.csv").stdout)
+    for lines in (printed, read_csv("m.csv")):
+        assert [(line["decision"], str(line["matched"])) for line in lines] == expected
+    assert ["(enrolled)" in line for line in call(*command).stdout.splitlines()[-2:]] == [True, False]
+
+
+def test_a_threshold_beyond_every_score_is_refused():
+    np.savez("g.npz", templates=5 * np.eye(2))
+    for threshold in (1.01, 80, -2):
+        with pytest.raises(EarsweepError, match="scores are cosines"):
+            earsweep.match("g.npz", "g.npz", threshold=threshold)
+    np.savez("long.npz", templates=2 * np.eye(2), about=json.dumps({"format": "earsweep templates"}))
+    assert earsweep.match("long.npz", "long.npz", threshold=3)[0].matched

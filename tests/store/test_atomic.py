@@ -6,6 +6,8 @@ import resource
 import signal
 import threading
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,7 +18,7 @@ import earsweep
 from earsweep import EarsweepError
 from earsweep.core.errors import explained_os_errors
 from earsweep.core.progress import Progress
-from earsweep.store.atomic import atomic_folder, atomic_write, claim_output, write_text
+from earsweep.store.atomic import atomic_folder, atomic_write, claim_output, write_csv, write_text
 from earsweep.store.run import RunFolder
 from earsweep.store.templates import TemplateFile, write_templates
 from tests.support import SMALL_FIT, TinyNet, python, read_csv
@@ -198,3 +200,46 @@ def test_a_replaced_folder_keeps_its_mode_while_it_is_written(tmp_path, make, be
         folder.mkdir()
         assert not mode(folder.parent) & ~after
     assert mode(out) == after
+
+
+@pytest.mark.quick
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root may give a file away")
+@pytest.mark.parametrize("name", ["t.npz", "t.zarr"])
+def test_every_part_of_a_replaced_output_keeps_its_owner_and_mode(tmp_path, name):
+    write_templates(out := tmp_path / name, file := TemplateFile(np.eye(2), [*"ab"], [*"ab"]))
+    for path in (out, *out.rglob("*")):
+        os.chown(path, 1234, 4321)
+        path.chmod(0o770 if path.is_dir() else 0o660)
+    write_templates(out, replace(file, columns={"quality": np.float32([1, 2])}))
+    for path in (out, *out.rglob("*")):
+        assert (path.stat().st_uid, path.stat().st_gid) == (1234, 4321)
+        assert mode(path) == (0o770 if path.is_dir() else 0o660)
+
+
+@pytest.mark.quick
+def test_a_link_shares_the_lock_of_its_file_and_a_loop_is_an_error(tmp_path):
+    (tmp_path / "link").symlink_to("real")
+    refused = pytest.raises(EarsweepError, match="another earsweep")
+    with claim_output(tmp_path / "real", False), refused, claim_output(tmp_path / "link", False):
+        pass
+    (tmp_path / "real").symlink_to("link")
+    with pytest.raises(OSError, match="symbolic links"):
+        write_text(tmp_path / "link", "")
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("number", [errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP])
+def test_without_flock_there_is_still_one_writer_at_a_time(tmp_path, number):
+    with mock.patch("fcntl.flock", side_effect=OSError(number, os.strerror(number))):
+        for _ in range(2):
+            refused = pytest.raises(EarsweepError, match="another earsweep")
+            with claim_output(tmp_path / "a", False), refused, claim_output(tmp_path / "a", False):
+                pass
+    assert not files(tmp_path)
+
+
+@pytest.mark.quick
+def test_formulas_are_escaped_reversibly_and_numbers_are_not(tmp_path):
+    plain, escaped = ["-30", "+1.5e-3", "-.5", "'a", "a=b"], ["=1", "-1+1", "-3\n", "@a", "-", "'=1", "''-30"]
+    write_csv(tmp_path / "t.csv", ["cell"], ([cell] for cell in plain + escaped))
+    assert [line["cell"] for line in read_csv(tmp_path / "t.csv")] == plain + [f"'{c}" for c in escaped]

@@ -268,8 +268,9 @@ def _(result: list[Any]) -> None:
         for match in result:
             if not match.candidates:
                 lines.append((match.probe, "skipped", "", ""))
+            decision = (match.decision or "") + " (tie)" * match.tied
             for rank, found in enumerate(match.candidates):
-                probe = ("", "") if rank else (match.probe, match.decision or "")
+                probe = ("", "") if rank else (match.probe, decision.strip())
                 lines.append((*probe, f"{found.score:.4f}", found.path))
         return print_table(("Probe", "Decision", ">Score", "Gallery entry"), lines)
     for row in result:

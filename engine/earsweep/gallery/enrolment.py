@@ -1,5 +1,6 @@
 """A gallery in memory, to which templates are added and from which subjects are removed."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 
 from earsweep.core.errors import EarsweepError, suggest
 from earsweep.data.samples import SIDES
-from earsweep.data.table import clean_labels, clean_paths
+from earsweep.data.table import clean_paths
 from earsweep.gallery.pooling import pool
 from earsweep.pipeline.labelling import clean_subjects
 from earsweep.pipeline.templates import LabelledTemplates
@@ -19,21 +20,35 @@ from earsweep.store.template_formats import OPTIONAL_COLUMNS
 from earsweep.store.templates import FORMAT, TemplateFile, as_stored
 
 ALREADY = "already enrolled"
-# The rest of `about` names images, and would keep a trace of a removed person.
+# What a gallery takes from the `about` of a file that is enrolled.
 _KEPT = ("format", "scale", "thresholds", "random_weights", "align", "orient", "pooled")
+# What `embed` notes for `--update`. It is about single images, and would keep a trace of a removed person.
+_NOTES = ("skipped", "fallbacks", "uncertain_side", "low_quality", "inputs", "data", "orientation", "dtype")
+OWN_ABOUT = {*_KEPT, "format_version", "precision", "parameters"}
 
 
-def _as_gallery(file: TemplateFile) -> TemplateFile:
-    """Bring a file into the form that a gallery is written in. Another system's templates get unit length."""
-    about = {"scale": 1} | {key: file.about[key] for key in _KEPT if key in file.about}
-    if file.is_from_embed:
-        return replace(file, about=about)
-    return replace(file, templates=file.floats(), about=about | {"format": FORMAT, "scale": 1})
+def _pools(file: TemplateFile) -> list[dict[str, Any]] | None:
+    """Return `about["pooled"]`, unless it is another tool's key."""
+    return file.about.get("pooled") if file.is_from_embed else None
+
+
+def _in_type_of(own: TemplateFile, new: TemplateFile, path: Path) -> np.ndarray:
+    """Convert templates to the dtype of another tool's gallery, in which their lengths do not matter."""
+    dtype = own.templates.dtype
+    if not new.is_from_embed and np.can_cast(new.templates.dtype, dtype):
+        return new.templates.astype(dtype)
+    values = new.floats()
+    if dtype.kind == "f":
+        return values.astype(dtype)
+    if dtype.kind == "u" and (values < 0).any():
+        raise EarsweepError(f"{path}: its {dtype} holds no negative values. Enrol it into a new --gallery.")
+    peak = min(np.iinfo(dtype).max, 2**15 - 1)
+    return (values * peak / np.abs(values).max(1, keepdims=True)).round().astype(dtype)
 
 
 def _members(file: TemplateFile) -> list[list[str]]:
     """List the digests by which each entry's images are known: of their files, and of their templates."""
-    if pooled := file.about.get("pooled"):
+    if pooled := _pools(file):
         return [entry["members"] for entry in pooled]
     # In fp16, as a .mat file changes the dtype, and pooling that of an int8 gallery.
     templates = (fingerprint([row])[:DIGEST_LENGTH] for row in file.floats().astype(np.float16))
@@ -42,17 +57,17 @@ def _members(file: TemplateFile) -> list[list[str]]:
 
 def _differ_by_rounding(a: TemplateFile, row_a: int, b: TemplateFile, row_b: int) -> bool:
     """Recognise an image that was embedded again, where a file has no digests."""
-    step = 1 / a.about["scale"] if a.templates.dtype == np.int8 else 0
+    step = 1 / a.about["scale"] if a.templates.dtype == np.int8 and a.is_from_embed else 0
     return bool(np.abs(a.floats([row_a]) - b.floats([row_b])).max() <= step + 5e-4)
 
 
 def _pooled_entries(file: TemplateFile) -> list[dict[str, Any]]:
     """Return `about["pooled"]`, in which an entry that is not pooled yet is a pool of one."""
-    return file.about.get("pooled") or [{"images": 1, "length": 1.0, "members": m} for m in _members(file)]
+    return _pools(file) or [{"images": 1, "length": 1.0, "members": m} for m in _members(file)]
 
 
 def _take(file: TemplateFile, rows: list[int]) -> TemplateFile:
-    pooled = {"pooled": [file.about["pooled"][row] for row in rows]} if "pooled" in file.about else {}
+    pooled = {"pooled": [pools[row] for row in rows]} if (pools := _pools(file)) else {}
     return replace(file.take(rows), about={**file.about, **pooled})
 
 
@@ -77,17 +92,22 @@ class Gallery:
 
     @classmethod
     def of_file(cls, path: Path, file: TemplateFile) -> "Gallery":
-        """Take the contents of a gallery file, unless writing them back would lose something."""
-        if file.other_keys:
-            cause = f"holds `{file.other_keys[0]}`, which `enrol` would drop"
-            raise EarsweepError(f"{path}: {cause}. Enrol this file into a new --gallery.")
+        """Take the contents of a gallery file, with clean subjects."""
+        about = file.about
+        if file.is_from_embed:
+            notes = _NOTES if "skipped" in about else ()
+            about = {"scale": 1} | {key: value for key, value in about.items() if key not in notes}
         subjects = clean_subjects(path, file.subjects, file.is_from_embed)
-        return cls(path, replace(_as_gallery(file), subjects=subjects))
+        return cls(path, replace(file, subjects=subjects, about=about))
 
     @classmethod
     def of_templates(cls, path: Path, templates: LabelledTemplates) -> "Gallery":
         """Take the usable rows of a file that is to be enrolled, with their subjects and sides."""
-        file = _take(_as_gallery(templates.file), templates.rows.tolist())
+        file = templates.file
+        about = {"scale": 1} | {
+            key: file.about[key] for key in _KEPT if key in file.about and file.is_from_embed
+        }
+        file = _take(replace(file, about=about), templates.rows.tolist())
         columns = dict(file.columns)
         if sides := templates.samples.columns.get("side"):
             columns["sides"] = np.array([SIDES.get(side.lower(), "") for side in sides])
@@ -95,28 +115,41 @@ class Gallery:
 
     @property
     def is_pooled(self) -> bool:
-        return "pooled" in self.file.about
+        return _pools(self.file) is not None
 
-    def emptied(self) -> "Gallery":
-        return replace(self, file=_take(self.file, []))
+    def started(self, path: Path) -> "Gallery":
+        """Return an empty gallery for templates like these. Another tool's will get unit length in fp32."""
+        file = _take(self.file, [])
+        if not file.is_from_embed:
+            about = {"format": FORMAT, "scale": 1}
+            file = replace(file, templates=file.templates.astype(np.float32), about=about)
+        return Gallery(path, file)
 
-    def without(self, subjects: tuple[str, ...]) -> "Gallery":
-        """Remove every entry of these subjects. Raise if one has none."""
-        names = set(clean_labels(subjects))
+    def rows_without(self, subjects: Sequence[str]) -> list[int]:
+        """List the entries of all other subjects. Raise if one of these has none."""
+        names = set(subjects)
         if absent := sorted(names.difference(self.file.subjects)):
             hint = suggest(absent[0], set(self.file.subjects[:10_000]))
             raise EarsweepError(f"{self.path}: has no subject `{absent[0]}`, so nothing is changed.{hint}")
-        rows = [row for row, subject in enumerate(self.file.subjects) if subject not in names]
-        return replace(self, file=_take(self.file, rows))
+        return [row for row, subject in enumerate(self.file.subjects) if subject not in names]
+
+    def take(self, rows: list[int]) -> "Gallery":
+        return self if len(rows) == len(self.file.paths) else replace(self, file=_take(self.file, rows))
 
     def stored_as(self, gallery: "Gallery") -> "Gallery":
         """Convert these templates to another gallery's dtype and scale."""
-        file = self.file
-        dtype, scale = gallery.file.templates.dtype, gallery.file.about["scale"]
-        if (file.templates.dtype, file.about["scale"]) == (dtype, scale):
+        file, own = self.file, gallery.file
+        if not own.is_from_embed:
+            if self.is_pooled:
+                raise EarsweepError(f"{self.path}: is pooled, and {gallery.path} is not. Pool that first.")
+            return replace(self, file=replace(file, templates=_in_type_of(own, file, gallery.path), about={}))
+        dtype, scale = own.templates.dtype, own.about["scale"]
+        if file.is_from_embed and (file.templates.dtype, file.about["scale"]) == (dtype, scale):
             return self
-        templates = as_stored(file.floats(), dtype, scale)
-        return replace(self, file=replace(file, templates=templates, about={**file.about, "scale": scale}))
+        about = {**file.about, "format": FORMAT, "scale": scale}
+        return replace(
+            self, file=replace(file, templates=as_stored(file.floats(), dtype, scale), about=about)
+        )
 
     def unknown_to(self, gallery: "Gallery") -> tuple["Gallery", list[Skipped]]:
         """Split these entries into those that the gallery lacks, and the others with their reasons."""
@@ -140,8 +173,12 @@ class Gallery:
         return replace(self, file=_take(self.file, rows)), skipped
 
     def joined(self, other: "Gallery", pooled: bool) -> "Gallery":
-        """Append another's entries. With `pooled`, merge those of each subject and side."""
-        own, new = self.file, other.stored_as(self).file
+        """Append entries that are `stored_as` these. With `pooled`, merge those of each subject and side."""
+        own, new = self.file, other.file
+        taken = [key for key in ("format", "scale", "pooled") if key in own.about]
+        if pooled and taken and not own.is_from_embed:
+            cause = f"--pool would replace `{taken[0]}` in its `about`"
+            raise EarsweepError(f"{self.path}: {cause}. Enrol this file into a new --gallery.")
         names = [name for name in OPTIONAL_COLUMNS if name in own.columns or name in new.columns]
         file = replace(
             own,
@@ -177,7 +214,9 @@ def _pool(file: TemplateFile, entries: list[dict[str, Any]]) -> TemplateFile:
     ]
     first = file.take([rows[0] for rows in members.values()])
     # int8 would clip a pooled template, and round it anew with each added image.
-    dtype = np.float16 if file.templates.dtype == np.int8 else file.templates.dtype
+    dtype = file.templates.dtype
+    if dtype.kind != "f":
+        dtype = np.dtype(np.float16 if file.is_from_embed else np.float32)
     columns = {name: cells for name, cells in first.columns.items() if name == "sides"}
-    about = {**file.about, "scale": 1, "pooled": merged}
+    about = {**file.about, "format": FORMAT, "scale": 1, "pooled": merged}
     return replace(first, templates=templates.astype(dtype), columns=columns, about=about)

@@ -1,7 +1,7 @@
 """Look a threshold up in a calibration, for a rate and a gallery that lie between those it measured."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,6 +14,16 @@ class GallerySize:
     subjects: int  # of a pooled gallery: its entries
     images: float  # per subject, on average
     pooled: bool = False
+    likeness: float = 1  # of a pooled gallery: the mean score of two images in one entry
+
+    def growth(self, measured: float) -> float:
+        """Return the most that pooling raises a score by, against entries of only `measured` images.
+
+        A pooled score is the images' mean score over the length of their mean, which is sqrt(r + (1 - r) / n)
+        for n images of likeness r. A mean of more scores varies less, so this errs on the strict side.
+        """
+        before, now = (self.likeness + (1 - self.likeness) / count for count in (measured, self.images))
+        return max(1.0, before / now) ** 0.5
 
 
 def _between(
@@ -66,11 +76,15 @@ def fpir_threshold(calibration: CalibrationFile, rate: float, gallery: GallerySi
             each.subjects: _at_rate(each.thresholds, rate_of_drawn) for each in drawn if each.images == depth
         }
         by_depth.append(_between(size, sorted(sizes), [sizes[key] for key in sorted(sizes)], rate))
-    return _between(gallery.images, depths, by_depth, rate)
+    if (found := _between(gallery.images, depths, by_depth, rate)) is None:
+        return None
+    growth = gallery.growth(depths[-1])
+    low, threshold, high = (max(each, each * growth) for each in (found.low, found.threshold, found.high))
+    return replace(found, threshold=threshold, low=low, high=high)
 
 
 def fmr_threshold(calibration: CalibrationFile, rate: float, gallery: GallerySize) -> Threshold | None:
     """Return the threshold of one comparison with an entry of the gallery, or None for too few pairs."""
     if gallery.pooled and gallery.images > 1:
-        return fpir_threshold(calibration, rate, GallerySize(1, gallery.images, pooled=True))
+        return fpir_threshold(calibration, rate, replace(gallery, subjects=1))
     return _at_rate(calibration.fmr, rate)

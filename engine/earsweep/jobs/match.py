@@ -2,37 +2,45 @@
 
 from collections.abc import Iterator
 from contextlib import nullcontext
-from functools import partial
-
-import numpy as np
 
 from earsweep.core.device import use_device
 from earsweep.core.progress import Progress
+from earsweep.gallery.candidates import best_entries
 from earsweep.gallery.decision import choose_threshold
 from earsweep.gallery.reading import read_gallery, read_unlabelled
 from earsweep.jobs.results import Candidate, Match
-from earsweep.scoring.gallery_reducers import BestEntries
-from earsweep.scoring.search import Selection, search
 from earsweep.settings.encoding import MatchSettings
 from earsweep.store.atomic import claim_output, write_csv
 from earsweep.store.templates import require_same_origin
 
 UNKNOWN = "unknown"
+COLUMNS = ("probe", "decision", "rank", "path", "subject", "score", "matched", "tied")
 
 
-def _decide(path: str, found: list[Candidate], threshold: float | None) -> Match:
+def _decide(path: str, found: list[Candidate], threshold: float | None, tied: bool) -> Match:
     if threshold is None or not found:
-        return Match(path, None, None, found, threshold)
-    matched = found[0].score >= threshold
-    return Match(path, matched, found[0].subject or found[0].path if matched else UNKNOWN, found, threshold)
+        return Match(path, None, None, found, threshold, tied)
+    if tied or found[0].score < threshold:
+        return Match(path, False, UNKNOWN, found, threshold, tied)
+    name = found[0].subject or found[0].path
+    return Match(path, True, f"{name} (enrolled)" if name == UNKNOWN else name, found, threshold)
 
 
 def _lines(matches: list[Match]) -> Iterator[tuple[object, ...]]:
     for each in matches:
         if not each.candidates:
-            yield each.probe, "", "", "", "", ""
+            yield each.probe, *[""] * (len(COLUMNS) - 1)
         for rank, found in enumerate(each.candidates, 1):
-            yield each.probe, each.decision, rank, found.path, found.subject, found.score
+            yield (
+                each.probe,
+                each.decision,
+                rank,
+                found.path,
+                found.subject,
+                found.score,
+                each.matched,
+                each.tied,
+            )
 
 
 def match(settings: MatchSettings, progress: Progress) -> list[Match]:
@@ -42,17 +50,15 @@ def match(settings: MatchSettings, progress: Progress) -> list[Match]:
         gallery = read_gallery(settings.gallery)
         probes, zero = read_unlabelled(settings.probes)
         require_same_origin(settings.gallery, gallery.origin, settings.probes, probes.origin)
-        threshold = choose_threshold(gallery, settings)
+        threshold = choose_threshold(gallery, probes, settings)
         pairs = len(probes.paths) * len(gallery.paths)
         with use_device(settings.device) as device, progress.task("Matching", pairs) as advance:
-            reducer = partial(BestEntries, min(settings.top, len(gallery.paths)), device)
-            parts = search(Selection(gallery), Selection(probes), reducer, device, advance)
-            scores, rows = (np.concatenate(each).tolist() for each in zip(*parts, strict=True))
+            scores, rows, tied = best_entries(gallery, probes, settings.top, device, advance)
         matches = []
         for probe, path in enumerate(probes.paths):
             best = () if probe in zero else zip(rows[probe], scores[probe], strict=True)
             found = [Candidate(gallery.paths[row], gallery.subjects[row], score) for row, score in best]
-            matches.append(_decide(path, found, threshold))
+            matches.append(_decide(path, found, threshold, tied[probe]))
         if out:
-            write_csv(out, ("probe", "decision", "rank", "path", "subject", "score"), _lines(matches))
+            write_csv(out, COLUMNS, _lines(matches))
     return matches

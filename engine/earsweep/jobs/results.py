@@ -339,13 +339,18 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Match:
-    """The result of `match` for one probe."""
+    """The result of `match` for one probe.
+
+    `decision` is the best entry's subject, or else its path. It is "unknown" below the threshold and for a
+    tie, and "unknown (enrolled)" for a member of that name.
+    """
 
     probe: str
     matched: bool | None  # None without a threshold, and for a zero template, which has no candidates
-    decision: str | None  # the best entry's subject, or else its path; "unknown" below the threshold
+    decision: str | None
     candidates: list[Candidate]  # the best first
     threshold: float | None = field(default=None, compare=False)  # that the decision was made at
+    tied: bool = False  # whether two subjects share the best score
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The base of all settings classes. One field is a flag, a YAML key and a Python keyword."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
 from dataclasses import MISSING, Field, dataclass, field, fields
 from pathlib import Path
 from typing import Any, ClassVar, Self, dataclass_transform
@@ -42,6 +43,7 @@ class Settings:
 
     __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
     topics: ClassVar[dict[str, str]] = {"out": "Output", "overwrite": "Output", "memory": "Hardware"}
+    outputs: ClassVar[tuple[str, ...]] = ("out", "sheet")  # the settings that name what is written
 
     def __init_subclass__(cls, topic: str = "Options") -> None:
         inherited = {
@@ -75,6 +77,19 @@ class Settings:
         """Copy the settings that both classes have, for a command that runs another."""
         shared = {entry.name for entry in fields(cls)} & vars(other).keys()
         return cls(**{name: getattr(other, name) for name in shared} | changes)
+
+    def paths(self) -> Iterator[tuple[str, Path]]:
+        """Yield each path that a setting may name, with the setting's name.
+
+        Text with a suffix counts, also after `NAME=`, since a model, a protocol or a system may be a file.
+        """
+        for name, given in vars(self).items():
+            for value in given if isinstance(given, tuple) else [given]:
+                if isinstance(value, Path):
+                    yield name, value
+                elif isinstance(value, str):
+                    texts = map(os.path.expanduser, (value, value.partition("=")[2]))
+                    yield from ((name, path) for path in map(Path, texts) if path.suffix)
 
     def plain(self) -> dict[str, Any]:
         """The settings as JSON values. A module is given by its class name, and an array is left out."""

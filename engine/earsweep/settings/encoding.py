@@ -137,6 +137,7 @@ class EnrolSettings(Settings, topic="Gallery"):
     Example: earsweep enrol newcomers.npz --gallery gallery.npz
     """
 
+    outputs = ("gallery",)
     templates: Path | None = setting(parse.path, "TEMPLATES", "The templates to add.", None, positional=True)
     gallery: Path = setting(parse.path, "FILE", "The template file to change. It is made if it is absent.")
     pool: bool = setting(parse.switch, "", "From now on, keep one template per subject and side.", False)
@@ -165,11 +166,11 @@ class MatchSettings(shared.OverwriteSettings, shared.DeviceSettings, topic="Deci
     probes: Path = setting(parse.path, "PROBES", "A template file of the same encoder.", positional=True)
     top: int = setting(parse.count, "K", "Candidates to list per probe.", 5)
     calibration: Path | None = setting(parse.path, "FILE", "Decide with what `calibrate` wrote.", None)
-    fmr: float | None = setting(parse.ratio, "X", "Decide at this FMR per comparison. Default: 1e-3.", None)
+    fmr: float | None = setting(parse.ratio, "X", "Decide at this FMR per comparison.", None)
     fpir: float | None = setting(
-        parse.ratio, "X", "Accept this share of strangers. Needs --calibration.", None
+        parse.ratio, "X", "With --calibration: accept this share of strangers. Default: 0.01.", None
     )
-    threshold: float | None = setting(parse.number, "X", "Decide at this score instead.", None)
+    threshold: float | None = setting(parse.number, "X", "Decide at this cosine similarity instead.", None)
     out: Path | None = setting(parse.path, "FILE", "Also write the matches to this CSV.", None)
 
     def __post_init__(self) -> None:

@@ -390,11 +390,11 @@ class MatchKeywords(OverwriteKeywords, DeviceKeywords, total=False):
     calibration: Location | None
     """Decide with what `calibrate` wrote."""
     fmr: float | None
-    """Decide at this FMR per comparison. Default: 1e-3."""
+    """Decide at this FMR per comparison."""
     fpir: float | None
-    """Accept this share of strangers. Needs --calibration."""
+    """With --calibration: accept this share of strangers. Default: 0.01."""
     threshold: float | None
-    """Decide at this score instead."""
+    """Decide at this cosine similarity instead."""
     out: Location | None
     """Also write the matches to this CSV."""
 

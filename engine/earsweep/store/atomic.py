@@ -1,6 +1,7 @@
 """Writes that leave either the old file or the whole new one, and locks that allow one writer."""
 
 import csv
+import errno
 import io
 import json
 import logging
@@ -16,16 +17,30 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
 from earsweep.core.errors import EarsweepError, require_regular
 from earsweep.core.memory import format_bytes
+from earsweep.store.access import Access, copy_access
+from earsweep.store.inputs import require_no_input
 
 log = logging.getLogger(__name__)
 
 LOCK = ".lock"
 SHARD_RECORD = "_earsweep.json"  # marks a folder of Parquet shards as an output
 _PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]{8}\.partial", re.DOTALL)  # the group is the final name
+_NO_FLOCK = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, 524)  # the last is NFS's own ENOTSUPP
+_FORMULA = re.compile(r"'*[-=+@\t\r]")
+_NUMBER = re.compile(r"[-+](\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
+
+_vacated: dict[Path, Access | None] = {}  # the files that `vacated` has removed, by real path
+
+
+def real_path(path: Path) -> Path:
+    """Follow all symbolic links, even to a file that is not there yet."""
+    if (real := Path(os.path.realpath(path))).is_symlink():
+        raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), str(path))
+    return real
 
 
 def _partial_path(path: Path) -> Path:
@@ -36,26 +51,6 @@ def _partial_path(path: Path) -> Path:
 def is_partial(name: str) -> bool:
     """Return whether this is the name of a temporary file or folder of ours."""
     return bool(_PARTIAL.fullmatch(name))
-
-
-def _status(path: Path) -> os.stat_result | None:
-    try:
-        return path.stat()
-    except OSError:
-        return None
-
-
-def _folder_mode(old: os.stat_result) -> int:
-    """Give the mode of a folder that replaces `old`. Whoever could read a file may enter its successor."""
-    mode = stat.S_IMODE(old.st_mode)
-    return mode if stat.S_ISDIR(old.st_mode) else mode | (mode & 0o444) >> 2 | stat.S_IRWXU
-
-
-def _set_access(path: Path, mode: int, group: int) -> None:
-    with suppress(OSError, AttributeError):  # the user may not be in that group, and Windows has none
-        os.chown(path, -1, group)
-    with suppress(OSError):  # some file systems have no modes
-        path.chmod(mode)
 
 
 class _WatchedFile(io.FileIO):
@@ -83,17 +78,21 @@ def atomic_write(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
 
     The caller holds `claim_output` or the folder's lock, which remove a killed writer's temporary files.
     Without `durable` a power cut may corrupt the file. Use that only for files that are checked before reuse.
-    A file that is replaced passes its mode and group on, before anything is written.
+    A file that is replaced passes its mode and owner on, before anything is written. A link is followed.
     """
+    require_no_input(path)
+    if path.is_symlink():
+        require_regular(path)
+    path = real_path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = _partial_path(path)
-    old = _status(path)
+    old = Access.of(path) or _vacated.get(path)
     raw = _WatchedFile(
         partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600 if old else 0o666)
     )
     try:
         if old:
-            _set_access(partial, stat.S_IMODE(old.st_mode), old.st_gid)
+            old.give(partial)
         try:
             with io.BufferedWriter(raw) as file:
                 yield file
@@ -132,8 +131,12 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
 
 
 def escape_formula(cell: object) -> object:
-    """Prefix an apostrophe to text that a spreadsheet would run as a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
+    """Prefix an apostrophe to text that a spreadsheet would run as a formula. A plain number is none.
+
+    Text that looks escaped already gets one more, so that removing one always gives the text back.
+    """
+    is_formula = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
+    return f"'{cell}" if is_formula else cell
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
@@ -161,23 +164,38 @@ def require_absent(path: Path, overwrite: bool, *suffixes: str) -> None:
         raise EarsweepError(f"{path}: is a folder of yours. Choose another --out.")
     if (path / "layers").is_dir():
         raise EarsweepError(f"{path}: is a feature store. Choose another --out.")
+    require_no_input(path)
     if path.exists() and not overwrite and not _is_unfinished_shards(path):
         raise EarsweepError(f"{path}: exists. Choose another --out, or add --overwrite.")
 
 
-@contextmanager
-def write_lock(lock_file: Path, out: Path, wait: bool = False) -> Iterator[None]:
-    """Lock an output. If it is locked, raise or `wait`. The system releases a dead process's lock."""
-    lock_file.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(lock_file)
+def _acquired(lock: BaseFileLock, out: Path, wait: bool, hint: str = "") -> BaseFileLock:
     try:
         lock.acquire(blocking=False)
     except Timeout:
         cause = "another earsweep command is writing here"
         if not wait:
-            raise EarsweepError(f"{out}: {cause}. Wait, or choose another --out.") from None
-        log.info("%s: %s. Waiting for it.", out, cause)
+            raise EarsweepError(f"{out}: {cause}. Wait, or choose another --out.{hint}") from None
+        log.info("%s: %s. Waiting for it.%s", out, cause, hint)
         lock.acquire()
+    return lock
+
+
+@contextmanager
+def write_lock(lock_file: Path, out: Path, wait: bool = False) -> Iterator[None]:
+    """Lock an output. If it is locked, raise or `wait`. The system releases a dead process's lock.
+
+    On a file system without `flock`, the lock is a second file that names its holder's host and process.
+    """
+    real_path(lock_file.parent).mkdir(parents=True, exist_ok=True)
+    try:
+        lock = _acquired(FileLock(lock_file, fallback_to_soft=False), out, wait)
+    except OSError as error:
+        if error.errno not in _NO_FLOCK:
+            raise
+        holder = f"{lock_file}.holder"
+        hint = f" If it was killed on another machine, delete {holder}."
+        lock = _acquired(SoftFileLock(holder), out, wait, hint)
     try:
         yield
     finally:
@@ -210,14 +228,29 @@ def remove_partial_files(folder: Path) -> None:
                 _remove(Path(parent, found[0]))
 
 
+def _partials(real: Path) -> list[Path]:
+    """List the temporary files and folders of an output."""
+    names = map(_PARTIAL.fullmatch, (left.name for left in real.parent.glob(".*.partial")))
+    return [real.with_name(found[0]) for found in names if found and found[1] == real.name]
+
+
 @contextmanager
 def lock_output(path: Path, wait: bool = False) -> Iterator[None]:
     """Lock a file, a Zarr group or a folder of shards, and clean up after a writer that was killed."""
-    with write_lock(path.with_name(f".{path.name}{LOCK}"), path, wait):
-        for left in path.parent.glob(".*.partial"):
-            if (found := _PARTIAL.fullmatch(left.name)) and found[1] == path.name:
-                _discard(left, path)
+    real = real_path(path)
+    with write_lock(real.with_name(f".{real.name}{LOCK}"), path, wait):
+        for left in _partials(real):
+            _discard(left, real)
         yield
+
+
+def recover(path: Path) -> None:
+    """Clean up after a killed writer of a file that is about to be read, unless another writer is at work."""
+    with suppress(EarsweepError, OSError):  # a reader may have no right to write there
+        if partials := _partials(real_path(path)):
+            is_moved_aside = not path.exists() and any((left / "old").exists() for left in partials)
+            with lock_output(path, wait=is_moved_aside):
+                pass
 
 
 @contextmanager
@@ -233,15 +266,17 @@ def claim_output(path: Path, overwrite: bool, *suffixes: str) -> Iterator[None]:
 def atomic_folder(path: Path) -> Iterator[Path]:
     """Yield a temporary path beside `path` to build a folder at, then rename it to `path`.
 
-    A folder or file that is replaced passes its mode and group on, and its mode also guards the work.
+    A folder or file that is replaced passes its mode and owner on, and its mode also guards the work. A link
+    is followed.
     """
+    require_no_input(path)
+    path = real_path(path)
     scratch = _partial_path(path)
-    old = _status(path)
-    scratch.mkdir(_folder_mode(old) | stat.S_IRWXU if old else 0o777, parents=True)
+    old = Access.of(path)
+    scratch.mkdir(stat.S_IMODE(old.for_folder().mode) | stat.S_IRWXU if old else 0o777, parents=True)
     try:
         yield scratch / "new"
-        if old:
-            _set_access(scratch / "new", _folder_mode(old), old.st_gid)
+        copy_access(path, scratch / "new")
         if path.exists():
             path.rename(scratch / "old")
         (scratch / "new").rename(path)
@@ -251,7 +286,22 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 def atomic_remove(path: Path) -> None:
     """Remove a file or a folder at one stroke. The caller holds `lock_output`."""
+    path = real_path(path)
     _remove(path.rename(_partial_path(path)))
+
+
+@contextmanager
+def vacated(files: Iterable[Path]) -> Iterator[None]:
+    """Remove files, but no link to them. One that is written again in this block keeps its mode and owner."""
+    removed = {real: Access.of(real) for real in map(real_path, files) if real.is_file()}
+    _vacated.update(removed)
+    try:
+        for real in removed:
+            real.unlink()
+        yield
+    finally:
+        for real in removed:
+            _vacated.pop(real, None)
 
 
 def require_space(folder: Path, needed: int, hint: str = "") -> None:

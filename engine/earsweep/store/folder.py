@@ -2,20 +2,23 @@
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import astuple, fields
 from pathlib import Path
 from typing import Any, ClassVar
 
 from earsweep.core.errors import EarsweepError, require_regular
-from earsweep.store.atomic import LOCK, remove_partial_files, write_csv, write_json, write_lock
+from earsweep.store.atomic import LOCK, remove_partial_files, vacated, write_csv, write_json, write_lock
 from earsweep.store.identity import OPTIONAL_KEYS
+from earsweep.store.inputs import require_no_input
 
 Record = dict[str, Any]
 
 REPORT = ("report.html", "figures", "tables")
+_RESUMED = re.compile(r"[0-9a-f]{5,}\.(npz|unfinished)|zarr\.json")  # rows, parts and Zarr groups
 
 
 def require_readable(path: Path, version: int, newest: int) -> None:
@@ -93,6 +96,7 @@ class OutputFolder:
             cause = f"holds an {marked[0]}, not an {self.format}"
             raise EarsweepError(f"{self.path}: {cause}. Choose another --out.")
         if overwrite:
+            self._require_no_inputs()
             return False
         remedy = "Choose another --out, or add --overwrite to start afresh."
         record = self.find_record()
@@ -131,10 +135,11 @@ class OutputFolder:
     @contextmanager
     def claim(self, identity: Record, overwrite: bool) -> Iterator[None]:
         """Lock the folder for writing, and clear it unless its work can be resumed."""
-        with self.locked():
+        with self.locked(), ExitStack() as stack:
             if not self.resumes(identity, overwrite):
+                self._require_no_inputs()
                 self._write((self.find_record() or {}) | {"identity": None, "complete": False})
-                self._clear()
+                self._clear(stack)
                 self._write({"identity": identity, "complete": False})
             yield
 
@@ -145,14 +150,28 @@ class OutputFolder:
         with file.open("rb") as stream:
             return stream.read(100).startswith(b"column,group,genuine,")
 
-    def _clear(self) -> None:
-        if self.has_own_groups():
-            (self.path / "groups.csv").unlink()
-        for path in (self.path / name for name in self.contents):
-            if path.is_dir() and not path.is_symlink():
-                shutil.rmtree(path)
-            else:
-                path.unlink(missing_ok=True)
+    def own_paths(self) -> list[Path]:
+        """List the files and folders that `--overwrite` removes, besides the marker."""
+        return [self.path / name for name in (*self.contents, *["groups.csv"] * self.has_own_groups())]
+
+    def _require_no_inputs(self) -> None:
+        for path in self.own_paths():
+            require_no_input(path)
+            for file in _own_files(path) if path.is_dir() else ():
+                require_no_input(file)
+
+    def _clear(self, stack: ExitStack) -> None:
+        """Remove the earlier work. Links stay, and until `stack` closes so do the files' modes and owners."""
+        paths = self.own_paths()
+        folders = [path for path in paths if path.is_dir()]
+        for folder in folders:
+            is_group = (folder / "zarr.json").exists()
+            for member in folder.iterdir() if is_group or not folder.is_symlink() else ():
+                if member.is_dir() and not member.is_symlink():
+                    shutil.rmtree(member)
+                elif is_group and member.is_symlink():
+                    member.unlink()
+        stack.enter_context(vacated([*paths, *(file for folder in folders for file in _own_files(folder))]))
 
     def save_lines(self, name: str, kind: type[Any], lines: Iterable[Any]) -> None:
         """Write instances of the dataclass `kind` to `name.csv`."""
@@ -161,6 +180,15 @@ class OutputFolder:
     def save_list(self, name: str, entries: Sequence[tuple[str, str]]) -> None:
         """Write `skipped.csv` or `fallbacks.csv`."""
         write_csv(self.path / f"{name}.csv", ("path", "reason"), entries)
+
+
+def _own_files(folder: Path) -> list[Path]:
+    """List what to remove of an output's subfolder. Behind a link may lie the user's own files."""
+    return [
+        file
+        for file in folder.iterdir()
+        if _RESUMED.fullmatch(file.name) or not (folder.is_symlink() or file.is_symlink())
+    ]
 
 
 def _change(key: str, before: object, now: object) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 from PIL import Image
@@ -11,6 +11,7 @@ from PIL.PngImagePlugin import PngInfo
 from earsweep.core.errors import EarsweepError, require_regular
 from earsweep.store.atomic import atomic_write
 from earsweep.store.folder import OutputFolder, Record
+from earsweep.store.inputs import require_unread
 
 MARKER = "earsweep.json"
 SHEET = "contact-sheet.jpg"
@@ -29,10 +30,13 @@ class PictureFolder(OutputFolder):
         names = (self.find_record() or {}).get("pictures", [])
         return [name for name in names if not {"..", "/"} & set(PurePosixPath(name).parts)]
 
-    def _clear(self) -> None:
-        for name in self._pictures():
-            (self.path / name).unlink(missing_ok=True)
-        super()._clear()
+    def own_paths(self) -> list[Path]:
+        return [*(self.path / name for name in self._pictures()), *super().own_paths()]
+
+    def _require_no_inputs(self) -> None:
+        for folder in {folder for name in self._pictures() for folder in PurePosixPath(name).parents}:
+            require_unread(self.path / folder)
+        super()._require_no_inputs()
 
     def require_free(self, names: Sequence[str]) -> None:
         """Raise if a name belongs to a file that earsweep did not write, even with --overwrite."""

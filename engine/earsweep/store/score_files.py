@@ -11,7 +11,7 @@ import numpy as np
 import zarr
 from zarr.codecs import Crc32cCodec
 
-from earsweep.store.atomic import atomic_folder, atomic_write, escape_formula, require_space
+from earsweep.store.atomic import atomic_folder, atomic_write, escape_formula, real_path, require_space
 
 Batches = Iterable[tuple[np.ndarray, np.ndarray]]  # [K, 2] samples and [K] scores
 
@@ -57,8 +57,9 @@ def write_text_array(group: zarr.Group, name: str, values: Iterable[str]) -> Non
 def write_matrix(path: Path, columns: Mapping[str, np.ndarray], batches: Batches, row: str) -> None:
     """Write a Zarr group with a symmetric [N, N] `scores`, NaN where two samples were not compared."""
     count = len(columns["path"])
-    require_space(path.parent, 8 * count**2)  # on a full disk, a memory map kills the process
-    with atomic_folder(path) as folder, tempfile.TemporaryFile(dir=path.parent) as file:
+    disk = real_path(path).parent
+    require_space(disk, 8 * count**2)  # on a full disk, a memory map kills the process
+    with atomic_folder(path) as folder, tempfile.TemporaryFile(dir=disk) as file:
         half = np.memmap(file, np.float32, "w+", shape=(count, count))
         half[:] = np.nan
         for pairs, scores in batches:

@@ -103,17 +103,22 @@ def _read_zarr(path: Path) -> Content:
     return {**dict.fromkeys(group), **group.attrs, **{name: array[:] for name, array in arrays.items()}}
 
 
-def _store_parquet(content: Content, sink: Any) -> None:
+def _as_table(content: Content) -> Any:
     import pyarrow as pa
-    from pyarrow import parquet
 
     values = content["templates"]
     columns = {name: content[name] for name in COLUMNS if name in content}
-    names = [*columns]
     columns["templates"] = pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
+    return pa.table(columns, metadata={key: content[key] for key in METADATA})
+
+
+def _store_table(table: Any, sink: Any) -> None:
+    from pyarrow import parquet
+
     # Templates are close to noise, so a dictionary, compression and statistics would only cost time.
+    names = [name for name in table.column_names if name != "templates"]
     parquet.write_table(
-        pa.table(columns, metadata={key: content[key] for key in METADATA}),
+        table,
         sink,
         use_dictionary=[name for name in names if name in ("subjects", "sides")],
         compression=dict.fromkeys(names, "snappy"),
@@ -125,13 +130,14 @@ def _store_parquet(content: Content, sink: Any) -> None:
 def parquet_bytes(content: Content) -> bytes:
     """Return the bytes of a Parquet template file. The same content always gives the same bytes."""
     sink = io.BytesIO()
-    _store_parquet(content, sink)
+    _store_table(_as_table(content), sink)
     return sink.getvalue()
 
 
-def _write_parquet(path: Path, content: Content) -> None:
+def write_table(path: Path, table: Any) -> None:
+    """Write an Arrow table that has a column `templates` as Parquet."""
     with atomic_write(path) as file:
-        _store_parquet(content, file)
+        _store_table(table, file)
 
 
 def _matrix(column: Any) -> np.ndarray:
@@ -210,7 +216,7 @@ def _read_mat(path: Path) -> Content:
 WRITERS: dict[str, Callable[[Path, Content], None]] = {
     ".npz": lambda path, content: write_arrays(path, **content),
     ".zarr": _write_zarr,
-    ".parquet": _write_parquet,
+    ".parquet": lambda path, content: write_table(path, _as_table(content)),
     ".mat": _write_mat,
 }
 READERS = {

@@ -1,0 +1,40 @@
+"""Each probe's best gallery entries, and whether two subjects tie for the first place."""
+
+from functools import partial
+
+import numpy as np
+import torch
+
+from earsweep.core.progress import Advance, ignore
+from earsweep.scoring.gallery_reducers import BestEntries
+from earsweep.scoring.search import Selection, search
+from earsweep.store.templates import TemplateFile
+
+TIE = 1e-6  # equal templates in two places of a product may differ by this much in fp32
+
+
+def best_entries(
+    gallery: TemplateFile, probes: TemplateFile, top: int, device: torch.device, advance: Advance
+) -> tuple[list[list[float]], list[list[int]], list[bool]]:
+    """Return each probe's `top` scores, their entries, and whether it ties. `top` has no say in that."""
+    entries = len(gallery.paths)
+
+    def best(some: np.ndarray | None, count: int, advance: Advance = ignore) -> tuple[np.ndarray, ...]:
+        reducer = partial(BestEntries, min(count, entries), device)
+        parts = search(Selection(gallery), Selection(probes, some), reducer, device, advance)
+        return tuple(np.concatenate(each) for each in zip(*parts, strict=True))
+
+    scores, rows = best(None, max(top, 2), advance)
+    listed = scores[:, :top].tolist(), rows[:, :top].tolist()
+    tied = np.zeros(len(scores), bool)
+    searched = np.arange(len(scores))
+    while True:
+        is_level = (scores >= scores[:, :1] - TIE) & (probes.peaks[searched, None] > 0)
+        for own in np.flatnonzero(is_level.sum(1) > 1):
+            level = rows[own, is_level[own]].tolist()
+            tied[searched[own]] = len({gallery.subjects[row] or row for row in level}) > 1
+        # Where one subject's entries fill the list at one score, another's may lie just beyond it.
+        searched = searched[is_level[:, -1] & ~tied[searched]]
+        if not len(searched) or scores.shape[1] == entries:
+            return *listed, tied.tolist()
+        scores, rows = best(searched, 8 * scores.shape[1])
