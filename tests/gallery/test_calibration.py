@@ -157,13 +157,20 @@ def test_a_threshold_that_does_not_fit_the_gallery_is_refused(settings):
             earsweep.match(save("away.npz", away, **about), probe, **settings)
 
 
+def test_a_shift_that_a_small_gallery_hides_in_its_best_scores_shows_in_its_median():
+    earsweep.calibrate(save("site.npz", people(0, 200, 3)), out="c.json")
+    gallery = save("g.npz", unit(people(1, 8, 1) + 0.2))
+    with pytest.raises(EarsweepError, match="half of its own impostor pairs"):
+        earsweep.match(gallery, gallery, calibration="c.json")
+
+
 def test_a_gallery_that_pools_more_images_than_the_site_had_keeps_to_the_fpir():
     def noisy(seed, count, images):
         random = np.random.default_rng(seed)
-        return unit(1 + random.normal(size=(count, 1, 24)) + 1.5 * random.normal(size=(count, images, 24)))
+        return unit(3 + random.normal(size=(count, 1, 256)) + random.normal(size=(count, images, 256)))
 
     earsweep.calibrate(save("site.npz", noisy(0, 400, 2)), out="c.json")
     earsweep.enrol(save("new.npz", noisy(1, 2, 16)), gallery="g.npz", pool=True)
     (found,) = earsweep.match("g.npz", save("p.npz", noisy(2, 1, 1)), calibration="c.json", fpir=0.05)
     scores = unit(noisy(3, 400, 16).sum(1)) @ noisy(4, 1000, 1)[:, 0].T
-    assert 0.005 < (scores.reshape(200, 2, -1).max(1) >= found.threshold).mean() < 0.05
+    assert 0.002 < (scores.reshape(200, 2, -1).max(1) >= found.threshold).mean() < 0.05

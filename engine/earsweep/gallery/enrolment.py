@@ -11,7 +11,7 @@ import numpy as np
 from earsweep.core.errors import EarsweepError, suggest
 from earsweep.data.samples import SIDES
 from earsweep.data.table import clean_paths
-from earsweep.gallery.pooling import pool
+from earsweep.gallery.pooling import pool, pooled_entries, take_entries
 from earsweep.pipeline.labelling import clean_subjects
 from earsweep.pipeline.templates import LabelledTemplates
 from earsweep.store.fingerprint import DIGEST_LENGTH, fingerprint
@@ -25,11 +25,6 @@ _KEPT = ("format", "scale", "thresholds", "random_weights", "align", "orient", "
 # What `embed` notes for `--update`. It is about single images, and would keep a trace of a removed person.
 _NOTES = ("skipped", "fallbacks", "uncertain_side", "low_quality", "inputs", "data", "orientation", "dtype")
 OWN_ABOUT = {*_KEPT, "format_version", "precision", "parameters"}
-
-
-def _pools(file: TemplateFile) -> list[dict[str, Any]] | None:
-    """Return `about["pooled"]`, unless it is another tool's key."""
-    return file.about.get("pooled") if file.is_from_embed else None
 
 
 def _in_type_of(own: TemplateFile, new: TemplateFile, path: Path) -> np.ndarray:
@@ -48,7 +43,7 @@ def _in_type_of(own: TemplateFile, new: TemplateFile, path: Path) -> np.ndarray:
 
 def _members(file: TemplateFile) -> list[list[str]]:
     """List the digests by which each entry's images are known: of their files, and of their templates."""
-    if pooled := _pools(file):
+    if pooled := pooled_entries(file):
         return [entry["members"] for entry in pooled]
     # In fp16, as a .mat file changes the dtype, and pooling that of an int8 gallery.
     templates = (fingerprint([row])[:DIGEST_LENGTH] for row in file.floats().astype(np.float16))
@@ -61,14 +56,9 @@ def _differ_by_rounding(a: TemplateFile, row_a: int, b: TemplateFile, row_b: int
     return bool(np.abs(a.floats([row_a]) - b.floats([row_b])).max() <= step + 5e-4)
 
 
-def _pooled_entries(file: TemplateFile) -> list[dict[str, Any]]:
+def _as_pools(file: TemplateFile) -> list[dict[str, Any]]:
     """Return `about["pooled"]`, in which an entry that is not pooled yet is a pool of one."""
-    return _pools(file) or [{"images": 1, "length": 1.0, "members": m} for m in _members(file)]
-
-
-def _take(file: TemplateFile, rows: list[int]) -> TemplateFile:
-    pooled = {"pooled": [pools[row] for row in rows]} if (pools := _pools(file)) else {}
-    return replace(file.take(rows), about={**file.about, **pooled})
+    return pooled_entries(file) or [{"images": 1, "length": 1.0, "members": m} for m in _members(file)]
 
 
 def _distinct(paths: list[str]) -> list[str]:
@@ -107,7 +97,7 @@ class Gallery:
         about = {"scale": 1} | {
             key: file.about[key] for key in _KEPT if key in file.about and file.is_from_embed
         }
-        file = _take(replace(file, about=about), templates.rows.tolist())
+        file = take_entries(replace(file, about=about), templates.rows.tolist())
         columns = dict(file.columns)
         if sides := templates.samples.columns.get("side"):
             columns["sides"] = np.array([SIDES.get(side.lower(), "") for side in sides])
@@ -115,11 +105,11 @@ class Gallery:
 
     @property
     def is_pooled(self) -> bool:
-        return _pools(self.file) is not None
+        return pooled_entries(self.file) is not None
 
     def started(self, path: Path) -> "Gallery":
         """Return an empty gallery for templates like these. Another tool's will get unit length in fp32."""
-        file = _take(self.file, [])
+        file = take_entries(self.file, [])
         if not file.is_from_embed:
             about = {"format": FORMAT, "scale": 1}
             file = replace(file, templates=file.templates.astype(np.float32), about=about)
@@ -134,7 +124,9 @@ class Gallery:
         return [row for row, subject in enumerate(self.file.subjects) if subject not in names]
 
     def take(self, rows: list[int]) -> "Gallery":
-        return self if len(rows) == len(self.file.paths) else replace(self, file=_take(self.file, rows))
+        return (
+            self if len(rows) == len(self.file.paths) else replace(self, file=take_entries(self.file, rows))
+        )
 
     def stored_as(self, gallery: "Gallery") -> "Gallery":
         """Convert these templates to another gallery's dtype and scale."""
@@ -170,7 +162,7 @@ class Gallery:
             else:
                 reason = ALREADY if owner == subject else f"{ALREADY} as another subject, `{owner}`"
                 skipped.append(Skipped(self.file.paths[row], reason))
-        return replace(self, file=_take(self.file, rows)), skipped
+        return replace(self, file=take_entries(self.file, rows)), skipped
 
     def joined(self, other: "Gallery", pooled: bool) -> "Gallery":
         """Append entries that are `stored_as` these. With `pooled`, merge those of each subject and side."""
@@ -188,9 +180,7 @@ class Gallery:
             about={**new.about, **own.about},
             columns={name: np.concatenate([own.column(name), new.column(name)]) for name in names},
         )
-        return replace(
-            self, file=_pool(file, [*_pooled_entries(own), *_pooled_entries(new)]) if pooled else file
-        )
+        return replace(self, file=_pool(file, [*_as_pools(own), *_as_pools(new)]) if pooled else file)
 
 
 def _pool(file: TemplateFile, entries: list[dict[str, Any]]) -> TemplateFile:

@@ -54,8 +54,9 @@ def _at_rate(rows: Sequence[Threshold], rate: float) -> Threshold | None:
 
 
 def is_beyond(calibration: CalibrationFile, gallery: GallerySize) -> bool:
-    """Tell whether a gallery has more subjects than any that the calibration could draw."""
-    return gallery.subjects >= calibration.subjects
+    """Tell whether a gallery has more subjects, or pools more images, than the calibration could draw."""
+    deepest = max((each.images for each in calibration.fpir), default=1)
+    return gallery.subjects >= calibration.subjects or (gallery.pooled and gallery.images > deepest)
 
 
 def fpir_threshold(calibration: CalibrationFile, rate: float, gallery: GallerySize) -> Threshold | None:

@@ -1,6 +1,22 @@
 """Pool several templates of one subject into one."""
 
+from dataclasses import replace
+from typing import Any
+
 import numpy as np
+
+from earsweep.store.templates import TemplateFile
+
+
+def pooled_entries(file: TemplateFile) -> list[dict[str, Any]] | None:
+    """Return a pooled gallery's `about["pooled"]`. Another tool's key of that name does not count."""
+    return file.about.get("pooled") if file.is_from_embed else None
+
+
+def take_entries(file: TemplateFile, rows: list[int]) -> TemplateFile:
+    """Return a gallery of these rows, pooled or not."""
+    pooled = {"pooled": [entries[row] for row in rows]} if (entries := pooled_entries(file)) else {}
+    return replace(file.take(rows), about={**file.about, **pooled})
 
 
 def pool(templates: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from earsweep.core.errors import EarsweepError
 from earsweep.data.table import clean_paths
+from earsweep.gallery.pooling import take_entries
 from earsweep.pipeline.labelling import clean_subjects
 from earsweep.pipeline.templates import warn_of_skipped, zero_rows
 from earsweep.store.templates import TemplateFile, read_templates
@@ -32,7 +33,7 @@ def read_gallery(path: Path) -> TemplateFile:
     if (subjects := clean_subjects(path, file.subjects, file.is_from_embed)) != file.subjects:
         file = replace(file, subjects=subjects)
     if zero:
-        file = file.take([row for row in range(len(file.paths)) if row not in zero])
+        file = take_entries(file, [row for row in range(len(file.paths)) if row not in zero])
     if unknown := file.subjects.count(""):
         text = "%s: %d of %d entries have no subject. The decision for a match with one is its path."
         log.warning(text, path, unknown, len(file.paths))
