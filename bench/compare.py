@@ -45,7 +45,19 @@ def main() -> None:
         rounds = []
         for _ in range(args.repeats):  # in turns, so that a slow spell of the machine hits both
             plain, theirs = timed(Path(__file__).with_name("plain.py"), *job)
-            sweep = ["-m", "earsweep", "sweep", *job, "--norms", "channel", "--out", out, "--overwrite"]
+            sweep = [
+                "-m",
+                "earsweep",
+                "sweep",
+                *job,
+                "--norms",
+                "channel",
+                "--orient",
+                "none",
+                "--out",
+                out,
+                "--overwrite",
+            ]
             seconds, ours = timed(*sweep, "--json")
             rounds.append({"plain": plain, "earsweep": seconds, "stages": ours["seconds"]})
         record = json.loads((out / "run.json").read_text())

@@ -61,7 +61,12 @@ def main() -> None:
             link.symlink_to(drawn[number % len(drawn)])
         job = {name: getattr(args, name) for name in ("size", "device", "precision", "memory")}
         result = earsweep.sweep(
-            Path(scratch, "ears"), model=model, norms="channel", out=Path(scratch, "run"), **job
+            Path(scratch, "ears"),
+            model=model,
+            norms="channel",
+            orient="none",
+            out=Path(scratch, "run"),
+            **job,
         )
         record = json.loads((result.out / "run.json").read_text())
     facts = {key: record[key] for key in ("images", "rows", "passes", "backends", "hardware", "peak_memory")}

@@ -93,7 +93,7 @@ def sweep(run: Run) -> Outcome:
     lines, passed = [], True
     with tempfile.TemporaryDirectory() as scratch:
         job = [write_ears(Path(scratch, "ears"), *((10, 4) if run.small else (100, 6))), "--size", 112]
-        job += ["--model", "resnet18", "--random-weights", "--norms", "all", "--json"]
+        job += ["--model", "resnet18", "--random-weights", "--norms", "all", "--orient", "none", "--json"]
         job += ["--layers", *run.sized(["layer1.0.*,layer2.1.*,layer3.0.*"], ["layer1.0.bn1,layer1.0.act1"])]
         run.json(*EARSWEEP, "sweep", *job, "--device", "cpu", "--out", Path(scratch, "cpu"))
         job += ["--device", "cuda", *run.sized(["--memory", "600MB"], [])]

@@ -50,7 +50,7 @@ def one_round(data: Path) -> dict[str, Any]:
     job = ["-m", "earsweep", "sweep", data, "--model", "resnet18.a1_in1k", "--size", 112]
     job += ["--norms", "channel", "--centre", "--device", "cpu", "--json"]
     with tempfile.TemporaryDirectory() as scratch:
-        plain, unoriented = timed(*job, "--out", Path(scratch, "plain"))
+        plain, unoriented = timed(*job, "--orient", "none", "--out", Path(scratch, "plain"))
         bare = bare_seconds(unoriented["images"], [row["values"] for row in unoriented["rows"]])
         seconds, full = timed(*job, "--orient", "auto", "--out", Path(scratch, "full"))
         quick, screened = timed(*job, "--orient", "auto", "--screen", "--out", Path(scratch, "screened"))

@@ -1,13 +1,15 @@
 import pytest
 import torch
 
+from earsweep.alignment import orient
 from earsweep.core import tuning
 from earsweep.core.ops import choose_op
 from earsweep.data.synthetic import write_ears
 from tests.simulated_gpu import GPU, simulated_gpu
-from tests.support import TinyNet
+from tests.support import TinyNet, need_weights
 
 REAL_GPU = torch.cuda.is_available() and not GPU.active
+DEFAULT_METHOD = orient.default_method
 
 
 @pytest.fixture
@@ -41,6 +43,22 @@ def _few_plots(request, monkeypatch):
     """Drawing takes seconds, and most tests that write a report are about something else."""
     if not request.node.get_closest_marker("plots"):
         monkeypatch.setattr("earsweep.reporting.figures.render", lambda plot, folder: "")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_orienting_network():
+    """It takes seconds and a download, and most tests are about something else. `orienting` brings it back."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            orient, "default_method", lambda samples: DEFAULT_METHOD(samples).replace("auto", "none")
+        )
+        yield
+
+
+@pytest.fixture
+def orienting(monkeypatch):
+    need_weights(f"timm/{orient.MODEL}")
+    monkeypatch.setattr(orient, "default_method", DEFAULT_METHOD)
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ import earsweep
 from earsweep.alignment import orient
 from earsweep.core.progress import Progress
 from earsweep.data.synthetic import draw_ear
-from earsweep.features.models import load_network
-from tests.support import metrics, need_weights
+from earsweep.features.models import WeightsUnavailable, load_network
+from tests.support import metrics, need_weights, save
 
 
 def sided_ears(folder, mirrored):
@@ -117,3 +117,56 @@ def test_an_image_of_uncertain_side_is_left_alone_and_reported(tmp_path, job, ca
         record = json.loads((run / "run.json").read_text())
         assert (record["mirrored"], record["uncertain_side"]) == (["0/1.png"], ["0/0.png"])
         assert "The side of 1 image(s) is uncertain" in (run / "report.html").read_text()
+
+
+def mirrored_in(run):
+    return json.loads((run / "run.json").read_text())["mirrored"]
+
+
+def test_ears_are_oriented_by_default(tmp_path, job, orienting):
+    data, job = sided_ears(tmp_path / "data", [1, 7]), job | {"layers": "act"}
+    result = earsweep.sweep(data, **job)
+    assert mirrored_in(job["out"]) == ["0/1.png", "1/7.png"] and result.rows[0].orient == "auto"
+    store = earsweep.extract(data, **job | {"out": tmp_path / "s.zarr"}).out
+    assert mirrored_in(earsweep.sweep(store, out=tmp_path / "stored").out) == mirrored_in(job["out"])
+    warped = earsweep.warp(data, align="resize", out=tmp_path / "warped").out
+    assert json.loads((warped / "earsweep.json").read_text())["mirrored"] == mirrored_in(job["out"])
+
+
+@pytest.mark.parametrize(
+    ("sides", "method"), [("LR", "labels"), (["left", "R"], "labels"), ("RR", "none"), (["L", ""], "auto")]
+)
+def test_the_default_follows_the_side_column(tmp_path, own_ears, job, orienting, sides, method):
+    files = enumerate(sorted(own_ears.glob("*/*")))
+    lines = [f"{file},{file.parent.name},{sides[row % 2]}\n" for row, file in files]
+    (tmp_path / "m.csv").write_text("path,subject,side\n" + "".join(lines))
+    assert earsweep.sweep(tmp_path / "m.csv", layers="act", **job).rows[0].orient == method
+    assert method == "auto" or len(mirrored_in(job["out"])) == 6 * (method == "labels")
+
+
+def test_things_with_no_side_stay_as_they_are(tmp_path, job, orienting):
+    random = np.random.default_rng(0)
+    for number in range(60):  # symmetric patterns, each turned a little
+        half = np.random.default_rng(number // 4).integers(0, 255, (12, 6), np.uint8)
+        picture = Image.fromarray(np.c_[half, half[:, ::-1]]).resize((96, 96), Image.BICUBIC)
+        save(tmp_path / f"data/{number // 4}/{number}.png", np.asarray(picture.rotate(random.normal(0, 6))))
+    earsweep.sweep(tmp_path / "data", layers="act", **job)
+    record = json.loads((job["out"] / "run.json").read_text())
+    assert (record["identity"]["orient"], record["mirrored"], record["uncertain_side"]) == ("auto", [], [])
+
+
+def test_a_group_that_only_differs_from_the_rest_is_no_side():
+    evidence = np.array([3.0] * 6 + [-3.0] * 2)
+    for own, expected in ((1, True), (9, False)):  # what else the rarer group's differences hold
+        differences = np.c_[evidence, own * (evidence < 0)]
+        assert orient.has_sides(evidence, differences @ differences.T, 1.0) is expected
+
+
+def test_without_the_orienting_network_the_remedy_is_named(own_ears, job, orienting, monkeypatch):
+    def offline(*_, **__):
+        raise WeightsUnavailable("no connection")
+
+    monkeypatch.setattr(orient, "load_network", offline)
+    with pytest.raises(earsweep.EarsweepError, match="cannot be downloaded.*--orient none"):
+        earsweep.sweep(own_ears, **job)
+    assert earsweep.sweep(own_ears, orient="none", **job).rows

@@ -47,7 +47,7 @@ class Alignment:
 
     def __init__(self, settings: AlignSettings, samples: Samples, device: torch.device) -> None:
         self.identity: dict[str, Any] = {}  # everything that the aligned pixels depend on, as JSON
-        self.default_orient = "none"
+        self.default_orient: str | None = None  # set by an alignment that `--orient auto` does not suit
         self.needs_masks = False  # True until `use_masks` has been given the masks of a segmenter
 
     def use_masks(self, masks: Mapping[str, Path | None]) -> None:

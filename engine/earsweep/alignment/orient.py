@@ -13,11 +13,11 @@ from torch.nn.functional import interpolate
 from earsweep.core import tuning
 from earsweep.core.batches import Batched
 from earsweep.core.device import move_module
-from earsweep.core.errors import EarsweepError
+from earsweep.core.errors import EarsweepError, first_line
 from earsweep.core.precision import exclusive_precision
 from earsweep.core.progress import Advance, Progress
 from earsweep.core.size import Size, height_width
-from earsweep.data.samples import Samples, evenly_spaced
+from earsweep.data.samples import SIDES, Samples, evenly_spaced
 from earsweep.features.capture import TracedNetwork
 from earsweep.features.models import WeightsUnavailable, load_network
 from earsweep.features.network import Network
@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 MODEL, LAYER, SIZE = "resnet18.a1_in1k", "layer3.1.act2", 112
 SAMPLE = 2048  # images that the axis is found on
 MIN_ODDS = 9  # that an image shows the rarer side, for it to be mirrored
+MIN_SEPARATION = 1.9  # of the evidence's mean magnitude over its deviation; an even spread around 0 has 1.73
+MIN_LIKENESS = 0.35  # the cosine between the rarer side's mirror images and the commoner side
 
 Read = Callable[[np.ndarray], Iterable[Tensor]]  # rows -> their [B, SIZE, SIZE, 3] pixels, in batches
 
@@ -43,6 +45,12 @@ def right_sides(samples: Samples) -> set[str]:
         if side not in _MIRRORED:
             raise EarsweepError(f"{samples.source}: the side of {path} is `{side}`. Write L or R.")
     return {path for path, side in sides.items() if _MIRRORED[side]}
+
+
+def default_method(samples: Samples) -> str:
+    """Choose `--orient`: by the sides if every image has one, which leaves a one-sided set as it is."""
+    sides = {SIDES.get(side.lower()) for side in set(samples.columns.get("side", [""]))}
+    return "auto" if None in sides else "labels" if len(sides) > 1 else "none"
 
 
 def _resize_matrix(side: int) -> Tensor:  # [SIZE, side]
@@ -83,6 +91,20 @@ def weak_margin(evidence: np.ndarray) -> float:
     return float(strength.var() / (2 * strength.mean()) * np.log(MIN_ODDS * prior)) if strength.any() else 0.0
 
 
+def has_sides(evidence: np.ndarray, products: np.ndarray, margin: float) -> bool:
+    """Tell whether a sample's [N] evidence is that of sides. `products` is [N, N], of its differences.
+
+    Pose and lighting also change under mirroring, but by degrees, so their evidence crowds around zero. And
+    a few images that merely differ from the rest do not resemble them once they are mirrored.
+    """
+    strength = np.abs(evidence)
+    if strength.mean() <= MIN_SEPARATION * strength.std():
+        return False
+    groups = np.array([evidence >= 0, evidence < -margin], float)
+    (commoner, across), (_, rarer) = groups @ products @ groups.T
+    return bool(-across >= MIN_LIKENESS * np.sqrt(commoner * rarer))
+
+
 class Orienter(nn.Module):
     """Mirrors an image if its evidence, (its template - its mirror image's) along `axis`, is < -`margin`."""
 
@@ -94,17 +116,21 @@ class Orienter(nn.Module):
         self._layer = model.layer(LAYER)
         self.truncated = TruncatedModel(model, [self._layer])
         self.register_buffer("axis", torch.zeros(self._layer.values) if axis is None else axis)
-        self.has_axis = bool(self.axis.any())
+        self.has_axis = axis is not None
         self.margin = margin
 
     @classmethod
     def pretrained(cls, may_be_random: bool, axis: Tensor | None = None, margin: float = 0.0) -> "Orienter":
         try:
             return cls(load_network(MODEL, SIZE, random_weights=False), axis, margin)
-        except WeightsUnavailable:
+        except WeightsUnavailable as error:
+            cause = f"{MODEL}, which tells left ears from right ones, cannot be downloaded"
             if not may_be_random:
-                raise
-            log.warning("%s cannot be downloaded, so --orient auto runs on random weights too.", MODEL)
+                raise WeightsUnavailable(
+                    f"{cause} ({first_line(error.__cause__ or error)}). Check the connection, copy a filled "
+                    "Hugging Face cache to HF_HOME, or add --orient none to take the images as they are."
+                ) from error
+            log.warning("%s, so it runs on random weights too. --orient none does without it.", cause)
             return cls(load_network(MODEL, SIZE, random_weights=True), axis, margin)
 
     def _differences(self, pixels: Tensor) -> Tensor:
@@ -156,7 +182,7 @@ class Orienter(nn.Module):
     def _learn(self, count: int, read: Read, advance: Advance) -> np.ndarray:
         """Learn the axis and the margin, and return each image's evidence: above zero on the commoner side.
 
-        The axis is the first singular vector of a sample's differences.
+        The axis is the first singular vector of a sample's differences, or zero for a set without sides.
         """
         sample = np.array(evenly_spaced(count, SAMPLE))
         evidence = np.zeros(count)
@@ -169,7 +195,9 @@ class Orienter(nn.Module):
             evidence[rest] = self._measure(read, rest, axis, advance).cpu().numpy()
         # The vector's own sign is arbitrary. In a tie, the first image's side stays.
         majority = float(np.sign(np.sign(evidence).sum()) or np.sign(evidence[0]))
-        self.axis = axis * majority
-        self.has_axis = majority != 0
-        self.margin = weak_margin(evidence * majority)
+        margin = weak_margin(evidence * majority)
+        if not has_sides(evidence[sample] * majority, products, margin):
+            log.info("These images show no left and right side, so none is mirrored.")
+            majority = margin = 0.0
+        self.axis, self.margin, self.has_axis = axis * majority, margin, True
         return evidence * majority

@@ -3,6 +3,8 @@
 import json
 from dataclasses import replace
 
+import numpy as np
+
 from earsweep.core.errors import EarsweepError, first_line, require_regular
 from earsweep.core.timing import Stopwatch
 from earsweep.encoder.graph import Branch
@@ -11,6 +13,7 @@ from earsweep.encoder.projection import FeatureReader, Fitted, Projection
 from earsweep.evaluation.thresholds import pair_scores
 from earsweep.features.capture import TracedNetwork
 from earsweep.features.network import Preprocessing
+from earsweep.pipeline.exclusions import people_with
 from earsweep.pipeline.inputs import chosen_network
 from earsweep.scoring.norms import NORMS
 from earsweep.settings.encoding import FitSettings
@@ -99,5 +102,9 @@ class CopiedProjection(Projection):
                     count += len(usable)
             for head, mean in zip(heads, (total / count).float().split(features.widths), strict=True):
                 head.fit(mean[None])
-        scores = pair_scores(features.finish(sample).numpy(), features.samples.subjects[rows], unit=False)
+        samples = features.samples
+        is_new = ~np.isin(samples.persons, [*people_with(samples, self.trained_on)])[rows]
+        scores = pair_scores(
+            features.finish(sample).numpy()[is_new], samples.subjects[rows][is_new], unit=False
+        )
         return Fitted([scores] if all(map(len, scores)) else [], sample, {})

@@ -18,10 +18,12 @@ from earsweep.core.progress import Progress
 from earsweep.data.reading import read_data
 from earsweep.data.samples import evenly_spaced, short_digests
 from earsweep.encoder.from_model import chosen_encoder
+from earsweep.encoder.ledger import TrainingMarks
 from earsweep.encoder.parts import Part, UnfinishedFolder
 from earsweep.encoder.runner import Encoded, Runner
 from earsweep.imaging.pixels import stream_batch
 from earsweep.pipeline.cluster import cluster
+from earsweep.pipeline.exclusions import filtered_people_with
 from earsweep.pipeline.preprocess import MASK_FOLDER, Preprocessor
 from earsweep.settings.encoding import EmbedSettings
 from earsweep.store.fingerprint import fingerprint
@@ -89,6 +91,23 @@ class Embedding:
             round(127 / min(1.0, SCALE_HEADROOM * peak or 1.0))
         )  # whole, and so alike on all devices
 
+    def training_marks(self) -> TrainingMarks | None:
+        """Return what tells the images that the encoder learned from, if it learned from any."""
+        record, samples = self.encoder.record, self.samples
+        digests = set(record.get("trained_on", "").split())
+        # An encoder of version 1 to 3 may list no digests, and then only its whole set can be recognised.
+        if "trained_on" not in record and len(samples) == record["images"] + len(record["skipped"]):
+            if (
+                fingerprint([samples.fingerprint, samples.persons])
+                == record["identity"]["images_fingerprint"]
+            ):
+                digests = (
+                    set(samples.digests.values()) if "shrinkage" in record.get("projection", ()) else digests
+                )
+        return (
+            TrainingMarks(digests, filtered_people_with(self.settings, samples, digests)) if digests else None
+        )
+
     @property
     def fingerprint(self) -> str:
         """What the file holds as its `encoder`."""
@@ -107,7 +126,9 @@ class Embedding:
             "orient": made.orient,
         }
         if isinstance(settings.data, Path) and settings.out:  # a URL may hold a password
-            about["data"] = os.path.relpath(settings.data.resolve(), settings.out.resolve().parent)
+            way = Path(os.path.relpath(settings.data.resolve(), settings.out.resolve().parent))
+            if set(way.parts[:-1]) <= {".."}:  # it names no folder but DATA itself
+                about["data"] = way.as_posix()
         templates = np.empty((0, record["values"]), DTYPES[self.chosen["dtype"]])
         return TemplateFile(templates, [], [], self.fingerprint, about)
 

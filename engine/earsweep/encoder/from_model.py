@@ -108,6 +108,7 @@ def model_encoder(name: Any, settings: EmbedSettings | ExportSettings) -> Encode
         "values": head.width,
         "thresholds": {},
         "models": [{"network": network.config}],
+        "trained_on": " ".join(network.training.images),
         "card": {"parameters": layer.learnables},
     }
     return Encoder(graph, trained, orienter, record)

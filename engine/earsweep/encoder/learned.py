@@ -1,8 +1,9 @@
 """`fit`'s default: pool a few layers, and learn a linear map from them to a small template."""
 
 import logging
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict
+from itertools import compress
 
 import numpy as np
 from torch import Tensor
@@ -21,6 +22,7 @@ from earsweep.features.capture import TracedNetwork
 from earsweep.features.layer import Layer, map_shape, select_layers
 from earsweep.features.models import load_network
 from earsweep.features.pawvit import Embedder
+from earsweep.pipeline.exclusions import people_with
 from earsweep.scoring.norms import HANDCRAFTED
 from earsweep.settings.encoding import FitSettings
 
@@ -74,14 +76,14 @@ def pooled_head(model: TracedNetwork, layer: Layer, grid: int) -> PooledHead:
     return PooledHead(layer, {"kind": "pooled"}, {"pooling": weights})
 
 
-def _folds(samples: Samples, seen: Container[str], seed: int) -> tuple[np.ndarray, int]:
+def _folds(samples: Samples, seen: Collection[str], seed: int) -> tuple[np.ndarray, int]:
     """Return each subject's fold, and how many folds can validate.
 
     The people with an image among those `seen` in a training would flatter any setting and threshold. They
     form one further fold, which is only fitted on.
     """
     persons = np.array(samples.persons)
-    is_unseen = ~np.isin(persons, persons[[digest in seen for digest in samples.digests.values()]])
+    is_unseen = ~np.isin(persons, [*people_with(samples, seen)])
     unseen = len(set(persons[is_unseen]))
     own = person_folds(persons[is_unseen], seed)
     if unseen <= len(set(persons)) / 2 and unseen < FOLDS * PEOPLE_PER_FOLD:
@@ -120,7 +122,6 @@ class LearnedProjection(Projection):
         for model, layers in zip(models, chosen, strict=True):
             if not layers:
                 layers += _asked_layers([model], default_layers(model))[0]
-        self._seen = frozenset().union(*(model.network.training.images for model in models))
         # A network that was trained to be small must not get a projection several times its size.
         self._max_weights = MAX_FEATURES * settings.values
         candidates = [(chosen, grid) for grid in range(GRID, 0, -1)]  # the largest first
@@ -163,7 +164,7 @@ class LearnedProjection(Projection):
             rows, sample, rest = self._finished_sample(features)
             basis = SampleBasis(sample)
             require_variation(basis, samples)
-            folds, validated = _folds(samples, self._seen, self._settings.seed)
+            folds, validated = _folds(samples, self.trained_on, self._settings.seed)
             statistics = Statistics(samples.subjects, folds, validated, basis.of_sample.shape[1])
             statistics.add(rows, basis.of_sample.numpy())
             for usable, values in features.read(rest, "Reading the rest") if rest else ():
@@ -180,9 +181,12 @@ class LearnedProjection(Projection):
             graph.projection = linear(*weight_and_bias(statistics, basis, choice, without))
         if not scores:
             cause = (
-                "too few subjects that the network was not trained on" if self._seen else "too few subjects"
+                "too few subjects that the network was not trained on"
+                if self.trained_on
+                else "too few subjects"
             )
             log.warning(
                 "There are %s to hold any out, so the encoder has no metrics and no thresholds.", cause
             )
-        return Fitted(scores, graph.project(sample), {"projection": asdict(choice)})
+        learned = frozenset(compress(samples.digests.values(), folds[samples.subjects] != without))
+        return Fitted(scores, graph.project(sample), {"projection": asdict(choice)}, learned)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, lru_cache, partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,20 @@ from earsweep.data.samples import SIDES, Samples, short_digests
 from earsweep.encoder.parts import LOW_QUALITY, EarlierFile, Load, Part
 from earsweep.store.rows import Skipped
 from earsweep.store.templates import TemplateFile
+
+
+class TrainingMarks(NamedTuple):
+    """What an encoder learned from: the digests of images, and people whose such images DATA leaves out."""
+
+    digests: set[str]
+    people: set[str]
+
+    def of(self, digests: Sequence[str], persons: Sequence[str]) -> np.ndarray:
+        """Return a template file's column `training` for these rows."""
+        rows = zip(digests, persons, strict=True)
+        return np.array(
+            ["image" if own in self.digests else "person" * (who in self.people) for own, who in rows]
+        )
 
 
 class Ledger:
@@ -152,7 +166,9 @@ class Ledger:
         if len(ready):
             yield ready
 
-    def gather(self, rows: np.ndarray, like: TemplateFile, has_quality: bool) -> TemplateFile:
+    def gather(
+        self, rows: np.ndarray, like: TemplateFile, has_quality: bool, marks: TrainingMarks | None
+    ) -> TemplateFile:
         """Read the templates of some kept rows. `like` gives their width, dtype, encoder and `about`."""
         templates = np.empty((len(rows), like.templates.shape[1]), like.templates.dtype)
         quality = np.empty(len(rows), np.float32)
@@ -168,6 +184,12 @@ class Ledger:
         subjects, sides = self._labels(rows)
         columns = {"digests": digests} | ({"quality": quality} if has_quality else {})
         columns |= {"sides": np.array(sides, str)} if "side" in self._samples.columns else {}
+        if marks:
+            named = self._samples.columns.get("person")
+            persons = (
+                [named[row] or own for row, own in zip(rows, subjects, strict=True)] if named else subjects
+            )
+            columns["training"] = marks.of(digests.tolist(), persons)
         about = {**like.about, "inputs": inputs.tolist()} if any(inputs) else like.about
         paths = self._samples.paths
         own = [paths[row] for row in rows.tolist()]

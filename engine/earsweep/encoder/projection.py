@@ -94,6 +94,7 @@ class Fitted(NamedTuple):
     scores: HeldOut  # from which the encoder's metrics and thresholds are taken
     templates: Tensor  # of a sample, for the int8 scale
     record: dict[str, Any]  # further entries for `encoder.json`
+    learned: frozenset[str] = frozenset()  # the digests of the images whose labels the projection used
 
 
 class Projection(ABC):
@@ -103,6 +104,11 @@ class Projection(ABC):
     preprocessing: Preprocessing | None = None  # the default where no flag is given
     calibration: dict[str, float] | None = None  # log likelihood ratio = scale * score + offset
     measured_on: str  # whose scores `fit` returns, in words
+
+    @property
+    def trained_on(self) -> frozenset[str]:
+        """The digests of the images that the networks were trained on."""
+        return frozenset().union(*(branch.model.network.training.images for branch in self.branches))
 
     @abstractmethod
     def fit(self, features: FeatureReader, watch: Stopwatch) -> Fitted: ...

@@ -137,9 +137,9 @@ class TemplateWriter:
 
     def _write(self, steps: Iterator[None]) -> None:
         job, ledger = self._job, self.ledger
-        like, has_quality = job.empty_file(), job.encoder.graph.has_quality
+        like, has_quality, marks = job.empty_file(), job.encoder.graph.has_quality, job.training_marks()
         rows = ledger.blocks(steps, self._shard_rows or len(job.samples) + 1)
-        blocks = (ledger.gather(own, like, has_quality) for own in rows)
+        blocks = (ledger.gather(own, like, has_quality, marks) for own in rows)
         if self._shard_rows:
             write_shards(self._out, blocks, self._shard_rows, self._about)
             return

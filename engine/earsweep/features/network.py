@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from earsweep.core.paths import without_folders
 from earsweep.core.size import Size
 from earsweep.store.fingerprint import fingerprint
 
@@ -80,4 +81,5 @@ class Network:
     def config(self) -> dict[str, Any]:
         """What a file holds besides the weights and the preprocessing, as JSON values."""
         apart = ("module", "preprocessing", "stored_names", "training", *(() if self.bgr else ("bgr",)))
-        return {name: value for name, value in vars(self).items() if name not in apart}
+        config = {name: value for name, value in vars(self).items() if name not in apart}
+        return config | {"name": without_folders(self.name)}

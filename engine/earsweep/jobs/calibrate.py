@@ -9,7 +9,7 @@ from earsweep.evaluation.intervals import MIN_PEOPLE
 from earsweep.gallery.calibration import measure_thresholds
 from earsweep.gallery.lookup import GallerySize, fmr_threshold, fpir_threshold
 from earsweep.jobs.results import Calibration
-from earsweep.pipeline.templates import load_templates
+from earsweep.pipeline.templates import for_measuring, load_templates
 from earsweep.settings.encoding import CalibrateSettings
 from earsweep.store.atomic import claim_output
 from earsweep.store.calibration import write_calibration
@@ -22,7 +22,7 @@ SHOWN_FMRS, SHOWN_FPIRS = (1e-2, 1e-3, 1e-4), (1e-1, 1e-2)
 def calibrate(settings: CalibrateSettings, progress: Progress) -> Calibration:
     """Measure the thresholds for each FMR, and for each FPIR in galleries of each size, and write them."""
     with claim_output(settings.out, settings.overwrite, ".json"):
-        templates = load_templates(settings.templates, labels=settings.labels)
+        (templates,) = for_measuring(settings, load_templates(settings.templates, labels=settings.labels))
         if templates.file.about.get("pooled"):
             raise EarsweepError(f"{settings.templates}: is pooled. Give the templates of single images.")
         if (people := len(set(templates.samples.persons))) < MIN_PEOPLE:
@@ -44,5 +44,13 @@ def calibrate(settings: CalibrateSettings, progress: Progress) -> Calibration:
             log.warning(text, f"{file.images:,}", f"{file.people:,}", name, " or ".join(missing))
     encoder = templates.file.encoder
     return Calibration(
-        settings.out, encoder, file.images, file.subjects, file.people, fmr, fpir, size.subjects
+        settings.out,
+        encoder,
+        file.images,
+        file.subjects,
+        file.people,
+        fmr,
+        fpir,
+        size.subjects,
+        templates.training,
     )

@@ -62,8 +62,8 @@ def extract(settings: ExtractSettings, progress: Progress) -> ExtractResult | Es
                     extractor = extraction.Extractor(inputs, samples, mirrored, batch, store)
                     extractor.write(written, range(count), advance)
             store.update(layers=[asdict(layer) for layer in inputs.all_layers])
-            store.update(filtered=sorted(samples.filtered), images_reused=reused)
-            store.update(**provenance(device), complete=True)
+            store.update(filtered=sorted(samples.filtered), trained_people=sorted(inputs.trained_people))
+            store.update(**provenance(device), images_reused=reused, complete=True)
     names = [layer.name for layer in inputs.layers]
     size = extraction.stored_bytes(inputs) * count
     return ExtractResult(store.path, names, count, reused, list(samples.skipped), size, watch.seconds())

@@ -61,7 +61,8 @@ def sweep(settings: SweepSettings, progress: Progress) -> SweepResult | Estimate
                 write_sweep_report(run.folder, run.finished, groups, settings.fmr, not settings.no_pictures)
     samples = spec.loaded.samples
     counts = run.reused, len(samples), list(samples.skipped)
-    return SweepResult(run.folder.path, results, *counts, watch.seconds(), nested, within_groups(groups))
+    more = nested, within_groups(groups), spec.inputs.training
+    return SweepResult(run.folder.path, results, *counts, watch.seconds(), *more)
 
 
 def _estimate(spec: SweepSpec, plan: Plan, watch: Stopwatch) -> Estimate:

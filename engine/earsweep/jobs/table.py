@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,14 @@ from earsweep.alignment.methods import FANS
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.data.reading import read_samples
+from earsweep.data.samples import Samples
 from earsweep.imaging.pixels import Reader
+from earsweep.pipeline.exclusions import measured_rows, people_with
 from earsweep.reporting.training_page import write_table_report
 from earsweep.settings.shared import AlignSettings
 from earsweep.settings.training import TableSettings, TrainSettings
 from earsweep.store.fingerprint import fingerprint
+from earsweep.store.rows import TrainingOverlap
 from earsweep.store.training import TableFolder
 from earsweep.training.data import TrainingData, read_training_samples
 from earsweep.training.recipes import apply_recipe
@@ -37,15 +40,20 @@ def _for_row(settings: TrainSettings, row: str) -> TrainSettings:
     return replace(settings, align="fan", map=row)
 
 
-def _shared_images(settings: TableSettings, names: list[str], progress: Progress) -> Iterator[str]:
-    """Yield a notice for each test set that has images in common with the training set."""
+def _test_samples(
+    settings: TableSettings, seen: Collection[str], progress: Progress
+) -> Iterator[tuple[Samples, TrainingOverlap]]:
+    """Yield each test set without the people who have a picture in the training set, or one that is `seen`."""
     reader = Reader("pillow", torch.device("cpu"), False, progress)
-    trained = set(reader.survey(read_training_samples(settings), {}).values())
-    for name, test in zip(names, settings.tests, strict=True):
+    pictures = set(reader.survey(read_training_samples(settings), {}).values())
+    for test in settings.tests:
         samples = read_samples(test)
-        if shared := [row for row, image in reader.survey(samples, {}).items() if image in trained]:
-            example = samples.paths[shared[0]]
-            yield f"{name} shares {len(shared):,} image(s) with the training set, such as {example}."
+        persons = samples.persons
+        trained = {persons[row] for row, image in reader.survey(samples, {}).items() if image in pictures}
+        rows, overlap = measured_rows(
+            samples, trained | people_with(samples, seen), settings.include_training
+        )
+        yield samples.only(rows), overlap
 
 
 def _test_names(settings: TableSettings) -> list[str]:
@@ -78,7 +86,7 @@ def table(settings: TableSettings, progress: Progress) -> Path | None:
                 landmarks = settings.test_landmarks[number] if settings.test_landmarks else landmark_model
                 own = replace(base, data=test, overwrite=False, masks=test_masks, landmarks=landmarks)
                 cache = masks / fingerprint([test.resolve().as_posix()])
-                yield HeldOutSet(_for_row(own, row), device, cache, progress)
+                yield HeldOutSet(_for_row(own, row), tested[number], device, cache, progress)
 
         def training(row: str, arch: str) -> tuple[TrainSettings, TrainingData]:
             out = folder.path / "runs" / re.sub(r"[^\w.-]+", "-", f"{arch}-{row}").strip(".-")
@@ -86,17 +94,17 @@ def table(settings: TableSettings, progress: Progress) -> Path | None:
             return own, TrainingData(own, network, device, masks / "training", progress)
 
         # An unknown model, or a row that lacks its landmarks, must fail before anything is trained.
-        for arch in settings.archs[1:]:
-            training(settings.rows[0], arch)
+        seen = frozenset().union(*(training(settings.rows[0], arch)[1].trained_on for arch in settings.archs))
+        tested, overlaps = zip(*_test_samples(settings, seen, progress), strict=True)
         for row in settings.rows:
             training(row, settings.archs[0])
             list(test_sets(row))
 
         with folder.claim({}, settings.overwrite):
-            notices = list(_shared_images(settings, names, progress))
+            notices = [
+                f"{name}: {text}" for name, own in zip(names, overlaps, strict=True) for text in own.notices()
+            ]
             cells: list[dict[str, Any]] = []
-            for notice in notices:
-                log.warning("%s Its metrics are too good.", notice)
             for row in settings.rows:
                 tests = list(test_sets(row))
                 sets: dict[object, TrainingData] = {}  # networks of one size and recipe share their pixels

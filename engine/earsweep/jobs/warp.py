@@ -25,7 +25,7 @@ def warp(settings: WarpSettings, progress: Progress) -> PictureResult:
         folder = PictureFolder(settings.out)
         samples = read_data(settings, labelled=False)
         names = dict(zip(samples.paths, relative_names(samples, ".png"), strict=True))
-        preprocessor = Preprocessor(settings, samples, device, settings.out / MASK_FOLDER)
+        preprocessor = Preprocessor(settings, samples, device, settings.out / MASK_FOLDER, orients=True)
         identity = {"pictures": "canvases", "decoder": settings.decoder, **preprocessor.identity.to_json()}
         identity["images_fingerprint"] = samples.fingerprint
         folder.require_free(list(names.values()))

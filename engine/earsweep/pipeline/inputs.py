@@ -18,8 +18,9 @@ from earsweep.features.capture import StoreSource, TracedNetwork
 from earsweep.features.handcrafted import Handcrafted
 from earsweep.features.layer import Layer, LayerSource, Model, select_layers
 from earsweep.features.models import DEFAULT_SIZE, load_network
-from earsweep.features.network import Network
+from earsweep.features.network import Network, TrainingFacts
 from earsweep.imaging.pixels import Pixels, pixel_bytes, pixel_device
+from earsweep.pipeline.exclusions import filtered_people_with, measured_rows, people_with, require_few_skipped
 from earsweep.pipeline.preprocess import MAP_FLAGS, MASK_FOLDER, Preprocessor
 from earsweep.scoring.norms import HANDCRAFTED
 from earsweep.settings.base import option
@@ -28,7 +29,7 @@ from earsweep.settings.sweeping import ExtractSettings, SweepSettings
 from earsweep.store.features import FeatureStore
 from earsweep.store.fingerprint import fingerprint
 from earsweep.store.identity import InputIdentity, merge_fields
-from earsweep.store.rows import Skipped
+from earsweep.store.rows import Skipped, TrainingOverlap
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +61,7 @@ class Input:
     largest: int  # values per image in the largest tensor of a pass
     identity: InputIdentity
     pixel_bytes = 0
+    training = TrainingOverlap()
     _loaded: LoadedInput
 
     def __init__(self, settings: SweepSettings | ExtractSettings, device: torch.device) -> None:
@@ -127,9 +129,19 @@ class ImageInput(Input):
         super().__init__(settings, device)
         self.samples = read_data(settings, labelled=None if isinstance(settings, ExtractSettings) else True)
         self._model = model = chosen_model(settings)
-        trained = model.network.preprocessing if isinstance(model, TracedNetwork) else None
+        network = model.network if isinstance(model, TracedNetwork) else None
+        trained, facts = (network.preprocessing, network.training) if network else (None, TrainingFacts())
+        self.trained_people = people_with(self.samples, facts.images)
+        self.trained_people |= filtered_people_with(settings, self.samples, facts.images)
+        if isinstance(settings, SweepSettings):
+            rows, self.training = measured_rows(self.samples, self.trained_people, settings.include_training)
+            self.samples = self.samples.only(rows)
         mask_folder = settings.out and settings.out / MASK_FOLDER
-        self.preprocessor = Preprocessor(settings, self.samples, device, mask_folder, trained)
+        # A network that sums an image with its mirror image stores no orientation, but its layers need one.
+        orients = trained is None or facts.mirror_sum
+        self.preprocessor = Preprocessor(
+            settings, self.samples, device, mask_folder, trained, orients=orients
+        )
         self.size = model.size
         self.all_layers = model.layers
         self.largest = model.largest
@@ -172,7 +184,10 @@ class ImageInput(Input):
         return LoadedInput(pixels.samples, source, pixels.decoder, *notes)
 
     def load(self, progress: Progress, mirrored: list[str] | None = None) -> LoadedInput:
-        return self._with_source(self.preprocessor.pixels(self._model.size, progress, mirrored))
+        pixels = self.preprocessor.pixels(self._model.size, progress, mirrored)
+        if isinstance(self._settings, SweepSettings):
+            require_few_skipped(pixels.samples, self._settings.max_skipped)
+        return self._with_source(pixels)
 
     def time_sample(self, count: int) -> tuple[LoadedInput, dict[str, float]]:
         pixels, seconds = self.preprocessor.time_sample(self._model.size, count)
@@ -217,7 +232,11 @@ class StoreInput(Input):
         if not unfiltered.has_subjects:
             cause = "was extracted from images without subjects, so no pair is genuine or impostor"
             raise EarsweepError(f"{settings.data}: {cause}. Extract from subject folders or a manifest.")
+        require_few_skipped(unfiltered, settings.max_skipped)
         rows = unfiltered.matching(settings)
+        trained = set(record.get("trained_people", ()))
+        measured, self.training = measured_rows(unfiltered.take(rows), trained, settings.include_training)
+        rows = [rows[index] for index in measured]
         self.samples = replace(unfiltered, filtered=frozenset(record["filtered"])).only(rows)
         source = StoreSource(store, arrays, np.array(rows), device)
         kept = set(self.samples.paths)

@@ -89,7 +89,9 @@ class Preprocessor:
         trained: Preprocessing | None = None,
         orienter: Orienter | None = None,
         batch: int | None = None,  # of the stream
+        orients: bool = False,  # whether to turn all ears one way if `--orient` is not given
     ) -> None:
+        orients = orients and settings.orient is None
         self._settings = settings = _with_defaults(settings, trained) if trained else settings
         self._samples = samples
         self._mask_folder = mask_folder
@@ -99,7 +101,11 @@ class Preprocessor:
         self._orienter = orienter
         self._measurers: dict[Size, Batched] = {}  # of the orienter, which keep their CUDA graphs
         self._alignment = alignment = alignment_class(settings.align)(settings, samples, device)
-        named = {"align": settings.align or "resize", "orient": settings.orient or alignment.default_orient}
+        default = alignment.default_orient or (orient.default_method(samples) if orients else "none")
+        named = {
+            "align": settings.align or "resize",
+            "orient": default if orients else settings.orient or default,
+        }
         if named["align"] != "eye":
             samples.require_own_images()
         for name in () if alignment.uses_maps else (*MAP_FLAGS, "segmenter"):

@@ -9,7 +9,7 @@ from earsweep.core.device import to_device
 from earsweep.core.errors import EarsweepError
 from earsweep.features.layer import Layer, Sink
 from earsweep.pipeline.inputs import Input, LoadedInput
-from earsweep.pipeline.templates import load_templates
+from earsweep.pipeline.templates import for_measuring, load_templates
 from earsweep.settings.sweeping import SweepSettings
 from earsweep.store.fingerprint import fingerprint
 from earsweep.store.identity import InputIdentity
@@ -53,6 +53,8 @@ class TemplateInput(Input):
         if settings.strict and len(loaded.rows) < len(file.paths):
             path, reason = loaded.samples.skipped[len(file.about.get("skipped", ()))]
             raise EarsweepError(f"{settings.data}: {path}: {reason}. Remove that row, or leave out --strict.")
+        (loaded,) = for_measuring(settings, loaded)
+        self.training = loaded.training
         kept = loaded.samples.matching(settings)
         self.samples = loaded.samples.only(kept)
         # A run's identity holds the paths as the file spells them.

@@ -3,8 +3,9 @@
 import logging
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,11 @@ import numpy as np
 
 from earsweep.core.errors import EarsweepError, first_line
 from earsweep.data.samples import Samples
+from earsweep.pipeline.exclusions import measured_rows, require_few_skipped
 from earsweep.pipeline.labelling import label_templates
 from earsweep.settings.base import IN_MEMORY
+from earsweep.settings.shared import MeasureSettings
+from earsweep.store.rows import TrainingOverlap
 from earsweep.store.templates import TemplateFile, checked_templates, read_templates
 
 log = logging.getLogger(__name__)
@@ -28,6 +32,7 @@ class LabelledTemplates:
     samples: Samples  # the others are in its `skipped`
     file: TemplateFile
     rows: np.ndarray  # [N] rows of `file`
+    training: TrainingOverlap = field(default_factory=TrainingOverlap)
 
     @cached_property
     def values(self) -> np.ndarray:
@@ -100,3 +105,16 @@ def load_templates(
         raise EarsweepError(f"{origin}: every template is all zero or has no subject. Check how it was made.")
     rows = np.delete(np.arange(len(listed)), list(unusable))
     return LabelledTemplates(listed.without(unusable) if unusable else listed, file, rows)
+
+
+def for_measuring(settings: MeasureSettings, *files: LabelledTemplates) -> list[LabelledTemplates]:
+    """Check that few templates are missing, and leave out the people whom any file's encoder learned from."""
+    trained: set[str] = set()
+    for each in files:
+        require_few_skipped(each.samples, settings.max_skipped)
+        trained.update(compress(each.samples.persons, each.file.column("training")[each.rows]))
+    measured = []
+    for each in files:
+        rows, overlap = measured_rows(each.samples, trained, settings.include_training)
+        measured.append(LabelledTemplates(each.samples.only(rows), each.file, each.rows[rows], overlap))
+    return measured

@@ -49,7 +49,7 @@ class GroupSettings(Settings, topic="Output"):
 
 
 class PageSettings(GroupSettings, topic="Output"):
-    no_pictures: bool = setting(switch, "", "Leave the hardest pairs' images out of the report.", False)
+    no_pictures: bool = setting(switch, "", "Write no pictures.html, which shows the hardest pairs.", False)
 
 
 class DataSettings(Settings, topic="Data"):
@@ -71,6 +71,21 @@ class DataSettings(Settings, topic="Data"):
         "REGEX",
         "Take the subject from this pattern's first group in each relative path.",
         None,
+    )
+
+
+class SkipSettings(Settings, topic="Data"):
+    max_skipped: float = setting(
+        parse.share,
+        "F",
+        "Give no figure if more than this share of the images, and over 5, are unusable.",
+        0.05,
+    )
+
+
+class MeasureSettings(SkipSettings, topic="Data"):
+    include_training: bool = setting(
+        switch, "", "Also measure the people that the model learned from, and mark the result.", False
     )
 
 
@@ -105,7 +120,7 @@ class ClusterSettings(DeviceSettings, topic="Hardware"):
 
 
 class WeightsSettings(Settings, topic="Model"):
-    random_weights: bool = setting(switch, "", "Use random weights, and download none.", False)
+    random_weights: bool = setting(switch, "", "Use random weights, which need no download.", False)
 
 
 class DecodeSettings(WeightsSettings, DeviceSettings, topic="Hardware"):
@@ -142,7 +157,10 @@ class MapSettings(SegmenterSettings, topic="Masks and landmarks"):
 class AlignSettings(MapSettings, topic="Alignment"):
     align: str | None = setting(choice(*METHODS), "HOW", f"{ALIGN} Default: resize.", None)
     orient: str | None = setting(
-        choice("none", "labels", "auto"), "HOW", f"{ORIENT} Default: none, or labels for eyes.", None
+        choice("none", "labels", "auto"),
+        "HOW",
+        f"{ORIENT} Default: a trained model's own; else labels if every image has a side, or auto.",
+        None,
     )
     eye_ratio: float = setting(parse.ratio, "X", "The eye's radius over the distance of its corners.", 0.2)
 

@@ -59,6 +59,7 @@ class SiftSettings(Settings, topic="HOG and SIFT"):
 class ScoreSettings(
     SiftSettings,
     shared.PageSettings,
+    shared.MeasureSettings,
     shared.ProtocolSettings,
     shared.RunningSettings,
     FeatureSettings,
@@ -78,7 +79,7 @@ class SweepSettings(
 ):
     """Measure the exact EER and AUC of each layer, from images, a feature store or templates.
 
-    Example: earsweep sweep ears --model resnet18.a1_in1k --size 112 --orient auto --out runs/resnet18
+    Example: earsweep sweep ears --model resnet18.a1_in1k --size 112 --out runs/resnet18
     """
 
     data: Path = setting(
@@ -133,7 +134,7 @@ class SegmentSettings(shared.ClusterSettings, shared.SegmenterSettings, PictureS
 class WarpSettings(PictureSettings, shared.ImageSettings):
     """Write one aligned 112 x 112 image per input, by default the fan warp, and a contact sheet.
 
-    Example: earsweep warp ears --masks masks --orient auto --out canvases
+    Example: earsweep warp ears --masks masks --out canvases
     """
 
     align: str = setting(parse.choice(*METHODS), "HOW", ALIGN, "fan")

@@ -7,7 +7,15 @@ from earsweep.core.errors import EarsweepError
 from earsweep.core.size import Size
 from earsweep.settings import parse
 from earsweep.settings.base import setting
-from earsweep.settings.shared import MAPS, SIZE, WEIGHTS, FolderSettings, ImageSettings
+from earsweep.settings.shared import (
+    MAPS,
+    SIZE,
+    WEIGHTS,
+    FolderSettings,
+    ImageSettings,
+    MeasureSettings,
+    SkipSettings,
+)
 
 PAPER_ROWS = ("resize", "mask", *MAPS)
 PAPER_ARCHS = ("vit-t", "vit-s", "vit-b", "vit-l")
@@ -15,7 +23,7 @@ AUGMENTATIONS = ("turn", "recolour", "degrade", "mirror", "shift", "colour", "er
 _OWN = "Default: the recipe's."
 
 
-class RecipeSettings(FolderSettings, ImageSettings, topic="Training"):
+class RecipeSettings(FolderSettings, SkipSettings, ImageSettings, topic="Training"):
     recipe: str | None = setting(
         parse.choice("fine-tune", "paw-vit"),
         "NAME",
@@ -61,7 +69,7 @@ class TrainSettings(RecipeSettings, topic="Model"):
     )
 
 
-class TableSettings(RecipeSettings, topic="Table"):
+class TableSettings(RecipeSettings, MeasureSettings, topic="Table"):
     """Reproduce PaW-ViT's table: train each variant on each preprocessing, and test it on each set.
 
     Example: earsweep table ears --tests others --archs vit-t --rows resize,mask,fan --out runs/table

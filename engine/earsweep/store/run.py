@@ -123,7 +123,20 @@ class RunFolder(OutputFolder):
             raise EarsweepError(f"{self.path}: the run is unfinished. Run its `sweep` command again.")
         return [row for row in rows if row]
 
+    def has_labels(self, columns: Mapping[str, np.ndarray]) -> bool:
+        """Return whether each column of the stored trial list is the same in `columns`."""
+        with suppress(EarsweepError):
+            return all(
+                np.array_equal(columns.get(name, ()), old) for name, old in self.trials().columns.items()
+            )
+        return False
+
     def save_trials(self, trials: TrialTable) -> None:
+        """Write the trial list. If a label has been corrected, the groups that rest on it are dropped."""
+        if self.record().get("groups") and not self.has_labels(trials.columns):
+            if self.has_own_groups():
+                (self.path / "groups.csv").unlink()
+            self.update(groups=None)
         keys = [name if name in _STANDARD_COLUMNS else f"column:{name}" for name in trials.columns]
         columns = dict(zip(keys, trials.columns.values(), strict=True))
         with atomic_write(self.path / "trials.npz") as file:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 
 from earsweep.core.device import peak_memory, provenance
@@ -114,6 +115,7 @@ class SweepRun:
             "genuine": spec.protocol.count(True),
             "impostor": spec.protocol.count(False),
             "skipped": samples.skipped,
+            "training": asdict(spec.inputs.training),
             "fallbacks": len(spec.loaded.fallbacks),
             "mirrored": spec.loaded.mirrored,
             "rows": len(spec.rows),

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
@@ -17,6 +18,7 @@ from earsweep.data.reading import read_data
 from earsweep.data.samples import Samples
 from earsweep.features.network import Network, Preprocessing
 from earsweep.imaging.pixels import Pixels
+from earsweep.pipeline.exclusions import people_with, require_few_skipped
 from earsweep.pipeline.preprocess import Preprocessor
 from earsweep.settings.training import RecipeSettings, TrainSettings
 from earsweep.store.fingerprint import fingerprint
@@ -36,14 +38,21 @@ class TrainingSet:
     digests: frozenset[str]  # of the images that are trained on
 
 
-def _held_out(samples: Samples, share: float) -> np.ndarray:
-    """Mark the validation people's images. They are the same for every seed, so repeats can be compared."""
+def _held_out(samples: Samples, share: float, seen: Collection[str]) -> np.ndarray:
+    """Mark the validation people's images. They are the same for every seed, so repeats can be compared.
+
+    None of them has an image among those `seen` in an earlier training of the network.
+    """
     people, numbers = np.unique(samples.persons, return_inverse=True)
     count = max(2, round(share * len(people))) if share else 0
-    is_held_out = np.isin(numbers, np.random.RandomState(0).permutation(len(people))[:count])
+    order = np.random.RandomState(0).permutation(len(people))
+    chosen = order[~np.isin(people[order], [*people_with(samples, seen)])][:count]
+    is_held_out = np.isin(numbers, chosen)
     subjects = samples.subjects[is_held_out]
-    if share and (len(people) - count < 2 or len(np.unique(subjects)) == len(subjects)):
-        log.warning("The set is too small to hold people out, so the last epoch counts as the best.")
+    if share and (
+        min(len(chosen), len(people) - len(chosen)) < 2 or len(np.unique(subjects)) == len(subjects)
+    ):
+        log.warning("Too few new people can be held out, so the last epoch counts as the best.")
         return np.zeros(len(samples), bool)
     return is_held_out
 
@@ -75,6 +84,7 @@ class TrainingData:
     ) -> None:
         self._settings = settings
         self._size = network.size
+        self.trained_on = network.training.images  # before this training
         self._progress = progress
         self.samples = read_training_samples(settings)
         self._mirrors = "mirror" in (settings.augment or ())
@@ -105,12 +115,14 @@ class TrainingData:
 
     @cached_property
     def pixels(self) -> Pixels:
-        return self.preprocessor.pixels(self._size, self._progress)
+        pixels = self.preprocessor.pixels(self._size, self._progress)
+        require_few_skipped(pixels.samples, self._settings.max_skipped)
+        return pixels
 
     @cached_property
     def split(self) -> TrainingSet:
         samples, pixels = self.pixels.samples, self.pixels.values
-        is_held_out = _held_out(samples, self._settings.validation)
+        is_held_out = _held_out(samples, self._settings.validation, self.trained_on)
         classes = samples.subjects
         if not (self.is_oriented or self._mirrors) and "side" in samples.columns:  # a class per side
             sides = [side[:1].lower() for side in samples.columns["side"]]
