@@ -63,6 +63,19 @@ def test_archives_beside_loose_images_are_passed_over_with_a_warning(own_ears, c
     assert len(read_samples(own_ears)) == 12 and "old.zip) are passed over" in caplog.text
 
 
+def test_a_stray_picture_does_not_stand_in_for_the_shards_beside_it(tmp_path):
+    pack(tmp_path / "shard-0.tar", NAMES)
+    (tmp_path / "preview.jpg").touch()
+    with pytest.raises(EarsweepError, match=r"preview\.jpg.*shard-0\.tar.*Unpack"):
+        read_samples(tmp_path, labelled=False)
+
+
+def test_a_set_may_lie_beside_the_archive_that_it_came_from(own_ears):
+    paths = read_samples(own_ears).paths
+    pack(own_ears / "set.zip", [f"set/{path}" for path in paths])
+    assert read_samples(own_ears).paths == paths
+
+
 def test_links_in_a_tar_are_followed_inside_it(tmp_path):
     file = pack(tmp_path / "set.tar", ["a/1.jpg", os.fsdecode(b"caf\xe9/1.jpg")])
     links = {"a/2.jpg": "../b/1.jpg", "a/3.jpg": "../../a/1.jpg", "a/4.jpg": "4.jpg", "a/up": "..", "c": "b"}

@@ -7,7 +7,7 @@ import pytest
 from earsweep import EarsweepError
 from earsweep.core import limits
 from earsweep.data import table as tables
-from earsweep.data.manifest import read_labels
+from earsweep.data.label_files import read_labels
 from earsweep.data.reading import read_samples
 
 pytestmark = pytest.mark.quick
@@ -75,16 +75,16 @@ def test_a_folder_without_subjects_is_refused(tmp_path, files, cause):
 @pytest.mark.parametrize(
     "text",
     [
-        "path,subject\nb/1.jpg,007\na/1.jpg,NA\n",
-        "\ufeffPath;Subject\r\nb\\1.jpg;007\r\n;\r\n./a/1.jpg;NA",
-        "Ears, 2026\n\nsubject\tPATH\t\n007\tb/1.jpg\t\n\nNA\ta/1.jpg\t\n",
-        'sep=,\n"path", "subject"\n"b/1.jpg", "007"\npath,subject\n a/1.jpg , NA \n',
+        "path,subject\nb/1.jpg,007\na/1.jpg,Na\n",
+        "\ufeffPath;Subject\r\nb\\1.jpg;007\r\n;\r\n./a/1.jpg;Na",
+        "Ears, 2026\n\nsubject\tPATH\t\n007\tb/1.jpg\t\n\nNa\ta/1.jpg\t\n",
+        'sep=,\n"path", "subject"\n"b/1.jpg", "007"\npath,subject\n a/1.jpg , Na \n',
     ],
 )
 def test_a_manifest_reads_the_same_however_it_was_saved(tmp_path, text):
     (tmp_path / "set.csv").write_bytes(text.encode())
     samples = read_samples(tmp_path / "set.csv")
-    assert table(samples) == [("b/1.jpg", "007"), ("a/1.jpg", "NA")]
+    assert table(samples) == [("b/1.jpg", "007"), ("a/1.jpg", "Na")]
     assert samples.files[0] == tmp_path / "b/1.jpg"
 
 
@@ -108,11 +108,10 @@ def test_a_faulty_manifest_is_refused_with_its_cause(tmp_path, content, cause):
         read_samples(tmp_path / "set.csv")
 
 
-def test_labels_that_look_alike_are_one_subject_or_draw_a_warning(tmp_path, caplog):
-    rows = "a,Lê A\nb,Le\u0302\u00a0A\u200b\nc,007\nd,7\n"
+def test_labels_that_look_alike_are_one_subject(tmp_path):
+    rows = "a,Lê A\nb,Le\u0302\u00a0A\u200b\nc,007\n"
     (tmp_path / "set.csv").write_text("path,subject\n" + rows, encoding="utf-8")
-    assert read_samples(tmp_path / "set.csv").subjects.tolist() == [0, 0, 1, 2]
-    assert "`007` and `7` count as two subjects" in caplog.text
+    assert read_samples(tmp_path / "set.csv").subjects.tolist() == [0, 0, 1]
 
 
 @pytest.mark.parametrize("block", [1, 40, 10**6])

@@ -26,8 +26,9 @@ def test_filters_choose_rows(select):
     assert select(min_sessions=2) == "abc"
     assert select(one_per="subject,session") == "abde"
     assert select(one_per="subject", where="side=R") == "c"
-    with pytest.raises(EarsweepError, match="no sample has side=left"):
-        select(where="side=left")
+    assert select(where=["side=left", "session=01"]) == "ad"
+    with pytest.raises(EarsweepError, match="no sample has side=top"):
+        select(where="side=top")
     with pytest.raises(EarsweepError, match="no column `pose`"):
         select(one_per="pose")
 

@@ -92,12 +92,14 @@ def test_the_labels_columns_filter_group_and_name_persons(tmp_path, by_path):
             sweep(data, labels=write("l.csv", *lines[:-1]))
 
 
-def test_subjects_under_another_heading_are_not_passed_over_in_silence(caplog):
+def test_subjects_under_another_heading_are_not_passed_over_in_silence():
     for separator in ", ":
         with pytest.raises(EarsweepError, match="more than a path"):
             sweep("x.npy", labels=write("l.csv", *(f"{path}{separator}7" for path in PATHS)))
-    assert sweep("x.npy", labels=write("l.csv", "path,label", *(f"{path},7" for path in PATHS))) == expected()
-    assert "subjects are read from the paths" in caplog.text
+    with pytest.raises(EarsweepError, match="its `label` groups the rows otherwise"):
+        sweep("x.npy", labels=write("l.csv", "path,label", *(f"{path},7" for path in PATHS)))
+    agreeing = (f"{path},{number},{row}" for row, (path, number) in enumerate(zip(PATHS, IDS, strict=True)))
+    assert sweep("x.npy", labels=write("l.csv", "path,label,id", *agreeing)) == expected()
 
 
 def test_a_labelled_pair_list_stands_in_for_subjects():
@@ -224,11 +226,10 @@ def test_zero_templates_are_skipped_and_listed(caplog):
     assert "8 of 40 rows are skipped" in caplog.text
 
 
-def test_labels_and_paths_follow_a_manifests_rules(tmp_path, caplog):
+def test_labels_and_paths_follow_a_manifests_rules(tmp_path):
     given = [1, 1.0, b"1", "1 ", "Jose\u0301", "Jos\u00e9".encode(), np.float32(2), -1]
     samples = load_templates(NOISY[:8], subjects=given).samples
-    assert samples.columns["subject"] == [*"1111", "Jos\u00e9", "Jos\u00e9", "2", "-1"]
-    assert "`-1` counts as one subject" in caplog.text
+    assert samples.columns["subject"] == [*"1111", "Jos\u00e9", "Jos\u00e9", "2"]
     np.savez("t.npz", templates=NOISY, subjects=NAMES, paths=[*PATHS[:-1], "./s0/0.jpg"])
     with pytest.raises(EarsweepError, match=r"row 39.*s0/0.jpg.*row 0"):
         load_templates(tmp_path / "t.npz")
@@ -254,9 +255,3 @@ def test_the_examples_in_the_docs_run(capsys):
     for line in re.findall(r"(?m)^earsweep ((?:sweep|evaluate) .*)", page):
         call(*line.split())
     assert capsys.readouterr().out.startswith("200 4750 ")
-
-
-@pytest.mark.parametrize("typed", ["ANN", "ann.", "\N{FULLWIDTH LATIN SMALL LETTER A}nn", "0ann"])
-def test_a_subject_that_is_typed_in_another_way_is_announced(caplog, typed):
-    load_templates(NOISY[:3], subjects=["ann", typed, "bo"])
-    assert f"`ann` and `{typed}` count as two subjects" in caplog.text

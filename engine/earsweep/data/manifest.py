@@ -1,8 +1,6 @@
-"""Read a manifest CSV, or the labels of templates, into a table of samples."""
+"""Read a manifest CSV into a table of samples."""
 
-import logging
 import re
-import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -11,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from earsweep.core import limits
 from earsweep.core.errors import EarsweepError
 from earsweep.data.files import File, Files
+from earsweep.data.labels import placeholders
 from earsweep.data.member_paths import ARCHIVE_IN_PATH, find_members
 from earsweep.data.members import Member
 from earsweep.data.samples import SIDES, Samples
@@ -23,18 +21,17 @@ from earsweep.data.table import (
     clean_labels,
     clean_path,
     clean_paths,
-    find_header,
     has_columns,
     has_more_lines,
     read_batches,
     require_header,
 )
 
-log = logging.getLogger(__name__)
-
 PATH_COLUMNS = ("path", "mask", "landmarks")
 # A column that is most likely the subject by another name.
-_LIKE_SUBJECT = re.compile(r"id|(label|identity|class|person|subject|user|individual)(s|es|_?id|_?name)?")
+LIKE_SUBJECT = re.compile(
+    r"p?id|(label|identity|class|person|subject|user|individual|patient|participant)(s|es|_?id|_?name)?"
+)
 
 Columns = Mapping[str, Sequence[str]]
 Place = Callable[[int], str]  # names a row in a message
@@ -78,16 +75,6 @@ def _sample_names(source: Path, paths: list[str], columns: Columns, place: Place
     return names
 
 
-def warn_of_alike(source: Path, subjects: Sequence[str]) -> None:
-    """Warn of two subjects that differ only in case, letter width, leading zeros or closing punctuation."""
-    alike: dict[str, str] = {}
-    for subject in filter(None, subjects):
-        plain = unicodedata.normalize("NFKC", subject).casefold().lstrip("0").rstrip(".,;")
-        if (other := alike.setdefault(plain, subject)) != subject:
-            log.warning("%s: `%s` and `%s` count as two subjects. Is that meant?", source, other, subject)
-            break
-
-
 def manifest_samples(
     source: Path, layout: str, columns: Columns, place: Place = lambda row: f"row {row + 1}"
 ) -> Samples:
@@ -101,11 +88,13 @@ def manifest_samples(
     }
     paths = clean_paths(columns["path"]) if columns.get("path") else list(map(str, range(1, count + 1)))
     cleaned["path"] = _sample_names(source, paths, cleaned, place)
-    warn_of_alike(source, cleaned.setdefault("subject", [""] * count))
+    cleaned.setdefault("subject", [""] * count)
+    if unknown := placeholders(cleaned.get("side", ()), "side"):
+        cleaned["side"] = ["" if side in unknown else side for side in cleaned["side"]]
     return Samples(source, layout, cleaned)
 
 
-def _read(file: Path, header: Header, required: Sequence[str], limit: int) -> tuple[Columns, Place]:
+def read_columns(file: Path, header: Header, required: Sequence[str], limit: int) -> tuple[Columns, Place]:
     """Read all columns. The lines are counted first, so that too long a file is refused without parsing."""
     if has_more_lines(file, header, limit):
         raise EarsweepError(f"{file}: lists more than the limit of {limit:,} images. Split it.")
@@ -137,7 +126,7 @@ def _names_subjects(manifest: Path) -> bool:
     """Tell whether a manifest has the column `subject`. Another name for it must not pass for no labels."""
     if has_columns(manifest, ("path", "subject")):
         return True
-    for name in filter(_LIKE_SUBJECT.fullmatch, require_header(manifest, ("path",)).names):
+    for name in filter(LIKE_SUBJECT.fullmatch, require_header(manifest, ("path",)).names):
         cause = f"has no header with the columns path and subject, but a column `{name}`"
         remedy = "Rename that to `subject`, or remove it if it does not tell who is shown."
         raise EarsweepError(f"{manifest}: {cause}. {remedy}")
@@ -148,14 +137,6 @@ def read_manifest(manifest: Path, labelled: bool | None, limit: int) -> Samples:
     """Read a manifest with all its columns. Relative paths start from the manifest's folder."""
     labelled = _names_subjects(manifest) if labelled is None else labelled
     required = ("path", "subject") if labelled else ("path",)
-    columns, place = _read(manifest, require_header(manifest, required), required, limit)
+    columns, place = read_columns(manifest, require_header(manifest, required), required, limit)
     samples = manifest_samples(manifest, "manifest", columns, place)
     return replace(samples, files=_listed_files(manifest.parent, columns["path"]))
-
-
-def read_labels(file: Path) -> Samples:
-    """Read the labels of templates, row for row: a CSV with `path`, `subject` or both, or a list of paths."""
-    header = find_header(file, ("path", "subject")) or find_header(file, ("path",))
-    header = header or find_header(file, ("subject",)) or Header(0, "\t", ["path"])
-    required = ["path"] if "path" in header.names else []
-    return manifest_samples(file, "labels", *_read(file, header, required, limits.MAX_IMAGES))

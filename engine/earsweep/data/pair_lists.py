@@ -5,7 +5,6 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import islice
@@ -14,8 +13,9 @@ from pathlib import Path
 import numpy as np
 
 from earsweep.core.errors import EarsweepError, suggest
+from earsweep.data.labels import value_key
 from earsweep.data.samples import Samples
-from earsweep.data.suffixes import image_suffixes
+from earsweep.data.suffixes import is_image
 from earsweep.data.table import (
     CLASSES,
     SEPARATORS,
@@ -24,6 +24,7 @@ from earsweep.data.table import (
     clean_path,
     find_header,
     first_lines,
+    is_comment,
     read_batches,
     split_line,
 )
@@ -83,6 +84,10 @@ def _is_path(cell: str) -> bool:
     return bool(_FILE_NAME.fullmatch(cell) or _BARE_PATH.fullmatch(cell))
 
 
+def _names_image(line: str) -> bool:
+    return any(map(is_image, re.split(r"[\s,;|\"]", line)))
+
+
 def _column_names(cells: list[str]) -> tuple[str, ...] | None:
     """Name the cells of a line that lists a pair, or return None."""
     paths = tuple(map(_is_path, cells))
@@ -98,17 +103,19 @@ def _header(file: Path) -> Header:
     if header := find_header(file, _PATHS):
         below = next((line for line in lines[header.line :] if line.strip(header.separator + " ")), "")
         first = dict(zip(header.names, split_line(below, header.separator), strict=False))
-        labels = (name for name in _LABEL_COLUMNS if first.get(name, "").lower() in CLASSES)
+        labels = (name for name in _LABEL_COLUMNS if value_key(first.get(name, "")) in CLASSES)
         label = "genuine" if "genuine" in header.names else next(labels, "genuine")
         return header._replace(names=["genuine" if name == label else name for name in header.names])
+    # Then a line such as `Fold 1 2026` is a title, and not in LFW's form.
+    names_images = any(_names_image(line) for line in lines if not is_comment(line))
     for above, line in enumerate(lines):
+        if is_comment(line):
+            continue
         for separator in SEPARATORS + " ":
-            if names := _column_names(split_line(line.rstrip(separator + " "), separator)):
+            cells = split_line(line.rstrip(separator + " "), separator)
+            if (names := _column_names(cells)) and (names != _LFW or not names_images):
                 return Header(above, separator, names)
-        # A pair that cannot be read must not pass for a title.
-        if any(
-            posixpath.splitext(word)[1].lower() in image_suffixes() for word in re.split(r"[\s,;|\"]", line)
-        ):
+        if _names_image(line):  # a pair that cannot be read must not pass for a title
             raise EarsweepError(f"{file}, line {above + 1}: is no pair. {_WRITE}")
     raise EarsweepError(f"{file}: lists no pair. {_WRITE}")
 
@@ -170,10 +177,7 @@ def _batches(protocol: str, samples: Samples) -> Iterator[_Batch]:
 def _read_labels(file: Path, lines: np.ndarray, cells: list[str]) -> np.ndarray:
     values = {"": _UNLABELLED}
     for cell in filter(None, dict.fromkeys(cells)):
-        word = cell.lower()
-        with suppress(ValueError):
-            word = f"{float(cell):g}"  # as NumPy writes it: 1.000e+00
-        if word not in CLASSES:
+        if (word := value_key(cell)) not in CLASSES:
             remedy = "Write 1 for genuine and 0 for impostor."
             raise EarsweepError(f"{file}, line {lines[cells.index(cell)]}: `{cell}` is no label. {remedy}")
         values[cell] = CLASSES[word]

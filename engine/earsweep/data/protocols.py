@@ -6,23 +6,24 @@ from collections.abc import Sequence
 import numpy as np
 
 from earsweep.core.errors import EarsweepError
+from earsweep.data.labels import plain_values
 from earsweep.data.pair_lists import NAMED, UERC_2023, list_files, read_pairs
 from earsweep.data.pairs import AllPairs, FirstSecond, ListedPairs, Protocol, joint_codes
-from earsweep.data.samples import SIDES, Samples
+from earsweep.data.samples import Samples
 from earsweep.settings.shared import ProtocolSettings
 
 log = logging.getLogger(__name__)
 
 
 def column_values(cells: Sequence[str] | np.ndarray, name: str) -> tuple[list[str], np.ndarray]:
-    """Return a column's distinct values, sorted, and each sample's index among them. `left` is `L`."""
-    spelled = [SIDES.get(cell.lower(), cell) for cell in cells] if name == "side" else cells
+    """Return a column's distinct values, sorted, and each sample's index among them. Unknown is ""."""
+    spelled = cells if name in ("path", "subject", "person") else plain_values([*map(str, cells)], name)
     values, codes = np.unique(spelled, return_inverse=True)
     return values.tolist(), codes
 
 
 def _codes(samples: Samples, name: str) -> np.ndarray:
-    """Number a column's values. An empty cell neither agrees with another nor differs, and gets -1."""
+    """Number a column's values. An unknown one neither agrees with another nor differs, and gets -1."""
     values, codes = column_values(samples.persons if name == "person" else samples.column(name), name)
     if values[0]:
         return codes

@@ -8,6 +8,7 @@ from urllib.parse import unquote
 from earsweep.core import limits
 from earsweep.core.errors import EarsweepError
 from earsweep.data.files import File, Files
+from earsweep.data.labels import NO_SUBJECT, known_subjects, placeholders
 from earsweep.data.layouts import label_listing
 from earsweep.data.manifest import read_manifest
 from earsweep.data.pair_lists import has_labels, with_listed_subjects
@@ -49,19 +50,7 @@ def _read_url(url: str, labelled: bool | None, pattern: str | None, limit: int) 
     return label_listing(*folder_images(found, limit), labelled, pattern)
 
 
-def read_samples(
-    data: Path | str, labelled: bool | None = True, pattern: str | None = None, *, limit: int | None = None
-) -> Samples:
-    """List a folder, an archive, a folder of shards or a manifest. No image is opened yet.
-
-    Args:
-        data: A path, or as text a URL.
-        labelled: True if every sample needs a subject, and False to keep the images that have none.
-            None is True where the data has subjects, and otherwise leaves every subject empty.
-        pattern: `--subject-pattern`.
-        limit: The most images that are accepted. Default: `limits.MAX_IMAGES`.
-    """
-    limit = limits.MAX_IMAGES if limit is None else limit
+def _list_samples(data: Path | str, labelled: bool | None, pattern: str | None, limit: int) -> Samples:
     if isinstance(data, str) and data.startswith("file:///"):
         data = unquote(data.removeprefix("file://"))
     if isinstance(data, str) and is_url(data):
@@ -83,10 +72,40 @@ def read_samples(
     return read_manifest(data, labelled, limit)
 
 
+def _with_known_subjects(samples: Samples, required: bool) -> Samples:
+    """Skip the images whose subject is a placeholder. If all are, the samples have no subjects."""
+    given = samples.columns["subject"]
+    subjects = known_subjects(samples.source, given, samples.paths)
+    samples = replace(samples, columns={**samples.columns, "subject": subjects})
+    if not samples.has_subjects and required:
+        cause = f"every subject is a placeholder for unknown, such as `{given[0]}`"
+        raise EarsweepError(f"{samples.source}: {cause}. Give the images their subjects.")
+    if all(subjects) or not samples.has_subjects:
+        return samples
+    return samples.without({row: NO_SUBJECT for row, subject in enumerate(subjects) if not subject})
+
+
+def read_samples(
+    data: Path | str, labelled: bool | None = True, pattern: str | None = None, *, limit: int | None = None
+) -> Samples:
+    """List a folder, an archive, a folder of shards or a manifest. No image is opened yet.
+
+    Args:
+        data: A path, or as text a URL.
+        labelled: True if every sample needs a subject, and False to keep all images, with any subjects as
+            they are written. None is True where the data has subjects, and otherwise leaves each empty.
+        pattern: `--subject-pattern`.
+        limit: The most images that are accepted. Default: `limits.MAX_IMAGES`.
+    """
+    samples = _list_samples(data, labelled, pattern, limits.MAX_IMAGES if limit is None else limit)
+    return samples if labelled is False else _with_known_subjects(samples, required=bool(labelled))
+
+
 def _lacks_subjects(samples: Samples) -> bool:
     """Return whether samples that were read without `labelled` have no subjects to speak of."""
     subjects = set(samples.columns["subject"])
-    return subjects == {""} or (samples.layout == "numbered files" and "" in subjects)
+    is_partly_numbered = samples.layout == "numbered files" and "" in subjects
+    return is_partly_numbered or subjects == placeholders(subjects, "subject")
 
 
 def read_data(settings: DataSettings, labelled: bool | None = True, *, limit: int | None = None) -> Samples:
@@ -103,5 +122,7 @@ def read_data(settings: DataSettings, labelled: bool | None = True, *, limit: in
         samples = with_listed_subjects(blank, protocol)
     elif listed and labelled is not False and not all(samples.columns["subject"]):
         samples = read_samples(settings.data, labelled, settings.subject_pattern, limit=limit)
+    elif listed and labelled is not False:
+        samples = _with_known_subjects(samples, required=True)
     has_filters = settings.where or settings.one_per or settings.min_sessions or settings.expect
     return samples.only(samples.matching(settings)) if has_filters else samples

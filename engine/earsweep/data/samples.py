@@ -16,6 +16,7 @@ from earsweep.core import limits
 from earsweep.core.errors import EarsweepError, suggest
 from earsweep.core.parallel import available_cores, map_ahead
 from earsweep.data.files import File, file_digests, take_files
+from earsweep.data.labels import plain_values, value_key
 from earsweep.settings.shared import DataSettings
 from earsweep.store.fingerprint import DIGEST_LENGTH, fingerprint
 from earsweep.store.rows import Skipped
@@ -59,9 +60,13 @@ class Samples:
 
     @property
     def persons(self) -> list[str]:
-        """Each image's person: the `person` column where it is filled, and otherwise the subject."""
+        """Each image's person: its `person` cell, else one of its subject's, else the subject itself."""
         subjects = self.columns["subject"]
-        return [p or s for p, s in zip(self.columns.get("person", subjects), subjects, strict=True)]
+        if "person" not in self.columns:
+            return list(subjects)
+        rows = list(zip(plain_values(self.columns["person"], "person"), subjects, strict=True))
+        known = {subject: person for person, subject in rows if person and subject}
+        return [person or known.get(subject, subject) for person, subject in rows]
 
     def suits_processes(self, count: int) -> bool:
         """Tell whether to read `count` of the files in processes, which take a second to start."""
@@ -109,6 +114,26 @@ class Samples:
             raise EarsweepError(f"{self.source}: {cause}. A manifest CSV can add columns.")
         return self.columns[name]
 
+    def values(self, name: str) -> Sequence[str]:
+        """Return a column with one spelling for each value, and "" where a cell means unknown."""
+        cells = self.column(name)
+        if name == "person":
+            return self.persons
+        return cells if name in ("path", "subject") else plain_values(cells, name)
+
+    def _spellings(self, name: str, wanted: set[str]) -> set[str]:
+        """Return the cells of a column that spell one of the wanted values. Raise if a value has none."""
+        cells = set(self.column(name))
+        if name in ("path", "subject") and wanted <= cells:  # `07` and `7` may be two of these
+            return wanted
+        keys = {cell: value_key(cell, name) for cell in cells}
+        wanted_keys = {value_key(value, name): value for value in wanted}
+        if absent := sorted(wanted_keys[key] for key in wanted_keys.keys() - keys.values()):
+            raise EarsweepError(
+                f"{self.source}: no sample has {name}={absent[0]}.{suggest(absent[0], cells)}"
+            )
+        return {cell for cell, key in keys.items() if key in wanted_keys}
+
     def matching(self, settings: DataSettings) -> list[int]:
         """Return the rows that pass `--where`, `--one-per` and `--min-sessions`, and check `--expect`.
 
@@ -118,17 +143,14 @@ class Samples:
         rows = list(range(len(self)))
         for name in dict(where):
             values = self.column(name)
-            wanted = {value for column, value in where if column == name}
-            if absent := sorted(wanted - set(values)):
-                hint = suggest(absent[0], set(values))
-                raise EarsweepError(f"{self.source}: no sample has {name}={absent[0]}.{hint}")
+            wanted = self._spellings(name, {value for column, value in where if column == name})
             rows = [row for row in rows if values[row] in wanted]
         if settings.one_per:
-            columns = [self.column(name) for name in settings.one_per]
+            columns = [self.values(name) for name in settings.one_per]
             first: dict[tuple[str, ...], int] = {}
             rows = [row for row in rows if first.setdefault(tuple(c[row] for c in columns), row) == row]
         if min_sessions := settings.min_sessions:
-            sessions = self.column("session")
+            sessions = self.values("session")
             seen = defaultdict(set)
             for row in rows:
                 seen[self.subjects[row]].add(sessions[row])

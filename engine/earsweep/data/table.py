@@ -3,6 +3,7 @@
 import csv
 import io
 import posixpath
+import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -24,11 +25,16 @@ SEPARATORS = ",;\t|"
 HEADER_WITHIN = 50  # lines; a title and notes may stand above the header
 BLOCK = 2**20  # characters that are parsed at once
 
-_GENUINE = ("1", "+1", "1.0", "1,0", "true", "yes", "genuine", "mated", "target", "same")
-_IMPOSTOR = ("0", "-1", "0.0", "0,0", "-1.0", "false", "no", "impostor", "imposter", "nontarget", "different")
-CLASSES = dict.fromkeys(_GENUINE, True) | dict.fromkeys(
-    _IMPOSTOR, False
-)  # is a pair with this label genuine?
+_GENUINE = "1 +1 1.0 1,0 true t yes y genuine mated match target same"
+_IMPOSTOR = (
+    "0 -1 0.0 0,0 -1.0 false f no n impostor imposter nonmated non-mated nonmatch non-match mismatch "
+    "nontarget non-target different"
+)
+# Is a pair with this label genuine?
+CLASSES = dict.fromkeys(_GENUINE.split(), True) | dict.fromkeys(_IMPOSTOR.split(), False)
+
+_ESCAPED = r"^'('*[-=+@\t\r])"  # the group is how the cell started before `escape_formula`
+_COMMENT = re.compile(r"#+(\s|$)|(%|//)\s|sep=", re.IGNORECASE)  # `#12` and `#N/A` are labels
 
 
 class Header(NamedTuple):
@@ -94,16 +100,57 @@ def split_line(line: str, separator: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def find_header(path: Path, required: Sequence[str]) -> Header | None:
-    """Return the first line that names all the required columns, or None."""
-    for number, line in enumerate(first_lines(path), 1):
-        for separator in SEPARATORS:
-            names = [column_name(cell) for cell in split_line(line, separator)]
-            if set(required) <= set(names):
-                if twice := [name for name in names if name and names.count(name) > 1]:
-                    raise EarsweepError(f"{path}: has two columns named `{twice[0]}`. Rename one.")
-                return Header(number, separator, names)
+def unescape_formula(cell: str) -> str:
+    """Remove the apostrophe that `write_csv` puts before text that a spreadsheet would run."""
+    return re.sub(_ESCAPED, r"\1", cell) if cell.startswith("'") else cell
+
+
+def is_comment(line: str) -> bool:
+    """Recognise a comment, and the line `sep=;` that tells Excel the separator."""
+    return bool(_COMMENT.match(line.lstrip(' "')))
+
+
+def _as_header(lines: Sequence[str], number: int, required: Sequence[str]) -> Header | None:
+    """Read a line as a header with the required columns. `numpy.savetxt` writes a # before it."""
+    line = lines[number - 1].lstrip("#")
+    for separator in SEPARATORS:
+        names = [column_name(unescape_formula(cell)) for cell in split_line(line, separator)]
+        if set(required) <= set(names):
+            return Header(number, separator, names)
+    # Spaces also part the words of a title, so more has to fit.
+    names = [*map(column_name, line.split())]
+    below = (
+        len(split_line(each.strip(), " ")) for each in lines[number:-1] or lines[number:] if each.strip()
+    )
+    is_table = {"path", "subject"} <= set(names) or {"path_a", "path_b"} <= set(names)
+    if is_table and set(required) <= set(names) and set(below) == {len(names)}:
+        return Header(number, " ", names)
     return None
+
+
+def _is_row_of(header: Header, line: Header) -> bool:
+    """Tell whether a line that reads as a header fits below another, as a row with the cell `Subject` does."""
+    has_its_cells = (line.separator, len(line.names)) == (header.separator, len(header.names))
+    return has_its_cells and line.names.count("") >= header.names.count("")
+
+
+def find_header(path: Path, required: Sequence[str]) -> Header | None:
+    """Return the first line that names all the required columns, or None.
+
+    A title or a comment that mentions them gives way to a header just below it.
+    """
+    lines = first_lines(path)
+    header = None
+    for number, line in enumerate(lines, 1):
+        found = _as_header(lines, number, required)
+        is_comment_so_far = header is not None and is_comment(lines[header.line - 1])
+        if found and (not header or is_comment_so_far or not _is_row_of(header, found)):
+            header = found
+        elif header and line.strip(SEPARATORS + " ") and not (is_comment_so_far and is_comment(line)):
+            break
+    if header and (twice := [name for name in header.names if name and header.names.count(name) > 1]):
+        raise EarsweepError(f"{path}: has two columns named `{twice[0]}`. Rename one.")
+    return header
 
 
 def has_columns(path: Path, names: Sequence[str]) -> bool:
@@ -187,6 +234,15 @@ def _blank(column: "pa.Array") -> np.ndarray:
     return pc.binary_length(column).to_numpy() == 0
 
 
+def _trimmed(column: "pa.Array") -> "pa.Array":
+    """Trim a column's cells, and apply `unescape_formula` to them."""
+    import pyarrow.compute as pc
+
+    column = pc.utf8_trim_whitespace(column)
+    is_escaped = pc.any(pc.starts_with(column, "'")).as_py()
+    return pc.replace_substring_regex(column, _ESCAPED, r"\1") if is_escaped else column
+
+
 def _repeats_header(columns: "dict[str, pa.Array]") -> np.ndarray:
     """Mark the rows that repeat the header, as in files that were joined."""
     import pyarrow as pa
@@ -219,7 +275,7 @@ def read_batches(
             else:
                 lines, cells = _ragged_block(path, text, file, header, above)
             above = int(lines[-1])
-            cells = [pc.utf8_trim_whitespace(column) for column in cells]
+            cells = [*map(_trimmed, cells)]
             columns = {name: column for name, column in zip(header.names, cells, strict=True) if name}
             kept = ~(reduce(np.logical_and, map(_blank, cells)) | _repeats_header(columns))
             for name in required:
@@ -242,10 +298,3 @@ def as_list(column: "pa.Array") -> list[str]:
     """Return a column's cells. Equal cells share one string, which keeps a long table small."""
     encoded = column.dictionary_encode()
     return encoded.dictionary.to_numpy(zero_copy_only=False)[encoded.indices.to_numpy()].tolist()
-
-
-def read_table(path: Path, required: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
-    """Yield each row's line number and cells. The header is the first line with the required columns."""
-    for lines, columns in read_batches(path, require_header(path, required), required):
-        for line, *cells in zip(lines.tolist(), *map(as_list, columns.values()), strict=True):
-            yield line, dict(zip(columns, cells, strict=True))

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from earsweep.core.errors import EarsweepError
+from earsweep.data.labels import value_key
 from earsweep.data.listing import Listing
 from earsweep.data.table import (
     SEPARATORS,
@@ -68,9 +69,9 @@ def read_annotations(file: Path) -> Table:
 
 def subject_columns(table: Table, subjects: Sequence[str], file: Path) -> dict[str, list[str]]:
     """Spread annotations over the images. `12` stands for `0012`, since spreadsheets drop the zeros."""
-    unpadded = {subject.lstrip("0"): cells for subject, cells in table.items()}
+    plain = {value_key(subject): cells for subject, cells in table.items()}
     found: Mapping[str, Mapping[str, str]] = {
-        subject: table.get(subject) or unpadded.get(subject.lstrip("0"), {}) for subject in set(subjects)
+        subject: table.get(subject) or plain.get(value_key(subject), {}) for subject in set(subjects)
     }
     if not any(found.values()):
         raise EarsweepError(

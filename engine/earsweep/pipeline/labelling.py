@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from earsweep.core.errors import EarsweepError, first_line, require_regular, suggest
+from earsweep.data.label_files import labels_header, read_labels, read_subject_list
+from earsweep.data.labels import known_subjects
 from earsweep.data.layouts import label_images
-from earsweep.data.manifest import manifest_samples, read_labels, warn_of_alike
+from earsweep.data.manifest import LIKE_SUBJECT, manifest_samples
 from earsweep.data.pair_lists import has_labels, with_listed_subjects
 from earsweep.data.samples import Samples
-from earsweep.data.table import clean_labels, clean_path, find_header, has_columns, read_text
+from earsweep.data.table import clean_labels, clean_path, find_header, has_columns
 from earsweep.data.uerc import ANNOTATED, ANNOTATIONS, read_annotations, subject_columns
 from earsweep.store.rows import Skipped
 from earsweep.store.template_formats import text_cells
@@ -26,7 +28,6 @@ Columns = dict[str, Sequence[str]]
 
 _MORE_THAN_A_PATH = re.compile(r"\.(jpe?g|png|bmp|tiff?|p[gp]m|webp)\"?[ ,;|][^./]*$", re.IGNORECASE)
 _MISSING = {"nan", "NaN", "None", "<NA>"}  # what NumPy and pandas make of a missing value, as text
-_DOUBTFUL = {"-1", "-1.0", "unknown", "na", "n/a", "#n/a", "nan", "none", "null"}
 
 
 def _require_count(given: object, count: int, origin: Path, file: TemplateFile) -> None:
@@ -45,11 +46,7 @@ def _read_subjects(subjects: Any, origin: Path, file: TemplateFile) -> list[str]
             with subjects.open("rb") as stream:
                 subjects = np.lib.format.read_array(stream, allow_pickle=False)
         elif isinstance(subjects, Path):
-            subjects = [
-                line.strip().strip('"') for line in read_text(subjects).removesuffix("\n").split("\n")
-            ]
-            if not any(subjects[len(file.paths) :]):  # any other empty line is an unknown subject
-                del subjects[len(file.paths) :]
+            subjects = read_subject_list(subjects, len(file.paths))
         cells = text_cells(subjects)
     except (ValueError, TypeError) as error:
         raise EarsweepError(f"{name}: {first_line(error)}. Give one text or number per template.") from error
@@ -62,8 +59,8 @@ def _label_columns(labels: Path, origin: Path, file: TemplateFile) -> Columns:
     if labels.suffix.lower() == ".npy":
         raise EarsweepError(f"{labels}: --labels takes a CSV. Give an array of subjects as --subjects.")
     table = read_labels(labels)
-    has_subjects = has_columns(labels, ("subject",))
-    has_paths = has_columns(labels, ("path",)) or not has_subjects
+    names = labels_header(labels).names
+    has_subjects, has_paths = "subject" in names, "path" in names
     if has_paths and (crowded := next(filter(_MORE_THAN_A_PATH.search, table.paths), None)):
         remedy = "Start the file with a header, such as path,subject."
         raise EarsweepError(f"{labels}: `{crowded}` is more than a path. {remedy}")
@@ -102,25 +99,27 @@ def _path_columns(origin: Path, paths: Sequence[str], pattern: str | None) -> Co
     return {name: ["" if row is None else found[name][row] for row in order] for name in others}
 
 
-def _without_missing(origin: Path, subjects: Sequence[str], from_embed: bool) -> list[str]:
-    """Empty the subjects that spell a missing value.
+def _require_no_other_subjects(labels: Path | None, given: Columns, subjects: Sequence[str]) -> None:
+    """Raise if a column that may be the subject by another name contradicts the subjects of the paths."""
+    for name, cells in given.items():
+        if name == "name" or (name not in ("subject", "person") and LIKE_SUBJECT.fullmatch(name)):
+            values, combinations = len(set(cells)), len(set(zip(cells, subjects, strict=True)))
+            if values < len(cells) and not values == combinations == len(set(subjects)):
+                cause = (
+                    f"has no column `subject`, and its `{name}` groups the rows otherwise than their paths do"
+                )
+                remedy = "Rename that to `subject`, or to something else if it does not tell who is shown."
+                raise EarsweepError(f"{labels}: {cause}. {remedy}")
 
-    In a file that is `from_embed` they stay, as they do in a sweep of the same images.
-    """
-    if _DOUBTFUL.isdisjoint(map(str.casefold, subjects)) and "<NA>" not in subjects:
-        return list(subjects)
-    subjects = [s if from_embed or s not in _MISSING else "" for s in subjects]
-    if doubtful := [subject for subject in dict.fromkeys(subjects) if subject.casefold() in _DOUBTFUL]:
-        text = "%s: `%s` counts as one subject. If it means unknown, make those subjects empty."
-        log.warning(text, origin, doubtful[0])
-    return subjects
+
+def _with_subjects(samples: Samples, subjects: Sequence[str]) -> Samples:
+    known = known_subjects(samples.source, subjects, samples.paths)
+    return replace(samples, columns={**samples.columns, "subject": known})
 
 
 def clean_subjects(origin: Path, subjects: Sequence[str], from_embed: bool) -> list[str]:
-    """Apply a manifest's rules to a template file's subjects alone."""
-    cleaned = clean_labels(subjects)
-    warn_of_alike(origin, cleaned)
-    return _without_missing(origin, cleaned, from_embed)
+    """Clean a gallery's subjects. A member may have any name, but another tool's NaN and None are empty."""
+    return ["" if subject in _MISSING and not from_embed else subject for subject in clean_labels(subjects)]
 
 
 def label_templates(
@@ -148,8 +147,8 @@ def label_templates(
     if any(sides := file.column("sides").tolist()):
         columns.setdefault("side", sides)
     samples = manifest_samples(origin, "templates", columns, lambda row: f"row {row} (from 0)")
-    subjects = _without_missing(origin, samples.columns["subject"], file.is_from_embed and not used)
-    samples = replace(samples, columns={**samples.columns, "subject": subjects})
+    if subjects is None or len(set(given["subject"])) > 1:  # one name for all rows is `enrol --subject`
+        samples = _with_subjects(samples, samples.columns["subject"])
     samples = replace(samples, skipped=tuple(Skipped(*entry) for entry in file.about.get("skipped", ())))
     if any(samples.columns["subject"]):
         return samples
@@ -158,13 +157,15 @@ def label_templates(
     if file.has_paths or "path" in given:
         try:
             found = _path_columns(origin, samples.paths, pattern)
-            if given.keys() - {"path"} and not pattern:  # one of them may be the subject by another name
-                log.warning("%s gives no `subject`, so the subjects are read from the paths.", labels)
-            return replace(samples, columns={**found, **samples.columns, "subject": found["subject"]})
         except EarsweepError as error:
             if pattern:
                 raise
             cause = error
+        else:
+            if given.keys() - {"path", "subject"} and not pattern:
+                _require_no_other_subjects(labels, given, found["subject"])
+                log.info("%s gives no `subject`, so the subjects are read from the paths.", labels)
+            return _with_subjects(replace(samples, columns={**found, **samples.columns}), found["subject"])
     if not pattern and has_labels(protocol):
         return with_listed_subjects(samples, protocol)
     raise EarsweepError(
