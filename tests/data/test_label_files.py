@@ -23,7 +23,7 @@ TITLES = [
     ["Fold 1 2026", ""],
     ["sep={}"],
     ["# made from ann/0.jpg and others", "# path, subject, path_a, path_b"],
-    ["Ears by path, subject, side and more"],
+    ["Ears by path, subject, side, pose and more"],
 ]
 
 

@@ -112,45 +112,35 @@ def is_comment(line: str) -> bool:
 
 def _as_header(lines: Sequence[str], number: int, required: Sequence[str]) -> Header | None:
     """Read a line as a header with the required columns. `numpy.savetxt` writes a # before it."""
-    line = lines[number - 1].lstrip("#")
-    for separator in SEPARATORS:
-        names = [column_name(unescape_formula(cell)) for cell in split_line(line, separator)]
-        if set(required) <= set(names):
+    line = lines[number - 1]
+    for separator in SEPARATORS + " ":
+        cells = split_line(line.lstrip("#").strip(" "), separator)
+        names = [column_name(unescape_formula(cell)) for cell in cells]
+        if not set(required) <= set(names):
+            continue
+        # A title or a comment may mention the columns, so then the rows have to fit too.
+        rows = (row.strip(" ") for row in lines[number:] if row.strip() and not is_comment(row))
+        widths = {len(split_line(row, separator)) for row in rows}
+        if separator == " ":
+            is_table = {"path", "subject"} <= set(names) or {"path_a", "path_b"} <= set(names)
+            fits = is_table and widths == {len(names)}
+        else:
+            is_prose = is_comment(line) or any(cell.count(" ") > 1 for cell in cells)
+            fits = not (is_prose and widths and widths.isdisjoint({len(names), sum(map(bool, names))}))
+        if fits:
             return Header(number, separator, names)
-    # Spaces also part the words of a title, so more has to fit.
-    names = [*map(column_name, line.split())]
-    below = (
-        len(split_line(each.strip(), " ")) for each in lines[number:-1] or lines[number:] if each.strip()
-    )
-    is_table = {"path", "subject"} <= set(names) or {"path_a", "path_b"} <= set(names)
-    if is_table and set(required) <= set(names) and set(below) == {len(names)}:
-        return Header(number, " ", names)
     return None
 
 
-def _is_row_of(header: Header, line: Header) -> bool:
-    """Tell whether a line that reads as a header fits below another, as a row with the cell `Subject` does."""
-    has_its_cells = (line.separator, len(line.names)) == (header.separator, len(header.names))
-    return has_its_cells and line.names.count("") >= header.names.count("")
-
-
 def find_header(path: Path, required: Sequence[str]) -> Header | None:
-    """Return the first line that names all the required columns, or None.
-
-    A title or a comment that mentions them gives way to a header just below it.
-    """
+    """Return the first line that names all the required columns, or None. Comments are tried last."""
     lines = first_lines(path)
-    header = None
-    for number, line in enumerate(lines, 1):
-        found = _as_header(lines, number, required)
-        is_comment_so_far = header is not None and is_comment(lines[header.line - 1])
-        if found and (not header or is_comment_so_far or not _is_row_of(header, found)):
-            header = found
-        elif header and line.strip(SEPARATORS + " ") and not (is_comment_so_far and is_comment(line)):
-            break
-    if header and (twice := [name for name in header.names if name and header.names.count(name) > 1]):
-        raise EarsweepError(f"{path}: has two columns named `{twice[0]}`. Rename one.")
-    return header
+    for number in sorted(range(1, len(lines) + 1), key=lambda number: is_comment(lines[number - 1])):
+        if header := _as_header(lines, number, required):
+            if twice := [name for name in header.names if name and header.names.count(name) > 1]:
+                raise EarsweepError(f"{path}: has two columns named `{twice[0]}`. Rename one.")
+            return header
+    return None
 
 
 def has_columns(path: Path, names: Sequence[str]) -> bool:
