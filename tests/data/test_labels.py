@@ -116,6 +116,8 @@ def test_folders_that_differ_in_letter_case_are_refused(source):
         ("pose", "-30,-1,0", "-30,-1,0"),
         ("smiling", "-1,1,unknown", "-1,1,"),
         ("occlusion", "none,hair,#N/A", "none,hair,"),
+        ("site", "north,south,None", "north,south,"),
+        ("glasses", "YES,NO,NA", "YES,NO,"),
         ("region", "NA,EU,AS", "NA,EU,AS"),
     ],
 )

@@ -27,7 +27,7 @@ _TRAITS = ("side", "session", "gender", "sex", "ethnicity", "race", "age", "came
 
 def value_key(cell: str, column: str = "") -> str:
     """Reduce a cell to what tells values apart: not case, spacing, a full stop or a number's form."""
-    if not (cell.isascii() and cell.isalnum()):  # most are, and a set may have millions of subjects
+    if not (cell.isascii() and cell.isalnum()):  # spares most of a set's millions of subjects this work
         cell = unicodedata.normalize("NFKC", clean_label(cell)).replace("\N{MINUS SIGN}", "-")
     key = cell.casefold().rstrip(".,;")
     if _SCIENTIFIC.fullmatch(key):
@@ -38,9 +38,10 @@ def value_key(cell: str, column: str = "") -> str:
 
 
 def _is_name(word: str, spellings: Collection[str]) -> bool:
-    """Tell whether `NA` or `na` stands among words in its own letter case, as initials do."""
+    """Tell whether `NA` or `na` stands among words of its own length and letter case, as initials do."""
     in_its_case = str.isupper if word.isupper() else str.islower
-    return 2 * sum(other.isalpha() and in_its_case(other) for other in spellings) > len(spellings) + 1
+    alike = sum(other.isalpha() and len(other) == len(word) and in_its_case(other) for other in spellings)
+    return 2 * alike > len(spellings) + 1
 
 
 def _placeholders(keys: dict[str, str], column: str) -> set[str]:
@@ -55,7 +56,8 @@ def _placeholders(keys: dict[str, str], column: str) -> set[str]:
             may_be_name = column not in _TRAITS and cell in ("NA", "na", "NAN")
             return not (cell.istitle() or (may_be_name and _is_name(cell, keys)))
         if key == "none":
-            return column in ("subject", "person", *_TRAITS)
+            is_pythons = cell == "None" and sum(other[:1].isupper() for other in keys) == 1
+            return is_pythons or column in ("subject", "person", *_TRAITS)
         return key in _PLACEHOLDERS or (not has_signs and bool(_SENTINEL.fullmatch(key)))
 
     return {cell for cell, key in keys.items() if is_placeholder(cell, key)}
