@@ -3,6 +3,7 @@
 import csv
 import io
 import posixpath
+import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -24,11 +25,16 @@ SEPARATORS = ",;\t|"
 HEADER_WITHIN = 50  # lines; a title and notes may stand above the header
 BLOCK = 2**20  # characters that are parsed at once
 
-_GENUINE = ("1", "+1", "1.0", "1,0", "true", "yes", "genuine", "mated", "target", "same")
-_IMPOSTOR = ("0", "-1", "0.0", "0,0", "-1.0", "false", "no", "impostor", "imposter", "nontarget", "different")
-CLASSES = dict.fromkeys(_GENUINE, True) | dict.fromkeys(
-    _IMPOSTOR, False
-)  # is a pair with this label genuine?
+_GENUINE = "1 +1 1.0 1,0 true t yes y genuine mated match target same"
+_IMPOSTOR = (
+    "0 -1 0.0 0,0 -1.0 false f no n impostor imposter nonmated non-mated nonmatch non-match mismatch "
+    "nontarget non-target different"
+)
+# Is a pair with this label genuine?
+CLASSES = dict.fromkeys(_GENUINE.split(), True) | dict.fromkeys(_IMPOSTOR.split(), False)
+
+_ESCAPED = r"^'('*[-=+@\t\r])"  # the group is how the cell started before `escape_formula`
+_COMMENT = re.compile(r"#+(\s|$)|(%|//)\s|sep=", re.IGNORECASE)  # `#12` and `#N/A` are labels
 
 
 class Header(NamedTuple):
@@ -94,15 +100,46 @@ def split_line(line: str, separator: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
+def unescape_formula(cell: str) -> str:
+    """Remove the apostrophe that `write_csv` puts before text that a spreadsheet would run."""
+    return re.sub(_ESCAPED, r"\1", cell) if cell.startswith("'") else cell
+
+
+def is_comment(line: str) -> bool:
+    """Recognise a comment, and the line `sep=;` that tells Excel the separator."""
+    return bool(_COMMENT.match(line.lstrip(' "')))
+
+
+def _as_header(lines: Sequence[str], number: int, required: Sequence[str]) -> Header | None:
+    """Read a line as a header with the required columns. `numpy.savetxt` writes a # before it."""
+    line = lines[number - 1]
+    for separator in SEPARATORS + " ":
+        cells = split_line(line.lstrip("#").strip(" "), separator)
+        names = [column_name(unescape_formula(cell)) for cell in cells]
+        if not set(required) <= set(names):
+            continue
+        # A title or a comment may mention the columns, so then the rows have to fit too.
+        rows = (row.strip(" ") for row in lines[number:] if row.strip() and not is_comment(row))
+        widths = {len(split_line(row, separator)) for row in rows}
+        if separator == " ":
+            is_table = {"path", "subject"} <= set(names) or {"path_a", "path_b"} <= set(names)
+            fits = is_table and widths == {len(names)}
+        else:
+            is_prose = is_comment(line) or any(cell.count(" ") > 1 for cell in cells)
+            fits = not (is_prose and widths and widths.isdisjoint({len(names), sum(map(bool, names))}))
+        if fits:
+            return Header(number, separator, names)
+    return None
+
+
 def find_header(path: Path, required: Sequence[str]) -> Header | None:
-    """Return the first line that names all the required columns, or None."""
-    for number, line in enumerate(first_lines(path), 1):
-        for separator in SEPARATORS:
-            names = [column_name(cell) for cell in split_line(line, separator)]
-            if set(required) <= set(names):
-                if twice := [name for name in names if name and names.count(name) > 1]:
-                    raise EarsweepError(f"{path}: has two columns named `{twice[0]}`. Rename one.")
-                return Header(number, separator, names)
+    """Return the first line that names all the required columns, or None. Comments are tried last."""
+    lines = first_lines(path)
+    for number in sorted(range(1, len(lines) + 1), key=lambda number: is_comment(lines[number - 1])):
+        if header := _as_header(lines, number, required):
+            if twice := [name for name in header.names if name and header.names.count(name) > 1]:
+                raise EarsweepError(f"{path}: has two columns named `{twice[0]}`. Rename one.")
+            return header
     return None
 
 
@@ -187,6 +224,15 @@ def _blank(column: "pa.Array") -> np.ndarray:
     return pc.binary_length(column).to_numpy() == 0
 
 
+def _trimmed(column: "pa.Array") -> "pa.Array":
+    """Trim a column's cells, and apply `unescape_formula` to them."""
+    import pyarrow.compute as pc
+
+    column = pc.utf8_trim_whitespace(column)
+    is_escaped = pc.any(pc.starts_with(column, "'")).as_py()
+    return pc.replace_substring_regex(column, _ESCAPED, r"\1") if is_escaped else column
+
+
 def _repeats_header(columns: "dict[str, pa.Array]") -> np.ndarray:
     """Mark the rows that repeat the header, as in files that were joined."""
     import pyarrow as pa
@@ -219,7 +265,7 @@ def read_batches(
             else:
                 lines, cells = _ragged_block(path, text, file, header, above)
             above = int(lines[-1])
-            cells = [pc.utf8_trim_whitespace(column) for column in cells]
+            cells = [*map(_trimmed, cells)]
             columns = {name: column for name, column in zip(header.names, cells, strict=True) if name}
             kept = ~(reduce(np.logical_and, map(_blank, cells)) | _repeats_header(columns))
             for name in required:
@@ -242,10 +288,3 @@ def as_list(column: "pa.Array") -> list[str]:
     """Return a column's cells. Equal cells share one string, which keeps a long table small."""
     encoded = column.dictionary_encode()
     return encoded.dictionary.to_numpy(zero_copy_only=False)[encoded.indices.to_numpy()].tolist()
-
-
-def read_table(path: Path, required: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
-    """Yield each row's line number and cells. The header is the first line with the required columns."""
-    for lines, columns in read_batches(path, require_header(path, required), required):
-        for line, *cells in zip(lines.tolist(), *map(as_list, columns.values()), strict=True):
-            yield line, dict(zip(columns, cells, strict=True))
