@@ -156,7 +156,7 @@ def test_the_eer_takes_scores_as_users_hold_them(kind):
         (["0.5"], "impostor: .* numbers only"),
         ([[1, 2], [3]], "impostor: not an array"),
         (np.ma.masked_equal([1, -1], -1), "compressed"),
-        ([0.1, np.nan], "NaN"),
+        ([np.nan], "impostor: every score is NaN"),
     ],
 )
 def test_the_eer_refuses_what_is_no_score(impostor, message):

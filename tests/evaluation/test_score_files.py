@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+from itertools import product
 
 import numpy as np
 import pytest
@@ -57,12 +58,53 @@ def test_score_tables_read_alike(saved, text):
         ",0\n0,0.9\n1,0.4\n",
         "score,id\n0.9,1\n0.4,2\n",
         "score id\n0.9 1\n0.4 2\n",
+        "Similarity,quality\n0.9,0.2\n0.4,0.3\n",
+        "Genuine scores\n0.9\n0.4\n",
+        "0.9 a b\n0.4 c d\n",
+        "0.9;\n0.4;\n",
+        "a, b, 0.9\nc, d, 0.4\n",
+        "a;b;0,9;\nc;d;0,4;\n",
         "File name\tScore\na b\t0,9\nc\t0,4\n",
     ],
 )
 def test_score_lists_read_alike(saved, text):
     found = read_score_lists(saved(text), [0.5])
-    assert found.values.tolist() == [0.9, 0.4, 0.5] and not found.failed
+    assert found.values.tolist() == [0.9, 0.4, 0.5]
+
+
+# Each form's header and line, with a comma for the separator. The first four are lists of one class.
+FORMS = [
+    ("", "{score}"),
+    ("score", "{score}"),
+    ("", "{a},{b},{score}"),
+    ("probe,score,quality", "{a},{score},0.25"),
+    ("score,genuine", "{score},{truth}"),
+    ("genuine,similarity", "{truth},{score}"),
+    (BOB.strip(), "{a},{b},{score}"),
+    ("", "{sign},{score}"),
+    ("", "{a},{b},probe,{score}"),
+    ("", "{a},model,{b},probe,{score}"),
+]
+
+
+@pytest.mark.parametrize(("header", "line"), FORMS)
+def test_separator_case_title_and_line_end_change_no_score(saved, header, line):
+    random = np.random.default_rng(0)
+    people, scores = random.integers(0, 3, (30, 2)), random.normal(size=30).round(4)
+    scores[[7, 20]] = np.nan
+    is_list = (header, line) in FORMS[:4]
+    titles = ["", "Scores of run 3\n", "Genuine and impostor, 2024\n\n", "# made by hand\n", "Run 3{0}{0}\n"]
+    for separator, case, title, ending in product(",;\t| ", (str, str.upper), titles, ("\n", "\r\n", "\r")):
+        failed = "" if separator != " " and "," in line and random.random() < 0.5 else "nan"
+        rows = [
+            line.format(a=f"s{a}", b=f"s{b}", truth=a == b, sign=1 if a == b else -1, score=score)
+            for (a, b), score in zip(people, scores, strict=True)
+        ]
+        table = "\n".join([header] * bool(header) + rows).replace(",", separator).replace("nan", failed)
+        text = case(title.format(separator * (separator == ";")) + table + "\n").replace("\n", ending)
+        found = read_score_lists(saved(text), [0]) if is_list else read_score_table(saved(text))
+        np.testing.assert_equal(found.values[: -1 if is_list else None], scores, text)
+        assert is_list or (found.genuine == (people[:, 0] == people[:, 1])).all(), text
 
 
 @pytest.mark.parametrize("line", ["{0} {1} probe-{1} {2}\n", "{0} model-{0} {1} probe-{1} {2}\n"])
@@ -77,11 +119,11 @@ def test_bobs_four_and_five_columns(saved, line):
 
 
 @pytest.mark.parametrize("cell", ["nan", "-NaN", "", "NA", "#N/A", "#DIV/0!", "#WERT!", "#NV", "Err:502"])
-def test_a_failed_capture_is_counted_and_left_out(saved, cell):
+def test_a_failed_capture_is_counted_and_is_a_non_match(saved, cell):
     file = saved(BOB + "".join("{},{},{}\n".format(*trial) for trial in [*TRIALS, (1, 3, cell)]))
     done = call("evaluate", file, "--json")
     found = json.loads(done.stdout)
-    assert (found["eer"], found["impostor"], found["failed"]) == (pytest.approx(1 / 3), 3, 1)
+    assert (found["eer"], found["impostor"], found["failed"]) == (0.25, 4, 1)
     assert "1 comparison(s) have no score" in done.stderr
 
 
@@ -90,7 +132,7 @@ def test_a_failed_capture_is_counted_and_left_out(saved, cell):
 )
 def test_spreadsheet_errors_in_a_list_are_no_comments(saved, caplog, text):
     found = earsweep.evaluate(genuine=saved(text), impostor=[0.1, 0.2])
-    assert (found.genuine, found.failed) == (2, 2) and "2 of them genuine" in caplog.text
+    assert (found.genuine, found.failed) == (4, 2) and "2 of them genuine" in caplog.text
 
 
 @pytest.mark.parametrize("header", ["id,score", "id, score", "Pair ID,Similarity", ",0"])
@@ -119,6 +161,17 @@ def test_a_leading_zero_that_is_a_score(saved, caplog, text, warns):
         ("98,5\n1.204\n", True, "line 2: in `1.204`, the point is ambiguous"),
         ('score,genuine\n987,0\n"1,204",1\n', False, "line 3: in `1,204`"),
         ("0\n0.9\n0.8\n", True, "line 1: `0` may be a score, or the header"),
+        ("0\n90\n80\n", True, "line 1: `0` may be a score, or the header"),
+        ("0.9 0.3\n0.8 0.7\n", True, "column 1 or column 2"),
+        ("0.9,1\n0.8,1\n0.7,0\n", True, "column 1 or column 2"),
+        ("90;1\n95;2\n99;3\n", True, "column 1 or column 2"),
+        ("90 31\n70 85\n80 12\n", True, "column 1 or column 2"),
+        ("cosine,distance\n0.9,0.1\n0.8,0.2\n", True, "column 1 or column 2"),
+        ("a a 0.9 1\na b 0.1 0\n", False, "column 3 or column 4"),
+        ("0.9\n\n0.8\n\n0.7\n0.6\n\n0.5\n0.4\n0.3\n\n0.2\n", True, "line 2: this empty line"),
+        (BOB + "7,07,0.9\n10,10,0.8\n10,07,0.1\n", False, "`07` and `7`"),
+        (b"PK\x03\x04\xff", True, "binary.*npy"),
+        (b"\x89HDF\r\n\x1a\n\0\0", False, "binary.*npz"),
         ("1,90\n2,80\n3,70\n", True, "`1,90` may have a decimal comma"),
         ("1\n\n-inf\n2\n", True, "line 3: the score `-inf`"),
         ("1\n0x10\n", True, "line 2: the score `0x10`"),
@@ -175,7 +228,8 @@ def test_blocks_of_any_size_read_what_was_written(tmp_path, monkeypatch, ending,
 )
 def test_regular_files_are_not_read_line_by_line(saved, monkeypatch, text):
     monkeypatch.delattr(score_reader.ScoreReader, "_from_lines")
-    assert read_score_table(saved(text)).values.tolist() == [1, 0]
+    values = read_score_table(saved(text)).values
+    assert values[~np.isnan(values)].tolist() == [1, 0]
 
 
 @pytest.mark.parametrize("name", ["scores.csv", "scores.npy"])

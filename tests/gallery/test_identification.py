@@ -62,11 +62,11 @@ def test_match_gives_the_best_entries_of_a_wide_tile(dtype, tune, device):
 
 
 @pytest.mark.plots
-def test_the_report_has_both_curves_and_names_probes_that_are_enrolled(tmp_path, caplog):
+def test_the_report_has_both_curves_and_counts_probes_that_are_enrolled(tmp_path, caplog):
     everyone = people(0, 60, 4)
     files = ("--gallery", save("g.npz", everyone[:20, :2]), "--probes", save("p.npz", everyone[:, 1:]))
     found = json.loads(call("evaluate", *files, "--out", "out", "--json").stdout)
-    assert (found["mated"], found["non_mated"], found["fnir_at_fpir_1e_2"]) == (60, 120, None)
+    assert (found["mated"], found["non_mated"], found["fnir_at_fpir_1e_2"]) == (40, 120, None)
     page = (tmp_path / "out/report.html").read_text()
     assert "20 probe(s) are in the gallery themselves" in page and "FPIR (%)" in page and "CMC" in page
     point = next(line for line in read_csv("out/tables/fnir.csv") if float(line["fpir"]) <= 0.1)

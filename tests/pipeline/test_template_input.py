@@ -164,7 +164,7 @@ def test_scores_reopens_files_and_says_when_it_cannot(tmp_path, monkeypatch):
         ("x.npy", {"subjects": set(PATHS)}, "not a sequence"),
         ("x.npy", {"subjects": [None, *NAMES[1:]], "strict": True}, "has no subject.*--strict"),
         ("absent.npy", {"subjects": NAMES}, "No such file"),
-        (NOISY[:, None], {"subjects": NAMES}, r"shape \(40, 1, 32\)"),
+        (NOISY.reshape(40, 2, 16), {"subjects": NAMES}, r"shape \(40, 2, 16\)"),
         ([[1, 2], [3]], {"subjects": "l.csv"}, "holds no templates"),
         (PATHS, {"subjects": NAMES}, "holds no templates"),
         (0 * NOISY, {"subjects": NAMES}, "every template is all zero"),

@@ -22,13 +22,15 @@ import pyarrow.csv
 
 from earsweep.core import limits
 from earsweep.core.errors import EarsweepError
-from earsweep.data.score_forms import NO_SCORE, NUMBER, Form, is_comment, split_fields
-from earsweep.data.table import CLASSES, clean_label
+from earsweep.data.score_forms import NO_SCORE, NUMBER, Form, class_of, is_comment, split_fields
+from earsweep.data.table import clean_label
+from earsweep.store.templates import READABLE
 
 BLOCK_BYTES = 2**21
 _HEAD_BYTES = 2**16  # from which the form is told
 _MAX_THREADS = 16
 
+_CONTROL = re.compile(rb"[\x00-\x08]")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")
 _SUMMARY = re.compile(r"\b(total|sum|mean|average|median)\b", re.I)  # a spreadsheet's last rows
 
@@ -74,6 +76,15 @@ def _decode(data: bytes, path: Path, lines_above: int) -> str:
         raise EarsweepError(f"{path}: is not UTF-8 text (line {line}). {remedy}") from error
 
 
+def _require_text(head: bytes, path: Path) -> None:
+    """Raise for a file with control characters. Text in UTF-16 has them too, and needs other advice."""
+    if _CONTROL.search(head) and not head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise EarsweepError(
+            f"{path}: is a binary file of a kind that is not read. Save scores as CSV or plain text, or one "
+            f"class of them as .npy. Save templates as {READABLE}."
+        )
+
+
 def _blocks(file: BinaryIO, path: Path, size: int, quoted: bool = False) -> Iterator[bytes]:
     """Yield the rest of a file in blocks of whole lines, which with `quoted` end outside of quotes."""
     while len(block := file.read(size)) == size:
@@ -98,6 +109,8 @@ class ScoreReader:
         if reason := limits.size_error(path, limits.MAX_TABLE_BYTES):
             raise EarsweepError(f"{path}: is {reason}. Check that it is the right file.")
         with path.open("rb") as file:
+            _require_text(file.read(_HEAD_BYTES), path)
+            file.seek(0)
             head = next(_blocks(file, path, _HEAD_BYTES), b"")
         body = head.removeprefix(codecs.BOM_UTF8)
         lines = io.StringIO(_decode(body, path, 0), newline="").readlines()
@@ -105,28 +118,26 @@ class ScoreReader:
         self._offset = len(head) - len("".join(lines[self._form.start :]).encode())
         self._path = path
         self._decimals = decimals
-        self._subjects: dict[str, int] = {}
+        self.subjects: dict[str, int] = {}  # the number of each one that has been read
         self._code = cache(self._subject if len(self._form.classes) == 2 else self._label)
 
     def _label(self, cell: str) -> int:
         """Return 1 for genuine, 0 for impostor and -1 for anything else."""
-        plain = re.sub(r"\.0*e\+0+$", "", cell.strip().lower())  # as numpy.savetxt writes a whole number
-        return CLASSES.get(plain, -1)
+        return -1 if (genuine := class_of(cell)) is None else genuine
 
     def _subject(self, cell: str) -> int:
         """Return the subject's number, or -1 for an empty cell."""
         name = clean_label(cell)
-        return self._subjects.setdefault(name, len(self._subjects)) if name else -1
+        return self.subjects.setdefault(name, len(self.subjects)) if name else -1
 
     def _parse(self, block: bytes, decimal_comma: bool) -> tuple[int, Any]:
         """Count a block's lines, and parse it with pyarrow. The table is None unless the block is regular."""
         form = self._form
         lines = int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n"))) or block.count(b"\r")
         has_quotes = b'"' in block
-        is_labelled_csv = bool(form.header and form.classes)
-        if has_quotes and (not form.header or b' "' in block):
+        if has_quotes and (not form.is_csv or b' "' in block):
             return lines, None
-        if form.width > 1 and not is_labelled_csv and b"#" in block:
+        if form.width > 1 and form.has_comments and b"#" in block:
             return lines, None
         if not form.classes and _SUMMARY.search(block[-500:].decode(errors="ignore")):
             return lines, None
@@ -138,11 +149,13 @@ class ScoreReader:
                 pa.csv.ReadOptions(
                     column_names=[*map(str, range(form.width))], use_threads=False, block_size=len(block) + 1
                 ),
-                pa.csv.ParseOptions(delimiter=form.separator, newlines_in_values=has_quotes),
+                pa.csv.ParseOptions(
+                    delimiter=form.separator if form.width > 1 else ";", newlines_in_values=has_quotes
+                ),
                 pa.csv.ConvertOptions(
                     column_types=types,
                     include_columns=[*types],
-                    null_values=["NA", "N/A", "#N/A", "None", *[""] * is_labelled_csv],
+                    null_values=["NA", "N/A", "#N/A", "None", *[""] * (form.is_csv and bool(form.classes))],
                     decimal_point="," if decimal_comma else ".",
                 ),
             )
@@ -165,10 +178,10 @@ class ScoreReader:
     def _plain_rows(self, text: io.StringIO, above: int) -> Iterator[tuple[int, list[str]]]:
         form = self._form
         for number, line in enumerate(text, above + 1):
-            if fields := split_fields(line):
+            if (fields := split_fields(line)) and not self._is_header(fields):
                 if len(fields) != form.width:
-                    cause = f"has {len(fields)} fields, and line {form.start + 1} has {form.width}"
-                    remedy = "Write one score per line, at its end."
+                    cause = f"has {len(fields)} fields, and the first row has {form.width}"
+                    remedy = "Write one comparison per line, with nan for a score that is missing."
                     raise EarsweepError(f"{self._path}, line {number}: {cause}. {remedy}")
                 yield number, fields
 
@@ -182,7 +195,7 @@ class ScoreReader:
                 where = f"{self._path}, line {number}"
                 line, number = number, above + reader.line_num + 1
                 cells = [cell.strip(" \t\r\n\xa0\ufeff") for cell in raw]
-                if not any(cells) or (not form.classes and is_comment(cells[0])):
+                if not any(cells) or (form.has_comments and is_comment(cells[0])):
                     continue
                 if any(cells[form.width :]):
                     remedy = f"Put quotes around a value that holds {form.separator!r}."
@@ -191,11 +204,18 @@ class ScoreReader:
                     raise EarsweepError(f"{where}: has fewer cells than the header. Complete or remove it.")
                 if number > line + 1 and any(self._holds_a_row(cell) for cell in cells):
                     raise csv.Error("a cell runs over rows")
-                if cells[form.score].lower() != "score" or not form.classes:  # joined files repeat the header
+                if not self._is_header(cells):
                     yield line, cells
         except csv.Error as error:
             cause = f"is not valid CSV ({error}) at or just above line {number}"
             raise EarsweepError(f"{self._path}: {cause}. Look for a stray quote.") from error
+
+    def _is_header(self, cells: list[str]) -> bool:
+        """Tell whether a row repeats the header, as in files that were joined."""
+        form = self._form
+        if not form.header or len(cells) <= form.score or NUMBER.fullmatch(name := form.header[form.score]):
+            return False
+        return cells[form.score].lstrip("\ufeff").lower() == name
 
     def _holds_a_row(self, cell: str) -> bool:
         """Tell the work of two stray quotes from a name with a line break in it."""
@@ -207,7 +227,7 @@ class ScoreReader:
         form = self._form
         text = io.StringIO(_decode(block, self._path, above), newline="")
         scores, codes = [], []
-        for line, cells in (self._csv_rows if form.header else self._plain_rows)(text, above):
+        for line, cells in (self._csv_rows if form.is_csv else self._plain_rows)(text, above):
             if not form.classes and _SUMMARY.fullmatch(cells[0].rstrip(":")):
                 raise EarsweepError(
                     f"{self._path}, line {line}: `{cells[0]}` is no comparison. Remove the line."
@@ -228,7 +248,7 @@ class ScoreReader:
         waiting: deque[tuple[bytes, Future[tuple[int, Any]]]] = deque()
         with self._path.open("rb") as file, ThreadPoolExecutor(threads) as pool:
             file.seek(self._offset)
-            for block in _blocks(file, self._path, BLOCK_BYTES, quoted=bool(self._form.header)):
+            for block in _blocks(file, self._path, BLOCK_BYTES, quoted=self._form.is_csv):
                 waiting.append((block, pool.submit(self._parse, block, self._decimals.has_comma)))
                 if len(waiting) > 2 * threads:
                     block, parsed = waiting.popleft()

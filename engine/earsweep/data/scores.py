@@ -1,7 +1,7 @@
 """The scores of other systems, from files or from memory."""
 
-import logging
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +10,15 @@ import numpy as np
 from earsweep.core import limits
 from earsweep.core.errors import EarsweepError, first_line
 from earsweep.data.score_forms import list_form, table_form
-
-log = logging.getLogger(__name__)
+from earsweep.data.subject_spelling import require_same_spelling
 
 
 @dataclass(frozen=True)
 class Scores:
-    values: np.ndarray  # [T] float64
+    values: np.ndarray  # [T] float64; NaN where a comparison failed
     genuine: np.ndarray  # [T] bool
     people: np.ndarray | None = None  # [T, 2] numbers, where the file names the subjects
-    failed: int = 0  # comparisons with no score, which are not among the T
+    source: str = ""  # for messages
 
 
 def _without_tensors(given: Any) -> Any:
@@ -33,15 +32,17 @@ def _without_tensors(given: Any) -> Any:
 
 
 def flat_scores(name: str, given: Any) -> np.ndarray:
-    """Check that an array, a tensor or a list of any shape holds numbers, and flatten it."""
+    """Check that an array, a tensor or a list of any shape holds numbers, and flatten it. None is NaN."""
     try:
         scores = np.asarray(_without_tensors(given))
+        scores = scores.astype(float) if scores.dtype == object else scores
     except (ValueError, TypeError, RuntimeError) as error:  # ragged lists, and tensors that NumPy cannot read
         raise EarsweepError(f"{name}: not an array of scores ({first_line(error)}).") from error
     if scores.dtype.kind not in "fiu" or not scores.size:
         raise EarsweepError(f"{name}: needs at least one score, and numbers only.")
     if np.ma.is_masked(given):
-        raise EarsweepError(f"{name}: masked scores would count. Pass {name}.compressed().")
+        remedy = f"Pass {name}.filled(numpy.nan) if those comparisons failed, or else {name}.compressed()."
+        raise EarsweepError(f"{name}: has masked scores. {remedy}")
     return scores.ravel()
 
 
@@ -67,23 +68,12 @@ def _array_scores(name: str, given: Any) -> np.ndarray:
 
 
 def _usable(values: np.ndarray, genuine: np.ndarray, people: np.ndarray | None, names: list[str]) -> Scores:
-    """Leave out the comparisons that failed, and require both classes. `names` has each class's source."""
-    failed = np.isnan(values)
-    if count := int(np.count_nonzero(failed)):
-        sources = dict.fromkeys(
-            name for name, kind in zip(names, (1, 0), strict=True) if kind in genuine[failed]
-        )
-        log.warning(
-            "%s: %d comparison(s) have no score, %d of them genuine. They count as failed, and are left out.",
-            " and ".join(sources), count, genuine[failed].sum(),
-        )  # fmt: skip
-        kept = ~failed
-        values, genuine, people = values[kept], genuine[kept], None if people is None else people[kept]
-    if not genuine.any():
-        raise EarsweepError(f"{names[0]}: has no genuine score. An EER needs both classes.")
-    if genuine.all():
-        raise EarsweepError(f"{names[1]}: has no impostor score. An EER needs both classes.")
-    return Scores(values, genuine, people, count)
+    """Require a score of each class. `names` has each class's source."""
+    scored = ~np.isnan(values)
+    for name, kind, members in zip(names, ("genuine", "impostor"), (genuine, ~genuine), strict=True):
+        if not (scored & members).any():
+            raise EarsweepError(f"{name}: has no {kind} score. An EER needs both classes.")
+    return Scores(values, genuine, people, " and ".join(dict.fromkeys(names)))
 
 
 def read_score_lists(genuine: Any, impostor: Any) -> Scores:
@@ -108,11 +98,12 @@ def read_score_lists(genuine: Any, impostor: Any) -> Scores:
 
 
 def read_score_table(path: Path) -> Scores:
-    """Read a file of both classes: a CSV with a header, or one of bob's score files."""
+    """Read a file of both classes: a table with a header, or one of bob's score files."""
     from earsweep.data.score_reader import Decimals, ScoreReader
 
     decimals = Decimals()
-    blocks = list(ScoreReader(path, table_form, decimals).read())
+    reader = ScoreReader(path, table_form, decimals)
+    blocks = list(reader.read())
     decimals.require_unambiguous()
     if not blocks:
         raise EarsweepError(f"{path}: holds no scores. Write one line for each comparison.")
@@ -120,4 +111,8 @@ def read_score_table(path: Path) -> Scores:
     del blocks
     if len(classes) == 1:
         return _usable(values, classes[0] == 1, None, [str(path)] * 2)
+    names = [*reader.subjects]
+    probes, references = (np.bincount(column, minlength=len(names)) > 0 for column in classes)
+    only = [*compress(names, references & ~probes)], [*compress(names, probes & ~references)]
+    require_same_spelling(f"{path}: its references", only[0], "its probes", only[1])
     return _usable(values, classes[0] == classes[1], np.stack(classes).T, [str(path)] * 2)

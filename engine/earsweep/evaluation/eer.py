@@ -6,11 +6,13 @@ import torch late, so that score files are evaluated without it.
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
 from earsweep.core.errors import EarsweepError
+from earsweep.data.failed_scores import failed_lowest, is_reversed
 from earsweep.data.scores import flat_scores
 
 if TYPE_CHECKING:
@@ -97,8 +99,19 @@ def exact_eer(genuine: np.ndarray, impostor: np.ndarray) -> float:
 
 
 def checked_eer(genuine: ArrayLike, impostor: ArrayLike) -> float:
-    """Validate a user's scores, which may have any shape, and compute their exact EER."""
-    try:
-        return exact_eer(flat_scores("genuine", genuine), flat_scores("impostor", impostor))
-    except FloatingPointError as error:
-        raise EarsweepError("A score is NaN. Leave out the comparisons that failed.") from error
+    """Validate a user's scores, which may have any shape, and compute their exact EER. NaN is a non-match."""
+    classes = {"genuine": flat_scores("genuine", genuine), "impostor": flat_scores("impostor", impostor)}
+    if is_reversed(*classes.values()):
+        raise EarsweepError(
+            "The genuine scores lie clearly below the impostor scores, and higher must mean more alike. "
+            "Negate them if they are distances, or check that the two are not swapped."
+        )
+    with suppress(FloatingPointError):  # looking for NaN first would take another pass
+        return exact_eer(*classes.values())
+    for name, scores in classes.items():
+        if np.isnan(scores).all():
+            raise EarsweepError(f"{name}: every score is NaN. An EER needs both classes.")
+    joined = failed_lowest(
+        np.concatenate([*classes.values()], dtype=float).clip(-1e300, 1e300)
+    )  # and no infinity
+    return exact_eer(*np.split(joined, [len(classes["genuine"])]))

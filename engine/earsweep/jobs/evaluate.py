@@ -14,6 +14,7 @@ import numpy as np
 
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
+from earsweep.data.failed_scores import failed_lowest, is_reversed, without_codes
 from earsweep.data.pair_lists import UERC_2023
 from earsweep.data.scores import Scores, read_score_lists, read_score_table
 from earsweep.evaluation.curve import Roc, cllr, closest_threshold
@@ -36,6 +37,21 @@ log = logging.getLogger(__name__)
 Result = Evaluation | Identification | UercEvaluation
 
 
+def _similarities(scores: Scores, distance: bool) -> np.ndarray:
+    """Return the scores with the higher more alike, and NaN for each failure. Raise if they are reversed."""
+    values = without_codes(scores.values, distance, scores.source)
+    values = -values if distance else values
+    if is_reversed(values.compress(scores.genuine), values.compress(~scores.genuine)):
+        side, kind, change = (
+            ("above", "similarities", "Leave out") if distance else ("below", "distances", "Add")
+        )
+        raise EarsweepError(
+            f"{scores.source}: the genuine scores lie clearly {side} the impostor scores, as {kind} do. "
+            f"{change} --distance, or check that the two classes are not swapped."
+        )
+    return values
+
+
 def _of_scores(settings: EvaluateSettings) -> Evaluation:
     if unused := settings.template_flags():
         raise EarsweepError(f"{unused[0]} is for templates, and these are scores. Leave it out.")
@@ -45,7 +61,13 @@ def _of_scores(settings: EvaluateSettings) -> Evaluation:
         scores = read_score_lists(settings.genuine, settings.impostor)
     else:
         scores = read_score_table(settings.scores)
-    values = -scores.values if settings.distance else scores.values
+    given = _similarities(scores, settings.distance)
+    if failed := int(np.count_nonzero(np.isnan(given))):
+        log.warning(
+            "%s: %d comparison(s) have no score, %d of them genuine. They count as non-matches.",
+            scores.source, failed, np.isnan(given[scores.genuine]).sum(),
+        )  # fmt: skip
+    values, sign = failed_lowest(given), -1 if settings.distance else 1
     ordered = SortedScores(values.compress(scores.genuine), values.compress(~scores.genuine))
     curve, found = ordered.measure()
     resampled = None if scores.people is None else resample_scores(values, scores.genuine, scores.people)
@@ -54,12 +76,12 @@ def _of_scores(settings: EvaluateSettings) -> Evaluation:
     result = Evaluation(
         genuine=genuine,
         impostor=len(values) - genuine,
-        threshold_at_eer=ordered.threshold_at_eer() * (-1 if settings.distance else 1),
-        failed=scores.failed,
+        threshold_at_eer=sign * max(ordered.threshold_at_eer(), float(np.fmin.reduce(given))),
+        failed=failed,
         **metrics,
     )
     if settings.out:
-        _write_report(settings.out, settings, result, curve, scores, [])
+        _write_report(settings.out, settings, result, curve, Scores(sign * values, scores.genuine), [])
     return result
 
 
@@ -163,18 +185,16 @@ def _of_gallery(
     gallery_file: Path, probes_file: Path, settings: EvaluateSettings, progress: Progress
 ) -> Identification:
     from earsweep.core.device import use_device
-    from earsweep.gallery.identify import identify, shared_images
+    from earsweep.gallery.identify import identify
     from earsweep.pipeline.templates import load_templates
     from earsweep.reporting.identification_page import write_identification_report
     from earsweep.scoring.ranks import MAX_RANKS
 
     gallery, probes = load_templates(gallery_file), load_templates(probes_file)
     require_same_origin(gallery_file, gallery.file.origin, probes_file, probes.file.origin)
-    notices = []
-    if shared := shared_images(gallery, probes):
-        notices.append(f"{len(shared):,} probe(s) are in the gallery themselves, such as {shared[0]}.")
     with use_device(settings.device) as device:
-        searches = identify(gallery, probes, device, progress)
+        searches, shared = identify(gallery, probes, device, progress)
+    notices = [f"{len(shared):,} probe(s) are in the gallery themselves, and are left out."] * bool(shared)
     subjects = int(gallery.samples.subjects.max()) + 1
     if not (cmc := searches.cmc(min(MAX_RANKS, subjects))):
         notices.append("No probe's subject is in the gallery. Check that both files name subjects alike.")
@@ -187,7 +207,7 @@ def _of_gallery(
         non_mated=len(searches.stranger_scores),
         subjects=subjects,
         entries=len(gallery.samples),
-        skipped=[*gallery.samples.skipped, *probes.samples.skipped],
+        skipped=[*gallery.samples.skipped, *probes.samples.skipped, *shared],
     )
     for notice in notices:
         log.warning("%s", notice)
@@ -232,7 +252,7 @@ def evaluate(settings: EvaluateSettings, progress: Progress) -> Result:
     source = settings.scores if settings.templates is None else settings.templates
     if isinstance(source, Path):
         source.stat()  # a missing file raises its own error
-        has_templates = settings.templates is not None or is_template_file(source)
+        has_templates = settings.templates is not None or is_template_file(source) or source.suffix == ".zarr"
     else:
         has_templates = source is not None
     if not has_templates:

@@ -7,7 +7,7 @@ from pathlib import Path
 from earsweep.reporting import plots
 from earsweep.reporting.figures import Draw, Plot
 from earsweep.reporting.page import Page, Section, record_facts
-from earsweep.reporting.scores_page import skipped_section
+from earsweep.reporting.scores_page import list_skipped
 from earsweep.reporting.tables import Table
 from earsweep.store.summaries import EvaluationFolder
 
@@ -39,8 +39,10 @@ def write_identification_report(
             Section("Points", tables, folded=True),
         ]
     lead = (
-        f"{metrics['mated']:,} mated and {metrics['non_mated']:,} non-mated probes, "
+        f"There are {metrics['mated']:,} mated and {metrics['non_mated']:,} non-mated probes, "
         f"against {metrics['entries']:,} entries of {metrics['subjects']:,} subjects."
     )
-    sections += skipped_section(metrics["skipped"])
+    if cmc:
+        lead = f"{cmc[0]:.2%} of the mated probes find their own subject first. {lead}"
+    notices = [*notices, *list_skipped(folder, metrics["skipped"])]
     return Page("Identification", lead, notices, sections, record_facts(record)).write(folder.path)

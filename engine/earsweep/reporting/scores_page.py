@@ -1,8 +1,9 @@
 """The report of `evaluate`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,13 +13,27 @@ from earsweep.reporting.figures import Plot
 from earsweep.reporting.page import Page, Section, record_facts
 from earsweep.reporting.sweep_page import MORE_METRICS, curve_plot
 from earsweep.reporting.tables import Table
+from earsweep.store.atomic import write_csv
 from earsweep.store.summaries import EvaluationFolder
 
 
-def skipped_section(skipped: Sequence[tuple[str, str]]) -> list[Section]:
-    """List the skipped templates, if there are any."""
-    rows = [{"path": path, "reason": reason} for path, reason in skipped]
-    return [Section("Skipped templates", [Table("skipped", rows)])] if rows else []
+def list_skipped(folder: EvaluationFolder, skipped: Sequence[tuple[str, str]]) -> list[str]:
+    """Write the skipped templates to `skipped.csv`, since a report names no sample. Return its notice."""
+    if not skipped:
+        return []
+    write_csv(folder.path / "skipped.csv", ("path", "reason"), skipped)
+    return [f"{len(skipped):,} template(s) are in no figure. skipped.csv lists them, with the reasons."]
+
+
+def _answer(metrics: Mapping[str, Any]) -> str:
+    text = f"The EER is {metrics['eer']:.2%}"
+    if metrics["eer_low"] is not None:
+        text += f" (95% interval: {metrics['eer_low']:.2%} to {metrics['eer_high']:.2%})"
+    text += f", on {metrics['genuine']:,} genuine and {metrics['impostor']:,} impostor comparisons."
+    for power, share in ((3, "0.1%"), (2, "1%")):
+        if (fnmr := metrics[f"fnmr_at_1e_{power}"]) is not None:
+            return f"{text} At an FMR of {share}, {fnmr:.2%} of the genuine pairs are missed."
+    return text
 
 
 def write_scores_report(
@@ -35,14 +50,16 @@ def write_scores_report(
     numbers = Section("Metrics", [Table("figures", [metrics], keys), note])
     histograms = Plot("scores", [partial(plots.histograms, scores, genuine, "Score")])
     curves = Section("Curves", [curve_plot({"scores": (curve.fmr, curve.fnmr)}), histograms])
-    lead = f"{metrics['genuine']:,} genuine and {metrics['impostor']:,} impostor scores."
-    sections = [numbers, curves, *more, *skipped_section(metrics["skipped"])]
-    notices = []
+    notices = list_skipped(folder, metrics["skipped"])
     if metrics["failed"]:
-        notices.append(f"{metrics['failed']:,} comparison(s) have no score, and are left out of all rates.")
-    if skipped := metrics["skipped"]:
-        notices.append(f"{len(skipped):,} template(s) were skipped. They are listed below.")
-    return Page("Evaluation of scores", lead, notices, sections, record_facts(record)).write(folder.path)
+        notices.append(
+            f"{metrics['failed']:,} comparison(s) have no score. They count as non-matches, and are drawn "
+            "at the worst score."
+        )
+    sections = [curves, numbers, *more]
+    return Page("Evaluation of scores", _answer(metrics), notices, sections, record_facts(record)).write(
+        folder.path
+    )
 
 
 def write_uerc_report(folder: EvaluationFolder) -> Path:
@@ -53,8 +70,9 @@ def write_uerc_report(folder: EvaluationFolder) -> Path:
     if metrics["gini"] is not None:
         parts.append(Table("ranking", [metrics], ("gini", "ranking")))
     lead = (
-        "As the challenge's kit defines them: each image against each subject's best other image, and one "
-        "ROC per subject. They look far better than figures of all pairs, and do not compare with those."
+        f"The EER is {metrics['eer']:.2%} and rank-1 is {metrics['rank1']:.2%}, as the challenge's kit "
+        "defines them: each image against each subject's best other image, and one ROC per subject. They "
+        "look far better than figures of all pairs, and do not compare with those."
     )
-    sections = [Section("Metrics", parts), *skipped_section(metrics["skipped"])]
-    return Page("UERC 2023's figures", lead, [], sections, record_facts(record)).write(folder.path)
+    notices, sections = list_skipped(folder, metrics["skipped"]), [Section("Metrics", parts)]
+    return Page("UERC 2023's figures", lead, notices, sections, record_facts(record)).write(folder.path)

@@ -26,7 +26,7 @@ class FusionFolder(OutputFolder):
 
 class EvaluationFolder(OutputFolder):
     format = "earsweep evaluation"
-    contents = REPORT
+    contents = ("skipped.csv", *REPORT)
 
 
 class ComparisonFolder(OutputFolder):

@@ -18,11 +18,14 @@ from earsweep.core.errors import (
 )
 from earsweep.store.atomic import lock_output
 from earsweep.store.folder import require_readable
+from earsweep.store.other_templates import as_matrix, read_content, require_features
 from earsweep.store.shards import is_shard_folder, read_shards, rewrite_shards
 from earsweep.store.template_formats import KEYS, OPTIONAL_COLUMNS, READERS, WRITERS, Content, text_cells
 
 FORMAT, VERSION = "earsweep templates", 1
 SUFFIXES = (".npz", ".zarr", ".parquet", ".mat")  # those that can be written
+READABLE = ".npy, .npz, .zarr, .parquet or .mat"
+_UNREADABLE = (".h5", ".hdf5", ".pt", ".pth", ".pkl", ".pickle", ".safetensors", ".feather", ".arrow", ".bin")
 DTYPES = {"fp16": np.float16, "fp32": np.float32, "int8": np.int8}
 _MAX_PEAK = 1e12  # from its inverse up to here, sums of squares neither underflow nor overflow in fp32
 
@@ -128,12 +131,15 @@ def _has_shards(path: Path) -> bool:
 
 
 def is_template_file(path: Path) -> bool:
-    """Return whether the path is to be read as templates. A Zarr group may be a feature store instead."""
+    """Return whether the path is to be read as templates. A Zarr group may be a feature store instead.
+
+    Other systems' usual containers count, so that `read_templates` can say which formats it takes.
+    """
     if _has_shards(path):
         return True
     if path.is_dir() or path.suffix.lower() == ".zarr":
         return path.suffix.lower() in SUFFIXES and (path / "templates").is_dir()
-    return path.suffix.lower() in READERS
+    return path.suffix.lower() in (*READERS, *_UNREADABLE)
 
 
 def require_library(path: Path) -> None:
@@ -167,7 +173,7 @@ def _optional_columns(content: Content, count: int) -> dict[str, np.ndarray]:
 
 def checked_templates(content: Content, origin: Path) -> TemplateFile:
     """Build a template file from its arrays. Raise `ValueError` if their types or shapes are wrong."""
-    values = np.asarray(content["templates"])
+    values = as_matrix(np.asarray(content["templates"]))
     if values.ndim != 2 or values.dtype.kind not in "fiu" or not values.size:
         raise ValueError(f"`templates` is {values.dtype} of shape {values.shape}")
     about = json.loads(str(content.get("about", "{}")))
@@ -175,7 +181,8 @@ def checked_templates(content: Content, origin: Path) -> TemplateFile:
     given = text_cells(content.get("paths", [""] * len(values)))
     subjects = text_cells(content.get("subjects", [""] * len(values)))
     if not len(values) == len(given) == len(subjects):
-        raise ValueError(f"{len(values)} templates, {len(given)} paths and {len(subjects)} subjects")
+        hint = "; transpose the templates" if values.shape[1] in (len(given), len(subjects)) else ""
+        raise ValueError(f"{len(values)} templates, {len(given)} paths and {len(subjects)} subjects{hint}")
     paths = given if all(given) else [path or str(row) for row, path in enumerate(given)]
     columns = _optional_columns(content, len(values))
     others = tuple(key for key in content if key not in KEYS or key in OPTIONAL_COLUMNS.keys() - columns)
@@ -185,11 +192,15 @@ def checked_templates(content: Content, origin: Path) -> TemplateFile:
         name = given[bad[0]] or f"row {bad[0]} (from 0)"
         remedy = "Remove it, or set it to zero to have it skipped."
         raise EarsweepError(f"{origin}: the template of {name} holds NaN or infinite values. {remedy}")
+    if not file.is_from_embed:
+        require_features(values, origin)
     return file
 
 
 def read_templates(path: Path) -> TemplateFile:
     """Read and validate a template file in the format that the suffix names."""
+    if path.suffix.lower() not in READERS:
+        raise EarsweepError(f"{path}: is no template file of a kind that is read. Save it as {READABLE}.")
     is_bare = path.suffix.lower() == ".npy"
     if not is_bare:
         require_library(path)
@@ -200,7 +211,7 @@ def read_templates(path: Path) -> TemplateFile:
     require_regular(path)
     require_regular_tree(path)
     try:
-        read = read_shards if _has_shards(path) else READERS[path.suffix.lower()]
+        read = read_shards if _has_shards(path) else read_content
         return checked_templates(read(path), path)
     except EarsweepError:
         raise
