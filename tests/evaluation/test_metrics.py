@@ -32,6 +32,8 @@ def write_lists(folder, genuine, scores):
 @pytest.mark.parametrize("seed", range(36))
 def test_figures_agree_with_scikit_learn(seed, tmp_path):
     genuine, scores = drawn(seed)
+    if plain_metrics(genuine, scores)[1] < 0.4:  # scores that are clearly reversed are refused
+        scores = -scores
     distance = seed % 5 == 0
     found = earsweep.evaluate(
         **write_lists(tmp_path, genuine, -scores if distance else scores), distance=distance

@@ -118,7 +118,9 @@ def test_bobs_four_and_five_columns(saved, line):
     )
 
 
-@pytest.mark.parametrize("cell", ["nan", "-NaN", "", "NA", "#N/A", "#DIV/0!", "#WERT!", "#NV", "Err:502"])
+@pytest.mark.parametrize(
+    "cell", ["nan", "-NaN", "", "NA", "FAILED", "#N/A", "#DIV/0!", "#WERT!", "#NV", "Err:502"]
+)
 def test_a_failed_capture_is_counted_and_is_a_non_match(saved, cell):
     file = saved(BOB + "".join("{},{},{}\n".format(*trial) for trial in [*TRIALS, (1, 3, cell)]))
     done = call("evaluate", file, "--json")
@@ -162,6 +164,8 @@ def test_a_leading_zero_that_is_a_score(saved, caplog, text, warns):
         ('score,genuine\n987,0\n"1,204",1\n', False, "line 3: in `1,204`"),
         ("0\n0.9\n0.8\n", True, "line 1: `0` may be a score, or the header"),
         ("0\n90\n80\n", True, "line 1: `0` may be a score, or the header"),
+        ("a,b,about 0.9\na,c,0.8\nb,c,0.7\n", True, "line 1: the score `about 0.9`"),
+        ("1,25\n0,75\n1,5\n", False, "no header"),
         ("0.9 0.3\n0.8 0.7\n", True, "column 1 or column 2"),
         ("0.9,1\n0.8,1\n0.7,0\n", True, "column 1 or column 2"),
         ("90;1\n95;2\n99;3\n", True, "column 1 or column 2"),

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 BLANKS = " "  # as a separator: any run of spaces, tabs and semicolons
 NUMBER = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|inf|infinity)", re.I | re.ASCII)
 # How programs write a missing value, and spreadsheets an error in any language: #N/A, #NV, #DIV/0!, #NAME?.
-NO_SCORE = re.compile(r"(?i:[-+]?nan|#?n/?a|<na>|none|null)|#N/?[A-Z]|#[^\sa-z#]{3,}[!?]|Err:\d+")
+NO_SCORE = re.compile(r"(?i:[-+]?nan|#?n/?a|<na>|none|null|failed)|#N/?[A-Z]|#[^\sa-z#]{3,}[!?]|Err:\d+")
 # A comma comes last, since it may be a decimal mark.
 _SEPARATORS = ("\t", ";", "|", BLANKS, ",")
 _SCORE_NAME = re.compile(r"(match_|cosine_)?(scores?|similarity|distance)(_score)?|cosine|llr")
@@ -128,7 +128,7 @@ def _headed_csv(path: Path, lines: list[str]) -> Form | None:
             continue
         below = next(filter(None, (split_fields(text, separator) for text in lines[number:])), [])
         fits = len(names) == len(below) and any(map(_is_score, below))
-        if any(map(_is_score, split_line(line, separator))):
+        if "score" not in names and any(map(_is_score, split_line(line, separator))):
             if fits or len(names) == 1:
                 return None
             continue  # a title with a number
@@ -248,6 +248,22 @@ def _require_no_gaps(path: Path, lines: list[str], start: int) -> None:
         )
 
 
+def _require_no_row_above(path: Path, form: Form, lines: list[str]) -> None:
+    """Raise if what passed for a header or a title is a row with a faulty score, going by its names."""
+    above = split_fields(lines[form.start - 1], form.separator) if form.start else []
+    if (
+        len(above) != form.width
+        or form.width < 2
+        or _named_score(path, [*map(column_name, above)]) is not None
+    ):
+        return
+    if above[form.score] and any(row[0] == above[0] != "" for row in _rows(lines, form)):
+        cause = f"the score `{above[form.score][:80]}` is no number"
+        raise EarsweepError(
+            f"{path}, line {form.start}: {cause}. Write one, or nan for a comparison that failed."
+        )
+
+
 def _bare_forms(lines: list[str]) -> Iterator[Form]:
     return filter(None, (_bare(lines, separator) for separator in _SEPARATORS))
 
@@ -260,6 +276,7 @@ def list_form(path: Path, lines: list[str]) -> Form:
     if not (form := _headed_csv(path, lines) or next(_bare_forms(lines), None)):
         remedy = "Write one number per line, or start a CSV with a header that names its `score` column."
         raise EarsweepError(f"{path}: holds no scores. {remedy}")
+    _require_no_row_above(path, form, lines)
     rows = _rows(lines, form)
     if form.width > 1 and len(rows) == 1 and not (form.header and form.is_csv):
         raise EarsweepError(f"{path}: has one line of several fields. Write one score per line.")
@@ -287,6 +304,8 @@ def _fits_bob(form: Form, lines: list[str]) -> bool:
         *names, last = map(column_name, above)
         if "score" in names or last in _NO_SCORE_NAMES or (form.is_csv and not _SCORE_NAME.fullmatch(last)):
             return False
+    elif form.separator == "," and NUMBER.fullmatch(lines[form.start].strip()):  # `1,25` may be one score
+        return False
     return form.score > 1 or class_of(split_fields(lines[form.start], form.separator)[0]) is not None
 
 
@@ -300,6 +319,7 @@ def table_form(path: Path, lines: list[str]) -> Form:
             f"{path}: has no header with the columns score and genuine, and is none of bob's score files. "
             "Add the header, or give two lists as --genuine and --impostor."
         )
+    _require_no_row_above(path, form, lines)
     numeric = _numeric_columns(_rows(lines, form), form.width)
     if others := [column for column in numeric if column < form.score and _has_fractions(numeric[column])]:
         raise _ambiguous(path, [*others, form.score])

@@ -213,9 +213,8 @@ class ScoreReader:
     def _is_header(self, cells: list[str]) -> bool:
         """Tell whether a row repeats the header, as in files that were joined."""
         form = self._form
-        if not form.header or len(cells) <= form.score or NUMBER.fullmatch(name := form.header[form.score]):
-            return False
-        return cells[form.score].lstrip("\ufeff").lower() == name
+        name = form.header[form.score] if form.header and len(cells) > form.score else ""
+        return name[:1].isalpha() and cells[form.score].lstrip("\ufeff").lower() == name
 
     def _holds_a_row(self, cell: str) -> bool:
         """Tell the work of two stray quotes from a name with a line break in it."""

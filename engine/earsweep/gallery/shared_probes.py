@@ -22,7 +22,8 @@ _AT_ONCE = 2**12
 
 def _by_digest(gallery: LabelledTemplates, probes: LabelledTemplates) -> np.ndarray:
     """Mark the probes whose image file is enrolled, or whose template went into a pooled entry."""
-    pooled = {member for entry in gallery.file.about.get("pooled", ()) for member in entry["members"]}
+    pools = gallery.file.about.get("pooled", ()) if gallery.file.is_from_embed else ()
+    pooled = {member for entry in pools for member in entry["members"]}
     known = {*pooled, *gallery.file.column("digests")[gallery.rows].tolist()} - {""}
     found = np.array([digest in known for digest in probes.file.column("digests")[probes.rows].tolist()])
     if pooled:
