@@ -85,6 +85,10 @@ def test_a_system_that_mostly_fails_has_an_interval_a_report_and_a_real_threshol
     assert "The EER is 75.00%" in page and "count as non-matches" in page
 
 
+def test_several_codes_in_one_file_all_count_as_failed():
+    assert earsweep.evaluate(genuine=[0.1, 0.2, -1], impostor=[0.8, -999, 0.9], distance=True).failed == 2
+
+
 def test_a_code_that_would_be_the_best_similarity_is_refused():
     genuine, impostor = similarities()
     with pytest.raises(EarsweepError, match=r"9999 lies far above.*nan"):

@@ -143,6 +143,14 @@ def test_a_header_of_two_columns_rules_out_a_decimal_comma(saved, header):
     assert found.values.tolist() == [90, 80, 70, 0]
 
 
+@pytest.mark.parametrize(
+    "text",
+    ["a 90\nb1 70\nc2 85", "7 2 90\n3 9 70\n5 1 85", "Run 3\n1 90\n2 70\n3 85", "id,x\n7,90\n3,70\n5,85"],
+)
+def test_whole_scores_after_names_or_numbers_are_read(saved, text):
+    assert read_score_lists(saved(text), [0]).values.tolist() == [90, 70, 85, 0]
+
+
 def test_one_clear_decimal_comma_settles_the_others(saved):
     found = read_score_lists(saved("1,204\n1,530\n"), saved("0,120\n", "other.txt"))
     assert found.values.tolist() == [1.204, 1.53, 0.12]

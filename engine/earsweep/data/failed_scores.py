@@ -31,6 +31,11 @@ def is_reversed(genuine: np.ndarray, impostor: np.ndarray) -> bool:
     return bool(auc < min(_REVERSED_AUC, 0.5 - _REVERSED_ERRORS * error))
 
 
+def _ends(values: np.ndarray) -> tuple[float, float]:
+    """Return the lowest and the highest score, without NaN."""
+    return float(np.fmin.reduce(values)), float(np.fmax.reduce(values))
+
+
 def _is_code(end: float, values: np.ndarray) -> bool:
     """Tell whether the lowest or highest value is a code, such as -1 or 9999, that lies off the scale."""
     if not (end == -1 or abs(end) >= 2**31 - 1 or re.fullmatch(r"-?(99+|10{3,}|65535)\.0", str(end))):
@@ -38,16 +43,15 @@ def _is_code(end: float, values: np.ndarray) -> bool:
     others = values[values != end]
     if len(levels := np.unique(_sample(others)) if len(others) else others) < 2:
         return False
-    low, high = float(np.nanmin(others)), float(np.nanmax(others))
+    low, high = _ends(others)
     is_graded = len(levels) > 10 or bool((levels % 1).any())
     return is_graded and (end < 0 <= low or max(low - end, end - high) > _FAR * (high - low))
 
 
 def without_codes(values: np.ndarray, distance: bool, source: str) -> np.ndarray:
     """Replace a code for a failed comparison by NaN. `source` names the scores in messages."""
-    for end in (float(np.fmin.reduce(values)), float(np.fmax.reduce(values))):
-        if not _is_code(end, values):
-            continue
+    while codes := [end for end in _ends(values) if _is_code(end, values)]:
+        end = codes[0]
         if end > 0 and not distance:
             raise EarsweepError(
                 f"{source}: the score {end:g} lies far above all others, and may mark a comparison that "
@@ -62,6 +66,6 @@ def failed_lowest(similarities: np.ndarray) -> np.ndarray:
     """Give each NaN a finite score just below all others, so that it is a non-match in every metric."""
     if not (failed := np.isnan(similarities)).any():
         return similarities
-    low, high = np.fmin.reduce(similarities), np.fmax.reduce(similarities)
+    low, high = _ends(similarities)
     step = 1e-6 * (max(abs(low), abs(high)) or 1)  # the ROC's thresholds are fp32
     return np.where(failed, low - step, similarities)

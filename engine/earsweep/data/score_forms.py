@@ -149,11 +149,11 @@ def _is_title(fields: list[str], below: Rows) -> bool:
         return False
     if all(len(row) == 1 for row in below):
         return not all(map(_is_score, fields))
-    if not fields[-1].isdecimal():
+    if not re.fullmatch(r"\d{1,9}", fields[-1]):
         return False
-    has_other_start = [bool(re.search(r"\d", row[0])) for row in (fields, *below)] == [0] + [1] * len(below)
-    is_only_whole = len(below) >= 5 and not any(row[-1].isdecimal() for row in below)
-    return has_other_start or (is_only_whole and fields[-1] not in ("0", "1"))
+    if fields[0].isalpha() and all(NUMBER.fullmatch(row[0]) for row in below):
+        return True
+    return len(below) >= 5 and int(fields[-1]) > 1 and not any(row[-1].isdecimal() for row in below)
 
 
 def _bare(lines: list[str], separator: str) -> Form | None:
@@ -209,11 +209,14 @@ def _unnamed_score(path: Path, form: Form, rows: Rows) -> int:
         return form.score
     *others, last = numeric
     values = numeric[last]
+    if form.header:
+        others = [column for column in others if form.header[column].split("_")[-1] not in _NO_SCORE_NAMES]
     if _has_fractions(values):
         others = [column for column in others if _has_fractions(numeric[column])]
     elif others and not any(_has_fractions(numeric[column]) for column in others):
         is_label_or_count = len(np.unique(values)) <= 2 or (np.diff(values) == 1).all()
-        if (np.diff(numeric[others[0]]) >= 0).all() and not is_label_or_count:  # lines in the order of an ID
+        follows_ids = last > 1 or (np.diff(numeric[others[0]]) >= 0).all()  # of a pair, or in order
+        if follows_ids and not is_label_or_count:
             others = []
     if others or (last != form.score and not _has_fractions(values)):
         raise _ambiguous(path, [*others, last] if others else [last, form.score])
