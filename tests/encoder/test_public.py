@@ -4,10 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
 
+import cv2
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, ImageSequence
 
 import earsweep
 from earsweep import EarsweepError
@@ -60,14 +61,18 @@ def test_an_images_exif_orientation_is_applied_and_the_image_is_left_alone(loade
             np.testing.assert_array_equal(loaded.embed([turned, turned]), loaded.embed([upright, upright]))
 
 
-def test_the_bit_depth_applies_and_its_lack_is_warned_of_once(encoder, ears, tmp_path, caplog):
-    grey = np.asarray(Image.open(ears / "001/1.jpg").convert("L"))
-    file = save(tmp_path / "a.png", np.rint(grey / 255 * 4095).astype(np.uint16))
-    plain = earsweep.Encoder(encoder, device="cpu")
-    plain.embed(Image.open(file))
-    plain.embed(file)
-    assert caplog.text.count("--bit-depth 12") == 1
-    found = earsweep.Encoder(encoder, device="cpu", bit_depth=12).embed([file, Image.open(file)])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_unused_bits_are_refused_until_their_number_is_given(encoder, ears, tmp_path, tune, channels):
+    tune(PART=1)
+    grey, file = np.asarray(Image.open(ears / "001/1.jpg").convert("L")), tmp_path / "a.png"
+    cv2.imwrite(file, np.dstack([np.rint(grey / 255 * 4095).astype(np.uint16)] * channels))
+    plain, image = earsweep.Encoder(encoder, device="cpu"), Image.open(file)
+    bright = Image.fromarray(grey.astype(np.uint16) * 257)
+    assert len(plain.embed([file, bright, bright])) == 3  # one may just be dark
+    for given in (image, file, image):
+        with pytest.raises(EarsweepError, match="--bit-depth 12"):
+            plain.embed(given)
+    found = earsweep.Encoder(encoder, device="cpu", bit_depth=12).embed([file, image])
     np.testing.assert_array_equal(found, plain.embed([grey, grey]))
     np.testing.assert_allclose(
         written(file, encoder, tmp_path, bit_depth=12)["templates"], found[:1], atol=1e-4
@@ -100,6 +105,21 @@ def test_an_encoder_that_needs_more_than_pixels_is_refused(own_ears, tmp_path, f
     folder = earsweep.fit(own_ears / "m.csv", out=tmp_path / "e", **SMALL_FIT | {flag: value}).out
     with pytest.raises(EarsweepError, match=f"--{flag} {value}, which needs more"):
         earsweep.Encoder(folder)
+
+
+def test_an_iterator_may_yield_one_object_again_and_again(loaded, tmp_path):
+    frames = np.random.default_rng(0).integers(256, size=(3, 30, 20), dtype=np.uint8)
+    first, *others = map(Image.fromarray, frames)
+    first.save(tmp_path / "burst.tif", save_all=True, append_images=others)
+
+    def camera(buffer):
+        for frame in frames:
+            buffer[:] = frame
+            loaded.embed(frame)  # as a filter on quality would
+            yield buffer
+
+    for images in (ImageSequence.Iterator(Image.open(tmp_path / "burst.tif")), camera(frames[0].copy())):
+        np.testing.assert_array_equal(loaded.embed(images), loaded.embed(list(frames)))
 
 
 def test_importing_it_loads_no_torch():

@@ -10,7 +10,6 @@ from earsweep import EarsweepError
 from earsweep.features.blueprints import rebuild, stored_weights
 from earsweep.features.capture import TracedNetwork
 from earsweep.features.models import load_network
-from earsweep.features.network import IMAGENET_MEAN
 from earsweep.features.renamed_layers import layer_by_signature, signatures
 
 transformers = pytest.importorskip("transformers")
@@ -68,15 +67,23 @@ def test_activations_equal_those_of_the_librarys_own_pipeline(family, processor,
     assert "processor" not in caplog.text
 
 
-def test_a_processor_that_does_more_than_scale_gets_a_warning(tmp_path, monkeypatch, caplog):
+def test_a_processor_that_does_more_than_scale_needs_a_mean_and_a_deviation(tmp_path, monkeypatch):
     save_model(tmp_path, "ViT", {})
     kind = type(transformers.AutoImageProcessor.from_pretrained(tmp_path))
     plain = kind.__call__
     monkeypatch.setattr(
         kind, "__call__", lambda *a, **k: {"pixel_values": plain(*a, **k)["pixel_values"] ** 3}
     )
-    assert load_network(f"hf:{tmp_path}", None, False).mean == IMAGENET_MEAN
-    assert "does more than scale" in caplog.text
+    with pytest.raises(EarsweepError, match=r"does more than scale.*--mean and --std"):
+        load_network(f"hf:{tmp_path}", None, False)
+
+
+def test_a_normalisation_is_never_guessed(tmp_path):
+    save_model(tmp_path, "ViT")
+    with pytest.raises(EarsweepError, match="names no image processor"):
+        earsweep.Encoder(model=f"hf:{tmp_path}")
+    assert earsweep.Encoder(model=f"hf:{tmp_path}", mean=[0.5] * 3, std=[0.5] * 3).values == 16
+    assert earsweep.layers(f"hf:{tmp_path}") and load_network(f"hf:{tmp_path}", None, True)
 
 
 def test_a_bare_hub_id_is_transformers_by_its_config(hub_folder):

@@ -1,6 +1,9 @@
 import argparse
 import json
 import logging
+import os
+from collections import defaultdict, deque
+from datetime import datetime
 from fractions import Fraction
 from pathlib import Path
 
@@ -80,10 +83,10 @@ def test_every_form_gives_timms_activations(name, wrap, tmp_path):
 def test_timms_training_checkpoint_gives_its_average_and_says_so(tmp_path, caplog):
     average = trained()
     content = {"state_dict": trained(seed=2).state_dict(), "state_dict_ema": average.state_dict()}
-    content["args"] = argparse.Namespace(model="test_resnet", mean=[0.1], std=None)
+    content["args"] = argparse.Namespace(model="test_resnet", mean=None, std=None)
     network = load_network("test_resnet", 32, False, saved(tmp_path, content, "last.pth.tar"))
     assert_gives(network, average(timms_input(average, PIXELS)))
-    assert "using `state_dict_ema`, not `state_dict`" in caplog.text and "with mean=[0.1]." in caplog.text
+    assert "using `state_dict_ema`, not `state_dict`" in caplog.text
 
 
 @pytest.mark.parametrize("head", [{}, {"fc.1.weight": torch.ones(3, 96)}, {"fc.weight": torch.ones(3, 96)}])
@@ -115,12 +118,119 @@ def test_a_head_that_was_replaced_whole_is_left_out(tmp_path):
             "`student.` and `teacher.`",
         ),
         (lambda state: {"net": state}, "holds no tensors"),
-        (lambda state: state | {"rate": Fraction(1, 3)}, "others can run code"),
+        (lambda state: state | {"rate": Fraction(1, 3)}, r"`fractions.Fraction`.*others can run code"),
+        (lambda state: state | {"register_tokens": torch.ones(1)}, "is absent in the network"),
+        (lambda state: {"model": state, "args": {"model": "resnet18"}}, "Give --model resnet18"),
+        (lambda state: {"model": state, "mean": [0.1] * 3, "cfg": {"mean": 0.2}}, "Give --mean and --std"),
+        (lambda state: {"model": state, "args": {"std": [0, 1, 1]}}, "Give --mean and --std"),
     ],
 )
 def test_weights_that_do_not_fit_are_refused(change, cause, tmp_path):
     with pytest.raises(EarsweepError, match=cause):
         load_network("test_resnet", 32, False, saved(tmp_path, change(trained().state_dict())))
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_the_values_that_scripts_keep_beside_the_weights_are_no_obstacle(tmp_path, zipped):
+    model, losses = trained(), defaultdict(list, train=[np.float32(1)])
+    content = {"model_state_dict": model.state_dict(), "best": np.float64(0.1), "step": np.int64(3)}
+    content |= {
+        "random": np.random.RandomState(0).get_state(),
+        "names": np.array(["a", None]),
+        "none": np.ones(0),
+    }
+    content |= {
+        "losses": losses,
+        "last": deque([1], 5),
+        "torch": torch.__version__,
+        "when": datetime(2020, 1, 1),
+    }
+    content["args"] = argparse.Namespace(data=Path("ears"), name=np.str_("a"), steps=range(3))
+    torch.save(content, tmp_path / "w.pth", _use_new_zipfile_serialization=zipped)
+    assert_gives(
+        load_network("test_resnet", 32, False, tmp_path / "w.pth"), model(timms_input(model, PIXELS))
+    )
+
+
+class Folder:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.makedirs, (str(self.path),)
+
+
+def test_no_code_runs_even_if_the_caller_allows_it_for_its_own_files(tmp_path):
+    file = saved(tmp_path, trained().state_dict() | {"x": Folder(tmp_path / "ran")})
+    with torch.serialization.safe_globals([os.makedirs]):
+        with pytest.raises(EarsweepError, match="can run code"):
+            load_network("test_resnet", 32, False, file)
+        assert os.makedirs in torch.serialization.get_safe_globals()
+    assert not (tmp_path / "ran").exists()
+
+
+MEAN, STD = (0.2, 0.4, 0.6), (0.2, 0.2, 0.2)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda state: {"model": state, "args": argparse.Namespace(mean=[*MEAN], std=[0.2])},
+        lambda state: {"model": state, "mean": np.array(MEAN), "std": torch.tensor(STD)},
+        lambda state: {
+            "model": state,
+            "hyper_parameters": {"image_mean": MEAN, "image_std": np.float32(0.2)},
+        },
+        lambda state: {
+            "model": state,
+            "cfg": {"DATA": {"PIXEL_MEAN": [51, 102, 153], "PIXEL_STD": [51] * 3}},
+        },
+        lambda state: (
+            prefixed("net.", state) | {"norm.mean": torch.tensor([[MEAN]]), "norm.std": torch.tensor(STD)}
+        ),
+    ],
+)
+def test_the_normalisation_that_a_file_names_is_used_unless_flags_give_another(wrap, tmp_path):
+    file = saved(tmp_path, wrap(trained().state_dict()))
+    network = load_network("test_resnet", 32, False, file)
+    assert (network.mean, network.std) == (MEAN, STD)
+    network = load_network("test_resnet", 32, False, file, std=MEAN)
+    assert (network.mean, network.std) == (MEAN, MEAN)
+
+
+def test_a_safetensors_file_names_its_settings_in_its_metadata(tmp_path):
+    metadata = {"mean": json.dumps(MEAN), "std": "0.2,0.2,0.2", "input_size": "[3, 48, 32]"}
+    safetensors.torch.save_file(trained().state_dict(), tmp_path / "w.safetensors", metadata)
+    network = load_network("test_resnet", None, False, tmp_path / "w.safetensors")
+    assert (network.mean, network.std, network.size) == (MEAN, STD, (48, 32))
+
+
+def test_the_mean_of_a_score_is_no_normalisation(tmp_path):
+    model = trained()
+    content = {"model": model.state_dict(), "mean": 0.93, "std": 0.01, "eer": {"mean": 0.3, "std": 0.2}}
+    assert_gives(
+        load_network("test_resnet", 32, False, saved(tmp_path, content)), model(timms_input(model, PIXELS))
+    )
+
+
+def test_the_network_is_built_as_timms_training_script_built_it(tmp_path):
+    model = trained(global_pool="max", act_layer="silu")
+    arguments = argparse.Namespace(gp="max", model_kwargs={"act_layer": "silu"}, img_size=32, input_size=None)
+    network = load_network(
+        "test_resnet", None, False, saved(tmp_path, {"model": model.state_dict(), "args": arguments})
+    )
+    assert network.size == 32
+    assert_gives(network, model(timms_input(model, PIXELS)))
+
+
+def test_the_positions_of_a_tall_input_are_not_taken_for_a_squares(tmp_path):
+    content = {
+        "model": trained("test_vit", img_size=(64, 16)).state_dict(),
+        "args": {"input_size": [3, 64, 16]},
+    }
+    assert load_network("test_vit", None, False, saved(tmp_path, content)).size == (64, 16)
+    with pytest.raises(EarsweepError, match="was trained at 64x16"):
+        load_network("test_vit", 32, False, saved(tmp_path, content))
 
 
 def test_a_vit_needs_its_size_or_is_resampled_as_timm_does(tmp_path):

@@ -1,18 +1,23 @@
 """Formats and bit depths, as the commands meet them."""
 
 import json
+import struct
 import sys
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import cv2
 import numpy as np
 import pytest
-from PIL import EpsImagePlugin, Image, features
+import torch
+from PIL import EpsImagePlugin, Image, ImageFile, features
 
 import earsweep
 from earsweep import EarsweepError
 from earsweep.data.synthetic import draw_ear
-from earsweep.imaging.image import UnusableImage, read_image, readable_formats, upright_size
-from tests.support import coordinates, load, metrics, save
+from earsweep.imaging.image import UnusableImage, opened_image, read_image, readable_formats, upright_size
+from tests.support import SMALL_FIT, TinyNet, coordinates, metrics, save
 
 pytestmark = pytest.mark.quick
 
@@ -59,19 +64,90 @@ def test_heic_is_turned_once_and_names_its_extra_where_that_is_missing(tmp_path,
         read_image(file)
 
 
-def test_unused_bits_get_one_warning_with_their_range(twelve_bit, job, caplog):
-    twelve, eight = twelve_bit
-    values = np.concatenate([load(file).ravel() for file in twelve.glob("*/*")])
-    earsweep.sweep(twelve, **job)
-    assert (
-        caplog.text.count(f"from {values.min()} to {values.max()}") == 1 and "--bit-depth 12" in caplog.text
+@pytest.mark.parametrize(
+    ("command", "settings"),
+    [
+        ("inspect", {}),
+        ("sweep", {"model": "hog", "size": 32, "orient": "none", "out": "out"}),
+        ("extract", {"model": TinyNet(), "size": 24, "orient": "none", "out": "out.zarr"}),
+        ("embed", {"model": TinyNet(), "size": 24, "out": "out.npz"}),
+        ("audit", {"random_weights": True, "out": "out"}),
+        ("fit", SMALL_FIT | {"out": "out"}),
+        ("warp", {"align": "resize", "orient": "none", "out": "out"}),
+        ("segment", {"segmenter": "segmenter.pt", "out": "out"}),
+    ],
+)
+def test_unused_bits_are_refused_until_their_number_is_given(
+    twelve_bit, monkeypatch, tune, command, settings
+):
+    monkeypatch.chdir(twelve_bit[0].parent)
+    tune(DECODE_BATCH=2, PART=2)
+    torch.jit.script(torch.nn.Conv2d(3, 1, 1)).save("segmenter.pt")
+    with pytest.raises(EarsweepError, match=r"001/1\.png: .*12 of the 12 .* add --bit-depth 12"):
+        getattr(earsweep, command)("twelve", **settings)
+    getattr(earsweep, command)("twelve", bit_depth=12, **settings)  # nothing is in its way
+
+
+@pytest.mark.parametrize(
+    ("peaks", "remedy"),
+    [
+        ([1023] * 12, "add --bit-depth 10"),
+        ([16383] * 11 + [65535], "add --bit-depth 14"),
+        ([65535] * 8 + [4095] * 4, "scale them to 16"),
+        ([255] * 11 + [4095], "add --bit-depth 12"),  # among 8-bit images
+        ([900] + [65535] * 11, None),
+        ([9000] * 4 + [65535] * 8, None),
+        ([0] + [255] * 11, None),
+    ],
+)
+def test_the_whole_set_tells_dark_images_from_unused_bits(tmp_path, tune, peaks, remedy):
+    tune(DECODE_BATCH=1)
+    for number, peak in enumerate(peaks):
+        values = np.linspace(0, peak, 64).reshape(8, 8).astype(np.uint8 if peak == 255 else np.uint16)
+        save(tmp_path / f"data/{number:02d}.png", values)
+    with pytest.raises(EarsweepError, match=remedy) if remedy else nullcontext():
+        earsweep.warp(tmp_path / "data", align="resize", orient="none", out=tmp_path / "out")
+    assert earsweep.inspect(tmp_path / "data", bit_depth=16).images == 12
+
+
+def keyed_png(file, values, bits, key):
+    """Write [H, W] grey or [H, W, 3] values with a transparent colour, at any depth."""
+    planes = values[..., None] >> np.arange(bits)[::-1] & 1
+    rows = b"".join(b"\0" + np.packbits(row.ravel()).tobytes() for row in planes)
+    header = struct.pack(">IIBBxxx", *values.shape[1::-1], bits, 2 * (values.ndim == 3))
+    chunks = [
+        b"IHDR" + header,
+        b"tRNS" + np.array(key, ">u2").tobytes(),
+        b"IDAT" + zlib.compress(rows),
+        b"IEND",
+    ]
+    framed = (
+        struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in chunks
     )
-    caplog.clear()
-    for file in eight.glob("*/*"):
-        save(file, load(file).astype(np.uint16) * 257)
-    earsweep.inspect(eight)
-    earsweep.inspect(twelve, bit_depth=12)
-    assert "--bit-depth" not in caplog.text
+    file.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+    return file
+
+
+@pytest.mark.parametrize(
+    ("bits", "key", "channels"), [(1, 1, 1), (2, 2, 1), (4, 5, 1), (4, 15, 1), (16, 1285, 3)]
+)
+def test_a_transparent_colour_is_black_at_any_depth(tmp_path, bits, key, channels):
+    levels = np.arange(64).reshape(8, 8) % 2**bits * (257 if bits == 16 else 1)
+    file = keyed_png(tmp_path / "a.png", np.dstack([levels] * channels).squeeze(), bits, [key] * channels)
+    expected = levels * (levels != key) * 255 // (2**bits - 1)
+    for source in (file, Image.open(file)):
+        np.testing.assert_array_equal(read_image(source).getchannel("G"), expected)
+
+
+def test_pillows_flags_change_no_result_and_hold_for_the_callers_threads(own_ears, monkeypatch):
+    whole, cut = own_ears / "001/1.jpg", own_ears / "001/2.jpg"
+    cut.write_bytes(cut.read_bytes()[:-200])
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    assert [entry.path for entry in earsweep.inspect(own_ears).skipped] == ["001/2.jpg"]
+    with opened_image(whole), ThreadPoolExecutor(1) as pool:
+        assert pool.submit(lambda: Image.open(cut).load()).result()
+    assert ImageFile.LOAD_TRUNCATED_IMAGES is True and Image.MAX_IMAGE_PIXELS == 100
 
 
 def test_the_bit_depth_reaches_sweeps_stores_pictures_and_identities(twelve_bit, job, tmp_path):

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import ImageOps
 
 from earsweep.alignment.geometry import (
     MIN_HULL_THICKNESS,
@@ -15,25 +14,10 @@ from earsweep.alignment.geometry import (
     stretch,
     thickness,
 )
-from earsweep.alignment.landmarks import read_landmarks
+from earsweep.alignment.landmarks import landmark_fractions
+from earsweep.alignment.mask_files import read_mask
 from earsweep.core.size import Size, height_width
-from earsweep.imaging.image import UnusableImage, opened_image
-from earsweep.store.pictures import FALLBACK_KEY
-
-
-def read_mask(file: Path) -> tuple[np.ndarray, str]:
-    """Read a mask, in which any value but zero is ear, and the note that `segment` left on a fallback."""
-    with opened_image(file) as image:
-        ImageOps.exif_transpose(image, in_place=True)
-        values, note = np.atleast_3d(np.asarray(image)), image.info.get(FALLBACK_KEY, "")
-        if image.format == "JPEG":  # compression leaves ripples around the edge
-            return values.max(2) > values.max() / 2, note
-        if image.mode == "P":  # an index is a label, unless the palette paints the background black
-            painted = np.asarray(image.convert("RGBA"))[..., :3].max(2) > 0
-            return painted if not painted.all() else values[..., 0] != 0, note
-        if image.mode in ("LA", "RGBA"):
-            values = values[..., -1:] if np.ptp(values[..., -1]) else values[..., :-1]
-        return (values != 0).max(2), note
+from earsweep.imaging.image import UnusableImage
 
 
 @dataclass(frozen=True)
@@ -61,7 +45,7 @@ class Maps:
         if self.kind != "landmark":
             parts["mask"] = _mask_map(self.masks[path], size, frame, notes)
         if self.kind != "segmentation":
-            parts["landmark map"] = _landmark_map(self.landmarks[path], size, frame)
+            parts["landmark map"] = _landmark_map(self.landmarks[path], size, frame, notes)
 
         valid = {name: region for name, region in parts.items() if thickness(region) >= MIN_HULL_THICKNESS}
         for name in (name for name in parts if name not in valid):
@@ -88,14 +72,23 @@ def _mask_map(file: Path | None, size: tuple[int, int], frame: Size, notes: list
     if note:
         notes.append(note)
     if mask.shape[::-1] != size:
-        notes.append("the mask is {} x {} and the image {} x {}: stretched".format(*mask.shape[::-1], *size))
+        sizes = "the mask is {} x {} and the image {} x {}".format(*mask.shape[::-1], *size)
+        aspect = size[0] / size[1]
+        if abs(aspect - 1) > 0.05 and abs(mask.shape[0] / mask.shape[1] / aspect - 1) < 0.01:
+            raise UnusableImage(f"mask {file.name}: {sizes}, so it lies on its side; turn it upright")
+        notes.append(f"{sizes}: stretched")
     return largest_part(stretch(mask, *height_width(frame)[::-1]) >= 0.5)
 
 
-def _landmark_map(source: Path | np.ndarray | None, size: tuple[int, int], frame: Size) -> np.ndarray:
+def _landmark_map(
+    source: Path | np.ndarray | None, size: tuple[int, int], frame: Size, notes: list[str]
+) -> np.ndarray:
     if source is None:
         raise UnusableImage("no landmarks in the manifest")
-    fractions = (read_landmarks(source) + 0.5) / size if isinstance(source, Path) else source
+    fractions = landmark_fractions(source, size) if isinstance(source, Path) else source
+    found = fractions[np.isfinite(fractions).all(1)]
+    if missing := len(fractions) - len(found):
+        notes.append(f"{missing} of {len(fractions)} landmarks are missing: used the others")
     shape = height_width(frame)
     scale = np.array(shape[::-1], fractions.dtype)
-    return filled_hull(fractions[np.isfinite(fractions).all(1)] * scale - 0.5, shape)
+    return filled_hull(found * scale - 0.5, shape)

@@ -12,8 +12,14 @@ import torch
 from torch import Tensor
 
 from earsweep.alignment.base import Aligned, Alignment
-from earsweep.alignment.landmarks import landmarks_fingerprint, predict_landmarks
+from earsweep.alignment.landmarks import (
+    LANDMARK_SUFFIXES,
+    landmarks_fingerprint,
+    predict_landmarks,
+    require_own_size,
+)
 from earsweep.alignment.maps import Maps
+from earsweep.alignment.mask_files import MASK_SUFFIXES, require_an_ear
 from earsweep.alignment.outlines import FanStart, Outlines, OutlineTask, outlines
 from earsweep.alignment.user_model import UserModel
 from earsweep.core.batches import map_batches
@@ -41,13 +47,17 @@ class Mask(Alignment):
         super().__init__(settings, samples, device)
         masks = landmarks = model = None
         if settings.map != "landmark":
-            masks = find_sidecars(samples, settings.masks, "mask", [".png"])
+            masks = find_sidecars(samples, settings.masks, "mask", MASK_SUFFIXES)
         if settings.map != "segmentation" and settings.landmarks and not settings.landmarks.is_dir():
             model = UserModel(settings.landmarks, settings.input_size, device)
         elif settings.map != "segmentation":
-            landmarks = find_sidecars(samples, settings.landmarks, "landmarks", [".txt", ".pts"])
+            landmarks = find_sidecars(samples, settings.landmarks, "landmarks", LANDMARK_SUFFIXES)
         with_landmarks = self._default_map if masks else "landmark"
         kind = settings.map or (with_landmarks if landmarks or model else "segmentation")
+        if masks and kind != "landmark":
+            require_an_ear(masks.values())
+        if landmarks and kind != "segmentation":
+            require_own_size(samples, landmarks)
 
         self._maps = Maps(kind, masks or {}, landmarks or {})
         self._landmark_model = None if kind == "segmentation" else model

@@ -15,6 +15,7 @@ import psutil
 import torch
 
 from earsweep.core import tuning
+from earsweep.core.caller import caller_independent
 from earsweep.core.driver import FOR_OLD_CARDS, MIN_CAPABILITY
 from earsweep.core.errors import EarsweepError, first_line
 from earsweep.core.memory import free_host_memory, peak_host_memory
@@ -89,17 +90,6 @@ def use_device(name: str) -> Iterator[torch.device]:
 def current_device(device: torch.device) -> AbstractContextManager[None]:
     """Return a context in which this thread's current GPU is `device`, if that is one."""
     return torch.cuda.device(device) if is_gpu(device) else nullcontext()
-
-
-@contextmanager
-def caller_independent() -> Iterator[None]:
-    """Turn off this thread's autocast and inference mode. Gradients are on, so enter `no_grad` afterwards."""
-    with (
-        torch.autocast("cpu", enabled=False),
-        torch.autocast("cuda", enabled=False),
-        torch.inference_mode(False),
-    ):
-        yield
 
 
 @contextmanager

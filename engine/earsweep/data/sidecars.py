@@ -1,6 +1,7 @@
 """Files that belong to images: masks, landmarks and canvases."""
 
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path, PurePosixPath
 
 from earsweep.core.errors import EarsweepError
@@ -23,6 +24,32 @@ def relative_names(samples: Samples, suffix: str) -> list[str]:
     return list(names)
 
 
+def _in_folder(samples: Samples, folder: Path, suffixes: Sequence[str]) -> list[Path]:
+    """Find each image's file as `1.png` or `1.jpg.png`, with the first of the suffixes, in any letter case.
+
+    Where there is none, the first of those names stands for it.
+    """
+
+    @cache
+    def listing(parent: Path) -> dict[tuple[str, str], Path]:
+        files = sorted(parent.iterdir()) if parent.is_dir() else []
+        return {(file.stem, file.suffix.lower()): file for file in files}
+
+    def find(row: int, usual: Path) -> Path:
+        if usual.exists():
+            return usual
+        image, known = samples.files[row] if samples.files else None, listing(usual.parent)
+        stems = usual.stem, PurePosixPath(samples.paths[row]).name
+        found = (file for suffix in suffixes for stem in stems if (file := known.get((stem, suffix))))
+        # The folder may be that of the images.
+        return next(
+            (file for file in found if not isinstance(image, Path) or file.resolve() != image.resolve()),
+            usual,
+        )
+
+    return [find(row, folder / name) for row, name in enumerate(relative_names(samples, suffixes[0]))]
+
+
 def find_sidecars(
     samples: Samples, folder: Path | None, column: str, suffixes: Sequence[str]
 ) -> dict[str, Path | None] | None:
@@ -32,15 +59,13 @@ def find_sidecars(
     """
     files: list[Path | None]
     if folder is not None:
-        options = zip(*(relative_names(samples, suffix) for suffix in suffixes), strict=True)
-        candidates = ([folder / name for name in names] for names in options)
-        files = [next(filter(Path.exists, paths), paths[0]) for paths in candidates]
+        files = [*_in_folder(samples, folder, suffixes)]
     elif any(cells := samples.columns.get(column, ())):
         files = [Path(samples.source).parent / clean_path(cell) if cell else None for cell in cells]
     else:
         return None
     if not any(file and file.exists() for file in files):
         cause = f"no image's {column} file exists, such as {next(filter(None, files))}"
-        hint = "In a folder, each sits at its image's path relative to DATA."
+        hint = f"In a folder, each sits at its image's path relative to DATA, as {', '.join(suffixes)}."
         raise EarsweepError(f"{folder or samples.source}: {cause}. {hint}")
     return dict(zip(samples.paths, files, strict=True))

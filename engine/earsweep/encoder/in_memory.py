@@ -1,8 +1,9 @@
 """Embed a caller's paths, PIL images and arrays, by the same steps as the `embed` command."""
 
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import islice
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,8 @@ import torch
 from PIL import Image
 
 from earsweep.core import tuning
-from earsweep.core.batches import split_rows
+from earsweep.core.caller import caller_independent
 from earsweep.core.device import (
-    caller_independent,
     choose_device,
     current_device,
     explained_oom,
@@ -22,10 +22,12 @@ from earsweep.core.device import (
     synchronize,
 )
 from earsweep.core.errors import EarsweepError
+from earsweep.data.files import Content
 from earsweep.data.samples import Samples
 from earsweep.encoder.from_model import chosen_encoder
 from earsweep.encoder.runner import Runner
-from earsweep.imaging.image import Source, UnusableImage, read_image, value_ranges
+from earsweep.imaging.depth import is_deep, require_full_range
+from earsweep.imaging.image import Source, UnusableImage, deep_peak, read_image
 from earsweep.imaging.pixels import stream_batch
 from earsweep.pipeline.preprocess import Preprocessor
 from earsweep.settings.encoding import EmbedSettings
@@ -34,7 +36,7 @@ _CHANNELS = (1, 3, 4)
 _FORMS = "Give a path, a PIL image, or a uint8 array of [H, W], [H, W, 3] RGB or [H, W, 4] RGBA."
 
 
-def _listed(images: Any) -> list[Any]:
+def _each(images: Any) -> Iterable[Any]:
     """Split what the caller gave into single images."""
     if isinstance(images, np.ndarray | torch.Tensor) and images.ndim > 1:
         shape = list(images.shape)
@@ -46,7 +48,7 @@ def _listed(images: Any) -> list[Any]:
                 "Put the channels last, or give a list."
             )
     single = isinstance(images, str | bytes | PathLike) or getattr(images, "ndim", 1) == 0
-    return [images] if single or not isinstance(images, Iterable) else list(images)
+    return [images] if single or not isinstance(images, Iterable) else images
 
 
 def _source(image: Any, number: int) -> Source:
@@ -61,6 +63,15 @@ def _source(image: Any, number: int) -> Source:
     if not (isinstance(array, np.ndarray) and array.dtype == np.uint8 and has_shape and array.size):
         raise EarsweepError(f"images[{number}]: is {array.dtype} of {list(array.shape)}. {_FORMS}")
     return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
+
+
+def _unloaded_file(image: Image.Image) -> Content | None:
+    """Return the file of a 16-bit colour image. Loading it would leave the caller's image with 8 bits."""
+    file = getattr(image, "fp", None)
+    if not (file and image.mode in ("RGB", "RGBA") and is_deep(image)) or image.tell():
+        return None
+    file.seek(0)
+    return Content("", file.read())
 
 
 def _unusable(name: str, reason: object) -> EarsweepError:
@@ -83,6 +94,7 @@ class LoadedEncoder:
         self._bit_depth = settings.bit_depth
         self._device = device = choose_device(settings.device)
         self._lock = threading.Lock()
+        self._reading = threading.Lock()  # two calls may hold one PIL image, which loads on first use
         with self._turn():
             self.encoder = encoder = chosen_encoder(settings)
             own = encoder.preprocessing
@@ -98,6 +110,7 @@ class LoadedEncoder:
             self._preprocessor = Preprocessor(
                 settings, self._samples({}), device, None, own, encoder.orienter, stream_batch(batch)
             )
+            self._preprocessor.reader.findings.depth_is_checked = True  # each call is checked as a whole
             if own.orient == "auto":
                 self._preprocessor.orienter()
             synchronize(device)  # the first call may come on another CUDA stream
@@ -116,35 +129,42 @@ class LoadedEncoder:
         columns = {"path": list(sources), "subject": [""] * len(sources)}
         return Samples(self._name, "images", columns, _InMemory(sources.values()))
 
-    def _named(self, images: Sequence[Any], rows: range) -> dict[str, Source]:
-        named = {}
-        for number in rows:
-            source = _source(images[number], number)
+    def _named(self, images: Any, peaks: dict[str, int]) -> Iterator[tuple[str, Source]]:
+        """Yield each image with its name, and fill in `peaks` for the 16-bit ones.
+
+        Pixels are copied at once, since an iterator may yield one object again and again.
+        """
+        for number, image in enumerate(_each(images)):
+            source = _source(image, number)
             name = f"images[{number}]" + (f", {source}" if isinstance(source, Path) else "")
-            try:  # here, since the readers' threads must not load one PIL image twice at once
-                if isinstance(source, Image.Image):
-                    self._preprocessor.reader.findings.ranges += value_ranges(source, self._bit_depth)
-                    source = read_image(source, self._bit_depth)
+            try:
+                with self._reading:
+                    if isinstance(source, Image.Image):
+                        source = _unloaded_file(source) or source
+                        if not self._bit_depth and (peak := deep_peak(source)):
+                            peaks[name] = peak
+                        source = read_image(source, self._bit_depth)
             except UnusableImage as error:
                 raise _unusable(name, error) from error
-            named[name] = source
-        return named
+            yield name, source
 
     def embed(self, images: Any) -> tuple[np.ndarray, np.ndarray]:
         """Return [N, D] fp32 templates and their quality, or raise at the first image that cannot be used."""
-        listed = _listed(images)
-        templates = np.empty((len(listed), self.encoder.record["values"]), np.float32)
-        quality = np.empty(len(listed), np.float32)
-        with self._turn():
-            for rows in split_rows(range(len(listed)), tuning.PART(self._device)):
-                samples = self._samples(self._named(listed, rows))
-                batches = self._preprocessor.batches(
-                    range(len(rows)), self.encoder.graph.sizes, samples=samples
-                )
+        templates = [np.empty((0, self.encoder.record["values"]), np.float32)]
+        quality = [np.empty(0, np.float32)]
+        peaks: dict[str, int] = {}
+        named = self._named(images, peaks)
+        # The caller's iterator runs between turns: in the caller's modes, and free to use this encoder.
+        while part := dict(islice(named, tuning.PART(self._device))):
+            samples, sizes = self._samples(part), self.encoder.graph.sizes
+            with self._turn():
+                batches = self._preprocessor.batches(range(len(part)), sizes, samples=samples)
                 for encoded in list(self._runner(batches)):  # a stream that is cut off loses its pipeline
                     batch = encoded.aligned.batch
                     if batch.unusable:
                         raise _unusable(*samples.without(batch.unusable).skipped[0])
-                    own = np.add(batch.rows, rows.start)
-                    templates[own], quality[own] = encoded.templates, encoded.quality
-        return templates, quality
+                    peaks |= {samples.paths[row]: peak for row, peak in batch.peaks.items()}
+                    templates.append(encoded.templates.copy())  # which frees the pinned memory
+                    quality.append(encoded.quality.copy())
+        require_full_range(peaks)
+        return np.concatenate(templates), np.concatenate(quality)

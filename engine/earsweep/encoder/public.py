@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
+from earsweep.core.caller import caller_independent
 from earsweep.core.errors import explained_os_errors
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 class Encoder:
     """An encoder that is loaded once, and then turns images into templates.
 
-    Threads may share it: their calls take turns. A caller's autocast and gradient mode have no effect on it.
+    Threads may share it: their calls take turns. A caller's settings of torch and Pillow do not affect it.
 
     Args:
         folder: The folder that `fit` wrote. Leave it out to use `model` as it is.
@@ -55,8 +56,6 @@ class Encoder:
         mean: Sequence[float] | None = None,
         std: Sequence[float] | None = None,
     ) -> None:
-        from earsweep.encoder.in_memory import LoadedEncoder
-
         options: dict[str, Any] = {
             "encoder": folder,
             "device": device,
@@ -71,7 +70,9 @@ class Encoder:
             "mean": mean,
             "std": std,
         }
-        with explained_os_errors(folder):
+        with explained_os_errors(folder), caller_independent(fork_rng=True):
+            from earsweep.encoder.in_memory import LoadedEncoder
+
             self._loaded = LoadedEncoder(options)
         record = self._loaded.encoder.record
         self.values: int = record["values"]
@@ -82,7 +83,7 @@ class Encoder:
         """Return the templates that the `embed` command would write. Their inner product is the score.
 
         Args:
-            images: One image or a list of them: paths, PIL images, or uint8 arrays of [H, W] grey,
+            images: One image or any iterable of them: paths, PIL images, or uint8 arrays of [H, W] grey,
                 [H, W, 3] RGB or [H, W, 4] RGBA. Or a batch of such arrays, as one array.
 
         Returns:

@@ -1,16 +1,13 @@
 """What a transformers model's image processor does to pixel values, measured by running it."""
 
-import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from earsweep.core.errors import first_line
+from earsweep.core.errors import EarsweepError, first_line
 from earsweep.features.network import IMAGENET_MEAN, IMAGENET_STD
-
-log = logging.getLogger(__name__)
 
 # Black and white give each channel's offset and scale. The others show the order, and test the line.
 _COLOURS = np.array([(0, 0, 0), (255, 255, 255), (200, 30, 90), (60, 130, 240), (7, 251, 128)])
@@ -69,14 +66,20 @@ def _measured(values: np.ndarray, declared: Normalisation) -> Normalisation:
     raise ValueError("it does more than scale, shift and reverse the channels")
 
 
-def processor_normalisation(transformers: Any, repo: str, settings: Mapping[str, Any]) -> Normalisation:
+def processor_normalisation(
+    transformers: Any, repo: str, settings: Mapping[str, Any], may_guess: bool
+) -> Normalisation:
     """Return what the repository's image processor, whose JSON is `settings`, does to pixel values."""
-    declared = _declared(settings)
+    declared, processor = _declared(settings), None
     try:
         processor = transformers.AutoImageProcessor.from_pretrained(repo, trust_remote_code=False)
         return _measured(_processed_colours(processor), declared)
     except Exception as error:  # transformers raises many kinds
+        is_stated = processor is None and settings.get("image_mean") and settings.get("image_std")
+        if may_guess or is_stated:
+            return declared
         cause = f"its image processor cannot be reproduced ({first_line(error)})"
-        message = "%s: %s. Using the mean %s and the deviation %s, unless --mean and --std give others."
-        log.warning(message, repo, cause if settings else "names no image processor", *declared[:2])
-        return declared
+        raise EarsweepError(
+            f"{repo}: {cause if settings else 'names no image processor'}, so its normalisation is unknown. "
+            "Give --mean and --std, or save it to a folder with the preprocessor_config.json of its training."
+        ) from error

@@ -1,6 +1,7 @@
 """Load the network that a MODEL argument names: from timm, transformers, a checkpoint or a module."""
 
 import copy
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -8,11 +9,13 @@ from torch import nn
 
 from earsweep.core.errors import EarsweepError
 from earsweep.core.size import Size, as_size
-from earsweep.features.checkpoint import checkpoint_network, read_checkpoint
+from earsweep.features.checkpoint import FORMAT, checkpoint_network, read_checkpoint
 from earsweep.features.hub import WeightsUnavailable, is_timm_repo
 from earsweep.features.network import DEFAULT_SIZE, IMAGENET_MEAN, IMAGENET_STD, Network
+from earsweep.features.stated import Colours, stated_normalisation
 from earsweep.features.timm_models import is_timm_name, timm_network
 from earsweep.features.transformers_models import transformers_network
+from earsweep.features.weights import read_tensors
 
 __all__ = ["DEFAULT_SIZE", "IMAGENET_MEAN", "IMAGENET_STD", "WeightsUnavailable", "load_network"]
 
@@ -33,12 +36,17 @@ def model_source(model: str | nn.Module) -> str:
 
 
 def load_network(
-    model: str | nn.Module, size: Size | None, random_weights: bool, weights: Path | None = None
+    model: str | nn.Module,
+    size: Size | None,
+    random_weights: bool,
+    weights: Path | None = None,
+    mean: Colours | None = None,
+    std: Colours | None = None,
 ) -> Network:
     """Load a network in fp32 on the CPU, in eval mode.
 
     `weights` is a file for a timm architecture, and wins over `random_weights`. Random weights are the same
-    on every call.
+    on every call. `mean` and `std` win over those that a file names, and those over the architecture's.
     """
     source = model_source(model)
     if weights and source not in ("timm", "hf-hub"):
@@ -46,18 +54,25 @@ def load_network(
             f"--weights {weights}: needs a timm architecture as --model, and a {source} model brings its "
             "own weights. Leave out --weights, or name the architecture."
         )
+    file = Path(str(model)) if source == "checkpoint" else weights
+    content = {} if file is None else read_tensors(file) if weights else read_checkpoint(file)
+    if file and content.get("format") != FORMAT and not (mean and std):
+        stated = stated_normalisation(content, file)
+        mean, std = mean or stated[0], std or stated[1]
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         if isinstance(model, nn.Module):
             network = _from_module(model, size, random_weights)
         elif source == "transformers":
-            network = transformers_network(model, size, random_weights)
+            network = transformers_network(
+                model, size, random_weights, may_guess=bool(random_weights or (mean and std))
+            )
         elif source == "checkpoint":
-            network = checkpoint_network(read_checkpoint(Path(model)), Path(model), size)
+            network = checkpoint_network(content, Path(model), size)
         else:
-            network = timm_network(model, size, random_weights, weights, on_hub=source == "hf-hub")
+            network = timm_network(model, size, random_weights, weights, content, on_hub=source == "hf-hub")
     network.module.eval().requires_grad_(False).to("cpu", torch.float32)
-    return network
+    return replace(network, mean=mean or network.mean, std=std or network.std)
 
 
 def _from_module(module: nn.Module, size: Size | None, random_weights: bool) -> Network:

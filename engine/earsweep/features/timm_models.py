@@ -1,5 +1,6 @@
 """timm's networks: by name or from the hub, with their own weights or with those of `--weights`."""
 
+import json
 import logging
 import sys
 from collections import Counter
@@ -14,12 +15,12 @@ from earsweep.core.errors import EarsweepError, first_line, suggest
 from earsweep.core.size import Size, as_size, format_size, stored_size
 from earsweep.features.hub import cached_revision, hub_config, unavailable
 from earsweep.features.network import Blueprint, Network
-from earsweep.features.weights import load_weights, read_tensors, state_dict_of
+from earsweep.features.stated import stated_size, training_arguments
+from earsweep.features.weights import load_weights, state_dict_of
 
 log = logging.getLogger(__name__)
 
 _LOADING_OPTIONS = ("pretrained", "checkpoint", "cache")  # options that begin so can name a file or a URL
-_TRAINING_ARGUMENTS = ("mean", "std", "gp", "model_kwargs")  # of timm's train.py: no shape betrays them
 
 
 class _NoHead(nn.Identity):
@@ -87,13 +88,29 @@ def _on_hub(repo: str) -> tuple[str, dict[str, Any], dict[str, Any]]:
 
 
 def timm_network(
-    name: str, size: Size | None, random_weights: bool, weights: Path | None, on_hub: bool
+    name: str,
+    size: Size | None,
+    random_weights: bool,
+    weights: Path | None,
+    content: Mapping[str, Any],
+    on_hub: bool,
 ) -> Network:
-    """Load a timm model. Nothing is downloaded for `weights`, but the config of a model `on_hub`."""
+    """Load a timm model. `content` is that of `weights`, for which at most a config is downloaded."""
     import timm
 
     repo = name.removeprefix("hf-hub:")
     architecture, options, config = _on_hub(repo) if on_hub else _registered(name)
+    if weights:
+        options |= _trained_options(content, architecture, weights)
+        if "." in (tagged := _trained_model(content)) and not on_hub:  # its tag decides the normalisation
+            architecture, _, config = _registered(tagged)
+        trained = stated_size(content)
+        if config.get("fixed_input_size") and isinstance(trained, tuple) and size not in (None, trained):
+            cause = f"was trained at {format_size(trained)} px, and only a square's positions are resampled"
+            raise EarsweepError(f"{weights}: {cause}. Leave out --size.")
+        if trained and not size:
+            size = trained
+            log.info("%s: was trained at %s px.", weights, format_size(size))
     native = as_size(*config.get("input_size", (0, 0))[-2:])
     resized = {"img_size": size} if size and size != native and config.get("fixed_input_size") else {}
     blueprint = {"library": "timm", "name": architecture, "options": options | resized}
@@ -110,7 +127,7 @@ def timm_network(
         raise EarsweepError(f"{name} {cause}. Change --size.") from error
     own = {**module.pretrained_cfg, **(config if on_hub else {})}
     if weights:
-        module, blueprint = _with_weights(module, blueprint, weights, resample=size is not None)
+        module, blueprint = _with_weights(module, blueprint, content, weights, resample=size is not None)
     return Network(
         name=name,
         module=module,
@@ -123,14 +140,14 @@ def timm_network(
     )
 
 
-def _with_weights(module: Any, blueprint: Blueprint, path: Path, resample: bool) -> tuple[Any, Any]:
+def _with_weights(
+    module: Any, blueprint: Blueprint, content: Mapping[str, Any], path: Path, resample: bool
+) -> tuple[Any, Any]:
     """Return the architecture with the weights of a file, and its blueprint.
 
     The file's head is kept if it is timm's own, with any number of classes. Otherwise the network ends
     before its classifier, or before its whole head if the file lacks other parts of that.
     """
-    content = read_tensors(path)
-    _warn_of_arguments(content.get("args"), blueprint["name"], path)
     weights = _without_wrapper(state_dict_of(content, path), module, path)
     classifiers = module.pretrained_cfg.get("classifier") or ()
     classifiers = [classifiers] if isinstance(classifiers, str) else classifiers
@@ -153,6 +170,8 @@ def _with_weights(module: Any, blueprint: Blueprint, path: Path, resample: bool)
     computed = dict(module.named_buffers())
     extra = [name for name in weights if name not in own]
     foreign = [name for name in extra if in_head(name) or not hasattr(module, name.split(".")[0])]
+    # The blocks see a register or a distillation token, but a mask token only in training.
+    foreign = [name for name in foreign if name == "mask_token" or not name.endswith(("_token", "_tokens"))]
     unused = {*foreign, *(name for name in extra if name in computed)}
     used = {name: tensor for name, tensor in weights.items() if name not in unused}
     if resample:
@@ -200,12 +219,20 @@ def _resampled_positions(weights: Mapping[str, Tensor], module: nn.Module, path:
     return {}
 
 
-def _warn_of_arguments(arguments: Any, name: str, path: Path) -> None:
-    """Warn if timm's train.py was told to build or to feed the network otherwise than `--model` does."""
-    given = getattr(arguments, "__dict__", {})
-    differing = [key for key in _TRAINING_ARGUMENTS if given.get(key)]
-    if str(given.get("model", name)).removeprefix("timm/") != name:
-        differing.insert(0, "model")
-    if differing:
-        shown = ", ".join(f"{key}={given[key]}" for key in differing)
-        log.warning("%s: was trained with %s. Check that --model, --mean and --std agree.", path, shown)
+def _trained_model(content: Mapping[str, Any]) -> str:
+    """Return the timm model that a training script's arguments name, or ""."""
+    name = training_arguments(content).get("model")
+    return name.removeprefix("timm/") if isinstance(name, str) and is_timm_name(name) else ""
+
+
+def _trained_options(content: Mapping[str, Any], architecture: str, path: Path) -> dict[str, Any]:
+    """Return the options with which timm's train.py built the network. No shape betrays them."""
+    if (name := _trained_model(content)) and name.partition(".")[0] != architecture.partition(".")[0]:
+        raise EarsweepError(f"{path}: was trained as {name}, not {architecture}. Give --model {name}.")
+    arguments = training_arguments(content)
+    try:
+        pooling = {"global_pool": arguments["gp"]} if arguments.get("gp") else {}
+        return json.loads(json.dumps({**pooling, **(arguments.get("model_kwargs") or {})}))
+    except (TypeError, ValueError) as error:
+        cause = "was trained with `model_kwargs` that are not plain values"
+        raise EarsweepError(f"{path}: {cause}. Load it yourself and pass the module.") from error

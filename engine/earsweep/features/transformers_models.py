@@ -16,8 +16,11 @@ from earsweep.features.network import DEFAULT_SIZE, Network
 from earsweep.features.transformers_storage import import_transformers, quiet, safe_config
 
 
-def transformers_network(name: str, size: Size | None, random_weights: bool) -> Network:
-    """Load the model of a hub repository or a folder, without running code from it."""
+def transformers_network(name: str, size: Size | None, random_weights: bool, may_guess: bool) -> Network:
+    """Load the model of a hub repository or a folder, without running code from it.
+
+    `may_guess` says that no result depends on its own normalisation.
+    """
     transformers = import_transformers()
     repo = name.removeprefix("hf:")
     require_regular_tree(Path(repo))
@@ -53,7 +56,7 @@ def transformers_network(name: str, size: Size | None, random_weights: bool) -> 
     except OSError:
         processor = {}
     with quiet(transformers):
-        normalisation = processor_normalisation(transformers, repo, processor)
+        normalisation = processor_normalisation(transformers, repo, processor, may_guess)
     trained = stored_size(getattr(module.config, "image_size", None) or DEFAULT_SIZE)
     size = size or _processor_size(processor) or trained
     # transformers resamples position embeddings as if they were a square's, even to their own size.

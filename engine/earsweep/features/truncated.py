@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from earsweep.core import tuning
-from earsweep.core.device import caller_independent, is_out_of_memory
+from earsweep.core.caller import caller_independent
+from earsweep.core.device import is_out_of_memory
 from earsweep.core.errors import first_line
 from earsweep.core.precision import exclusive_precision
 from earsweep.core.size import height_width

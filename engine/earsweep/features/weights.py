@@ -1,6 +1,5 @@
 """Read files of weights without running code from them, and check that weights fit a module."""
 
-import argparse
 import logging
 import re
 from collections.abc import Mapping
@@ -8,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-import torch
 from torch import Tensor, nn
 
 from earsweep.core.errors import EarsweepError, require_regular
+from earsweep.features.unpickling import unpickle
 
 log = logging.getLogger(__name__)
 
-STATE_KEYS = ("state_dict_ema", "model_ema", "state_dict", "model")  # in timm's order of preference
+STATE_KEYS = ("state_dict_ema", "model_ema", "state_dict", "model", "model_state_dict")  # timm's order
 
 
 def read_tensors(path: Path) -> dict[str, Any]:
@@ -24,14 +23,17 @@ def read_tensors(path: Path) -> dict[str, Any]:
     path.open("rb").close()  # for the system's own error, which names the file
     try:
         if path.suffix.lower() == ".safetensors":
-            return dict(safetensors.torch.load_file(path))
-        with torch.serialization.safe_globals([argparse.Namespace]):  # timm's train.py saves its arguments
-            content = torch.load(path, map_location="cpu", weights_only=True)
-        return dict(content.items())
+            with safetensors.safe_open(path, "pt") as file:
+                return {"metadata": file.metadata(), **safetensors.torch.load_file(path)}
+        return dict(unpickle(path).items())
     except Exception as error:  # torch raises many kinds, and its advice is to allow code
+        named = re.search(r"GLOBAL (\S+)", str(error))
+        cause = (
+            f"holds a `{named[1]}`" if named else "is damaged, or holds more than tensors and plain values"
+        )
         raise EarsweepError(
-            f"{path}: is damaged, or holds more than tensors and plain values. Only such files are loaded, "
-            "since others can run code. Save the model's `state_dict()` alone."
+            f"{path}: {cause}. Only files of tensors and plain values are loaded, since others can run code. "
+            "Save the model's `state_dict()` alone."
         ) from error
 
 

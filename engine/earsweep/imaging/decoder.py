@@ -21,16 +21,19 @@ class Batch:
     unusable: dict[int, str]  # row -> reason
     sizes: list[tuple[int, int]]  # the upright images' width and height
     pixels: dict[View, Tensor] = field(default_factory=dict)  # [B, H, W, 3] uint8; empty if none is usable
+    peaks: dict[int, int] = field(default_factory=dict)  # row -> highest value, of 16-bit images
 
     @classmethod
     def of(cls, rows: Sequence[int], parts: Sequence[Loaded]) -> "Batch":
         """Join what the readers found out about consecutive parts of the rows."""
         digests: list[str] = []
         unusable: dict[int, str] = {}
+        peaks: dict[int, int] = {}
         for part in parts:
+            peaks |= {rows[len(digests) + index]: peak for index, peak in part.peaks.items()}
             unusable |= {rows[len(digests) + index]: reason for index, reason in part.unusable.items()}
             digests += part.digests
-        return cls(rows, digests, unusable, [size for part in parts for size in part.sizes])
+        return cls(rows, digests, unusable, [size for part in parts for size in part.sizes], peaks=peaks)
 
     @property
     def usable(self) -> Sequence[int]:

@@ -1,9 +1,8 @@
 """Read one file as an upright 8-bit RGB image. This is the reference that every decoder must match."""
 
 import io
-import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 
@@ -15,12 +14,12 @@ from earsweep.core.limits import MAX_PIXELS
 from earsweep.data.files import Content, File, read_file
 from earsweep.data.suffixes import HEIF_SUFFIXES, NOT_PICTURES, RAW_SUFFIXES
 from earsweep.imaging.depth import MAX_BITS, deep_values, is_deep
-
-log = logging.getLogger(__name__)
+from earsweep.imaging.pillow_flags import PillowDefaults
 
 Source = File | Content | Image.Image  # the last is an image that a caller holds in memory
 
 _RAW = "a camera's raw file; develop it to TIFF, PNG or JPEG"
+_GREY_STEPS = {"L;2": 85, "L;4": 17}  # of a PNG's levels, by its raw mode
 
 # Pillow warns from 89 million pixels on. The limit that counts here is MAX_PIXELS.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -52,6 +51,7 @@ def read_image(source: Source, bit_depth: int | None = None) -> Image.Image:
         if image.mode == "F" or (image.mode == "I" and image.format != "PPM"):
             raise UnusableImage("32-bit or signed pixels have no fixed range; save it with 8 or 16 bits")
         bits = bit_depth if is_deep(image) else None
+        _scale_transparent_colour(image)
         # `convert` would clip 16-bit grey to white.
         scaled = _eight_bits(deep_values(image), bits) if bits or image.mode.startswith("I") else None
         upright = ImageOps.exif_transpose(image)
@@ -72,6 +72,16 @@ def _eight_bits(values: np.ndarray, bit_depth: int | None) -> Image.Image:
     return Image.fromarray(np.rint(values / (white / 255)).astype(np.uint8))
 
 
+def _scale_transparent_colour(image: Image.Image) -> None:
+    """Scale a PNG's transparent colour to 8 bits before loading. Pillow scales only its pixels."""
+    if "transparency" in image.info and (png := getattr(image, "png", None)):
+        key = image.info["transparency"]
+        if step := _GREY_STEPS.get(png.im_rawmode):
+            image.info["transparency"] = key % (255 // step + 1) * step  # a scaled level stays as it is
+        elif png.im_rawmode == "RGB;16B":
+            image.info["transparency"] = tuple(value >> 8 for value in key)
+
+
 def _alpha(image: Image.Image) -> Image.Image | None:
     """Return the opacity that an alpha channel, a palette or a transparent colour gives, or None."""
     if not image.has_transparency_data:
@@ -81,26 +91,10 @@ def _alpha(image: Image.Image) -> Image.Image | None:
     return image.convert("RGBA").getchannel("A")
 
 
-def value_ranges(source: Source, bit_depth: int | None) -> list[tuple[int, int]]:
-    """List the lowest and the highest value of a 16-bit image whose depth is not given, or else nothing."""
+def deep_peak(source: Source) -> int:
+    """Return the highest value of a 16-bit image, or 0 for any other."""
     with opened_image(source) as image:
-        values = deep_values(image) if is_deep(image) and not bit_depth else None
-        return [] if values is None else [(int(values.min()), int(values.max()))]
-
-
-def warn_of_unused_bits(ranges: Sequence[tuple[int, int]]) -> bool:
-    """Warn if 16-bit images with these ranges of values stay far below white, and return whether it did."""
-    # Beside images that do use 16 bits, one that fits into 14 may just be dark.
-    limit = 2**14 if all(high < 2**14 for _, high in ranges) else 2**12
-    if dark := [(low, high) for low, high in ranges if high < limit]:
-        low, high = int(np.min(dark)), int(np.max(dark))
-        bits = next(bits for bits in (8, 10, 12, 14) if high < 2**bits)
-        log.warning(
-            "%d of the %d 16-bit images checked hold only values from %d to %d, of 65535, and are read as "
-            "nearly black. If they have %d bits, add --bit-depth %d.",
-            *(len(dark), len(ranges), low, high, bits, bits),
-        )
-    return bool(dark)
+        return int(deep_values(image).max()) if is_deep(image) else 0
 
 
 def size_when_upright(image: Image.Image) -> tuple[int, int]:
@@ -120,7 +114,10 @@ def upright_size(source: Source) -> tuple[int, int]:
 def opened_image(source: Source) -> Iterator[Image.Image]:
     """Open an image. Any error in the file, even one raised inside the block, becomes `UnusableImage`."""
     try:
-        with nullcontext(source) if isinstance(source, Image.Image) else _open(source) as image:
+        with (
+            PillowDefaults(),
+            nullcontext(source) if isinstance(source, Image.Image) else _open(source) as image,
+        ):
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             if not image.width * image.height:

@@ -1,7 +1,7 @@
 """A job's reader of images: it streams a set, or decodes all of it into one tensor."""
 
-import multiprocessing
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
@@ -21,15 +21,17 @@ from earsweep.core.parallel import map_ahead
 from earsweep.core.progress import Progress
 from earsweep.core.size import Size, format_size, height_width
 from earsweep.data.files import File, read_file
-from earsweep.data.samples import Samples
+from earsweep.data.samples import Samples, evenly_spaced
 from earsweep.imaging.decoder import Batch
-from earsweep.imaging.depth import MAX_BITS
-from earsweep.imaging.image import UnusableImage, read_image, value_ranges
+from earsweep.imaging.depth import DIM, MAX_BITS, require_full_range
+from earsweep.imaging.image import UnusableImage, deep_peak, read_image
 from earsweep.imaging.readers import View
 from earsweep.imaging.stream import Crops, Findings, Stream, choose_decoder
 from earsweep.store.fingerprint import fingerprint
 
 T = TypeVar("T")
+
+DEPTH_SAMPLE = 256  # images that tell whether a set uses all of its 16 bits
 
 
 class ImageFacts(NamedTuple):
@@ -135,9 +137,26 @@ class Reader:
             self._chosen.append(Stream(decoder, size, self.bit_depth, self.findings))
         for batch in self._chosen[0](samples, rows, views, crops):
             self.check(samples, batch.unusable)
+            self._check_depth(samples, batch.peaks)
             yield batch
-        if not multiprocessing.current_process().daemon:  # a Dask worker leaves the warning to its client
-            self.findings.warn()
+
+    def _check_depth(self, samples: Samples, peaks: Mapping[int, int]) -> None:
+        """At the first 16-bit image that is dim, let the whole set decide whether it may be read."""
+        if min(peaks.values(), default=DIM) < DIM and not self.findings.depth_is_checked:
+            self.require_depth(samples, peaks)
+
+    def require_depth(self, samples: Samples, known: Mapping[int, int] | None = None) -> None:
+        """Raise if the set needs a `--bit-depth`. The `known` peaks, by row, count if a sample has none.
+
+        A job that claims its folder before it decodes calls this first, so that the folder stays free.
+        """
+        if self.bit_depth:
+            return
+        rows = evenly_spaced(len(samples), DEPTH_SAMPLE)
+        found = map_ahead(_peak, (samples.files[row] for row in rows), torch.get_num_threads())
+        peaks = {row: peak for row, peak in zip(rows, found, strict=True) if peak} or known or {}
+        require_full_range({f"{samples.source}: {samples.paths[row]}": peak for row, peak in peaks.items()})
+        self.findings.depth_is_checked |= bool(peaks)
 
     def check(self, samples: Samples, unusable: dict[int, str]) -> None:
         """With `strict`, raise if an image is unusable."""
@@ -184,27 +203,32 @@ class Reader:
         facts = {}
         found = map_ahead(partial(_facts, self.bit_depth), samples.files, torch.get_num_threads())
         with self.progress.task("Decoding", len(samples)) as advance:
-            for row, (result, ranges) in enumerate(found):
-                self.findings.ranges += ranges
+            for row, (result, peak) in enumerate(found):
+                self._check_depth(samples, {row: peak} if peak else {})
                 if isinstance(result, str):
                     unusable[row] = result
                 else:
                     facts[row] = result
                 self.check(samples, unusable)
                 advance(1)
-        self.findings.warn()
         return facts
 
 
-def _facts(bit_depth: int | None, file: File) -> tuple[ImageFacts | str, list[tuple[int, int]]]:
-    """Return an image's facts or why it is unusable, and its range of values if it has 16 bits."""
+def _peak(file: File) -> int:
+    with suppress(UnusableImage):  # the stream lists it
+        return deep_peak(file)
+    return 0
+
+
+def _facts(bit_depth: int | None, file: File) -> tuple[ImageFacts | str, int]:
+    """Return an image's facts or why it is unusable, and its `deep_peak` if no depth is given."""
     content = read_file(file)
     try:
         image = read_image(content, bit_depth)
-        ranges = value_ranges(content, bit_depth)
+        peak = 0 if bit_depth else deep_peak(content)
     except UnusableImage as error:
-        return str(error), []
-    return ImageFacts(fingerprint([np.asarray(image)]), *image.size), ranges
+        return str(error), 0
+    return ImageFacts(fingerprint([np.asarray(image)]), *image.size), peak
 
 
 def _raise_if_skipped(samples: Samples, unusable: dict[int, str]) -> None:

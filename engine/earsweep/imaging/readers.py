@@ -17,10 +17,10 @@ from earsweep.imaging.depth import is_deep
 from earsweep.imaging.image import (
     Source,
     UnusableImage,
+    deep_peak,
     opened_image,
     read_image,
     size_when_upright,
-    value_ranges,
 )
 
 # Left, top, right and bottom, as fractions of the upright image. Beyond the image, its border repeats.
@@ -63,7 +63,7 @@ class Loaded:
 
     digests: list[str] = field(default_factory=list)
     unusable: dict[int, str] = field(default_factory=dict)  # index in the task -> reason
-    ranges: list[tuple[int, int]] = field(default_factory=list)  # of the values in 16-bit images
+    peaks: dict[int, int] = field(default_factory=dict)  # index -> `deep_peak`, if no depth is given
     converted: int = 0  # files that Pillow decoded for DALI
     sizes: list[tuple[int, int]] = field(default_factory=list)  # upright width and height
     images: dict[View, np.ndarray | Encoded] = field(default_factory=dict)  # an array is [N, H, W, 3]
@@ -124,7 +124,8 @@ def _prepare(source: Content | Image.Image, crop: Crop | None, task: Task, loade
             (_as_bmp(each), _geometry(each.size, WHOLE, size)) if task.for_dali else np.asarray(each)
             for each, (_, size) in zip(resized, views, strict=True)
         ]
-    loaded.ranges += value_ranges(source, task.bit_depth) if deep else []
+    if deep and not task.bit_depth and (peak := deep_peak(source)):
+        loaded.peaks[len(loaded.digests) - 1] = peak
     loaded.converted += task.for_dali and not (data and fits)
     loaded.sizes.append(upright)
     return prepared

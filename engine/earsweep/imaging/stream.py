@@ -20,7 +20,6 @@ from earsweep.core.size import Size
 from earsweep.data.files import take_files
 from earsweep.data.samples import Samples, evenly_spaced
 from earsweep.imaging.decoder import Batch, Decoder, PillowDecoder, Prepared
-from earsweep.imaging.image import warn_of_unused_bits
 from earsweep.imaging.readers import Crop, Task, View, load
 
 if TYPE_CHECKING:
@@ -31,7 +30,6 @@ log = logging.getLogger(__name__)
 # In grey levels from Pillow's pixels, on average. Noise of 0.17 moves some EERs by more than 0.001.
 MAX_DISAGREEMENT = 0.05
 COMPARED = 32  # images on which `auto` compares the decoders
-RANGES_KEPT = 4096  # of 16-bit images, for the warning on unused bits
 
 Crops = Callable[[int], Crop]  # by row
 
@@ -40,15 +38,8 @@ Crops = Callable[[int], Crop]  # by row
 class Findings:
     """What the readers noticed in a job's files."""
 
-    ranges: list[tuple[int, int]] = field(default_factory=list)  # of the values in 16-bit images
     converted: int = 0  # files that Pillow decoded for DALI
-    has_warned: bool = False
-
-    def warn(self) -> None:
-        """Warn, once in a job, if the images so far seem to need a `--bit-depth`."""
-        if not self.has_warned:
-            self.has_warned = warn_of_unused_bits(self.ranges)
-        self.ranges.clear()
+    depth_is_checked: bool = False
 
 
 @dataclass(frozen=True)
@@ -87,11 +78,7 @@ class Stream:
         with closing(map_ahead(load, tasks, readers, samples.suits_processes(len(rows)))) as results:
             for batch in batches():
                 parts = list(islice(results, -(-len(batch) // share)))
-                for part in parts:
-                    self.findings.ranges += part.ranges
-                    self.findings.converted += part.converted
-                if len(self.findings.ranges) >= RANGES_KEPT:
-                    self.findings.warn()
+                self.findings.converted += sum(part.converted for part in parts)
                 usable = [part.images for part in parts if part.images]
                 yield Batch.of(batch, parts), {v: [each[v] for each in usable] for v in views if usable}
 

@@ -11,7 +11,7 @@ import torch
 
 from earsweep.alignment import compact
 from earsweep.alignment.geometry import hull_iou, stretch
-from earsweep.alignment.maps import read_mask
+from earsweep.alignment.mask_files import read_mask
 from earsweep.alignment.sam import Sam
 from earsweep.alignment.segmenter import Segmenter, checked_mask, load_segmenter
 from earsweep.alignment.sheets import mask_sheet
@@ -85,6 +85,7 @@ class MaskWriter:
         """Write the missing masks. With `--distil`, the segmenter labels a few and a student the rest."""
         samples = self._samples
         folder = self._folder
+        self._reader.require_depth(samples)
         teacher = load_segmenter(settings.segmenter, settings.input_size, self._reader.device)
         credit = Path(settings.segmenter).name  # masks get shared, so they name no folder
         identity = {
