@@ -26,6 +26,7 @@ def test_pts_files_count_from_one_and_runs_that_counted_from_zero_do_not_resume(
     [
         "# y x\n2 1.5\n4 30\n",
         "# the x and y of each point\n1.5 2\n30 4\n",
+        "Left ear,\n1.5,2\n# x y\n30,4\n",
         "0,1\n1.5,2\n30,4\n",
         ",x,y\n0,1.5,2\n1,30,4\n",
         "row|col\n2|1.5\n4|30\n",

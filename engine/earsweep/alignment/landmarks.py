@@ -24,6 +24,7 @@ MAX_FRACTION = 2  # points that all stay within it are fractions of the frame, a
 CHECKED = 16  # files that tell whether a set's points are of smaller images
 
 _NO_POINT = re.compile(r"(\W*(nan|na|n/a|none|null)\b\W*){2}", re.IGNORECASE)
+_TITLE = re.compile(r"[^\W\d][^\d,;|\t]*")  # one cell of words
 _AXES = {"x": "x", "col": "x", "column": "x", "y": "y", "row": "y"}
 
 
@@ -66,6 +67,8 @@ def _below_header(lines: list[str]) -> tuple[int, list[str], bool]:
     if lines and lines[0] in ("0,1", ",0,1"):  # as pandas names two columns
         lines = [lines[0].replace("0,1", "x,y"), *lines[1:]]
     for index, line in enumerate(lines):
+        if len(_numbers(line)) == 2:
+            break
         header = re.sub(r"\s*[(\[][^,;]*?[)\]]", "", line).lstrip("# ")  # numpy.savetxt writes a comment
         separator = next((each for each in ";\t|," if each in header), None)
         axes = [*map(_axis, names := _cells(header, separator))]
@@ -95,7 +98,7 @@ def _without_markers(points: np.ndarray) -> np.ndarray:
 def read_landmarks(file: Path) -> np.ndarray:
     """Read [K, 2] x and y, with the first pixel at 0. A missing point is NaN.
 
-    The file may also hold a header, other named columns, a count, comments and `.pts` framing.
+    The file may also hold a title, a header, other named columns, a count, comments and `.pts` framing.
     """
     try:
         text = read_text(file, MAX_TEXT_BYTES)
@@ -115,6 +118,8 @@ def read_landmarks(file: Path) -> np.ndarray:
             points.append([np.nan] * 2)
         elif not points and stated is None and (count := re.fullmatch(r"(?:n_points\s*:\s*)?(\d+)", line)):
             stated = int(count[1])
+        elif not points and _TITLE.fullmatch(line):
+            continue
         elif line and not line.startswith("version") and re.sub(r"\W", "", line.lower()) not in ("xy", "yx"):
             hint = ", or a header that names them" * (len(values) > 2)
             raise UnusableImage(f"landmarks {file.name}, line {number}: expected x and y{hint}")

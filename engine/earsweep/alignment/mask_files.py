@@ -24,7 +24,12 @@ def read_mask(file: Path) -> tuple[np.ndarray, str]:
     """Read a mask as a bool array that is true on the ear, and a note if it is a fallback."""
     with opened_image(file) as image:
         values, note = _channels(image), image.info.get(FALLBACK_KEY, "")
-    contrast = np.abs(values - _background(values)).max(2)
+    background = _background(values)
+    if values.shape[2] == 1 and values.dtype == np.uint8:  # the usual mask, of two values, takes few passes
+        marked = values[..., 0] != background[0].astype(np.uint8)
+        if len(ear := values[..., 0][marked]) and ear.min() == ear.max():
+            return marked, note
+    contrast = np.abs(values - background).max(2)
     if not contrast.any():
         is_full = bool(values.any())
         return np.full(contrast.shape, is_full), "the mask has one value: used the whole frame" * is_full
@@ -46,9 +51,9 @@ def require_an_ear(files: Iterable[Path | None]) -> None:
 
 
 def _channels(image: Image.Image) -> np.ndarray:
-    """Return the upright [H, W, C] fp32 values that hold the mask: its opacity, or else its colours."""
+    """Return the upright [H, W, C] values that hold the mask: its opacity, or else its colours."""
     if image.mode == "RGB" and is_deep(image):
-        return deep_values(image).astype(np.float32)
+        return deep_values(image)
     ImageOps.exif_transpose(image, in_place=True)
     values = np.atleast_3d(np.asarray(image))
     if image.mode in ("P", "PA", "LA", "RGBA"):
@@ -58,12 +63,18 @@ def _channels(image: Image.Image) -> np.ndarray:
             values = alpha
         elif image.mode != "P" or (colours != colours[0, 0]).any():  # else only the indices differ
             values = colours
-    return (np.nan_to_num(values) if image.mode == "F" else values).astype(np.float32)
+    return (
+        np.nan_to_num(values)
+        if image.mode == "F"
+        else values.astype(np.uint8)
+        if image.mode == "1"
+        else values
+    )
 
 
 def _background(values: np.ndarray) -> np.ndarray:
     """Return the darkest corner's colour, unless a dark ear reaches from the centre into that corner."""
-    corners = values[[0, 0, -1, -1], [0, -1, 0, -1]]
+    corners = values[[0, 0, -1, -1], [0, -1, 0, -1]].astype(np.float32)
     darkest, second = corners[corners.sum(1).argsort()[:2]]
     centre = values[values.shape[0] // 2, values.shape[1] // 2]
     return second if 2 * abs(centre - darkest).max() < abs(second - darkest).max() else darkest
