@@ -192,7 +192,8 @@ def test_landmarks_read_the_same_however_they_were_saved(tmp_path, text):
 
 
 @pytest.mark.parametrize(
-    "text", ["n/a 2\n3 4", "#N/A,2\n3,4", ",2\n3,4", "1 2 0.9\n3 4 0.9", "n_points: 3\n{\n1 2"]
+    "text",
+    ["no ear found", "n/a 2\n3 4", "#N/A,2\n3,4", ",2\n3,4", "1 2 0.9\n3 4 0.9", "n_points: 3\n{\n1 2"],
 )
 def test_no_landmark_is_dropped_in_silence(tmp_path, text):
     (tmp_path / "a.txt").write_text(text)

@@ -118,7 +118,7 @@ def read_landmarks(file: Path) -> np.ndarray:
             points.append([np.nan] * 2)
         elif not points and stated is None and (count := re.fullmatch(r"(?:n_points\s*:\s*)?(\d+)", line)):
             stated = int(count[1])
-        elif not points and _TITLE.fullmatch(line):
+        elif not points and _TITLE.fullmatch(line) and any(map(_numbers, lines)):
             continue
         elif line and not line.startswith("version") and re.sub(r"\W", "", line.lower()) not in ("xy", "yx"):
             hint = ", or a header that names them" * (len(values) > 2)
@@ -150,10 +150,9 @@ def require_own_size(samples: Samples, files: Mapping[str, Path | None]) -> None
     """Raise if a set's points are of smaller copies of its images: all then hug the top left corner."""
     found = []
     for row in evenly_spaced(len(samples), CHECKED):
+        file = files[samples.paths[row]]
         with suppress(UnusableImage):  # the stream lists it
-            if (file := files[samples.paths[row]]) and not _are_fractions(
-                points := read_landmarks(file), file
-            ):
+            if file and not _are_fractions(points := read_landmarks(file), file):
                 size = upright_size(samples.files[row])
                 low, high = np.nanmin(points, 0), np.nanmax(points, 0)
                 if (high > 0.6 * np.array(size)).any() or (low > high / 2).any():
