@@ -32,6 +32,8 @@ def write_lists(folder, genuine, scores):
 @pytest.mark.parametrize("seed", range(36))
 def test_figures_agree_with_scikit_learn(seed, tmp_path):
     genuine, scores = drawn(seed)
+    if plain_metrics(genuine, scores)[1] < 0.4:  # scores that are clearly reversed are refused
+        scores = -scores
     distance = seed % 5 == 0
     found = earsweep.evaluate(
         **write_lists(tmp_path, genuine, -scores if distance else scores), distance=distance
@@ -156,7 +158,7 @@ def test_the_eer_takes_scores_as_users_hold_them(kind):
         (["0.5"], "impostor: .* numbers only"),
         ([[1, 2], [3]], "impostor: not an array"),
         (np.ma.masked_equal([1, -1], -1), "compressed"),
-        ([0.1, np.nan], "NaN"),
+        ([np.nan], "impostor: every score is NaN"),
     ],
 )
 def test_the_eer_refuses_what_is_no_score(impostor, message):
