@@ -101,7 +101,7 @@ def test_match_agrees_with_faiss_and_can_say_unknown(make, encoder, tmp_path, tu
     assert found[0]["decision"] == "001" and "unknown" in {probe["decision"] for probe in found[30:]}
     assert (
         len(read_csv(tmp_path / "m.csv")) == 300
-        and "unknown" in call("match", gallery, probes, "--threshold", 2).stdout
+        and "unknown" in call("match", gallery, probes, "--threshold", 1).stdout
     )
     with pytest.raises(EarsweepError, match="no threshold"):
         earsweep.match(gallery, probes, fmr=1e-4)

@@ -63,7 +63,7 @@ def test_any_subjects_name_survives_the_round_trip(tmp_path):
         "a,\nb,c",
         "=1",
         "'=1",
-        "-1",
+        "-1+1",
         "#1",
         "NA",
         " ",

@@ -77,9 +77,9 @@ def test_the_rows_that_stay_keep_their_values_types_and_other_columns(name, dtyp
 @formats
 def test_numbered_subjects_become_text_for_a_name_that_is_no_such_number(name):
     write(name, ROWS)
-    np.savez("new.npz", templates=people(0, 1, 1)[0], subjects=["007"])
+    np.savez("new.npz", templates=people(0, 1, 1)[0], subjects=["012"])
     earsweep.enrol("new.npz", gallery=name)
-    assert read_templates(Path(name)).subjects == [*"778899", "007"]
+    assert read_templates(Path(name)).subjects == [*"778899", "012"]
 
 
 @formats

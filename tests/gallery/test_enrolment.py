@@ -110,6 +110,7 @@ def test_what_is_refused_changes_nothing():
         ({"remove": ["s0", "s11"]}, "has no subject `s11`"),
         ({"templates": gallery, "gallery": "theirs.npz"}, "holds `ages`"),
         ({"remove": "s0", "gallery": "absent.npz"}, "absent.npz"),
+        ({"templates": gallery, "subject": "S01"}, "`s1` and `S01`"),
         ({}, "TEMPLATES is missing"),
     ):
         with pytest.raises(EarsweepError, match=cause):

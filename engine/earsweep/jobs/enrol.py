@@ -5,6 +5,7 @@ from pathlib import Path, PurePosixPath
 
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
+from earsweep.data.subject_spelling import require_same_spelling
 from earsweep.data.table import clean_labels
 from earsweep.gallery.editing import delete_gallery, edit_gallery
 from earsweep.gallery.enrolment import ALREADY, OWN_ABOUT, Gallery
@@ -59,6 +60,7 @@ def enrol(settings: EnrolSettings, progress: Progress) -> EnrolResult:
         kept = before.take(rows)
         if new:
             require_same_origin(path, kept.file.origin, new.path, new.file.origin)
+            require_same_spelling(path, kept.file.subjects, new.path, new.file.subjects)
             new, known = new.stored_as(kept).unknown_to(kept)
             skipped += known
             _require_successors(path, remove, offered, new, skipped)

@@ -25,11 +25,11 @@ def write_bob_csv(
 ) -> None:
     """Write scores as bob.bio.base's CSV, where a pair is genuine if its two subject ids are equal.
 
-    `samples` has each sample's subject id, template id and key.
+    `samples` has each sample's subject id, template id and key. The ids are escaped already.
     """
 
     def joined(sample: Sequence[str]) -> str:
-        csv.writer(text := io.StringIO()).writerow(map(escape_formula, sample))
+        csv.writer(text := io.StringIO()).writerow([*sample[:2], escape_formula(sample[2])])
         return text.getvalue().removesuffix("\r\n")
 
     cells = list(map(joined, samples))
