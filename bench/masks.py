@@ -14,7 +14,7 @@ from PIL import Image
 
 import earsweep
 from earsweep.alignment.geometry import ellipse, hull_iou, largest_part, stretch
-from earsweep.alignment.maps import read_mask
+from earsweep.alignment.mask_files import read_mask
 
 
 def main() -> None:

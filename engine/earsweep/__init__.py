@@ -13,7 +13,7 @@ from earsweep.jobs.results import (
     Audit, Benchmark, Calibration, Candidate, Check, Comparison, Diagnosis, Difference, EmbedResult,
     EnrolResult, Estimate, Evaluation, ExportResult, ExtractResult, FitResult, Fusion, FusionResult, Group,
     Identification, Inspection, LayerInfo, Match, PictureResult, Row, Skipped, SweepResult, SystemMetrics,
-    Threshold, TrainResult, Training, UercEvaluation, UercGroup,
+    Threshold, TrainResult, Training, TrainingOverlap, UercEvaluation, UercGroup,
 )
 
 __all__ = [
@@ -21,8 +21,8 @@ __all__ = [
     "EarsweepError", "EmbedResult", "Encoder", "EnrolResult", "Estimate", "Evaluation", "ExportResult",
     "ExtractResult", "FitResult", "Fusion", "FusionResult", "Group", "Identification", "Inspection",
     "LayerInfo", "Match", "PictureResult", "Progress", "Row", "Skipped", "SweepResult", "SystemMetrics",
-    "Threshold", "TrainResult", "Training", "UercEvaluation", "UercGroup", "__version__", "audit", "bench",
-    "calibrate", "compare", "demo", "doctor", "eer", "embed", "enrol", "evaluate", "export", "extract", "fit",
-    "fuse", "inspect", "layers", "match", "report", "run", "scores", "segment", "study", "submission",
-    "sweep", "table", "train", "warp",
+    "Threshold", "TrainResult", "Training", "TrainingOverlap", "UercEvaluation", "UercGroup", "__version__",
+    "audit", "bench", "calibrate", "compare", "demo", "doctor", "eer", "embed", "enrol", "evaluate", "export",
+    "extract", "fit", "fuse", "inspect", "layers", "match", "report", "run", "scores", "segment", "study",
+    "submission", "sweep", "table", "train", "warp",
 ]

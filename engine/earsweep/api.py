@@ -13,6 +13,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
+from earsweep.core.caller import caller_independent
 from earsweep.core.errors import EarsweepError, explained_os_errors
 from earsweep.core.progress import Progress
 from earsweep.jobs import results
@@ -33,8 +34,8 @@ def perform(command: str, given: Mapping[str, Any] | Settings, progress: Progres
         given = COMMANDS[command].parse(keywords)
     from earsweep.jobs.guard import guarded
 
-    job = getattr(import_module(f"earsweep.jobs.{command}"), command)  # only now is torch imported
-    with explained_os_errors(getattr(given, "out", None)), guarded(given):
+    with explained_os_errors(getattr(given, "out", None)), guarded(given), caller_independent(fork_rng=True):
+        job = getattr(import_module(f"earsweep.jobs.{command}"), command)  # only now is torch imported
         return job(given, progress or Progress())
 
 

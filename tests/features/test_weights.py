@@ -1,6 +1,5 @@
 import argparse
 import json
-import logging
 import os
 from collections import defaultdict, deque
 from datetime import datetime
@@ -308,15 +307,20 @@ def arcface_vit(folder, **options):
 
 
 @pytest.mark.parametrize(("patch", "stride"), [(28, 14), (16, 8), (56, 28)])
-def test_overlapping_patches_get_their_stride(patch, stride, tmp_path, caplog):
+def test_overlapping_patches_get_their_stride(patch, stride, tmp_path):
     model, file = arcface_vit(tmp_path, patch=patch, stride=stride)
     network, images = load_network(file, None, False), torch.randn(2, 3, 112, 112)
-    assert network.size == 112 and ("earsweep.features.checkpoint", logging.WARNING) in [
-        record[:2] for record in caplog.record_tuples
-    ]
+    assert network.size == 112
     projection = model.patch_embed.proj
     patches = torch.nn.functional.conv2d(images, projection.weight, projection.bias, stride)
     np.testing.assert_allclose(network.module.patch_embed(images), patches.flatten(2).mT.detach(), atol=1e-5)
+
+
+def test_patches_that_fit_two_usual_sizes_need_one_named(tmp_path):
+    _, file = arcface_vit(tmp_path, patch=28, size=224)
+    with pytest.raises(EarsweepError, match="--size 112 if they overlap at a stride of 12, or --size 224"):
+        load_network(file, None, False)
+    assert load_network(file, 224, False).module.patch_embed.proj.stride == (28, 28)
 
 
 def test_patches_that_fit_no_stride_need_a_size(tmp_path):

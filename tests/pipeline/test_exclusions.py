@@ -119,6 +119,20 @@ def test_an_encoder_and_its_templates_name_no_local_folder(sets, tmp_path):
         assert "home-of" not in str(np.load(file)["about"])
 
 
+def test_absolute_paths_stay_out_of_a_template_file_and_still_find_its_rows(sets, tmp_path):
+    files = sorted((sets / "new").glob("*/*"))
+    manifest, pairs = tmp_path / "m.csv", tmp_path / "pairs.txt"
+    manifest.write_text("path,subject\n" + "".join(f"{file},{file.parent.name}\n" for file in files))
+    pairs.write_text("".join(f"{a} {b}\n" for a, b in zip(files, files[1:], strict=False)))
+    file = earsweep.embed(manifest, encoder=sets / "encoder", out=tmp_path / "t.npz").out
+    assert np.load(file)["paths"][0] == "005/1.jpg" and "home-of" not in str(dict(np.load(file)))
+    assert earsweep.embed(manifest, encoder=sets / "encoder", out=file, update=True).images_reused == 48
+    assert earsweep.evaluate(file, labels=manifest).eer == earsweep.evaluate(file).eer
+    assert earsweep.evaluate(file, protocol=pairs).genuine == 36
+    run = earsweep.sweep(manifest, out=tmp_path / "run", **HOG).out
+    assert len(earsweep.compare([run, file], out=tmp_path / "compared").systems) == 2
+
+
 @pytest.fixture
 def broken(ears, tmp_path):
     """Six of its 60 images are cut short."""

@@ -111,3 +111,13 @@ def test_a_linked_subfolder_loses_the_stale_work_and_none_of_the_users_files(kin
     with kind(Path("out")).claim({}, True):
         assert [each.name for each in Path("out", name).iterdir()] == ["notes.txt"]
     assert Path("photo.png").exists()
+
+
+def test_no_image_that_a_folder_or_a_manifest_lists_is_replaced(own_ears):
+    image = next(own_ears.glob("*/*.jpg"))
+    with pytest.raises(EarsweepError, match="is an input"):
+        earsweep.inspect(own_ears, sheet=image, overwrite=True)
+    earsweep.warp(own_ears, align="resize", orient="none", out="small")
+    Path("m.csv").write_text(f"path,subject\n{next(Path('small').glob('*/*.png'))},a\n")
+    with pytest.raises(EarsweepError, match="is an input"):
+        earsweep.warp("m.csv", align="resize", orient="none", out="small", overwrite=True)

@@ -37,6 +37,11 @@ def _print_groups(groups: Sequence[results.Group]) -> None:
         print_lines(groups, ("column", "group", "genuine", "impostor", "eer", "fmr", "fnmr"))
 
 
+def _print_training(overlap: results.TrainingOverlap) -> None:
+    for notice in overlap.notices():
+        print(notice)
+
+
 @singledispatch
 def show(result: object) -> None:
     """Print a result for people to read. Each class of result registers its own form below."""
@@ -57,6 +62,7 @@ def _(result: results.SweepResult) -> None:
     if result.eer_nested is not None and len(result.rows) > 1:
         print(f"\nNested EER, with the row chosen on other people: {result.eer_nested:.2%}")
     _print_groups(result.groups)
+    _print_training(result.training)
     print(f"\n{len(result.rows)} row(s) in {duration(result.seconds['total'])}: {result.out / 'results.csv'}")
     if result.skipped:
         print(f"{len(result.skipped)} skipped file(s): {result.out / 'skipped.csv'}")
@@ -81,12 +87,12 @@ def _(result: results.FusionResult) -> None:
 
 @show.register
 def _(result: results.Evaluation) -> None:
-    cells = {
-        name: format_cell(name, value) for name, value in vars(result).items() if not isinstance(value, list)
-    }
+    shown = (name for name in vars(result) if name not in ("groups", "skipped", "training"))
+    cells = {name: format_cell(name, getattr(result, name)) for name in shown}
     cells["threshold_at_eer"] = f"{result.threshold_at_eer:.9g}"  # in the user's scale, and no rate
     print_table(("", ""), ((heading(name), cell) for name, cell in cells.items() if cell))
     _print_groups(result.groups)
+    _print_training(result.training)
     print_skipped(result.skipped)
 
 
@@ -95,6 +101,7 @@ def _(result: results.UercEvaluation) -> None:
     print_lines(result.groups, [entry.name for entry in fields(results.UercGroup)])
     if result.ranking is not None:
         print(f"\nGini coefficient of the EERs: {result.gini:.2%}. Ranking score: {result.ranking:.2%}")
+    _print_training(result.training)
     print_skipped(result.skipped)
 
 
@@ -116,9 +123,10 @@ def _(result: results.Audit) -> None:
 
 @show.register
 def _(result: results.Identification) -> None:
-    shown = (name for name in vars(result) if name not in ("cmc", "skipped"))
+    shown = (name for name in vars(result) if name not in ("cmc", "skipped", "training"))
     cells = ((heading(name), format_cell(name, getattr(result, name)) or "too few probes") for name in shown)
     print_table(("", ""), cells)
+    _print_training(result.training)
     print_skipped(result.skipped)
 
 
@@ -134,6 +142,7 @@ def _(result: results.Calibration) -> None:
             lines.append((name, rate, *cells))
     print_table(("Measure", ">Rate", ">Threshold", ">95% interval", ">FNMR"), lines)
     print(f"\nMeasured on {result.images:,} images of {result.people:,} people: {result.out}")
+    _print_training(result.training)
 
 
 @show.register

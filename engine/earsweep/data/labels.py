@@ -10,7 +10,12 @@ from pathlib import Path
 from earsweep.core.errors import EarsweepError
 from earsweep.data.table import clean_label
 
-NO_SUBJECT = "has no subject"  # why a row is skipped
+# Why an image is skipped for lack of a label.
+UNLABELLED = NO_SUBJECT, NO_FOLDER, NO_MATCH = (
+    "has no subject",
+    "not in a subject's folder",
+    "does not match --subject-pattern",
+)
 
 _WHOLE = re.compile(r"([+-]?)0*(\d+)(?:\.0*|,00?)?")
 _SCIENTIFIC = re.compile(r"-?\d(\.\d+)?e\+[01]\d")  # as `numpy.savetxt` writes any number

@@ -10,6 +10,7 @@ from earsweep.core.errors import EarsweepError
 from earsweep.data import awe, uerc
 from earsweep.data.files import File, take_files
 from earsweep.data.known_sets import KNOWN_SETS, NO_CELLS, Cells, Rows, by_folder
+from earsweep.data.labels import NO_FOLDER, NO_MATCH
 from earsweep.data.listing import Listing, Parts
 from earsweep.data.samples import SIDES, Samples, as_text
 from earsweep.store.rows import Skipped
@@ -163,7 +164,7 @@ def label_listing(
     layout, rows = ("pattern", _by_pattern(images, pattern)) if pattern else _detect_layout(images, labelled)
     skipped: tuple[Skipped, ...] = ()
     if labelled is not False and layout != NO_SUBJECTS and not all(rows):
-        reason = "does not match --subject-pattern" if pattern else "not in a subject's folder"
+        reason = NO_MATCH if pattern else NO_FOLDER
         pairs = zip(images.paths, rows, strict=True)
         skipped = tuple(Skipped(as_text(path), reason) for path, cells in pairs if not cells)
         files = take_files(files, compress(range(len(rows)), rows)) if files else ()

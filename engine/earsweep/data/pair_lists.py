@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from earsweep.core.errors import EarsweepError, suggest
+from earsweep.data.absolute_paths import is_absolute
 from earsweep.data.labels import value_key
 from earsweep.data.samples import Samples
 from earsweep.data.suffixes import is_image
@@ -131,11 +132,17 @@ def _sample_finder(samples: Samples, by_stem: bool) -> Callable[[str], int | Non
     # Published lists start below the folder that only wraps the set.
     wrapper = posixpath.commonprefix(list(samples.paths)).rpartition("/")[0].split("/")
     starts = ["", *("/".join(wrapper[:depth]) + "/" for depth in range(1, len(wrapper) + 1))]
+    roots: list[str] = []
 
     @cache
     def find(cell: str) -> int | None:
         path = clean_path(cell)
-        return next((rows[start + path] for start in starts if start + path in rows), None)
+        found = next((rows[start + path] for start in starts if start + path in rows), None)
+        if found is None and samples.layout == "templates" and is_absolute(path):  # `embed` cuts the root off
+            cuts = (path[: index + 1] for index, letter in enumerate(path) if letter == "/")
+            roots[:] = roots or [root for root in cuts if path.removeprefix(root) in rows][:1]
+            return rows.get(path.removeprefix(roots[0])) if roots else None
+        return found
 
     return find
 

@@ -18,6 +18,7 @@ from earsweep.data.sources import archive_images, folder_images
 from earsweep.data.suffixes import is_archive, is_image
 from earsweep.settings.parse import is_url
 from earsweep.settings.shared import DataSettings, ProtocolSettings
+from earsweep.store.inputs import protect_images
 
 _GIVE = "Give a folder of images or a manifest CSV, or a .tar or .zip."
 
@@ -98,6 +99,7 @@ def read_samples(
         limit: The most images that are accepted. Default: `limits.MAX_IMAGES`.
     """
     samples = _list_samples(data, labelled, pattern, limits.MAX_IMAGES if limit is None else limit)
+    protect_images(samples.files)
     return samples if labelled is False else _with_known_subjects(samples, required=bool(labelled))
 
 

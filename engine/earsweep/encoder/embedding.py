@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -15,6 +16,7 @@ from earsweep.core.batches import prefetch_map, split_rows
 from earsweep.core.device import move_module
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
+from earsweep.data.absolute_paths import without_root
 from earsweep.data.reading import read_data
 from earsweep.data.samples import evenly_spaced, short_digests
 from earsweep.encoder.from_model import chosen_encoder
@@ -41,7 +43,9 @@ class Embedding:
         self.device = device
         out = settings.out or Path("templates")
         self.unfinished = UnfinishedFolder(out.with_name(f".{out.name}.unfinished"))
-        self.samples = read_data(settings, labelled=False, limit=limits.MAX_EMBEDDED_IMAGES)
+        self._listed = self.samples = listed = read_data(settings, False, limit=limits.MAX_EMBEDDED_IMAGES)
+        if listed.layout == "manifest":
+            self.samples = replace(listed, columns={**listed.columns, "path": without_root(listed.paths)})
         self.encoder = encoder = chosen_encoder(settings)
         if settings.min_quality is not None:
             encoder.require_quality()
@@ -50,7 +54,7 @@ class Embedding:
         self._stream_batch = stream_batch(self.batch)
         masks, trained = self.unfinished.path / MASK_FOLDER, encoder.preprocessing
         self.preprocessor = Preprocessor(
-            settings, self.samples, device, masks, trained, encoder.orienter, self._stream_batch
+            settings, listed, device, masks, trained, encoder.orienter, self._stream_batch
         )
         graph = move_module(encoder.graph, device)
         self.runner = Runner(graph, device, settings.precision, self.batch, fixed=True)
@@ -93,7 +97,7 @@ class Embedding:
 
     def training_marks(self) -> TrainingMarks | None:
         """Return what tells the images that the encoder learned from, if it learned from any."""
-        record, samples = self.encoder.record, self.samples
+        record, samples = self.encoder.record, self._listed
         digests = set(record.get("trained_on", "").split())
         # An encoder of version 1 to 3 may list no digests, and then only its whole set can be recognised.
         if "trained_on" not in record and len(samples) == record["images"] + len(record["skipped"]):
@@ -171,10 +175,7 @@ class Embedding:
         with cluster(settings, needed=bool(shares)) as workers:
             if workers:
                 set_up = partial(_set_up_worker, self._listing, self.chosen, self.runner.precision)
-                for own, (part, ranges) in workers.map(settings, set_up, _embed_part, shares):
-                    self.preprocessor.reader.findings.ranges += ranges
-                    self.preprocessor.reader.findings.warn()
-                    yield own, part
+                yield from workers.map(settings, set_up, _embed_part, shares)
             elif shares:
                 stream = self.stream(rows)
 
@@ -204,8 +205,5 @@ def _set_up_worker(
     return job
 
 
-def _embed_part(job: Embedding, rows: np.ndarray) -> tuple[Part, list[tuple[int, int]]]:
-    """Return the rows' results, and the ranges of their 16-bit images, of which the client may warn."""
-    part, findings = Part.joined([*job.stream(rows)]), job.preprocessor.reader.findings
-    ranges, findings.ranges = findings.ranges, []
-    return part, ranges
+def _embed_part(job: Embedding, rows: np.ndarray) -> Part:
+    return Part.joined([*job.stream(rows)])

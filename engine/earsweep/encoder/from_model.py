@@ -83,9 +83,9 @@ def model_encoder(name: Any, settings: EmbedSettings | ExportSettings) -> Encode
     """Make the encoder of `--model`. A checkpoint keeps its own preprocessing and mirror sum."""
     if str(name).lower() in HANDCRAFTED:
         raise EarsweepError(f"--model {name}: no inner product gives its scores. Choose a network.")
-    network = load_network(name, settings.size, settings.random_weights, settings.weights)
+    given = settings.size, settings.random_weights, settings.weights, settings.mean, settings.std
+    network = load_network(name, *given)
     own = network.fingerprint()
-    network = replace(network, mean=settings.mean or network.mean, std=settings.std or network.std)
     is_checkpoint = model_source(name) == "checkpoint"
     if settings.layers:
         model = TracedNetwork(network)

@@ -71,7 +71,9 @@ def _traits(samples: Samples) -> dict[int, tuple[str, str]]:
     """Return the gender and ethnicity of each subject that takes part. They are empty where unknown."""
     if not all(name in samples.columns for name in ANNOTATED):
         log.warning("There are no groups, and so no ranking. Add --labels with %s.", ANNOTATIONS)
-    genders, ethnicities = (samples.columns.get(name, [""] * len(samples)) for name in ANNOTATED)
+    genders, ethnicities = (
+        samples.values(name) if name in samples.columns else [""] * len(samples) for name in ANNOTATED
+    )
     traits: dict[int, tuple[str, str]] = {}
     for row, subject in enumerate(samples.subjects.tolist()):
         if traits.setdefault(subject, own := (genders[row], ethnicities[row])) != own:

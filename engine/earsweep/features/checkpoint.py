@@ -79,9 +79,13 @@ def _patch_layout(patch: int, tokens: int, given: Size | None, path: Path) -> di
             f"{found} do not cover {format_size(size)} px at any stride. Give the --size that it was trained "
             "at. If it pads its input, load it yourself and pass the module from Python."
         )
+    if not given and span % 32 == 0:  # as likely a size
+        remedy = (
+            f"Give --size {size} if they overlap at a stride of {stride}, or --size {span} if they do not."
+        )
+        raise EarsweepError(f"{found} fit two input sizes. {remedy}")
     if not given:
-        message = "%s overlap at %d px, so its stride is read as %d. Give --size if it had another."
-        log.warning(message, found, size, stride)
+        log.info("%s overlap at %d px, so its stride is %d.", found, size, stride)
     return {"size": size, "stride": stride}
 
 

@@ -14,6 +14,7 @@ from earsweep.gallery.misfit import TYPICAL_FMR, require_fit
 from earsweep.gallery.pooling import pooled_entries
 from earsweep.settings.encoding import MatchSettings
 from earsweep.store.calibration import CalibrationFile, parse_calibration
+from earsweep.store.overlap import TrainingOverlap
 from earsweep.store.rows import Threshold
 from earsweep.store.templates import TemplateFile, require_same_origin
 
@@ -94,6 +95,8 @@ def choose_threshold(gallery: TemplateFile, probes: TemplateFile, settings: Matc
     if path := settings.calibration:
         calibration = parse_calibration(read_text(path, MAX_TEXT_BYTES), path)
         require_same_origin(path, calibration.origin, settings.gallery, gallery.origin)
+        for notice in TrainingOverlap(included=calibration.training_included).notices():
+            log.warning("%s: %s", path, notice)
         found = _calibrated(gallery, calibration, path, fmr, None if fmr else settings.fpir or DEFAULT_FPIR)
         typical = fmr_threshold(calibration, TYPICAL_FMR, GallerySize(1, 1))
     elif fmr:

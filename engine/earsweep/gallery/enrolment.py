@@ -87,7 +87,7 @@ class Gallery:
         if file.is_from_embed:
             notes = _NOTES if "skipped" in about else ()
             about = {"scale": 1} | {key: value for key, value in about.items() if key not in notes}
-        subjects = clean_subjects(path, file.subjects, file.is_from_embed)
+        subjects = clean_subjects(file.subjects, file.is_from_embed)
         return cls(path, replace(file, subjects=subjects, about=about))
 
     @classmethod
@@ -208,5 +208,7 @@ def _pool(file: TemplateFile, entries: list[dict[str, Any]]) -> TemplateFile:
     if dtype.kind != "f":
         dtype = np.dtype(np.float16 if file.is_from_embed else np.float32)
     columns = {name: cells for name, cells in first.columns.items() if name == "sides"}
+    if "training" in file.columns:
+        columns["training"] = np.array([max(file.columns["training"][rows]) for rows in members.values()])
     about = {**file.about, "format": FORMAT, "scale": 1, "pooled": merged}
     return replace(first, templates=templates.astype(dtype), columns=columns, about=about)

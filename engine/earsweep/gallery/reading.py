@@ -30,7 +30,7 @@ def read_unlabelled(path: Path) -> tuple[TemplateFile, dict[int, str]]:
 def read_gallery(path: Path) -> TemplateFile:
     """Read a gallery without its zero templates, and with its subjects under a manifest's rules."""
     file, zero = read_unlabelled(path)
-    if (subjects := clean_subjects(path, file.subjects, file.is_from_embed)) != file.subjects:
+    if (subjects := clean_subjects(file.subjects, file.is_from_embed)) != file.subjects:
         file = replace(file, subjects=subjects)
     if zero:
         file = take_entries(file, [row for row in range(len(file.paths)) if row not in zero])

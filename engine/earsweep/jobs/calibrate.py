@@ -1,6 +1,7 @@
 """`calibrate`: thresholds that are measured on a site's own labelled templates."""
 
 import logging
+from dataclasses import replace
 
 from earsweep.core.device import use_device
 from earsweep.core.errors import EarsweepError
@@ -31,7 +32,7 @@ def calibrate(settings: CalibrateSettings, progress: Progress) -> Calibration:
         with use_device(settings.device) as device:
             asked = [rate for rate in (settings.fmr, settings.fpir) if rate]
             file = measure_thresholds(templates, asked, device, progress)
-        write_calibration(settings.out, file)
+        write_calibration(settings.out, replace(file, training_included=templates.training.included))
 
     size = GallerySize(settings.gallery_size or file.subjects - 1, 1)
     fmrs = [settings.fmr] if settings.fmr else SHOWN_FMRS

@@ -45,8 +45,7 @@ def embed(settings: EmbedSettings, progress: Progress) -> EmbedResult | Estimate
                 require_usable(job.samples, {}, strict=True)
         if settings.dry_run or settings.out is None:
             return _estimate(job, watch)
-        out = settings.out.resolve() if settings.out.is_symlink() else settings.out
-        with lock_output(out):
+        with lock_output(out := settings.out):
             record = shard_record(out) or {}
             earlier = _earlier_file(out, settings, is_finished=record.get("complete", True))
             dtype = _dtype(job, earlier)

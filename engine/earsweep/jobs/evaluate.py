@@ -155,6 +155,7 @@ def _of_templates(
         cllr=cllr(genuine, impostor),
         threshold_at_eer=threshold,
         skipped=list(samples.skipped),
+        training=templates.training,
         **metrics,
     )
     if settings.out:
@@ -174,7 +175,9 @@ def _of_uerc(
         groups = uerc_groups(templates.file.templates[templates.rows], templates.samples, device, progress)
     everyone = groups[-1]
     figures = everyone.auc, everyone.eer, everyone.fnmr_at_1e_2, everyone.rank1
-    result = UercEvaluation(*figures, *gini_and_ranking(groups), groups, list(templates.samples.skipped))
+    result = UercEvaluation(
+        *figures, *gini_and_ranking(groups), groups, list(templates.samples.skipped), templates.training
+    )
     if settings.out:
         with _report_folder(settings.out, settings, result, [templates.values]) as folder:
             write_uerc_report(folder)
@@ -186,12 +189,13 @@ def _of_gallery(
 ) -> Identification:
     from earsweep.core.device import use_device
     from earsweep.gallery.identify import identify
-    from earsweep.pipeline.templates import load_templates
+    from earsweep.pipeline.templates import for_measuring, load_templates
     from earsweep.reporting.identification_page import write_identification_report
     from earsweep.scoring.ranks import MAX_RANKS
 
     gallery, probes = load_templates(gallery_file), load_templates(probes_file)
     require_same_origin(gallery_file, gallery.file.origin, probes_file, probes.file.origin)
+    gallery, probes = for_measuring(settings, gallery, probes)
     with use_device(settings.device) as device:
         searches, shared = identify(gallery, probes, device, progress)
     notices = [f"{len(shared):,} probe(s) are in the gallery themselves, and are left out."] * bool(shared)
@@ -208,6 +212,7 @@ def _of_gallery(
         subjects=subjects,
         entries=len(gallery.samples),
         skipped=[*gallery.samples.skipped, *probes.samples.skipped, *shared],
+        training=gallery.training + probes.training,
     )
     for notice in notices:
         log.warning("%s", notice)
@@ -257,11 +262,12 @@ def evaluate(settings: EvaluateSettings, progress: Progress) -> Result:
         has_templates = source is not None
     if not has_templates:
         return _of_scores(settings)
-    from earsweep.pipeline.templates import load_templates
+    from earsweep.pipeline.templates import for_measuring, load_templates
 
     if settings.distance:
         raise EarsweepError("Templates are compared by cosine. Leave out --distance.")
     templates = load_templates(
         source, labels=settings.labels, subjects=settings.subjects, protocol=settings.protocol
     )
+    (templates,) = for_measuring(settings, templates)
     return (_of_uerc if settings.protocol == UERC_2023 else _of_templates)(templates, settings, progress)

@@ -45,6 +45,7 @@ def fit(settings: FitSettings, progress: Progress) -> FitResult:
                 folder.path.resolve().name + MASK_FOLDER
             )  # they show ears
             preprocessor = Preprocessor(settings, samples, device, masks, projection.preprocessing)
+            preprocessor.reader.require_depth(samples)
             graph = EncoderGraph(projection.branches).eval()
             identity = {
                 "models": [branch.model.identity.to_json() for branch in graph.branches],

@@ -3,7 +3,7 @@
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.features.handcrafted import Handcrafted
-from earsweep.features.models import DEFAULT_SIZE, load_network, model_source
+from earsweep.features.models import DEFAULT_SIZE, IMAGENET_MEAN, IMAGENET_STD, load_network, model_source
 from earsweep.features.trace import trace
 from earsweep.jobs.results import LayerInfo
 from earsweep.scoring.norms import HANDCRAFTED
@@ -18,7 +18,8 @@ def layers(settings: LayersSettings, progress: Progress) -> list[LayerInfo]:
         found = Handcrafted(name, settings.size or DEFAULT_SIZE).layers
     else:  # A timm model's layers follow from its name. A transformers model's depend on its checkpoint.
         skip_weights = settings.random_weights or model_source(settings.model) != "transformers"
-        found = trace(load_network(settings.model, settings.size, skip_weights, settings.weights)).layers
+        given = settings.size, skip_weights, settings.weights
+        found = trace(load_network(settings.model, *given, IMAGENET_MEAN, IMAGENET_STD)).layers  # any will do
     return [
         LayerInfo(layer.name, layer.kind, layer.shape, layer.learnables, layer.channels, layer.depth)
         for layer in found

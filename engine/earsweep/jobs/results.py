@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from earsweep.core.size import Size
+from earsweep.store.overlap import TrainingOverlap as TrainingOverlap
 from earsweep.store.rows import Difference as Difference
 from earsweep.store.rows import Fusion as Fusion
 from earsweep.store.rows import Group as Group
@@ -32,6 +33,7 @@ class SweepResult:
     seconds: dict[str, float]
     eer_nested: float | None = None
     groups: list[Group] = field(default_factory=list)
+    training: TrainingOverlap = field(default_factory=TrainingOverlap)
 
 
 @dataclass(frozen=True)
@@ -176,8 +178,8 @@ class Evaluation:
     it, or name no people to resample.
 
     At `threshold_at_eer` the FMR and FNMR are closest. A pair matches when its score is at least that, or its
-    distance at most that. `failed` counts the comparisons with no score, which no rate includes, and
-    `skipped` lists the templates that could not be used.
+    distance at most that. `failed` counts the comparisons with no score, which are non-matches among
+    those, and `skipped` lists the templates that could not be used.
     """
 
     eer: float
@@ -203,6 +205,7 @@ class Evaluation:
     rank1: float | None = None
     rank5: float | None = None
     groups: list[Group] = field(default_factory=list, hash=False)
+    training: TrainingOverlap = field(default_factory=TrainingOverlap)
 
 
 @dataclass(frozen=True)
@@ -222,6 +225,7 @@ class UercEvaluation:
     ranking: float | None
     groups: list[UercGroup] = field(hash=False)
     skipped: list[Skipped] = field(hash=False)
+    training: TrainingOverlap = field(default_factory=TrainingOverlap)
 
 
 @dataclass(frozen=True)
@@ -230,6 +234,7 @@ class Identification:
 
     `cmc` is the share of mated probes within rank 1, 2 and so on, up to 100. `fnir_at_fpir_1e_2` is the share
     that are not found first when 1% of the strangers are accepted. A metric is None for too few probes.
+    `skipped` lists the templates that could not be used, and the probes that are in the gallery themselves.
     """
 
     rank1: float | None
@@ -243,6 +248,7 @@ class Identification:
     subjects: int
     entries: int
     skipped: list[Skipped] = field(hash=False)
+    training: TrainingOverlap = field(default_factory=TrainingOverlap)
 
 
 @dataclass(frozen=True)
@@ -368,6 +374,7 @@ class Calibration:
     fmr: dict[str, Threshold | None]
     fpir: dict[str, Threshold | None]
     gallery_size: int
+    training: TrainingOverlap = field(default_factory=TrainingOverlap)
 
 
 @dataclass(frozen=True)

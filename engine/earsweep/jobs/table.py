@@ -20,7 +20,7 @@ from earsweep.reporting.training_page import write_table_report
 from earsweep.settings.shared import AlignSettings
 from earsweep.settings.training import TableSettings, TrainSettings
 from earsweep.store.fingerprint import fingerprint
-from earsweep.store.rows import TrainingOverlap
+from earsweep.store.overlap import TrainingOverlap
 from earsweep.store.training import TableFolder
 from earsweep.training.data import TrainingData, read_training_samples
 from earsweep.training.recipes import apply_recipe

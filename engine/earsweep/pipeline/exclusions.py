@@ -6,10 +6,11 @@ from dataclasses import replace
 from itertools import compress
 
 from earsweep.core.errors import EarsweepError
+from earsweep.data.labels import UNLABELLED
 from earsweep.data.reading import read_data
-from earsweep.data.samples import UNLABELLED, Samples
+from earsweep.data.samples import Samples
 from earsweep.settings.shared import DataSettings
-from earsweep.store.rows import TrainingOverlap
+from earsweep.store.overlap import TrainingOverlap
 
 log = logging.getLogger(__name__)
 

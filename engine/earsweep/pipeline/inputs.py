@@ -12,6 +12,7 @@ from earsweep.core.device import default_budget
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.core.size import format_size, height_width
+from earsweep.data.labels import NO_SUBJECT, known_subjects
 from earsweep.data.reading import read_data
 from earsweep.data.samples import Samples
 from earsweep.features.capture import StoreSource, TracedNetwork
@@ -29,7 +30,8 @@ from earsweep.settings.sweeping import ExtractSettings, SweepSettings
 from earsweep.store.features import FeatureStore
 from earsweep.store.fingerprint import fingerprint
 from earsweep.store.identity import InputIdentity, merge_fields
-from earsweep.store.rows import Skipped, TrainingOverlap
+from earsweep.store.overlap import TrainingOverlap
+from earsweep.store.rows import Skipped
 
 log = logging.getLogger(__name__)
 
@@ -105,8 +107,8 @@ def chosen_network(settings: NetworkSettings) -> Network:
     """Load the network that `--model` names, with any `--mean` and `--std` applied."""
     if settings.model is None:
         raise EarsweepError("--model is missing. Give a timm name such as resnet18.a1_in1k, or hf:REPO.")
-    network = load_network(settings.model, settings.size, settings.random_weights, settings.weights)
-    return replace(network, mean=settings.mean or network.mean, std=settings.std or network.std)
+    given = settings.size, settings.random_weights, settings.weights, settings.mean, settings.std
+    return load_network(settings.model, *given)
 
 
 def chosen_model(settings: SweepSettings | ExtractSettings) -> Model:
@@ -233,7 +235,12 @@ class StoreInput(Input):
             cause = "was extracted from images without subjects, so no pair is genuine or impostor"
             raise EarsweepError(f"{settings.data}: {cause}. Extract from subject folders or a manifest.")
         require_few_skipped(unfiltered, settings.max_skipped)
-        rows = unfiltered.matching(settings)
+        subjects = known_subjects(settings.data, unfiltered.columns["subject"], unfiltered.paths)
+        skipped += tuple(
+            Skipped(path, NO_SUBJECT) for path, own in zip(unfiltered.paths, subjects, strict=True) if not own
+        )
+        unfiltered = replace(unfiltered, columns={**unfiltered.columns, "subject": subjects}, skipped=skipped)
+        rows = [row for row in unfiltered.matching(settings) if subjects[row]]
         trained = set(record.get("trained_people", ()))
         measured, self.training = measured_rows(unfiltered.take(rows), trained, settings.include_training)
         rows = [rows[index] for index in measured]

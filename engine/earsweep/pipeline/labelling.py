@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from earsweep.core.errors import EarsweepError, first_line, require_regular, suggest
+from earsweep.data.absolute_paths import with_root
 from earsweep.data.label_files import labels_header, read_labels, read_subject_list
 from earsweep.data.labels import known_subjects
 from earsweep.data.layouts import label_images
@@ -66,7 +67,7 @@ def _label_columns(labels: Path, origin: Path, file: TemplateFile) -> Columns:
         raise EarsweepError(f"{labels}: `{crowded}` is more than a path. {remedy}")
     if has_paths and file.has_paths:
         rows = {path: row for row, path in enumerate(table.paths)}
-        paths = [*map(clean_path, file.paths)]
+        paths = with_root([*map(clean_path, file.paths)], rows)
         if absent := [path for path in paths if path not in rows]:
             cause = f"has no line for {absent[0]}, a path of {origin} ({len(absent):,} are missing)"
             remedy = f"Write paths as that file has them.{suggest(absent[0], table.paths[:10_000])}"
@@ -117,7 +118,7 @@ def _with_subjects(samples: Samples, subjects: Sequence[str]) -> Samples:
     return replace(samples, columns={**samples.columns, "subject": known})
 
 
-def clean_subjects(origin: Path, subjects: Sequence[str], from_embed: bool) -> list[str]:
+def clean_subjects(subjects: Sequence[str], from_embed: bool) -> list[str]:
     """Clean a gallery's subjects. A member may have any name, but another tool's NaN and None are empty."""
     return ["" if subject in _MISSING and not from_embed else subject for subject in clean_labels(subjects)]
 

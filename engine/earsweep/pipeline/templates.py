@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from earsweep.core.errors import EarsweepError, first_line
+from earsweep.data.labels import NO_SUBJECT
 from earsweep.data.samples import Samples
 from earsweep.pipeline.exclusions import measured_rows, require_few_skipped
 from earsweep.pipeline.labelling import label_templates
 from earsweep.settings.base import IN_MEMORY
 from earsweep.settings.shared import MeasureSettings
-from earsweep.store.rows import TrainingOverlap
+from earsweep.store.overlap import TrainingOverlap
 from earsweep.store.templates import TemplateFile, checked_templates, read_templates
 
 log = logging.getLogger(__name__)
@@ -98,7 +99,7 @@ def load_templates(
     file = read_templates(source) if isinstance(source, Path) else _in_memory(source, origin)
     subjects = subjects if subject is None else [subject] * len(file.paths)
     listed = label_templates(file, origin, labels, subjects, pattern, protocol)
-    unknown = {row: "has no subject" for row, name in enumerate(listed.columns["subject"]) if not name}
+    unknown = {row: NO_SUBJECT for row, name in enumerate(listed.columns["subject"]) if not name}
     unusable = unknown | zero_rows(file)
     warn_of_skipped(origin, listed.paths, unusable)
     if len(unusable) == len(listed):

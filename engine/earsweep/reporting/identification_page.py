@@ -7,7 +7,7 @@ from pathlib import Path
 from earsweep.reporting import plots
 from earsweep.reporting.figures import Draw, Plot
 from earsweep.reporting.page import Page, Section, record_facts
-from earsweep.reporting.scores_page import list_skipped
+from earsweep.reporting.scores_page import left_out_notices
 from earsweep.reporting.tables import Table
 from earsweep.store.summaries import EvaluationFolder
 
@@ -44,5 +44,5 @@ def write_identification_report(
     )
     if cmc:
         lead = f"{cmc[0]:.2%} of the mated probes find their own subject first. {lead}"
-    notices = [*notices, *list_skipped(folder, metrics["skipped"])]
+    notices = [*notices, *left_out_notices(folder, metrics)]
     return Page("Identification", lead, notices, sections, record_facts(record)).write(folder.path)

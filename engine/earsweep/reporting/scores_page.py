@@ -13,16 +13,19 @@ from earsweep.reporting.figures import Plot
 from earsweep.reporting.page import Page, Section, record_facts
 from earsweep.reporting.sweep_page import MORE_METRICS, curve_plot
 from earsweep.reporting.tables import Table
-from earsweep.store.atomic import write_csv
+from earsweep.store.overlap import TrainingOverlap
 from earsweep.store.summaries import EvaluationFolder
 
 
-def list_skipped(folder: EvaluationFolder, skipped: Sequence[tuple[str, str]]) -> list[str]:
-    """Write the skipped templates to `skipped.csv`, since a report names no sample. Return its notice."""
-    if not skipped:
-        return []
-    write_csv(folder.path / "skipped.csv", ("path", "reason"), skipped)
-    return [f"{len(skipped):,} template(s) are in no figure. skipped.csv lists them, with the reasons."]
+def left_out_notices(folder: EvaluationFolder, metrics: Mapping[str, Any]) -> list[str]:
+    """Say what is in no figure. Skipped templates go to `skipped.csv`, since a report names no sample."""
+    notices = TrainingOverlap(**metrics["training"]).notices()
+    if skipped := metrics["skipped"]:
+        folder.save_list("skipped", skipped)
+        notices.append(
+            f"{len(skipped):,} template(s) are in no figure. skipped.csv lists them, with the reasons."
+        )
+    return notices
 
 
 def _answer(metrics: Mapping[str, Any]) -> str:
@@ -50,7 +53,7 @@ def write_scores_report(
     numbers = Section("Metrics", [Table("figures", [metrics], keys), note])
     histograms = Plot("scores", [partial(plots.histograms, scores, genuine, "Score")])
     curves = Section("Curves", [curve_plot({"scores": (curve.fmr, curve.fnmr)}), histograms])
-    notices = list_skipped(folder, metrics["skipped"])
+    notices = left_out_notices(folder, metrics)
     if metrics["failed"]:
         notices.append(
             f"{metrics['failed']:,} comparison(s) have no score. They count as non-matches, and are drawn "
@@ -74,5 +77,5 @@ def write_uerc_report(folder: EvaluationFolder) -> Path:
         "defines them: each image against each subject's best other image, and one ROC per subject. They "
         "look far better than figures of all pairs, and do not compare with those."
     )
-    notices, sections = list_skipped(folder, metrics["skipped"]), [Section("Metrics", parts)]
+    notices, sections = left_out_notices(folder, metrics), [Section("Metrics", parts)]
     return Page("UERC 2023's figures", lead, notices, sections, record_facts(record)).write(folder.path)

@@ -17,7 +17,7 @@ _MODEL = (
 )
 
 
-class FitSettings(shared.FolderSettings, shared.ImageSettings, topic="Model"):
+class FitSettings(shared.FolderSettings, shared.SkipSettings, shared.ImageSettings, topic="Model"):
     """Learn an encoder of small templates from images, with or without subjects.
 
     Example: earsweep fit ears --out encoder
@@ -117,7 +117,9 @@ class EmbedSettings(
             raise EarsweepError(f"{self.out}: --shard-rows writes Parquet files. End the name in .parquet.")
 
 
-class CalibrateSettings(shared.OverwriteSettings, shared.DeviceSettings, topic="Calibration"):
+class CalibrateSettings(
+    shared.MeasureSettings, shared.OverwriteSettings, shared.DeviceSettings, topic="Calibration"
+):
     """Measure thresholds on your own site's labelled templates, for `match --calibration`.
 
     Example: earsweep calibrate site.npz --out site.json

@@ -15,6 +15,7 @@ from earsweep.settings.shared import (
     FolderSettings,
     GroupSettings,
     LabelSettings,
+    MeasureSettings,
     OverwriteSettings,
     ProtocolSettings,
 )
@@ -40,7 +41,13 @@ class FuseSettings(SearchSettings, DeviceSettings, topic="Fusion"):
 
 
 class EvaluateSettings(
-    LabelSettings, ProtocolSettings, GroupSettings, OverwriteSettings, DeviceSettings, topic="Scores"
+    MeasureSettings,
+    LabelSettings,
+    ProtocolSettings,
+    GroupSettings,
+    OverwriteSettings,
+    DeviceSettings,
+    topic="Scores",
 ):
     """Compute the EER, the AUC and other metrics of scores or of templates, or ranks in a gallery.
 
@@ -62,7 +69,7 @@ class EvaluateSettings(
     out: Path | None = setting(parse.path, "FOLDER", "Also write a report to this folder.", None)
     data: Path | None = setting(parse.path, "DATA", "Where the report finds the images, if they moved.", None)
     memory: int | None = setting(parse.byte_count, "SIZE", "Budget for scoring templates.", None)
-    no_pictures: bool = setting(switch, "", "Leave the images of lowest quality out of the report.", False)
+    no_pictures: bool = setting(switch, "", "Write no pictures.html, which shows the worst images.", False)
 
     def __post_init__(self) -> None:
         sources = sum(
@@ -91,7 +98,7 @@ class EvaluateSettings(
         return [name for name, used in given.items() if used]
 
 
-class CompareSettings(FolderSettings, ProtocolSettings, DeviceSettings, topic="Systems"):
+class CompareSettings(FolderSettings, MeasureSettings, ProtocolSettings, DeviceSettings, topic="Systems"):
     """Compare systems on the same pairs, with paired intervals and corrected p-values.
 
     Example: earsweep compare runs/resnet18 hog=runs/hog ours=templates.npz --out runs/compared
@@ -123,7 +130,7 @@ class AuditSettings(DataSettings, FolderSettings, DecodeSettings, topic="Audit")
     encoder: Path | None = setting(
         parse.path, "ENCODER", "Judge labels with this encoder. Default: a layer of ResNet-18.", None
     )
-    no_pictures: bool = setting(switch, "", "Leave the images out of the report.", False)
+    no_pictures: bool = setting(switch, "", "Write no pictures.html, which shows the findings.", False)
 
 
 class ScoresSettings(OverwriteSettings, DeviceSettings, topic="Run"):

@@ -27,7 +27,7 @@ class Keywords(TypedDict, total=False):
 
 class WeightsKeywords(Keywords, total=False):
     random_weights: bool | None
-    """Use random weights, and download none."""
+    """Use random weights, which need no download."""
 
 
 class DeviceKeywords(Keywords, total=False):
@@ -93,7 +93,7 @@ class AuditKeywords(DataKeywords, FolderKeywords, DecodeKeywords, total=False):
     encoder: Location | None
     """Judge labels with this encoder. Default: a layer of ResNet-18."""
     no_pictures: bool | None
-    """Leave the images out of the report."""
+    """Write no pictures.html, which shows the findings."""
 
 
 class LayersKeywords(WeightsKeywords, total=False):
@@ -153,7 +153,17 @@ class GroupKeywords(Keywords, total=False):
 
 class PageKeywords(GroupKeywords, total=False):
     no_pictures: bool | None
-    """Leave the hardest pairs' images out of the report."""
+    """Write no pictures.html, which shows the hardest pairs."""
+
+
+class SkipKeywords(Keywords, total=False):
+    max_skipped: float | None
+    """Give no figure if more than this share of the images, and over 5, are unusable. Default: 0.05."""
+
+
+class MeasureKeywords(SkipKeywords, total=False):
+    include_training: bool | None
+    """Also measure the people that the model learned from, and mark the result."""
 
 
 class ClusterKeywords(DeviceKeywords, total=False):
@@ -184,7 +194,7 @@ class ImageKeywords(SegmenterKeywords, DataKeywords, OverwriteKeywords, total=Fa
     """How to align each image: resize, eye, mask, fan, axis-fan. Default: resize."""
     orient: str | None
     """Mirror images so that all ears face one way: none, labels (by the `side` column) or auto. Default:
-    none, or labels for eyes."""
+    a trained model's own; else labels if every image has a side, or auto."""
     eye_ratio: float | None
     """The eye's radius over the distance of its corners. Default: 0.2."""
 
@@ -198,7 +208,9 @@ class FeatureKeywords(ClusterKeywords, ImageKeywords, total=False):
     """Maximum number of SIFT keypoints per image. Default: 200."""
 
 
-class ScoreKeywords(PageKeywords, ProtocolKeywords, RunningKeywords, FeatureKeywords, total=False):
+class ScoreKeywords(
+    PageKeywords, MeasureKeywords, ProtocolKeywords, RunningKeywords, FeatureKeywords, total=False
+):
     sift_ratio: float | None
     """Threshold of SIFT's ratio test. Default: 0.8."""
     sift_angle: float | None
@@ -255,7 +267,13 @@ class StudyKeywords(SearchKeywords, ScoreKeywords, total=False):
 
 
 class EvaluateKeywords(
-    LabelKeywords, ProtocolKeywords, GroupKeywords, OverwriteKeywords, DeviceKeywords, total=False
+    MeasureKeywords,
+    LabelKeywords,
+    ProtocolKeywords,
+    GroupKeywords,
+    OverwriteKeywords,
+    DeviceKeywords,
+    total=False,
 ):
     genuine: Location | ArrayLike | None
     """Genuine scores, one per line."""
@@ -272,10 +290,10 @@ class EvaluateKeywords(
     memory: int | str | None
     """Budget for scoring templates."""
     no_pictures: bool | None
-    """Leave the images of lowest quality out of the report."""
+    """Write no pictures.html, which shows the worst images."""
 
 
-class CompareKeywords(FolderKeywords, ProtocolKeywords, DeviceKeywords, total=False):
+class CompareKeywords(FolderKeywords, MeasureKeywords, ProtocolKeywords, DeviceKeywords, total=False):
     labels: Location | None
     """A manifest or a list of paths for the templates."""
     memory: int | str | None
@@ -301,7 +319,7 @@ class ReportKeywords(PageKeywords, DeviceKeywords, total=False):
     """No keywords beyond those of its bases."""
 
 
-class FitKeywords(FolderKeywords, ImageKeywords, total=False):
+class FitKeywords(FolderKeywords, SkipKeywords, ImageKeywords, total=False):
     model: Model | Sequence[Model] | None
     """A network; may be repeated. Default: resnet50.a1_in1k at 160 px."""
     weights: Location | None
@@ -358,7 +376,7 @@ class EmbedKeywords(EncoderKeywords, BatchKeywords, ClusterKeywords, ImageKeywor
     """What the network computes in. Default: on a GPU the fastest that agrees with fp32, or else fp32."""
 
 
-class CalibrateKeywords(OverwriteKeywords, DeviceKeywords, total=False):
+class CalibrateKeywords(MeasureKeywords, OverwriteKeywords, DeviceKeywords, total=False):
     labels: Location | None
     """A manifest that gives the templates their subjects, persons and sides."""
     fmr: float | None
@@ -421,7 +439,7 @@ class WarpKeywords(PictureKeywords, ImageKeywords, total=False):
     """No keywords beyond those of its bases."""
 
 
-class RecipeKeywords(FolderKeywords, ImageKeywords, total=False):
+class RecipeKeywords(FolderKeywords, SkipKeywords, ImageKeywords, total=False):
     recipe: str | None
     """fine-tune, which is the default for a pretrained model, or paw-vit, which is that of the ViTs."""
     size: int | str | tuple[int, int] | None
@@ -465,7 +483,7 @@ class TrainKeywords(RecipeKeywords, total=False):
     """Then fit an encoder on the network, in the folder `encoder`."""
 
 
-class TableKeywords(RecipeKeywords, total=False):
+class TableKeywords(RecipeKeywords, MeasureKeywords, total=False):
     archs: Names | None
     """The networks, as --arch of `train`. Default: vit-t,vit-s,vit-b,vit-l."""
     rows: Names | None

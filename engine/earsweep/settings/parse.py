@@ -151,6 +151,12 @@ def deviation(value: Any) -> tuple[float, ...]:
     return numbers
 
 
+def fraction(value: Any) -> float:
+    if not 0 <= (parsed := number(value)) <= 1:
+        raise ValueError("expected a number from 0 to 1, such as 0.1 for 10%")
+    return parsed
+
+
 def ratio(value: Any) -> float:
     if not 0 < (parsed := number(value)) <= 1:
         raise ValueError("expected a number above 0, up to 1")

@@ -76,7 +76,7 @@ class DataSettings(Settings, topic="Data"):
 
 class SkipSettings(Settings, topic="Data"):
     max_skipped: float = setting(
-        parse.share,
+        parse.fraction,
         "F",
         "Give no figure if more than this share of the images, and over 5, are unusable.",
         0.05,

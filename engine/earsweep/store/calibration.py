@@ -32,6 +32,7 @@ class CalibrationFile:
     people: int
     fmr: list[Threshold]  # by falling rate
     fpir: list[GalleryThresholds]
+    training_included: int = 0  # images of people whom the encoder learned from
 
 
 def write_calibration(path: Path, calibration: CalibrationFile) -> None:
@@ -62,7 +63,15 @@ def parse_calibration(text: str, path: Path) -> CalibrationFile:
             )
             for c in stored["fpir"]
         ]
-        return CalibrationFile(origin, images, subjects, people, _thresholds(stored["fmr"]), fpir)
+        return CalibrationFile(
+            origin,
+            images,
+            subjects,
+            people,
+            _thresholds(stored["fmr"]),
+            fpir,
+            int(stored.get("training_included", 0)),
+        )
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         cause = f"is no calibration ({type(error).__name__}: {first_line(error)})"
         raise EarsweepError(f"{path}: {cause}. Use the file as `calibrate` wrote it.") from error

@@ -17,7 +17,7 @@ from earsweep.store.inputs import require_no_input
 
 Record = dict[str, Any]
 
-REPORT = ("report.html", "figures", "tables")
+REPORT = ("report.html", "pictures.html", "figures", "tables")
 _RESUMED = re.compile(r"[0-9a-f]{5,}\.(npz|unfinished)|zarr\.json")  # rows, parts and Zarr groups
 
 

@@ -16,8 +16,13 @@ from earsweep.store.atomic import atomic_folder, atomic_write, write_arrays
 
 MAX_MAT_BYTES = 2**32 - 2**10  # MAT 5 stores a variable's size, headers included, in 32 bits
 # The columns that a file may lack, each with the value for a row of which it is not known.
-OPTIONAL_COLUMNS = {"quality": np.float32("nan"), "sides": np.str_(""), "digests": np.str_("")}
-TEXT_COLUMNS = ("paths", "subjects", "sides", "digests")
+OPTIONAL_COLUMNS = {
+    "quality": np.float32("nan"),
+    "sides": np.str_(""),
+    "digests": np.str_(""),
+    "training": np.str_(""),
+}
+TEXT_COLUMNS = ("paths", "subjects", "sides", "digests", "training")
 COLUMNS = (*TEXT_COLUMNS, "quality")  # one cell per template
 METADATA = ("encoder", "about")
 KEYS = ("templates", *COLUMNS, *METADATA)

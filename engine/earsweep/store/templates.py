@@ -16,7 +16,7 @@ from earsweep.core.errors import (
     require_regular,
     require_regular_tree,
 )
-from earsweep.store.atomic import lock_output
+from earsweep.store.atomic import recover
 from earsweep.store.folder import require_readable
 from earsweep.store.other_templates import as_matrix, read_content, require_features
 from earsweep.store.shards import is_shard_folder, read_shards, rewrite_shards
@@ -204,9 +204,7 @@ def read_templates(path: Path) -> TemplateFile:
     is_bare = path.suffix.lower() == ".npy"
     if not is_bare:
         require_library(path)
-    if not path.exists() and any(path.parent.glob(".*.partial/old")):
-        with lock_output(path, wait=True):  # a folder is being replaced, or its writer was killed then
-            pass
+    recover(path)
     path.stat()  # a missing file raises its own error
     require_regular(path)
     require_regular_tree(path)
