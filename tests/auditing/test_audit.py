@@ -1,11 +1,14 @@
+import csv
 import shutil
+import zipfile
 
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
 import earsweep
-from earsweep.auditing.labels import find_same_people, find_suspects
+from earsweep.auditing.labels import find_suspects
+from earsweep.auditing.people import SamePerson, find_same_people, to_join
 from earsweep.data.reading import read_samples
 from earsweep.data.synthetic import write_ears
 from tests.support import SMALL_FIT, need_weights, read_csv
@@ -72,7 +75,10 @@ def test_an_audit_finds_what_was_planted_and_changes_nothing(flawed, tmp_path):
     }
     assert not gone & kept and len(kept) >= len(before) - len(gone) - 3
     assert len(set(cleaned.columns["subject"])) == 10 and result.eer["cleaned"] < result.eer["all"]
-    assert (result.out / "report.html").read_text().count("<img") > 10
+    assert (result.out / "pictures.html").read_text().count("<img") > 10
+    page = (result.out / "report.html").read_text()
+    assert "<img" not in page and "wrong.jpg" not in page and tmp_path.name not in page
+    assert "there are probably 3 pair(s) of copies" in page.partition("<h2>")[0]
 
 
 def test_overlap_with_a_training_set_or_split_is_listed(tmp_path):
@@ -87,7 +93,7 @@ def test_overlap_with_a_training_set_or_split_is_listed(tmp_path):
     result = earsweep.audit(test, against=training, encoder=encoder, no_pictures=True, out=tmp_path / "audit")
     expected = {("image", "001/1.jpg", "006/leak.jpg"), ("person", "005", "005")}
     assert probable(result, "overlap", "kind", "test", "training") == expected
-    assert result.kept == 31 and "<img" not in (result.out / "report.html").read_text()
+    assert result.kept == 31 and not (result.out / "pictures.html").exists()
 
     lines = [
         f"{file},{file.parent.name},{part.name}\n" for part in (test, training) for file in part.glob("*/*")
@@ -116,3 +122,94 @@ def test_templates_that_tell_nobody_apart_call_no_label_wrong():
     values = np.random.default_rng(0).normal(size=(400, 128))
     suspects = find_suspects(values / np.linalg.norm(values, axis=1, keepdims=True), np.arange(400) // 20)
     assert len(suspects) > 300 and not any(each.is_probable for each in suspects)
+
+
+def from_another_camera(subjects, strength=1.0, offset=0.0, seed=0):
+    """Unit templates that all lean one way by `offset`, and that differ in how much noise they have."""
+    random = np.random.default_rng(seed)
+    noise = random.uniform(0.7, 1.3, 200)[subjects, None] * random.normal(size=(len(subjects), 128))
+    values = strength * random.normal(size=(200, 128))[subjects] + noise + offset
+    return values / np.linalg.norm(values, axis=1, keepdims=True)
+
+
+def joined(values, labels):
+    return {pair[:2] for pair in find_same_people(values, labels) if pair.is_probable}
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("offset", [0, 3, 10])
+def test_one_person_is_told_from_impostors_at_any_level_of_scores(offset):
+    people = np.r_[np.arange(360) // 6, [7] * 6]
+    assert joined(from_another_camera(people, 1.5, offset), np.arange(366) // 6) == {(7, 60)}
+
+
+@pytest.mark.quick
+def test_a_set_from_two_cameras_joins_no_strangers():
+    subjects = np.arange(360) // 6
+    for others in (2, 30):
+        assert not joined(from_another_camera(subjects, 1.5, 6 * (subjects < others)[:, None]), subjects)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("strength", [0, 0.15, 0.3])
+def test_weak_templates_join_nobody(strength):
+    subjects = np.arange(800) // 4
+    assert not joined(from_another_camera(subjects, strength), subjects)
+
+
+@pytest.mark.quick
+def test_an_image_that_leads_no_impostor_is_not_probably_mislabelled():
+    subjects = np.arange(240) // 6
+    values = from_another_camera(subjects, 1.5, 3)
+    values[0], values[6] = np.full(128, 128**-0.5), values[12]  # like everyone, and like subject 2
+    values[1:6] = from_another_camera(subjects[1:6], 3, 2)
+    found = {each.row: each.is_probable for each in find_suspects(values, subjects)}
+    assert found == {0: False, 6: True}
+
+
+@pytest.mark.quick
+def test_no_chain_is_joined_and_no_persons_two_ears():
+    pairs = [(0, 1), (1, 2), (3, 4), (4, 5), (3, 5), (6, 7), (0, 8), (2, 8)]  # 8 is a training set's
+    kept = to_join([SamePerson(*pair, 0.9, True) for pair in pairs], list("abcdefgg"))
+    assert [pair[:2] for pair in kept if not pair.is_probable] == [(1, 2)] and len(kept) == len(pairs) - 1
+
+
+def test_rotated_copies_are_listed_and_the_upright_one_stays(tmp_path):
+    ears = photographs(tmp_path / "ears", 7, 4)
+    poses = [(False, 90), (False, 180), (False, 270), (True, 90), (True, 180), (True, 270)]
+    for number, (is_mirrored, rotation) in enumerate(poses, 1):
+        image = Image.open(ears / f"00{number}/1.jpg")
+        copy = (ImageOps.mirror(image) if is_mirrored else image).rotate(rotation, expand=True)
+        copy.save(ears / f"00{number}/{'copy' if number > 1 else '0'}.jpg", quality=95)
+    (training := tmp_path / "training/a").mkdir(parents=True)
+    ImageOps.scale(Image.open(ears / "007/1.jpg").rotate(90, expand=True), 0.8).save(training / "leak.png")
+    result = earsweep.audit(ears, against=training.parent, random_weights=True, out=tmp_path / "audit")
+    expected = {(f"00{n}/copy.jpg", *map(str, pose)) for n, pose in enumerate(poses[1:], 2)}
+    expected.add(("001/1.jpg", "False", "270"))
+    assert probable(result, "duplicates", "path_b", "mirrored", "rotation") == expected
+    assert ("007/1.jpg", "a/leak.png") in probable(result, "overlap", "test", "training")
+    kept = {path.partition("ears/")[2] for path in read_samples(result.out / "cleaned.csv").paths}
+    assert {f"00{number}/1.jpg" for number in range(1, 7)} <= kept
+
+
+@pytest.mark.parametrize("folder", ["ears", "ears.zip"])
+def test_the_cleaned_manifest_reads_back_with_its_files_and_columns(folder, tmp_path):
+    ears = photographs(tmp_path / "ears", 6, 8)
+    rows = [("path", "subject", "person", "side", "x", "y", "mask", "note")]
+    with zipfile.ZipFile(tmp_path / "ears.zip", "w") as archive:
+        for file in sorted(ears.glob("*/*")):
+            archive.write(file, name := f"{file.parent.name}/{file.name}")
+            subject = "again" if name > "006/5" else file.parent.name
+            person = "" if subject == "001" else f"p{subject}"
+            for side, x in (("L", 10), ("R", 50)):
+                rows.append((f"{folder}/{name}", subject, person, side, x, 9, f"masks/{name}", 'a, "b"'))
+    with (tmp_path / "set.csv").open("w", newline="") as file:
+        csv.writer(file).writerows(rows)
+    result = earsweep.audit(tmp_path / "set.csv", where="side=L", random_weights=True, out=tmp_path / "a/b")
+    again = earsweep.inspect(result.out / "cleaned.csv", strict=True)
+    assert again.images == result.kept > 40
+    columns = read_samples(result.out / "cleaned.csv").columns
+    people = {("001", ""), *((f"00{n}", f"p00{n}") for n in range(2, 7))}
+    assert set(zip(columns["subject"], columns["person"], strict=True)) == people
+    assert set(zip(columns["x"], columns["note"], strict=True)) == {("10", 'a, "b"')}
+    assert (result.out / columns["mask"][0]).resolve() == tmp_path / "masks/001/1.jpg"

@@ -52,7 +52,8 @@ def test_the_report_works_in_a_browser(manifest, job, tmp_path):
     if not (browser := shutil.which("chromium") or shutil.which("google-chrome")):
         pytest.skip("needs Chromium")
     out = earsweep.sweep(manifest, by="Group", **job).out
-    (page := tmp_path / "alone.html").write_text((out / "report.html").read_text() + PROBE)
+    pictures = "".join(re.findall("<img [^>]*>", (out / "pictures.html").read_text()))
+    (page := tmp_path / "alone.html").write_text((out / "report.html").read_text() + pictures + PROBE)
     flags = (
         "headless disable-gpu disable-quic no-first-run disable-background-networking "
         "disable-component-update disable-sync dump-dom"
@@ -79,7 +80,7 @@ def test_the_report_works_in_a_browser(manifest, job, tmp_path):
 
 def test_tables_keep_text_as_text_and_pictures_can_be_left_out(manifest, job):
     out = earsweep.sweep(manifest, no_pictures=True, **job).out
-    assert "<img" not in earsweep.report(out, by="group").read_text()
+    assert "pictures.html" not in earsweep.report(out, by="group").read_text()
     first, run = read_csv(out / "tables/by-group.csv")[0], RunFolder(out)
     latex = (out / "tables/by-group.tex").read_text().replace(r"\allowbreak{}", "")
     assert first["value"] == "'" + NASTY
@@ -118,6 +119,10 @@ def test_the_papers_config_gives_its_tables_and_figures(ears, tmp_path):
     (best,), (small,) = (read_csv(tmp_path / f"tables/{name}.csv") for name in ("table-3", "table-3-small"))
     assert int(small["learnables"]) <= 100_000 and float(best["fused_eer"]) <= float(small["fused_eer"])
     assert best["with_handcrafted_eer_nested"]
+    nested = f"has an EER of {float(best['fused_eer_nested']):.2%}"
+    for folder in (tmp_path, tmp_path / "fusions/test_resnet+test_vit"):
+        opening = (folder / "report.html").read_text().partition('class="notice"')[0]
+        assert nested in opening and f"{best['cnn_layer']} of test_resnet" in opening
     assert sorted(file.stem for file in tmp_path.glob("figures/*.pdf")) == [
         f"figure-{n}" for n in (3, 4, 5, 6)
     ]

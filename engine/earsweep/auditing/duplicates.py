@@ -1,4 +1,4 @@
-"""Find copies of one photograph: exact ones, and those that were resized, cropped, mirrored or saved again.
+"""Find copies of one photograph: exact ones, and those resized, cropped, mirrored, rotated or saved again.
 
 Small descriptors and the templates propose pairs. Each pair is then registered by an affine map, and judged
 by the correlation of its fine detail, which two photographs share only if nothing moved between them.
@@ -33,6 +33,7 @@ MIN_REFINED, LISTED, PROBABLE_ACROSS, PROBABLE_WITHIN = 0.75, 0.9, 0.96, 0.99
 _INSIDE = np.pad(np.ones((SIZE - 12, SIZE - 12), np.uint8), 6)  # what a cropped copy still shows
 _ECC_STOP = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 30, 1e-4)
 _TAPS = [(0, 0), *((step, 0) for step in (-2, -1, 1, 2)), *((0, step) for step in (-2, -1, 1, 2))]
+_POSES = [(is_mirrored, rotation) for rotation in (0, 90, 180, 270) for is_mirrored in (False, True)]
 
 
 class Copy(NamedTuple):
@@ -42,6 +43,7 @@ class Copy(NamedTuple):
     is_probable: bool
     is_exact: bool = False
     is_mirrored: bool = False
+    rotation: int = 0  # degrees anticlockwise from a, after any mirroring, to b
 
 
 def thumbnails(samples: Samples, reader: Reader) -> np.ndarray:
@@ -58,6 +60,12 @@ def _band(grey: np.ndarray, fine: float, coarse: float) -> np.ndarray:
 
 def _descriptor(grey: np.ndarray) -> np.ndarray:
     return cv2.resize(_band(grey, 1, 8), (DESCRIPTOR, DESCRIPTOR), interpolation=cv2.INTER_AREA)
+
+
+def _undone(grey: np.ndarray, is_mirrored: bool, rotation: int) -> np.ndarray:
+    """Undo a pose in the last two axes. Thumbnails are square, so they turn as their images do."""
+    upright = np.rot90(grey, -rotation // 90, (-2, -1))
+    return np.ascontiguousarray(upright[..., ::-1] if is_mirrored else upright)
 
 
 def _neighbours(gallery: np.ndarray, probes: np.ndarray, device: torch.device) -> np.ndarray:
@@ -114,18 +122,21 @@ def find_copies(
     copies = [Copy(own, row, 1.0, True, is_exact=True) for row, own in enumerate(originals) if own != row]
     rows = np.array(list(first.values()))
     small = np.stack([_descriptor(grey[row]) for row in rows])
-    searches = (small, small), (small, small[:, :, ::-1].copy()), (templates[rows], templates[rows])
-    proposed = np.unique(np.sort(np.concatenate([_neighbours(a, b, device) for a, b in searches])), axis=0)
+    near = [_neighbours(small, _undone(small, *pose), device) for pose in _POSES]
+    near.append(_neighbours(templates[rows], templates[rows], device))
+    proposed = np.unique(np.sort(np.concatenate(near)), axis=0)
     proposed = proposed[proposed[:, 0] != proposed[:, 1]]
 
     def judge(pairs: np.ndarray) -> list[Copy]:
         found = []
         for i, j in pairs.tolist():
-            is_mirrored = bool(np.vdot(small[i], small[j, :, ::-1]) > np.vdot(small[i], small[j]))
+            fits = [np.vdot(small[i], _undone(small[j], *pose)) for pose in _POSES]
+            # A crop can spoil the descriptors' fit, so the better upright pose is always tried.
+            poses = [_POSES[k] for k in {np.argmax(fits[:2]), np.argmax(fits)}]
             a, b = int(rows[i]), int(rows[j])
-            value = similarity(grey[a], grey[b, :, ::-1] if is_mirrored else grey[b])
+            value, pose = max((similarity(grey[a], _undone(grey[b], *pose)), pose) for pose in poses)
             is_probable = value >= (PROBABLE_WITHIN if subjects[a] == subjects[b] else PROBABLE_ACROSS)
-            found += [Copy(a, b, value, is_probable, is_mirrored=is_mirrored)] * (value >= LISTED)
+            found += [Copy(a, b, value, is_probable, False, *pose)] * (value >= LISTED)
         return found
 
     with progress.task("Comparing likely copies", len(proposed)) as advance:

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from earsweep.auditing.duplicates import Copy
-from earsweep.auditing.labels import SamePerson, Suspect, can_judge
+from earsweep.auditing.labels import Suspect, can_judge
+from earsweep.auditing.people import SamePerson
 from earsweep.data.manifest import PATH_COLUMNS
 from earsweep.data.member_paths import home_of
 from earsweep.data.pair_lists import components
-from earsweep.data.samples import Samples
+from earsweep.data.samples import Samples, split_eye
 from earsweep.data.table import clean_path
 
 Line = dict[str, Any]  # with its `finding`, which is not written
@@ -27,6 +28,7 @@ HEADERS = {
         "subject_b",
         "kind",
         "mirrored",
+        "rotation",
         "similarity",
         "probable",
     ),
@@ -115,6 +117,7 @@ class Findings:
                     names[b],
                     kind,
                     copy.is_mirrored,
+                    copy.rotation,
                     copy.similarity,
                 )
         for each in self.suspects:
@@ -128,7 +131,13 @@ class Findings:
         for subject in np.intersect1d(
             self.subjects[self._is_training], self.subjects[~self._is_training]
         ).tolist():
-            add("overlap", SamePerson(subject, subject, 1.0), "subject", *[names[first[subject]]] * 2, None)
+            add(
+                "overlap",
+                SamePerson(subject, subject, 1.0, True),
+                "subject",
+                *[names[first[subject]]] * 2,
+                None,
+            )
         return lines
 
     @property
@@ -164,15 +173,39 @@ class Findings:
         edges = _edges(self.people)
         return components(count, edges[edges[:, 1] < count])[self.samples.subjects]
 
+    @cached_property
+    def _is_rotated(self) -> np.ndarray:
+        """Of each two copies at an angle, mark the one that is less like the rest of its subject."""
+        marked = np.zeros(len(self.subjects), bool)
+        for copy in self.copies:
+            if copy.is_probable and copy.rotation and copy.b < len(self.samples):
+                pair = [copy.a, copy.b]
+                rest = np.setdiff1d(np.flatnonzero(np.isin(self.subjects, self.subjects[pair])), pair)
+                a, b = self.templates[pair] @ self.templates[rest].sum(0)
+                marked[copy.a if a < b else copy.b] = True
+        for copy in self.copies:  # an exact copy has only its first one's findings
+            marked[copy.b] |= copy.is_exact and marked[copy.a]
+        return marked
+
     def without_duplicates(self, subjects: np.ndarray, removed: Sequence[int] = ()) -> np.ndarray:
-        """Of the other images, mark the largest copy of each photograph, unless it has several subjects."""
+        """Of the other images, mark each photograph's largest upright copy, unless its subjects differ."""
         count = len(self.samples)
         edges = _edges(self.copies)
         photographs = components(count, edges[(edges[:, 1] < count) & ~np.isin(edges, removed).any(1)])
-        order = np.lexsort((-np.asarray(self.areas[:count]), photographs))
+        order = np.lexsort((-np.asarray(self.areas[:count]), self._is_rotated[:count], photographs))
         largest = np.setdiff1d(order[np.unique(photographs[order], return_index=True)[1]], removed)
         is_disputed = np.isin(photographs, photographs[subjects != subjects[photographs]])
         return np.isin(np.arange(count), largest) & ~is_disputed
+
+    def _merged_persons(self) -> dict[int, str]:
+        """Return the new person of each row whose person is joined to another through their subjects."""
+        persons = self.samples.persons
+        _, first, numbers = np.unique(persons, return_index=True, return_inverse=True)
+        own = first[numbers]  # the first row of each row's person
+        leaders = own[np.unique(self.samples.subjects, return_index=True)[1]]
+        edges = np.c_[leaders[self.samples.subjects], leaders[self.merged_subjects]]
+        joined = components(len(own), edges)[own]
+        return {row: persons[joined[row]] for row in np.flatnonzero(joined != own).tolist()}
 
     @cached_property
     def cleaned(self) -> np.ndarray:
@@ -193,10 +226,16 @@ class Findings:
         names = np.array(samples.columns["subject"])[np.unique(samples.subjects, return_index=True)[1]]
         home = home_of(Path(samples.source))
         start, end = folder.resolve(), home.resolve()
+        persons = self._merged_persons()
         yield list(samples.columns)
         for row in np.flatnonzero(self.cleaned).tolist():
             cells = {name: column[row] for name, column in samples.columns.items()}
             cells["subject"] = str(names[self.merged_subjects[row]])
+            if "person" in cells and row in persons:
+                cells["person"] = persons[row]
+            photo, eye = split_eye(cells["path"])  # a filter may have left one of a photo's two eyes
+            if not samples.files[row].name.endswith(eye):
+                cells["path"] = photo
             for name in filter(cells.get, PATH_COLUMNS):
                 # With ./ in front, no path starts like a formula and gets an apostrophe.
                 cells[name] = "./" + Path(os.path.relpath(end / clean_path(cells[name]), start)).as_posix()

@@ -10,7 +10,8 @@ import torch
 from earsweep.auditing import duplicates
 from earsweep.auditing.features import layer_templates
 from earsweep.auditing.findings import HEADERS, Findings, joined_subjects
-from earsweep.auditing.labels import find_same_people, find_suspects
+from earsweep.auditing.labels import find_suspects
+from earsweep.auditing.people import find_same_people, to_join
 from earsweep.core.device import provenance, use_device
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
@@ -81,7 +82,8 @@ def _find(settings: AuditSettings, sets: list[Samples], facts: list[ImageFacts],
         [each.digest for each in facts], grey, templates, subjects, device, progress
     )
     suspects = find_suspects(templates[: len(samples)], samples.subjects)
-    people = find_same_people(templates, subjects)
+    persons = dict(zip(samples.columns["subject"], samples.persons, strict=True))
+    people = to_join(find_same_people(templates, subjects), list(persons.values()))
     areas = [each.width * each.height for each in facts]
     return Findings(samples, against, templates, areas, copies, suspects, people)
 

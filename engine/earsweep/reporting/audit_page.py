@@ -10,6 +10,7 @@ from earsweep.reporting import plots
 from earsweep.reporting.page import Gallery, Page, Section, record_facts
 from earsweep.reporting.sweep_page import curve_plot
 from earsweep.reporting.tables import Table, heading
+from earsweep.store.folder import Record
 from earsweep.store.summaries import AuditFolder
 
 SHOWN = 24  # findings of each kind
@@ -20,11 +21,13 @@ _TEXTS = {
     ),
     "mislabelled": (
         "Probably mislabelled",
-        "Each shows the image, then the likest of its own subject and of the other: up to three each.",
+        "Images that are more like another subject than like their own. A picture of one is followed by the "
+        "likest of its own subject and of the other, up to three each.",
     ),
     "same_person": (
         "Probably one person",
-        "Each shows up to three images of one subject, and then of the other.",
+        "Subjects that are far closer than their nearest impostors. The pictures are up to three of one, and "
+        "then of the other.",
     ),
     "overlap": ("Overlap of training and test", "Images and people that are in both."),
 }
@@ -64,6 +67,26 @@ def _galleries(name: str, findings: Findings, picture: Callable[[int], str]) -> 
     ]
 
 
+def _answer(record: Record, findings: Findings) -> str:
+    """Say what was found, what the copies do to the EER, and what to do next."""
+    counts = record["counts"]
+    kinds = {
+        "pair(s) of copies": sum(count for name, count in counts.items() if "duplicates" in name),
+        "mislabelled image(s)": counts["mislabelled"],
+        "pair(s) of subjects that are one person": counts["same_person"],
+        "image(s) or people in both training and test": counts["overlap"],
+    }
+    size = f"Among {record['images']:,} images of {record['subjects']:,} subjects"
+    if not (found := [f"{count:,} {kind}" for kind, count in kinds.items() if count]):
+        return f"{size}, the audit has no probable finding. So cleaned.csv lists the whole set."
+    answer = f"{size}, there are probably {', and '.join(found)}. "
+    whole, without = (line["eer"] for line in record["sets"][:2])
+    if kinds["pair(s) of copies"] and None not in (whole, without):
+        answer += f"The EER is {whole:.2%} with the copies, and {without:.2%} without. "
+    kept = findings.cleaned.sum()
+    return f"{answer}Check these findings, and then use cleaned.csv, which keeps {kept:,} images."
+
+
 def write_audit_report(
     folder: AuditFolder, findings: Findings, curves: plots.Curves, picture: Callable[[int], str] | None
 ) -> Path:
@@ -79,14 +102,14 @@ def write_audit_report(
     for name, (title, text) in _TEXTS.items():
         if findings.lines[name]:
             galleries = _galleries(name, findings, picture) if picture else []
-            sections.append(
-                Section(title, [f"{text} {name}.csv lists all {len(findings.lines[name]):,}.", *galleries])
-            )
-    lead = f"{record['images']:,} images of {record['subjects']:,} subjects. No file of the set was changed."
+            listed = f"{name}.csv lists all {len(findings.lines[name]):,}."
+            sections.append(Section(title, [f"{text} {listed}", *galleries]))
     notices = [
-        "These findings are a model's, and no person has checked them. Look before you use cleaned.csv."
+        "These findings are a model's, and no person has checked them. No file of the set was changed."
     ]
-    notices += ["The network ran on random weights, so only the duplicates mean anything."] * record[
-        "settings"
-    ]["random_weights"]
+    if record["settings"]["random_weights"]:
+        notices.append(
+            "The network ran on random weights, so it misses more wrong labels than a trained one."
+        )
+    lead = _answer(record, findings)
     return Page("Audit", lead, notices + findings.notices, sections, record_facts(record)).write(folder.path)

@@ -1,6 +1,8 @@
 """The report of a fusion."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,9 +19,11 @@ from earsweep.store.rows import Row
 from earsweep.store.summaries import FusionFolder
 
 
-def short_name(model: str) -> str:
-    """Strip the publisher and the weights' tag from a model's name."""
-    return model.rpartition("/")[2].partition(".")[0].removeprefix("hf:") or model
+def short_names(models: Iterable[str]) -> dict[str, str]:
+    """Strip the publisher and the weights' tag from each model's name, unless two would then read alike."""
+    short = {model: re.split(r"[/\\]", model)[-1].partition(".")[0].removeprefix("hf:") for model in models}
+    counts = Counter(short.values())
+    return {model: name if name and counts[name] == 1 else model for model, name in short.items()}
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,8 @@ class Grid:
     @property
     def panel(self) -> Draw:
         depths = [[row.depth for row in rows] for rows in self.axes]
-        return partial(plots.heat_map, self.eer, depths, [short_name(rows[0].model) for rows in self.axes])
+        names = short_names(rows[0].model for rows in self.axes)
+        return partial(plots.heat_map, self.eer, depths, [names[rows[0].model] for rows in self.axes])
 
 
 def _search_sections(folder: FusionFolder, search: Mapping[str, Any], rows: list[Row]) -> list[Section]:
@@ -72,6 +77,26 @@ def _search_sections(folder: FusionFolder, search: Mapping[str, Any], rows: list
     ]
 
 
+def _answer(record: Mapping[str, Any], fused: Sequence[Row]) -> str:
+    """Say which fusion is best, what it is worth on new people, and whether it beats one layer."""
+    names = short_names(row.model for row in fused)
+    best = "The best fusion joins " + " and ".join(f"{row.layer} of {names[row.model]}" for row in fused)
+    if record["eer_nested"] is None:
+        return (
+            f"{best}, with an EER of {record['eer_in_sample']:.2%} on the pairs that chose and fitted it. "
+            "There are too few people to say what it is worth on new ones, so add more before you publish."
+        )
+    answer = f"{best}. On new people, a fusion chosen in this way has an EER of {record['eer_nested']:.2%}."
+    if not (gain := record.get("nested_gain")):
+        return answer
+    single = f"the best single layer's {record['eer_nested_single']:.2%}"
+    if gain["p"] >= 0.05:
+        return f"{answer} That cannot be told from {single}, so one layer will do."
+    if gain["gap"] < 0:
+        return f"{answer} That is worse than {single}, so use one layer."
+    return f"{answer} That beats {single}, and `fit --from` makes an encoder of it."
+
+
 def write_fusion_report(folder: FusionFolder) -> Path:
     """Write a fusion's `report.html`, with its tables and plots, and return its path."""
     record, search = folder.record(), folder.search()
@@ -87,6 +112,7 @@ def write_fusion_report(folder: FusionFolder) -> Path:
         for row, weight in zip(fused, best["weights"], strict=True)
     ]
     result: list[Any] = [
+        counts(record),
         Table("headline", [headline]),
         "The nested EER is the one to publish: each fold of people is measured with the layers and weights "
         "that the other folds chose. Its 95% interval resamples people, with those choices fixed. "
@@ -95,8 +121,8 @@ def write_fusion_report(folder: FusionFolder) -> Path:
     if gain := record.get("nested_gain"):
         gap, low, high = (100 * gain[key] for key in ("gap", "low", "high"))
         result.append(
-            f"Against the best single row, chosen in the same folds, the fusion lowers the EER by {gap:.2f} "
-            f"points ({low:.2f} to {high:.2f}), p = {gain['p']:.3f}."
+            f"Against the best single row, chosen in the same folds, the fusion gains {gap:.2f} "
+            f"points of EER ({low:.2f} to {high:.2f}), p = {gain['p']:.3f}."
         )
     if record["folds"]:
         folds = [{"fold": number, **fold} for number, fold in enumerate(record["folds"], 1)]
@@ -116,7 +142,8 @@ def write_fusion_report(folder: FusionFolder) -> Path:
     if not record["exact"]:
         sample = f"a sample of {record['trials']:,} pairs"
         notices.append(f"These metrics are estimates from the trial list, {sample}.")
-    if record["eer_nested"] is None:
-        notices.append("There are too few people for folds, so there is no nested EER.")
-    title = "Fusion of " + ", ".join(dict.fromkeys(short_name(row.model) for row in rows))
-    return Page(title, counts(record), notices, sections, record_facts(record)).write(folder.path)
+    names = short_names(row.model for row in rows)
+    title = "Fusion of " + ", ".join(names.values())
+    return Page(title, _answer(record, fused), notices, sections, record_facts(record), [*names]).write(
+        folder.path
+    )

@@ -29,6 +29,5 @@ def quality_section(
     worst = np.argsort(quality, kind="stable")[:SHOWN].tolist()
     found = pictures(data, [paths[row] for row in worst], None) if data else {}
     tiles = [(f"{quality[row]:.3f}\n{paths[row]}", found[paths[row]]) for row in worst if paths[row] in found]
-    listed = Table("worst", [{"path": paths[row], "quality": float(quality[row])} for row in worst])
-    shown = Gallery("Lowest quality", tiles) if tiles else listed
-    return Section("Quality", [plot, note, Table("discard", curve), shown])
+    shown = [Gallery("Lowest quality", tiles)] if tiles else []
+    return Section("Quality", [plot, note, Table("discard", curve), *shown])
