@@ -96,13 +96,16 @@ def test_overlap_with_a_training_set_or_split_is_listed(tmp_path):
     assert result.kept == 31 and not (result.out / "pictures.html").exists()
 
     lines = [
-        f"{file},{file.parent.name},{part.name}\n" for part in (test, training) for file in part.glob("*/*")
+        f"{file},{file.parent.name},{part.name},{'ann' * (file.parent.name in ('002', '009'))}\n"
+        for part in (test, training)
+        for file in part.glob("*/*")
     ]
-    (tmp_path / "both.csv").write_text("path,subject,split\n" + "".join(lines))
+    (tmp_path / "both.csv").write_text("path,subject,split,person\n" + "".join(lines))
     result = earsweep.audit(tmp_path / "both.csv", encoder=encoder, out=tmp_path / "split")
     assert probable(result, "overlap", "kind", "test") == {
         ("image", str(test / "001/1.jpg")),
         ("subject", "005"),
+        ("person", "002"),
     }
 
 
@@ -151,10 +154,26 @@ def test_a_set_from_two_cameras_joins_no_strangers():
 
 
 @pytest.mark.quick
+def test_a_training_set_changes_no_finding_within_the_set():
+    people = np.r_[np.arange(120) // 6, [3] * 6, np.arange(126, 900) // 6, [5] * 6]
+    subjects, is_own = np.arange(906) // 6, (np.arange(906) < 126) | (people == 5)
+    values = np.where(is_own[:, None], from_another_camera(people, 1.5, 3), from_another_camera(people, 0.5))
+    found = find_same_people(values, subjects, own=21)
+    assert [pair for pair in found if pair.b < 21] == find_same_people(values[:126], subjects[:126])
+    assert {pair[:2] for pair in found if pair.is_probable} == {(3, 20), (5, 150)}
+
+
+@pytest.mark.quick
 @pytest.mark.parametrize("strength", [0, 0.15, 0.3])
 def test_weak_templates_join_nobody(strength):
     subjects = np.arange(800) // 4
     assert not joined(from_another_camera(subjects, strength), subjects)
+
+
+@pytest.mark.quick
+def test_three_names_of_one_person_in_a_small_set_are_all_found():
+    people = np.r_[np.arange(48) // 6, [2] * 12]
+    assert joined(from_another_camera(people, 1.5, 3), np.arange(60) // 6) == {(2, 8), (2, 9), (8, 9)}
 
 
 @pytest.mark.quick
@@ -175,6 +194,7 @@ def test_no_chain_is_joined_and_no_persons_two_ears():
 
 
 def test_rotated_copies_are_listed_and_the_upright_one_stays(tmp_path):
+    need_weights("timm/resnet18.a1_in1k")
     ears = photographs(tmp_path / "ears", 7, 4)
     poses = [(False, 90), (False, 180), (False, 270), (True, 90), (True, 180), (True, 270)]
     for number, (is_mirrored, rotation) in enumerate(poses, 1):
@@ -183,7 +203,7 @@ def test_rotated_copies_are_listed_and_the_upright_one_stays(tmp_path):
         copy.save(ears / f"00{number}/{'copy' if number > 1 else '0'}.jpg", quality=95)
     (training := tmp_path / "training/a").mkdir(parents=True)
     ImageOps.scale(Image.open(ears / "007/1.jpg").rotate(90, expand=True), 0.8).save(training / "leak.png")
-    result = earsweep.audit(ears, against=training.parent, random_weights=True, out=tmp_path / "audit")
+    result = earsweep.audit(ears, against=training.parent, out=tmp_path / "audit")
     expected = {(f"00{n}/copy.jpg", *map(str, pose)) for n, pose in enumerate(poses[1:], 2)}
     expected.add(("001/1.jpg", "False", "270"))
     assert probable(result, "duplicates", "path_b", "mirrored", "rotation") == expected
@@ -194,7 +214,8 @@ def test_rotated_copies_are_listed_and_the_upright_one_stays(tmp_path):
 
 @pytest.mark.parametrize("folder", ["ears", "ears.zip"])
 def test_the_cleaned_manifest_reads_back_with_its_files_and_columns(folder, tmp_path):
-    ears = photographs(tmp_path / "ears", 6, 8)
+    need_weights("timm/resnet18.a1_in1k")
+    ears = photographs(tmp_path / "ears", 6, 9)
     rows = [("path", "subject", "person", "side", "x", "y", "mask", "note")]
     with zipfile.ZipFile(tmp_path / "ears.zip", "w") as archive:
         for file in sorted(ears.glob("*/*")):
@@ -205,7 +226,7 @@ def test_the_cleaned_manifest_reads_back_with_its_files_and_columns(folder, tmp_
                 rows.append((f"{folder}/{name}", subject, person, side, x, 9, f"masks/{name}", 'a, "b"'))
     with (tmp_path / "set.csv").open("w", newline="") as file:
         csv.writer(file).writerows(rows)
-    result = earsweep.audit(tmp_path / "set.csv", where="side=L", random_weights=True, out=tmp_path / "a/b")
+    result = earsweep.audit(tmp_path / "set.csv", where="side=L", out=tmp_path / "a/b")
     again = earsweep.inspect(result.out / "cleaned.csv", strict=True)
     assert again.images == result.kept > 40
     columns = read_samples(result.out / "cleaned.csv").columns

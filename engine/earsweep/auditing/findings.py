@@ -86,6 +86,21 @@ class Findings:
             case found:
                 return list(found[:2])
 
+    def _labelled_overlap(self) -> list[tuple[int, int]]:
+        """Pair each subject of a test split with itself in training, or else with its person's other ear."""
+        if self.against:
+            return []
+        rows = list(zip(self.subjects.tolist(), self.samples.persons, self._is_training, strict=True))
+        trained = {person: subject for subject, person, is_training in rows if is_training}
+        in_training = set(self.subjects[self._is_training].tolist())
+        return sorted(
+            {
+                (subject, subject if subject in in_training else trained[person])
+                for subject, person, is_training in rows
+                if not is_training and (subject in in_training or person in trained)
+            }
+        )
+
     @cached_property
     def lines(self) -> dict[str, list[Line]]:
         """The lines of each file, by the keys of `HEADERS`."""
@@ -128,16 +143,9 @@ class Findings:
             add_overlap(pair, "person", names, a, b)
             if b < len(self.samples):
                 add("same_person", pair, names[a], names[b], pair.similarity)
-        for subject in np.intersect1d(
-            self.subjects[self._is_training], self.subjects[~self._is_training]
-        ).tolist():
-            add(
-                "overlap",
-                SamePerson(subject, subject, 1.0, True),
-                "subject",
-                *[names[first[subject]]] * 2,
-                None,
-            )
+        for a, b in self._labelled_overlap():
+            kind = "subject" if a == b else "person"
+            add("overlap", SamePerson(a, b, 1.0, True), kind, names[first[a]], names[first[b]], None)
         return lines
 
     @property

@@ -27,7 +27,7 @@ class Suspect(NamedTuple):
 
 def impostor_rank(subjects: int) -> int:
     """Return how many nearest subjects may be one person. The next one counts as an impostor."""
-    return min(4, (subjects - 1) // 2)
+    return min(4, max(2, subjects // 8), (subjects - 1) // 2)
 
 
 def subject_sums(templates: np.ndarray, subjects: np.ndarray) -> np.ndarray:

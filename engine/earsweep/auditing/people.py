@@ -16,6 +16,10 @@ from earsweep.data.samples import evenly_spaced
 
 LISTED, PROBABLE = 0.4, 0.7  # similarities
 LISTED_LEAD, PROBABLE_LEAD = 1.0, 2.5  # over the impostors, in standard errors of a distance
+# Under weak templates, impostors trail off towards no distance, and strangers reach a lead of 3.8. The
+# sign is a second-nearest subject that is usually closer than this share of the fifth-nearest.
+TRAILING, TRAILING_LEAD = 0.78, 4.5
+MIN_SPREAD = 0.5  # of a subject's images, over the median subject's; less is a sign of another camera
 RESIDUALS = 2048  # images that the standard error comes from
 
 
@@ -36,8 +40,21 @@ def _noise(templates: np.ndarray, subjects: np.ndarray, means: np.ndarray, count
     return float(np.sqrt(np.square(products).mean())) if len(products) else 0.0
 
 
-def find_same_people(templates: np.ndarray, subjects: np.ndarray) -> list[SamePerson]:
-    """List the pairs of subjects that are far closer than their nearest impostors, the clearest first.
+def find_same_people(templates: np.ndarray, subjects: np.ndarray, own: int | None = None) -> list[SamePerson]:
+    """List the subjects that may be one person, the clearest first.
+
+    Subjects from number `own` on are a training set's. It changes no finding within the first set.
+    """
+    own = subjects.max() + 1 if own is None else own
+    is_own = subjects < own
+    found = _close_pairs(templates[is_own], subjects[is_own], own)
+    if not is_own.all():
+        found += [pair for pair in _close_pairs(templates, subjects, own) if pair.a < own <= pair.b]
+    return sorted(found, key=_clearest_first)
+
+
+def _close_pairs(templates: np.ndarray, subjects: np.ndarray, own: int) -> list[SamePerson]:
+    """List the pairs of subjects that are far closer than their nearest impostors.
 
     The distance of two subjects is the sum of their mean genuine scores, minus twice the mean score across
     them, which is 0 for one person. The similarity falls from 1 there to 0 at the impostors' distance.
@@ -49,7 +66,10 @@ def find_same_people(templates: np.ndarray, subjects: np.ndarray) -> list[SamePe
     means = subject_sums(templates, subjects) / counts[:, None].astype(np.float32)
     within = (counts * np.square(means).sum(1) - 1) / np.maximum(counts - 1, 1)
     # A subject with one image, or with a stranger's among its own, would otherwise be close to everyone.
-    typical = np.median(within[is_mated])
+    typical = np.full(len(counts), np.median(within[is_mated]), np.float32)
+    for part in (slice(own), slice(own, None)):
+        if is_mated[part].any():
+            typical[part] = np.median(within[part][is_mated[part]])
     within = np.where(is_mated, np.maximum(within, typical), typical)
 
     rank, nearest, distances = impostor_rank(len(counts)), [], []
@@ -59,20 +79,23 @@ def find_same_people(templates: np.ndarray, subjects: np.ndarray) -> list[SamePe
         nearest.append(np.argpartition(apart, rank)[:, : rank + 1].copy())
         distances.append(np.take_along_axis(apart, nearest[-1], 1))
     b, distance = np.concatenate(nearest), np.concatenate(distances)  # [S, rank + 1], with the impostor last
-    # Two subjects that a camera of their own sets apart must not pass for one.
-    impostor = np.minimum(distance[:, -1], np.median(distance[:, -1]))
+    impostor = distance[:, -1]
+    trails = np.median(np.sort(distance)[:, min(1, rank)]) < TRAILING * np.median(impostor)
     a, b, distance = np.repeat(np.arange(len(counts)), rank), b[:, :-1].ravel(), distance[:, :-1].ravel()
 
-    reference = np.minimum(impostor[a], impostor[b]).clip(1e-6)
+    # Two subjects that a camera of their own sets apart have no near impostors, so the median one caps those.
+    # Where that camera also squeezes all scores together, the cap shrinks with the subjects' spread.
+    spread = (1 - within) / (1 - typical).clip(1e-6)
+    cap = np.median(impostor) * np.minimum(1, np.maximum(spread[a], spread[b]) / MIN_SPREAD)
+    reference = np.minimum(np.minimum(impostor[a], impostor[b]), cap).clip(1e-6)
     lead = reference - distance.clip(0)
     error = 2**0.5 * _noise(templates, subjects, means, counts) * (1 / counts[a] + 1 / counts[b]) + 1e-5
     similarity = lead / reference
-    is_probable = (similarity >= PROBABLE) & (lead >= PROBABLE_LEAD * error)
-    found = [
+    is_probable = (similarity >= PROBABLE) & (lead >= (TRAILING_LEAD if trails else PROBABLE_LEAD) * error)
+    return [
         SamePerson(int(a[k]), int(b[k]), float(similarity[k]), bool(is_probable[k]))
         for k in np.flatnonzero((a < b) & (similarity >= LISTED) & (lead >= LISTED_LEAD * error))
     ]
-    return sorted(found, key=_clearest_first)
 
 
 def _clearest_first(pair: SamePerson) -> tuple[bool, float]:

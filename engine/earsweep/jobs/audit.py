@@ -83,7 +83,7 @@ def _find(settings: AuditSettings, sets: list[Samples], facts: list[ImageFacts],
     )
     suspects = find_suspects(templates[: len(samples)], samples.subjects)
     persons = dict(zip(samples.columns["subject"], samples.persons, strict=True))
-    people = to_join(find_same_people(templates, subjects), list(persons.values()))
+    people = to_join(find_same_people(templates, subjects, len(persons)), list(persons.values()))
     areas = [each.width * each.height for each in facts]
     return Findings(samples, against, templates, areas, copies, suspects, people)
 

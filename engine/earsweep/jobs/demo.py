@@ -28,6 +28,7 @@ def demo(settings: DemoSettings, progress: Progress) -> SweepResult | Estimate:
         data=write_ears(ears, SUBJECTS, SHOTS),
         model="resnet18.a1_in1k",
         size=112,
+        orient="none",  # the drawn ears all face one way
         out=settings.out,
         overwrite=run.find_record() is not None,
         device=settings.device,

@@ -80,7 +80,10 @@ def _search_sections(folder: FusionFolder, search: Mapping[str, Any], rows: list
 def _answer(record: Mapping[str, Any], fused: Sequence[Row]) -> str:
     """Say which fusion is best, what it is worth on new people, and whether it beats one layer."""
     names = short_names(row.model for row in fused)
-    best = "The best fusion joins " + " and ".join(f"{row.layer} of {names[row.model]}" for row in fused)
+    *others, last = (
+        row.layer if row.layer == row.model else f"{row.layer} of {names[row.model]}" for row in fused
+    )
+    best = f"The best fusion joins {', '.join(others)} and {last}" if others else f"The best row is {last}"
     if record["eer_nested"] is None:
         return (
             f"{best}, with an EER of {record['eer_in_sample']:.2%} on the pairs that chose and fitted it. "

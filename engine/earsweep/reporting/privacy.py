@@ -39,6 +39,12 @@ def without_example(notice: str) -> str:
     return _EXAMPLE.sub("", notice)
 
 
+def _spellings(path: str) -> list[str]:
+    """List how a page may spell a path: as given, normalised, or without its first folders."""
+    parts = PurePath(path).parts
+    return [path, PurePath(path).as_posix(), *("/".join(parts[start:]) for start in range(1, len(parts) - 1))]
+
+
 def _last_names(setting: str, value: Any) -> dict[str, str]:
     """Map each path in a setting to its last part, with a number where two would read alike."""
     texts = [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, str)]
@@ -53,8 +59,8 @@ def _last_names(setting: str, value: Any) -> dict[str, str]:
     return {
         spelling: name if names.count(name) == 1 else f"{name} ({number})"
         for number, (path, name) in enumerate(last.items(), 1)
-        for spelling in (path, PurePath(path).as_posix())
-        if spelling != name
+        for spelling in _spellings(path)
+        if re.search(r"[/\\~]", spelling)  # a bare name is no path, and may be a word of the page
     }
 
 
