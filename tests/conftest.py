@@ -47,7 +47,7 @@ def _few_plots(request, monkeypatch):
 
 @pytest.fixture(scope="session", autouse=True)
 def _no_orienting_network():
-    """It takes seconds and a download, and most tests are about something else. `orienting` brings it back."""
+    """It takes seconds and a download, and most tests are about something else. See `orienting`."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
             orient, "default_method", lambda samples: DEFAULT_METHOD(samples).replace("auto", "none")

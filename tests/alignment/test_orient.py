@@ -74,6 +74,7 @@ def test_the_quick_copy_decides_as_the_stored_network_does_and_leaves_it_alone()
         load_network(orient.MODEL, orient.SIZE, True),
         (torch.rand(24, 112, 112, 3) * 255).byte(),
     )
+    pixels[:16, :, :56] = pixels[16:, :, 56:] = 0  # two sides
     for name, tensor in network.module.state_dict().items():
         if tensor.ndim == 1:
             tensor.uniform_(0.5, 1.5) if name.endswith(("weight", "var")) else tensor.normal_(std=0.1)
@@ -167,6 +168,6 @@ def test_without_the_orienting_network_the_remedy_is_named(own_ears, job, orient
         raise WeightsUnavailable("no connection")
 
     monkeypatch.setattr(orient, "load_network", offline)
-    with pytest.raises(earsweep.EarsweepError, match="cannot be downloaded.*--orient none"):
+    with pytest.raises(earsweep.EarsweepError, match=r"cannot be downloaded.*--orient none"):
         earsweep.sweep(own_ears, **job)
     assert earsweep.sweep(own_ears, orient="none", **job).rows

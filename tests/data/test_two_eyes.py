@@ -37,7 +37,7 @@ def test_a_sweep_equals_that_of_one_file_per_eye_and_resumes(manifests, job, tmp
     assert earsweep.sweep(manifests[0], **job | {"align": "eye", "out": shared.out}).rows_reused == len(
         shared.rows
     )
-    assert "data:image/jpeg" in (shared.out / "report.html").read_text()
+    assert "data:image/jpeg" in (shared.out / "pictures.html").read_text()
 
     (tmp_path / "pairs.txt").write_text("1 0-0.png#L 0-1.png#L\n0 0-0.png#L 0-0.png#R\n")
     (row, *_) = earsweep.sweep(manifests[0], **job, align="eye", protocol=tmp_path / "pairs.txt").rows

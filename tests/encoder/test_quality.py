@@ -57,13 +57,14 @@ def test_the_report_has_the_curve_and_the_worst_images(encoder, spoilt, tmp_path
     file = earsweep.embed(spoilt, encoder=encoder, out=tmp_path / "sub/t.npz").out
     earsweep.evaluate(file, out=tmp_path / "a")
     page, curve = (tmp_path / "a/report.html").read_text(), read_csv(tmp_path / "a/tables/discard.csv")
-    assert page.count("<img") == 24 and "003/bad.png" in page and "Images discarded" in page
+    shown = tmp_path / "a/pictures.html"
+    assert shown.read_text().count("<img") == 24 and "003/bad.png" in shown.read_text()
+    assert "Images discarded" in page and "bad.png" not in page
     assert float(curve[4]["fnmr"]) < float(curve[0]["fnmr"])
     moved = spoilt.rename(tmp_path / "moved")
     for flags, pictures in (((), 0), (("--data", moved), 24), (("--data", moved, "--no-pictures"), 0)):
         call("evaluate", file, *flags, "--out", tmp_path / "a")
-        page = (tmp_path / "a/report.html").read_text()
-        assert page.count("<img") == pictures and "003/bad.png" in page
+        assert (shown.read_text().count("<img") if shown.exists() else 0) == pictures
 
 
 def test_an_encoder_from_a_sweep_has_quality_unless_it_lacks_its_mean(ears, spoilt, tmp_path):

@@ -55,7 +55,9 @@ def wanted(entry):
     entry.uid = entry.gid = entry.mtime = 0
     entry.uname = entry.gname = ""
     return (
-        None if Path(entry.name).name in ("figures", "tables", "report.html", "contact-sheet.jpg") else entry
+        None
+        if Path(entry.name).name in ("figures", "tables", "report.html", "pictures.html", "contact-sheet.jpg")
+        else entry
     )
 
 

@@ -156,7 +156,7 @@ def test_the_bit_depth_reaches_sweeps_stores_pictures_and_identities(twelve_bit,
     assert "bit_depth" not in json.loads((tmp_path / "plain/run.json").read_text())["identity"]
     np.testing.assert_array_equal(metrics(earsweep.sweep(twelve, bit_depth=12, **job)), expected)
     pictures = [
-        {part.partition('"')[0] for part in (run / "report.html").read_text().split("image/jpeg")[1:]}
+        {part.partition('"')[0] for part in (run / "pictures.html").read_text().split("image/jpeg")[1:]}
         for run in (job["out"], tmp_path / "plain")
     ]
     assert pictures[0] and pictures[0] == pictures[1]

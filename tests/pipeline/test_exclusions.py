@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -50,6 +51,8 @@ def test_every_command_on_templates_leaves_them_out(sets, tmp_path):
     earsweep.compare([f"a={file}", f"b={tmp_path / 'run'}"], out=tmp_path / "compared")
     assert json.loads((tmp_path / "compared/run.json").read_text())["people"] == 12
     assert "16 images" in (tmp_path / "run/report.html").read_text()
+    audited = earsweep.audit(sets / "all", encoder=sets / "encoder", out=tmp_path / "audit")
+    assert audited.eer["all"] == pytest.approx(earsweep.evaluate(file).eer, abs=1e-3)
 
 
 def test_a_probe_is_left_out_if_its_person_was_learned_from_the_gallery(sets, tmp_path):
@@ -123,7 +126,7 @@ def test_absolute_paths_stay_out_of_a_template_file_and_still_find_its_rows(sets
     files = sorted((sets / "new").glob("*/*"))
     manifest, pairs = tmp_path / "m.csv", tmp_path / "pairs.txt"
     manifest.write_text("path,subject\n" + "".join(f"{file},{file.parent.name}\n" for file in files))
-    pairs.write_text("".join(f"{a} {b}\n" for a, b in zip(files, files[1:], strict=False)))
+    pairs.write_text("".join(f"{a} {b}\n" for a, b in pairwise(files)))
     file = earsweep.embed(manifest, encoder=sets / "encoder", out=tmp_path / "t.npz").out
     assert np.load(file)["paths"][0] == "005/1.jpg" and "home-of" not in str(dict(np.load(file)))
     assert earsweep.embed(manifest, encoder=sets / "encoder", out=file, update=True).images_reused == 48

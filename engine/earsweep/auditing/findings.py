@@ -67,7 +67,7 @@ class Findings:
         """Mark the images of `against`, or without it those whose `split` is not a test set."""
         if self.against:
             return np.arange(len(self.subjects)) >= len(self.samples)
-        splits = self.samples.columns.get("split", [""] * len(self.samples))
+        splits = self.samples.values("split") if "split" in self.samples.columns else [""] * len(self.samples)
         return np.array([bool(split) and "test" not in split.lower() for split in splits])
 
     def _likest(self, subject: int, rows: Sequence[int] | np.ndarray, without: int = -1) -> list[int]:

@@ -118,7 +118,7 @@ def _(result: results.Audit) -> None:
     eers = [(f"EER, {name.replace('_', ' ')}", format_cell("eer", eer)) for name, eer in result.eer.items()]
     print_table(("", ">"), [*((heading(name), count) for name, count in result.counts.items()), *eers])
     print_skipped(result.skipped)
-    print(f"\nLook at {result.out / 'report.html'} before you use the {result.kept:,} images of cleaned.csv.")
+    print(f"\nBefore you use the {result.kept:,} images of cleaned.csv, look at {result.out / 'report.html'}")
 
 
 @show.register

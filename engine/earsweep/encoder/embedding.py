@@ -99,15 +99,8 @@ class Embedding:
         """Return what tells the images that the encoder learned from, if it learned from any."""
         record, samples = self.encoder.record, self._listed
         digests = set(record.get("trained_on", "").split())
-        # An encoder of version 1 to 3 may list no digests, and then only its whole set can be recognised.
-        if "trained_on" not in record and len(samples) == record["images"] + len(record["skipped"]):
-            if (
-                fingerprint([samples.fingerprint, samples.persons])
-                == record["identity"]["images_fingerprint"]
-            ):
-                digests = (
-                    set(samples.digests.values()) if "shrinkage" in record.get("projection", ()) else digests
-                )
+        if "trained_on" not in record and _is_fitted_on(record, samples):
+            digests = set(samples.digests.values())
         return (
             TrainingMarks(digests, filtered_people_with(self.settings, samples, digests)) if digests else None
         )
@@ -190,6 +183,17 @@ class Embedding:
         paths = self.samples.paths
         pieces = (paths[start : start + 2**16] for start in range(0, len(paths), 2**16))
         return fingerprint([self.fingerprint, fingerprint(pieces)])
+
+
+def _is_fitted_on(record: Mapping[str, Any], samples: Samples) -> bool:
+    """Recognise the labelled set of an encoder that lists no digests. Only the whole set can be told."""
+    if "projection" not in record or not record["subjects"]:
+        return False
+    is_as_large = len(samples) == record["images"] + len(record["skipped"])
+    return (
+        is_as_large
+        and fingerprint([samples.fingerprint, samples.persons]) == record["identity"]["images_fingerprint"]
+    )
 
 
 def _set_up_worker(

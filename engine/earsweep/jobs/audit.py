@@ -15,6 +15,7 @@ from earsweep.auditing.people import find_same_people, to_join
 from earsweep.core.device import provenance, use_device
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
+from earsweep.data.absolute_paths import with_root
 from earsweep.data.pairs import AllPairs
 from earsweep.data.reading import read_data, read_samples
 from earsweep.data.samples import Samples, split_eye
@@ -23,6 +24,7 @@ from earsweep.evaluation.curve import Roc
 from earsweep.imaging.pixels import ImageFacts, Reader, require_usable
 from earsweep.jobs.embed import embed
 from earsweep.jobs.results import Audit
+from earsweep.pipeline.exclusions import people_with
 from earsweep.pipeline.preprocess import warn_of_problems
 from earsweep.reporting.audit_page import write_audit_report
 from earsweep.reporting.pairs import file_picture
@@ -54,7 +56,7 @@ def _embedded(settings: EmbedSettings, samples: Samples, progress: Progress) -> 
     assert settings.out
     embed(settings, progress)
     file = read_templates(settings.out)
-    rows = {path: row for row, path in enumerate(file.paths)}
+    rows = {path: row for row, path in enumerate(with_root(file.paths, set(samples.paths)))}
     if absent := [path for path in samples.paths if path not in rows]:
         raise EarsweepError(f"{samples.source}: the encoder cannot use {absent[0]}. Audit without --encoder.")
     values = file.floats([rows[path] for path in samples.paths])
@@ -88,8 +90,11 @@ def _find(settings: AuditSettings, sets: list[Samples], facts: list[ImageFacts],
     return Findings(samples, against, templates, areas, copies, suspects, people)
 
 
-def _measure(findings: Findings, device: torch.device) -> dict[str, tuple[int, Roc | None]]:
-    """Count the images of the whole set and of its cleaner forms, and measure them on all pairs."""
+def _measure(
+    findings: Findings, trained: set[str], device: torch.device
+) -> dict[str, tuple[int, Roc | None]]:
+    """Count the images of the whole set and of its cleaner forms, and measure all but the `trained` people."""
+    is_new = ~np.isin(findings.samples.persons, [*trained])
     subjects = findings.samples.subjects
     forms = {
         "all": (subjects, np.ones(len(subjects), bool)),
@@ -98,7 +103,7 @@ def _measure(findings: Findings, device: torch.device) -> dict[str, tuple[int, R
     }
     measured = {}
     for name, (labels, kept) in forms.items():
-        pairs = AllPairs(labels, np.flatnonzero(kept))
+        pairs = AllPairs(labels, np.flatnonzero(kept & is_new))
         has_classes = pairs.count(True) and pairs.count(False)
         measured[name] = (
             int(kept.sum()),
@@ -116,16 +121,19 @@ def audit(settings: AuditSettings, progress: Progress) -> Audit:
             "images_fingerprint": fingerprint(each.fingerprint for each in listed),
             "bit_depth": settings.bit_depth,
         }
-        identity["encoder_fingerprint"] = (
-            settings.encoder and EncoderFolder(settings.encoder).record()["fingerprint"]
-        )
+        encoder = EncoderFolder(settings.encoder).record() if settings.encoder else {}
+        identity["encoder_fingerprint"] = encoder["fingerprint"] if encoder else None
+        if trained := people_with(listed[0], set(encoder.get("trained_on", "").split())):
+            log.warning("The encoder learned from %d of these people, so no EER includes them.", len(trained))
+        reader = Reader(settings.decoder, device, settings.strict, progress, settings.bit_depth)
+        for each in listed:
+            reader.require_depth(each)
         with folder.claim(identity, settings.overwrite):
-            reader = Reader(settings.decoder, device, settings.strict, progress, settings.bit_depth)
             sets, facts = zip(*(_survey(each, reader) for each in listed), strict=True)
             findings = _find(settings, list(sets), [each for own in facts for each in own], reader)
             for notice in findings.notices:
                 log.warning("%s", notice)
-            measured = _measure(findings, device)
+            measured = _measure(findings, trained, device)
             for name, header in HEADERS.items():
                 write_csv(
                     folder.path / f"{name}.csv",

@@ -43,7 +43,7 @@ def _for_row(settings: TrainSettings, row: str) -> TrainSettings:
 def _test_samples(
     settings: TableSettings, seen: Collection[str], progress: Progress
 ) -> Iterator[tuple[Samples, TrainingOverlap]]:
-    """Yield each test set without the people who have a picture in the training set, or one that is `seen`."""
+    """Yield each test set without the people who have a picture in the training set or a `seen` one."""
     reader = Reader("pillow", torch.device("cpu"), False, progress)
     pictures = set(reader.survey(read_training_samples(settings), {}).values())
     for test in settings.tests:

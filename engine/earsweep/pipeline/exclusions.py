@@ -28,8 +28,9 @@ def require_few_skipped(usable: Samples, max_share: float) -> None:
         path, reason = failed[0]
         share = -(-100 * len(failed) // total) / 100
         raise EarsweepError(
-            f"{usable.source}: {len(failed):,} of {total:,} images cannot be used, such as {path} ({reason}). "
-            f"A figure for the rest could flatter. Fix them, or add --max-skipped {share:g} to accept that."
+            f"{usable.source}: {len(failed):,} of {total:,} images cannot be used, such as {path} "
+            f"({reason}). A figure for the rest could flatter. Fix them, or add --max-skipped {share:g} to "
+            "accept that."
         )
 
 
