@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from earsweep.evaluation.fold_bootstrap import FoldBootstrap, NestedEer, nested_test
 from earsweep.evaluation.intervals import MIN_PEOPLE, RESAMPLES, Bootstrap, paired_test, with_intervals
+from earsweep.evaluation.nested import fold_masks
 from earsweep.store.rows import Difference, SystemMetrics
 
 RESAMPLES_PER_TEST = 200  # so that a corrected p-value can come down to 0.01
@@ -25,6 +27,8 @@ class System:
     fnmr: np.ndarray
     cmc: np.ndarray = field(default_factory=lambda: np.empty(0))
     notices: Sequence[str] = ()
+    # If it was chosen on these pairs: for each usable fold, the scores of what the other folds chose.
+    by_fold: Sequence[np.ndarray] | None = None
 
 
 def holm(p: Sequence[float]) -> np.ndarray:
@@ -34,27 +38,49 @@ def holm(p: Sequence[float]) -> np.ndarray:
     return corrected[order.argsort()]
 
 
+def _nested_eers(
+    systems: Sequence[System], people: np.ndarray, genuine: np.ndarray, folds: np.ndarray | None, count: int
+) -> dict[int, NestedEer]:
+    """Measure the systems fold by fold, if one was chosen on these pairs and there are people enough."""
+    if folds is None or not any(each.by_fold for each in systems):
+        return {}
+    masks = fold_masks(folds, genuine)
+    resampler = FoldBootstrap(masks, people, genuine, count)
+    by_fold = ([each.scores] * len(masks) if each.by_fold is None else each.by_fold for each in systems)
+    return {index: resampler(own) for index, own in enumerate(by_fold) if own and resampler.has_enough_people}
+
+
 def compare_systems(
-    systems: Sequence[System], people: np.ndarray, genuine: np.ndarray
+    systems: Sequence[System], people: np.ndarray, genuine: np.ndarray, folds: np.ndarray | None = None
 ) -> tuple[list[SystemMetrics], list[Difference]]:
-    """Give each system its intervals, and test each two. `people` is [T, 2], for the trials."""
+    """Give each system its intervals, and test each two. `people` and `folds` are [T, 2], for the trials.
+
+    If either of two was chosen on these pairs, both are measured fold by fold.
+    """
     pairs = list(combinations(range(len(systems)), 2))
-    resampler = Bootstrap(
-        people, genuine, min(max(RESAMPLES, RESAMPLES_PER_TEST * len(pairs)), MAX_RESAMPLES)
-    )
+    count = min(max(RESAMPLES, RESAMPLES_PER_TEST * len(pairs)), MAX_RESAMPLES)
+    resampler = Bootstrap(people, genuine, count)
     deltas = [resampler(each.scores) for each in systems] if resampler.people >= MIN_PEOPLE else []
+    nested = _nested_eers(systems, people, genuine, folds, count)
     lines = []
-    for system, own in zip_longest(systems, deltas):
+    for index, (system, own) in enumerate(zip_longest(systems, deltas)):
         ends = with_intervals(system.metrics["eer"], system.metrics["auc"], own)
-        known = {**system.metrics, **ends, "system": system.name}
+        on_new_people = nested[index].eer if system.by_fold and index in nested else None
+        known = {"eer_nested": on_new_people, **system.metrics, **ends, "system": system.name}
         cells: dict[str, Any] = {entry.name: known.get(entry.name) for entry in fields(SystemMetrics)}
         lines.append(SystemMetrics(**cells))
-    gaps = [(lines[a].system, lines[b].system, lines[a].eer - lines[b].eer) for a, b in pairs]
-    if not deltas:
-        return lines, [Difference(*gap) for gap in gaps]
-    tests = [
-        paired_test(gap[2], deltas[a].eer - deltas[b].eer) for gap, (a, b) in zip(gaps, pairs, strict=True)
-    ]
-    corrected = holm([test["p"] for test in tests]).tolist()
-    found = zip(gaps, tests, corrected, strict=True)
-    return lines, [Difference(*gap, test["low"], test["high"], test["p"], p) for gap, test, p in found]
+
+    tests = {}
+    for a, b in pairs:
+        if deltas and systems[a].by_fold is None and systems[b].by_fold is None:
+            tests[a, b] = paired_test(lines[a].eer - lines[b].eer, deltas[a].eer - deltas[b].eer)
+        elif a in nested and b in nested:
+            tests[a, b] = nested_test(nested[a], nested[b])
+    corrected = dict(zip(tests, holm([test["p"] for test in tests.values()]).tolist(), strict=True))
+    differences = []
+    for a, b in pairs:
+        figures = [lines[a].eer - lines[b].eer]
+        if test := tests.get((a, b)):
+            figures = [test["gap"], test["low"], test["high"], test["p"], corrected[a, b]]
+        differences.append(Difference(lines[a].system, lines[b].system, *figures))
+    return lines, differences

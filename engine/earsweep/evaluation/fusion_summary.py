@@ -7,8 +7,9 @@ import numpy as np
 from earsweep.evaluation.all_pairs import AllPairScores
 from earsweep.evaluation.candidates import CandidatePool
 from earsweep.evaluation.curve import cllr
+from earsweep.evaluation.fold_bootstrap import FoldBootstrap
 from earsweep.evaluation.fusion import TOP_ROWS, Ranking, ScoreTable
-from earsweep.evaluation.intervals import bootstrap, interval, paired_test
+from earsweep.evaluation.intervals import interval, paired_test
 from earsweep.evaluation.metrics import all_metrics
 from earsweep.evaluation.nested import Choice, Folds, mean_eer
 from earsweep.store.atomic import write_arrays, write_json
@@ -112,16 +113,12 @@ def _nested(
         cllr(each[mask & genuine], each[mask & ~genuine]) for mask, each in zip(masks, fused, strict=True)
     ]
     record["cllr_nested"] = float(np.mean(costs))
-    resamplers = list(filter(None, (bootstrap(people[mask], genuine[mask]) for mask in masks)))
-
-    def deltas(scores: list[np.ndarray]) -> np.ndarray:
-        parts = zip(resamplers, masks, scores, strict=True)
-        return np.mean([resampler(own[mask]).eer for resampler, mask, own in parts], axis=0)
-
-    if len(resamplers) == len(masks):
-        record["eer_nested_interval"] = interval(record["eer_nested"], of_fusion := deltas(fused))
+    resampler = FoldBootstrap(folds.masks, people, genuine)
+    if resampler.has_enough_people:
+        of_fusion = resampler(fused).deltas
+        record["eer_nested_interval"] = interval(record["eer_nested"], of_fusion)
         if singles:
-            of_single = deltas([pool.candidates[choice.combination[0]].scores for choice in singles])
+            of_single = resampler(pool.candidates[choice.combination[0]].scores for choice in singles).deltas
             gain = record["eer_nested_single"] - record["eer_nested"]
             record["nested_gain"] = paired_test(gain, of_single - of_fusion)
     return record

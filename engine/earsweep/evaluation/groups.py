@@ -1,5 +1,6 @@
 """Each group's error rates at one shared threshold, as ISO/IEC 19795-10 asks, and their intervals."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
@@ -18,6 +19,8 @@ from earsweep.store.run import TrialTable
 
 DEFAULT_FMR = 1e-3
 MAX_RESAMPLED = 50  # groups; more get no intervals
+MIN_ERRORS = 10  # false matches that an FMR must allow or count, as for the FNMR at an FMR
+MIN_PAIRS = 30  # of a class; with fewer, even no error at all leaves a rate of 10% open
 ACROSS = "(across values)"  # stands for the pairs whose two images are in different groups
 
 
@@ -80,6 +83,7 @@ def group_lines(
         fmr = own.false_matches / own.impostor if own.impostor else None
         fnmr = own.false_non_matches / own.genuine if own.genuine else None
         line = Group(column, name, own.genuine, own.impostor, None, fmr, fnmr, threshold)
+        line = replace(line, false_matches=own.false_matches, false_non_matches=own.false_non_matches)
         if own.curve:
             genuine = trials.genuine[chosen]
             can_resample = len(names) <= MAX_RESAMPLED and 0 < genuine.sum() < len(genuine)
@@ -89,3 +93,25 @@ def group_lines(
             line = replace(line, eer=own.curve.eer, auc=own.curve.auc, **ends)
         lines += [line] if own.genuine or own.impostor else []
     return lines
+
+
+def without_rough_rates(lines: Sequence[Group], fmr: float) -> list[Group]:
+    """Blank each figure that rests on too few pairs. The lines of a column must cover all its pairs."""
+    impostors: Counter[str] = Counter()
+    for line in lines:
+        impostors[line.column] += line.impostor
+    kept = []
+    for line in lines:
+        blank = []
+        if allowed_false_matches(fmr, impostors[line.column]) < MIN_ERRORS:
+            blank += ["threshold", "fmr", "fnmr", "false_matches", "false_non_matches"]
+        errors = max(allowed_false_matches(fmr, line.impostor), round((line.fmr or 0) * line.impostor))
+        if errors < MIN_ERRORS or line.impostor < MIN_PAIRS:
+            blank.append("fmr")
+        if line.genuine < MIN_PAIRS:
+            blank.append("fnmr")
+        if min(line.genuine, line.impostor) < MIN_PAIRS:
+            blank += ["eer", "eer_low", "eer_high", "auc", "auc_low", "auc_high"]
+        changes: dict[str, Any] = dict.fromkeys(blank)
+        kept.append(replace(line, **changes))
+    return kept

@@ -1,7 +1,8 @@
 """The choice of a fusion or of one row, repeated inside each fold of people."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,7 @@ class SearchSpace:
     combinations: np.ndarray  # [C, K] rows
     joining: Sequence[np.ndarray] = ()  # the best row of each of these groups joins every combination
     join_last: bool = False  # choose first, and join them to the winner alone
+    by_fold: Mapping[int, "SearchSpace"] = field(default_factory=dict)  # if `--screen` left each fold its own
 
     def search(self, columns: ScoreTable, advance: Advance = ignore) -> Ranking:
         chosen = self.combinations
@@ -51,27 +53,68 @@ def fold_masks(folds: np.ndarray, genuine: np.ndarray) -> dict[int, tuple[np.nda
     }
 
 
-def choose_single(
-    rows: Iterable[tuple[int, np.ndarray]], folds: np.ndarray, genuine: np.ndarray
-) -> list[Choice]:
-    """For each fold, choose the row with the lowest EER on the other folds, and measure it on this one.
+class Leader(NamedTuple):
+    """A row that leads on the other folds."""
 
-    `rows` gives each row's number and trial scores. A tie goes to the earlier row.
+    eer: float  # on those folds
+    number: int
+    scores: np.ndarray  # [T]
+
+
+def fold_leaders(
+    rows: Iterable[tuple[int, np.ndarray]],
+    folds: np.ndarray,
+    genuine: np.ndarray,
+    allowed: np.ndarray | None = None,
+) -> dict[int, list[Leader]]:
+    """For each fold, find the row with the lowest EER on the other folds, and the next whose scores differ.
+
+    Args:
+        rows: Each row's number and trial scores. A tie goes to the earlier row.
+        folds: As for `fold_masks`.
+        allowed: [folds, rows] bool, if a fold may not be given every row.
     """
-    masks = fold_masks(folds, genuine)
     trials = {
-        fold: [(np.flatnonzero(mask & genuine), np.flatnonzero(mask & ~genuine)) for mask in both]
-        for fold, both in masks.items()
+        fold: (np.flatnonzero(training & genuine), np.flatnonzero(training & ~genuine))
+        for fold, (training, _) in fold_masks(folds, genuine).items()
     }
-    lowest = dict.fromkeys(masks, np.inf)
-    choices = {}
+    leaders: dict[int, list[Leader]] = {}
     for number, scores in rows:
-        for fold, (training, held_out) in trials.items():
-            if (eer := exact_eer(*map(scores.take, training))) < lowest[fold]:
-                lowest[fold] = eer
-                measured = exact_eer(*map(scores.take, held_out))
-                choices[fold] = Choice(fold, np.array([number]), np.array([1.0, 0.0]), measured)
-    return list(choices.values())
+        for fold, training in trials.items():
+            if allowed is None or allowed[fold, number]:
+                new = Leader(exact_eer(*map(scores.take, training)), number, scores)
+                first, *others = sorted([*leaders.get(fold, ()), new], key=lambda each: each.eer)
+                if first is new or len(others) < 2 or others[0] is new:
+                    others = [each for each in others if scores_differ(each.scores, first.scores)]
+                leaders[fold] = [first, *others[:1]]
+    return {fold: leaders[fold] for fold in trials} if len(leaders) == len(trials) else {}
+
+
+def scores_differ(a: np.ndarray, b: np.ndarray) -> bool:
+    """Return whether two rows' scores differ by more than rounding."""
+    return bool(abs(a - b).max() > 1e-6)
+
+
+def measure_leaders(
+    leaders: Mapping[int, Sequence[Leader]], folds: np.ndarray, genuine: np.ndarray
+) -> list[Choice]:
+    """Measure each fold with its first leader."""
+    masks, choices = fold_masks(folds, genuine), []
+    for fold, (first, *_) in leaders.items():
+        held_out = masks[fold][1]
+        eer = exact_eer(first.scores[held_out & genuine], first.scores[held_out & ~genuine])
+        choices.append(Choice(fold, np.array([first.number]), np.array([1.0, 0.0]), eer))
+    return choices
+
+
+def choose_single(
+    rows: Iterable[tuple[int, np.ndarray]],
+    folds: np.ndarray,
+    genuine: np.ndarray,
+    allowed: np.ndarray | None = None,
+) -> list[Choice]:
+    """For each fold, choose a row on the other folds as `fold_leaders` does, and measure it on this one."""
+    return measure_leaders(fold_leaders(rows, folds, genuine, allowed), folds, genuine)
 
 
 def mean_eer(choices: Sequence[Choice]) -> float | None:
@@ -87,15 +130,16 @@ class Folds:
         self.masks = fold_masks(folds, genuine)
         self.usable = list(self.masks)
 
-    def _split(self, fold: int) -> list[ScoreTable]:
+    def tables(self, fold: int) -> list[ScoreTable]:
+        """Select the trials to choose on, and those to measure on."""
         return [self._columns.only(mask[self._genuine], mask[~self._genuine]) for mask in self.masks[fold]]
 
     def choose(self, space: SearchSpace, advance: Advance = ignore) -> list[Choice]:
         """For each fold, search on the other folds and measure the winner on this one."""
         choices = []
         for fold in self.usable:
-            training, held_out = self._split(fold)
-            ranking = space.search(training, advance)
+            training, held_out = self.tables(fold)
+            ranking = space.by_fold.get(fold, space).search(training, advance)
             best = ranking.order[:1]
             combination, weights = ranking.combinations[best], ranking.weights[best]
             eer = float(held_out.eer(combination, weights)[0])
@@ -106,7 +150,7 @@ class Folds:
         """For each combination and fold, fit weights on the other folds and measure them on this one."""
         by_fold = []
         for fold in self.usable:
-            training, held_out = self._split(fold)
+            training, held_out = self.tables(fold)
             weights = training.logistic(combinations)
             eers = held_out.eer(combinations, weights).tolist()
             by_fold.append([Choice(fold, *each) for each in zip(combinations, weights, eers, strict=True)])

@@ -5,6 +5,7 @@ import logging
 from earsweep.core.device import provenance, use_device
 from earsweep.core.progress import Progress
 from earsweep.evaluation.comparison import compare_systems
+from earsweep.evaluation.fusion import person_folds
 from earsweep.jobs.results import Comparison
 from earsweep.reporting.comparison_page import write_comparison_report
 from earsweep.settings.evaluation import CompareSettings
@@ -27,10 +28,11 @@ def compare(settings: CompareSettings, progress: Progress) -> Comparison:
     with folder.claim(
         {"scores_fingerprint": fingerprint(each.scores for each in systems)}, settings.overwrite
     ):
-        lines, differences = compare_systems(systems, trials.people, trials.genuine)
+        people = trials.columns["person"]
+        folds = person_folds(people)[trials.pairs]
+        lines, differences = compare_systems(systems, trials.people, trials.genuine, folds)
         folder.save_lines("systems", SystemMetrics, lines)
         folder.save_lines("differences", Difference, differences)
-        people = trials.columns["person"]
         folder.update(
             settings=settings.plain(), images=len(people), people=len(set(people)), **provenance(device)
         )

@@ -1,5 +1,6 @@
 """The report of `compare`."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
@@ -30,12 +31,37 @@ _MORE_KEYS = (
 )
 
 
+def _better(difference: Difference) -> str | None:
+    """Name the system that the test shows to be better, after the correction."""
+    if difference.p_holm is None or difference.p_holm >= LEVEL:
+        return None
+    return difference.a if difference.difference < 0 else difference.b
+
+
 def verdict(difference: Difference) -> str:
     """Say in words what a test found, after the correction."""
     if difference.p_holm is None:
         return "too few people"
-    better = difference.a if difference.difference < 0 else difference.b
-    return f"{better} is better" if difference.p_holm < LEVEL else "cannot be told apart"
+    return f"{better} is better" if (better := _better(difference)) else "cannot be told apart"
+
+
+def _answer(lines: Sequence[SystemMetrics], differences: Sequence[Difference]) -> str:
+    """Say which system leads, and which others it is shown to beat."""
+    # Two systems' difference is fair to both, where one EER is on all pairs and the other is nested.
+    wins = Counter(each.a if each.difference <= 0 else each.b for each in differences)
+    best = min(lines, key=lambda line: (-wins[line.system], line.eer))
+    eer = f"{best.eer:.2%}" if best.eer_nested is None else f"{best.eer_nested:.2%} on new people"
+    sentences = [f"{best.system} leads, with an EER of {eer}."]
+    own = {
+        each.b if each.a == best.system else each.a: each
+        for each in differences
+        if best.system in (each.a, each.b)
+    }
+    if beaten := [name for name, each in own.items() if _better(each) == best.system]:
+        sentences.append(f"It is better than {', '.join(beaten)}, beyond what chance explains.")
+    if undecided := [name for name in own if name not in beaten]:
+        sentences.append(f"On these people it cannot be told from {', '.join(undecided)}.")
+    return " ".join(sentences)
 
 
 def _size_panels(lines: Sequence[SystemMetrics]) -> list[Draw]:
@@ -63,18 +89,25 @@ def write_comparison_report(
         "A difference is A's EER minus B's. Its 95% interval and p-value come from resampling people, in the "
         "same way for both. Holm's correction allows for the number of comparisons, and decides the verdict."
     )
+    if chosen := [each.name for each in systems if each.by_fold is not None]:
+        note += (
+            f" Chosen on these pairs: {', '.join(chosen)}. Such a system counts with its nested EER, and the "
+            "other is measured on the same folds of people. So the EER column gives another difference."
+        )
+    counts = f"{record['images']:,} images of {record['people']:,} people. All systems share the same pairs."
     curves = [curve_plot({each.name: (each.fmr, each.fnmr) for each in systems})]
     # Every system is listed, so that each keeps its colour.
     cmc = {each.name: (np.arange(len(each.cmc)) + 1, 100 * each.cmc) for each in systems}
     if any(len(each.cmc) for each in systems):
         curves.append(Plot("cmc", [partial(plots.lines, cmc, "Rank", "Identified (%)", title="CMC")]))
     sections = [
-        Section("Systems", [Table("systems", rows, _KEYS), Table("systems-more", rows, _MORE_KEYS)]),
+        Section("Systems", [counts, Table("systems", rows, _KEYS)]),
         Section("Differences", [Table("differences", tests, labels=2), note]),
         Section("Curves", curves),
     ]
     if panels := _size_panels(lines):
         sections.append(Section("Accuracy against size", [Plot("size", panels)]))
-    lead = f"{record['images']:,} images of {record['people']:,} people. All systems share the same pairs."
+    sections.append(Section("More metrics", [Table("systems-more", rows, _MORE_KEYS)], folded=True))
+    lead = _answer(lines, differences)
     notices = [notice for each in systems for notice in each.notices]
     return Page("Comparison of systems", lead, notices, sections, record_facts(record)).write(folder.path)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from earsweep.core.errors import EarsweepError
-from earsweep.evaluation.groups import DEFAULT_FMR, within_groups
+from earsweep.evaluation.groups import DEFAULT_FMR, MIN_ERRORS, MIN_PAIRS, within_groups
 from earsweep.reporting.page import Section
 from earsweep.reporting.tables import Table
 from earsweep.store.folder import OutputFolder
@@ -23,6 +23,8 @@ _KEYS = (
     "auc_high",
     "fmr",
     "fnmr",
+    "false_matches",
+    "false_non_matches",
 )
 
 
@@ -34,14 +36,20 @@ def write_groups(
         if (file := folder.path / "groups.csv").exists() and not folder.has_own_groups():
             raise EarsweepError(f"{file}: is a file of yours, and --by writes one of that name. Move it.")
         folder.save_lines("groups", Group, within_groups(groups))
-    sections = []
+    sections, fmr = [], fmr or DEFAULT_FMR
     for column in dict.fromkeys(group.column for group in groups):
         own = [group for group in groups if group.column == column]
         lines = [asdict(group) | {"value": group.group or "(empty)"} for group in own]
-        note = (
-            f"The FMR and FNMR are at one threshold, {own[0].threshold:.6g}, which keeps the FMR of all "
-            f"pairs to {fmr or DEFAULT_FMR:g}. Groups with equal EERs may still need different thresholds. "
-        )
+        needed = f"{MIN_ERRORS / fmr:,.0f} impostor pairs"
+        if (threshold := own[0].threshold) is None:
+            note = f"There is no FMR or FNMR: a threshold for an FMR of {fmr:g} needs {needed}. Raise --fmr. "
+        else:
+            note = (
+                f"The FMR and FNMR are at one threshold, {threshold:.6g}, which keeps the FMR of all pairs "
+                f"to {fmr:g}. Groups with equal EERs may still need different thresholds. "
+                f"A group's FMR needs {needed} or {MIN_ERRORS} false matches. "
+            )
+        note += f"A rate from fewer than {MIN_PAIRS} pairs of a class is blank. "
         note += "All pairs are counted." if own[0].exact else "These are estimates from the trial list."
         sections.append(
             Section(f"{subject} by {column}", [Table("by-" + re.sub(r"\W", "-", column), lines, _KEYS), note])

@@ -13,12 +13,14 @@ import numpy as np
 from earsweep.core.errors import EarsweepError
 from earsweep.core.size import format_size
 from earsweep.data.protocols import protocol_text
+from earsweep.evaluation.nested import scores_differ
 from earsweep.evaluation.top_rows import top_row_metrics
 from earsweep.reporting import figures, plots
 from earsweep.reporting.figures import Plot
 from earsweep.reporting.groups_section import write_groups
 from earsweep.reporting.page import Page, Section, record_facts
 from earsweep.reporting.pairs import hardest_pairs
+from earsweep.reporting.sweep_answer import sweep_answer
 from earsweep.reporting.tables import Table
 from earsweep.store.folder import Record
 from earsweep.store.identity import RunIdentity
@@ -66,31 +68,47 @@ def _notices(record: Record, identity: RunIdentity, rows: Sequence[Row]) -> Iter
     if record["fallbacks"]:
         yield f"{record['fallbacks']:,} map(s) took a fallback; fallbacks.csv lists them."
     if record["skipped"]:
-        yield f"{len(record['skipped']):,} file(s) were skipped. They are listed below."
+        yield f"{len(record['skipped']):,} file(s) were skipped. skipped.csv lists them."
+
+
+def _method(record: Record, identity: RunIdentity) -> str:
+    size = f", {format_size(identity.size)} px" if identity.size else ""
+    alignment = f"{identity.align}" + (f" on the {identity.map} map" if identity.map else "")
+    orientation = f"{identity.orient}" + (f" ({len(record['mirrored']):,} mirrored)" if identity.size else "")
+    protocol = protocol_text(identity.protocol, identity.same, identity.different)
+    return f"Protocol {protocol}{size}, alignment {alignment}, orientation {orientation}."
 
 
 def _verdict(test: Mapping[str, Any] | None) -> list[str]:
     """Say in words whether the best row beats the runner-up, if there is a paired test."""
     if test is None:
         return []
-    verdict = "beats" if test["p"] < 0.05 else "cannot be told from"
+    verdict = "beats" if test["p"] < 0.05 and test["gap"] > 0 else "cannot be told from"
     gap, low, high = (100 * test[key] for key in ("gap", "low", "high"))
     return [
-        f"The best row {verdict} the runner-up, {test['runner_up']}. On the same resamples of people, "
-        f"the gap in EER is {gap:.2f} points ({low:.2f} to {high:.2f}), p = {test['p']:.3f}. "
-        "The test does not allow for the best having been picked from many."
+        f"The best row {verdict} the runner-up, {test['runner_up']}. With both chosen anew for each fold, "
+        f"the gap in EER is {gap:.2f} points ({low:.2f} to {high:.2f}), p = {test['p']:.3f}."
     ]
 
 
-def _nested_section(record: Record) -> list[Section]:
+def _named_test(record: Record, best: Sequence[Row], stored: Sequence[RowScores]) -> Record | None:
+    """Add the whole set's best row and runner-up to the stored test. The runner-up's scores differ."""
+    others = zip(best, stored, strict=True)
+    rivals = [row for row, own in others if scores_differ(own.trial_scores, stored[0].trial_scores)]
+    if not (test := record.get("paired_test")) or not rivals:
+        return None
+    return dict(test) | {"best": best[0].label, "runner_up": rivals[0].label}
+
+
+def _nested_section(record: Record, test: Record | None) -> list[Section]:
     if record.get("eer_nested") is None or record["rows"] == 1:
         return []
     note = (
         f"The nested EER is {record['eer_nested']:.2%}: each fold of people is measured with the row that "
-        "the other folds chose, on the trial list. It says what a layer chosen here is worth for new people."
+        "the other folds chose, on the trial list. It is the figure to publish."
     )
     folds = [{"fold": number, **line} for number, line in enumerate(record["folds"], 1)]
-    return [Section("The best row on new people", [note, Table("folds", folds)])]
+    return [Section("The best row on new people", [note, Table("folds", folds), *_verdict(test)])]
 
 
 def _depth_section(rows: Sequence[Row]) -> Section:
@@ -126,7 +144,7 @@ def write_sweep_report(
 ) -> Path:
     """Write a sweep's `report.html`, with its tables and plots, and return its path.
 
-    It also stores the top rows' metrics, as `leaders`, and their `paired_test` in the run's record.
+    It also stores the top rows' metrics, as `leaders`, and names the two rows of the `paired_test`.
     """
     record, trials = run.record(), run.trials()
     rows = [finished[number] for number in sorted(finished)]
@@ -135,44 +153,40 @@ def write_sweep_report(
     if not (scored := [each for each in loaded if each and len(each[1].trial_scores)]):
         raise EarsweepError(f"{run.path}: has no row on all pairs yet. Run its `sweep` command again.")
     best, stored = zip(*scored, strict=True)
-    extra_metrics, test = top_row_metrics(best, [scores.trial_scores for scores in stored], trials)
+    extra_metrics = top_row_metrics(best, [scores.trial_scores for scores in stored], trials)
     top_rows = [asdict(row) | metrics for row, metrics in zip(best, extra_metrics, strict=True)]
+    is_finished = len(rows) == record["rows"]
+    test = _named_test(record, best, stored) if is_finished else None
     run.update(leaders=top_rows, paired_test=test)
 
     sampled = len(trials.pairs) < record["genuine"] + record["impostor"]
     basis = f"the trial list, a sample of {len(trials.pairs):,} pairs" if sampled else "all pairs"
+    identity = run.identity()
     top: list[Any] = [
+        f"{counts(record)} {_method(record, identity)}",
         Table("best", top_rows, ("layer", "norm", *_INTERVALS, "rank1", "rank5", "learnables")),
-        Table("best-more", top_rows, ("layer", "norm", *MORE_METRICS)),
-        "The intervals are 95%, from resampling people. "
-        f"They and Cllr, which is after a linear calibration, rest on {basis}. "
-        "The best layer is chosen on the pairs that measure it, so its EER is optimistic for new people.",
-        *_verdict(test),
+        f"The intervals are 95%, from resampling people, and rest on {basis}."
+        + " The best row is chosen on the pairs that measure it, which flatters its EER." * (len(rows) > 1),
     ]
-    sections = [Section("Best rows", top), *_nested_section(record)]
+    sections = [Section("Best rows", top), *(_nested_section(record, test) if is_finished else [])]
     sections += [_depth_section(rows)] if len({row.depth for row in rows}) > 1 else []
     sections.append(_curves_section(best, stored, trials))
     sections += write_groups(run, groups, fmr, "The best row")
-    identity = run.identity()
     data = run.setting_path("data")
     if pictures and (galleries := hardest_pairs(stored[0].trial_scores, trials, data, identity.bit_depth)):
         note = f"Of the best row, among {basis}. --no-pictures leaves them out."
         sections.append(Section("Hardest pairs", [note, *galleries]))
-    if record["skipped"]:
-        skipped = [{"path": path, "reason": reason} for path, reason in record["skipped"]]
-        sections.append(Section("Skipped files", [Table("skipped", skipped)]))
+    more = Table("best-more", top_rows, ("layer", "norm", *MORE_METRICS))
+    note = f"Cllr is after a linear calibration, and rests on {basis}."
+    sections.append(Section("More metrics of the best rows", [more, note], folded=True))
     keys = ("layer", "norm", "eer", "auc", "rank1", "depth", "kind", "learnables", "values", "flat", "exact")
     table = Table("rows", [*map(asdict, rows)], (*keys, "genuine", "impostor"))
     sections.append(Section(f"All {len(rows)} rows", [table], folded=True))
 
-    size = f", {format_size(identity.size)} px" if identity.size else ""
-    alignment = f"{identity.align}" + (f" on the {identity.map} map" if identity.map else "")
-    orientation = f"{identity.orient}" + (f" ({len(record['mirrored']):,} mirrored)" if identity.size else "")
-    protocol = protocol_text(identity.protocol, identity.same, identity.different)
-    method = f"Protocol {protocol}{size}, alignment {alignment}, orientation {orientation}."
+    answer = sweep_answer(record, rows, top_rows[0], len(set(trials.columns["person"])))
     notices = list(_notices(record, identity, rows))
     title = f"Layer sweep of {identity.model}"
-    return Page(title, f"{counts(record)} {method}", notices, sections, record_facts(record)).write(run.path)
+    return Page(title, answer, notices, sections, record_facts(record)).write(run.path)
 
 
 def report_seconds() -> float:

@@ -63,7 +63,7 @@ class Fusion:
 class Group:
     """A line of `groups.csv`: the pairs whose two images both have the value `group` in `column`.
 
-    `fmr` and `fnmr` are at `threshold`, which all groups share. A rate is None without the pairs for it.
+    `fmr` and `fnmr` are at `threshold`, which all groups share. A rate is None with too few pairs for it.
     """
 
     column: str
@@ -73,13 +73,15 @@ class Group:
     eer: float | None
     fmr: float | None
     fnmr: float | None
-    threshold: float
+    threshold: float | None
     auc: float | None = None
     eer_low: float | None = None
     eer_high: float | None = None
     auc_low: float | None = None
     auc_high: float | None = None
     exact: bool = True  # False if the pairs are those of the trial list, which is a sample
+    false_matches: int | None = None  # at `threshold`
+    false_non_matches: int | None = None
 
 
 @dataclass(frozen=True)
@@ -121,7 +123,10 @@ class SystemMetrics:
 
 @dataclass(frozen=True)
 class Difference:
-    """A line of `differences.csv`: a's EER minus b's, with its 95% interval. Too few people give None."""
+    """A line of `differences.csv`: a's EER minus b's, with its 95% interval. Too few people give None.
+
+    If either was chosen on these pairs, it counts with its nested EER, and the other in the same folds.
+    """
 
     a: str
     b: str

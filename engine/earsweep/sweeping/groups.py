@@ -21,11 +21,13 @@ from earsweep.data.pairs import FirstSecond, Protocol, listed
 from earsweep.evaluation.curve import Roc
 from earsweep.evaluation.groups import (
     DEFAULT_FMR,
+    MIN_ERRORS,
     GroupCounts,
     allowed_false_matches,
     count_trials,
     group_codes,
     group_lines,
+    without_rough_rates,
 )
 from earsweep.scoring.backend import Backend
 from earsweep.scoring.tally import ScoreCounter
@@ -164,10 +166,12 @@ def measure_groups(
     """
     fmr = fmr or DEFAULT_FMR
     codes = {column: group_codes(trials, column)[1] for column in columns}
-    if columns and allowed_false_matches(fmr, pairs[1]) < 10:
-        log.warning("%s impostor pairs are too few for an FMR of %g. Raise --fmr.", f"{pairs[1]:,}", fmr)
     is_sample = len(scores) < sum(pairs)
     whole = rescore() if columns and is_sample else None
+    impostors = pairs[1] if whole else int((~trials.genuine).sum())
+    if columns and allowed_false_matches(fmr, impostors) < MIN_ERRORS:
+        cause = f"An FMR of {fmr:g} needs {MIN_ERRORS / fmr:,.0f} impostor pairs, and there are {impostors:,}"
+        log.warning("%s, so the groups get no FMR and no FNMR. Raise --fmr.", cause)
     lines = []
     for column, own in codes.items():
         if whole:
@@ -175,4 +179,4 @@ def measure_groups(
         else:
             counted = count_trials(scores, trials, own, fmr)
         lines += group_lines(column, *counted, scores, trials)
-    return [replace(line, exact=bool(whole) or not is_sample) for line in lines]
+    return [replace(line, exact=bool(whole) or not is_sample) for line in without_rough_rates(lines, fmr)]

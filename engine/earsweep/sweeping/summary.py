@@ -1,15 +1,19 @@
-"""What a run's record says beyond its rows: the nested EER, and the groups of its best row."""
+"""What a run's record says beyond its rows: the nested EER with its test, and the groups of its best row."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 
 from earsweep.core.progress import Progress
 from earsweep.data.pairs import Protocol
+from earsweep.evaluation.fold_bootstrap import FoldBootstrap, nested_test
 from earsweep.evaluation.fusion import person_folds
-from earsweep.evaluation.groups import DEFAULT_FMR
-from earsweep.evaluation.nested import choose_single, mean_eer
+from earsweep.evaluation.groups import DEFAULT_FMR, without_rough_rates
+from earsweep.evaluation.intervals import interval
+from earsweep.evaluation.nested import fold_masks, mean_eer, measure_leaders
 from earsweep.store.rows import Group, Row, best_rows
 from earsweep.store.run import RunFolder
+from earsweep.store.screening import lacks_fold_finalists
+from earsweep.sweeping.choices import run_leaders
 from earsweep.sweeping.groups import measure_groups
 from earsweep.sweeping.single_row import RowScorer
 from earsweep.sweeping.spec import SweepSpec
@@ -18,20 +22,29 @@ from earsweep.sweeping.spec import SweepSpec
 def record_nested(run: RunFolder, rows: Mapping[int, Row]) -> float | None:
     """Measure each fold of people with the row that the other folds choose. Stores and returns the mean EER.
 
-    It is None if screening has dropped rows, since that choice saw everyone.
+    It also stores the `paired_test` of that row against the runner-up of the same folds.
     """
     trials = run.trials()
-    loaded = ((number, run.load_row(number)) for number in sorted(rows) if not rows[number].flat)
-    scores = ((number, found[1].trial_scores) for number, found in loaded if found)
-    is_screened = run.identity().finalists and not all(row.exact for row in rows.values())
-    folds = person_folds(trials.columns["person"])[trials.pairs]
-    choices = [] if is_screened else choose_single(scores, folds, trials.genuine)
+    sample_folds = person_folds(trials.columns["person"])
+    if lacks_fold_finalists(run, sample_folds):
+        run.update(eer_nested=None, eer_nested_interval=None, folds=None, paired_test=None)
+        return None
+    folds, leaders = sample_folds[trials.pairs], run_leaders(run, trials)
+    choices = measure_leaders(leaders, folds, trials.genuine)
     chosen = [rows[choice.combination[0]] for choice in choices]
     lines = [
         {"layer": row.layer, "norm": row.norm, "eer": choice.eer}
         for row, choice in zip(chosen, choices, strict=True)
     ]
-    run.update(eer_nested=mean_eer(choices), folds=lines)
+    ends = test = None
+    if leaders and len(rows) > 1:
+        resampler = FoldBootstrap(fold_masks(folds, trials.genuine), trials.people, trials.genuine)
+        if resampler.has_enough_people:
+            best = resampler(own[0].scores for own in leaders.values())
+            ends = interval(*best)
+            if all(len(own) > 1 for own in leaders.values()):
+                test = nested_test(resampler(own[1].scores for own in leaders.values()), best)
+    run.update(eer_nested=mean_eer(choices), eer_nested_interval=ends, folds=lines, paired_test=test)
     return mean_eer(choices)
 
 
@@ -50,7 +63,7 @@ def record_groups(
     asked = {"row": best.label, "fmr": fmr or DEFAULT_FMR, "columns": list(columns)}
     stored = record.get("groups") or {}
     if stored.get("asked") == asked and all(line["exact"] for line in stored["lines"]):
-        return [Group(**line) for line in stored["lines"]]
+        return without_rough_rates([Group(**line) for line in stored["lines"]], fmr or DEFAULT_FMR)
     if not columns or not (found := run.load_row(number)) or not len(found[1].trial_scores):
         return []
 

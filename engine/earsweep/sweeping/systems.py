@@ -1,6 +1,5 @@
 """Read the systems of `compare`, and put their scores on one trial list."""
 
-import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -17,6 +16,7 @@ from earsweep.data.protocols import protocol_text, usable_protocol
 from earsweep.data.samples import Samples
 from earsweep.data.trials import trial_list
 from earsweep.evaluation.comparison import System
+from earsweep.evaluation.fusion import person_folds
 from earsweep.pipeline.templates import LabelledTemplates, load_templates
 from earsweep.settings.evaluation import CompareSettings
 from earsweep.settings.shared import ProtocolSettings
@@ -24,6 +24,7 @@ from earsweep.store.rows import Skipped
 from earsweep.store.run import RunFolder, TrialTable, find_row
 from earsweep.store.summaries import FusionFolder
 from earsweep.store.templates import is_template_file
+from earsweep.sweeping.choices import fusion_by_fold, fusion_runs, run_leaders
 from earsweep.sweeping.single_row import RowScorer
 
 Columns = Mapping[str, Sequence[str] | np.ndarray]
@@ -48,40 +49,46 @@ def _locate(text: str) -> tuple[Path, str | None] | None:
 
 
 def _sources(texts: Sequence[str]) -> list[_Source]:
-    """Parse each `[NAME=]PATH[:ROW]`. A system without a name gets its file's, or else its whole path."""
+    """Parse each `[NAME=]PATH[:ROW]`. A system without a name gets its file's, or else its path."""
     found = []
     for text in texts:
         name, _, rest = ("", "", text) if _locate(text) else text.partition("=")
         if not (place := _locate(rest)):
             raise EarsweepError(f"{rest or text}: no such file or folder. {_FORMS}")
-        short = ":".join(filter(None, (place[0].resolve().name, place[1])))
-        found.append((name.strip(), short, rest, place))
-    shorts = [name or short for name, short, *_ in found]
-    names = [name or (short if shorts.count(short) == 1 else whole) for name, short, whole, _ in found]
+        found.append((name.strip(), *place))
+    # A name is handed on in the tables, so an absolute path loses the folders that all share.
+    root = os.path.commonpath([path.resolve().parent for _, path, _ in found])
+
+    def named(name: str, path: Path, row: str | None, is_short: bool) -> str:
+        whole = path.resolve().relative_to(root) if path.is_absolute() else path
+        return name or ":".join(filter(None, (path.resolve().name if is_short else str(whole), row)))
+
+    shorts = [named(*each, is_short=True) for each in found]
+    names = [named(*each, shorts.count(short) == 1) for each, short in zip(found, shorts, strict=True)]
     if twice := [name for name in names if names.count(name) > 1]:
         raise EarsweepError(f"Two systems are named `{twice[0]}`. Put another NAME= in front of one.")
-    return [_Source(name, *place) for name, (*_, place) in zip(names, found, strict=True)]
+    return [_Source(name, path, row) for name, (_, path, row) in zip(names, found, strict=True)]
 
 
 def _from_run(source: _Source) -> tuple[System, RunFolder]:
     run = RunFolder(source.path)
     saved = run.all_rows()
     row, stored = saved[find_row([row for row, _ in saved], source.row, run.path)]
-    if not len(stored.trial_scores):
-        raise EarsweepError(f"{run.path}: --screen dropped {row.layer}:{row.norm}. Sweep that layer alone.")
-    is_chosen = source.row is None and len(saved) > 1
-    metrics = asdict(row) | {
-        "source": row.label,
-        "eer_nested": run.record().get("eer_nested") if is_chosen else None,
-    }
+    # A layer without its norm leaves a choice too.
+    rivals = [number for number, (each, _) in enumerate(saved) if source.row in (None, each.layer)]
+    if not len(stored.trial_scores) or (
+        source.row and not all(len(saved[n][1].trial_scores) for n in rivals)
+    ):
+        raise EarsweepError(f"{run.path}: --screen dropped a row of {row.layer}. Sweep that layer alone.")
+    by_fold = None
+    if sum(not saved[number][0].flat for number in rivals) > 1:
+        leaders = run_leaders(run, run.trials(), rivals if source.row else None)
+        by_fold = [first.scores for first, *_ in leaders.values()]
+    metrics = asdict(row) | {"source": row.label}
     metrics["learnables"] = None if row.kind == "Template" else row.learnables
-    notices = [
-        f"{source.name} is the best of {len(saved)} rows on these pairs, which flatters it."
-    ] * is_chosen
-    notices += [f"{source.name} ran on random weights."] * row.random_weights
-    return System(
-        source.name, metrics, stored.trial_scores, stored.fmr, stored.fnmr, stored.cmc, notices
-    ), run
+    notices = [f"{source.name} ran on random weights."] * row.random_weights
+    curves = stored.fmr, stored.fnmr, stored.cmc
+    return System(source.name, metrics, stored.trial_scores, *curves, notices, by_fold), run
 
 
 def _from_fusion(source: _Source) -> tuple[System, RunFolder]:
@@ -89,7 +96,7 @@ def _from_fusion(source: _Source) -> tuple[System, RunFolder]:
     search, record = fusion.search(), fusion.record()
     if not record["complete"]:
         raise EarsweepError(f"{fusion.path}: is unfinished. Run its command again.")
-    run = RunFolder(fusion.path / json.loads((fusion.path / "weights.json").read_bytes())["rows"][0]["run"])
+    run = fusion_runs(fusion)[0]
     if not run.find_record() or not np.array_equal(run.trials().genuine, search["genuine"]):
         raise EarsweepError(
             f"{fusion.path}: its run {run.path}, which lists its pairs, is gone or has changed."
@@ -98,10 +105,8 @@ def _from_fusion(source: _Source) -> tuple[System, RunFolder]:
     values = sum(record["candidates"][index]["values"] for index in best["rows"])
     metrics = best | {"source": best["layers"], "values": values}
     metrics |= {name: record[name] for name in ("eer_nested", "exact")}
-    notice = f"{source.name} was chosen and fitted on these pairs, which flatters it."
-    return System(
-        source.name, metrics, search["scores"], search["fmr"], search["fnmr"], notices=[notice]
-    ), run
+    by_fold = fusion_by_fold(fusion, run.trials())
+    return System(source.name, metrics, search["scores"], search["fmr"], search["fnmr"], by_fold=by_fold), run
 
 
 def _refusal(names: tuple[str, str], cause: str) -> EarsweepError:
@@ -140,6 +145,15 @@ def _trial_order(ours: TrialTable, theirs: TrialTable, names: tuple[str, str], p
             names, "their pairs differ" + (protocols or " with the order of their images" * is_reordered)
         )
     return b[a.argsort()]
+
+
+def _require_same_folds(
+    ours: TrialTable, theirs: TrialTable, order: np.ndarray, names: tuple[str, str]
+) -> None:
+    """Raise if a choice that was made in their folds has seen the people that ours would test it on."""
+    a, b = (np.sort(person_folds(each.columns["person"])[each.pairs]) for each in (ours, theirs))
+    if not np.array_equal(a, b[order]):
+        raise _refusal(names, "their `person` columns differ")
 
 
 def _protocol_name(run: RunFolder) -> str:
@@ -183,7 +197,11 @@ def _stored_systems(sources: Sequence[_Source]) -> tuple[dict[str, System], RunF
     for system, run in read:
         protocols = [_protocol_name(each) for each in (reference, run)]
         note = f" ({' against '.join(protocols)})" if protocols[0] != protocols[1] else ""
-        order = _trial_order(trials, run.trials(), (first.name, system.name), note)
+        names, own = (first.name, system.name), run.trials()
+        order = _trial_order(trials, own, names, note)
+        if system.by_fold is not None:
+            _require_same_folds(trials, own, order, names)
+            system = replace(system, by_fold=[scores[order] for scores in system.by_fold])
         images = {each.identity().images_fingerprint for each in (reference, run)}
         notice = f"{first.name} and {system.name} name the same images, but may have read different files."
         notices = [*system.notices, *[notice] * (len(images - {None}) > 1)]
