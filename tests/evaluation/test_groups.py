@@ -1,6 +1,7 @@
 """`--same`, `--different` and `--by` against plain NumPy."""
 
 import json
+from dataclasses import astuple
 
 import numpy as np
 import pytest
@@ -69,19 +70,23 @@ def plain_groups(population, column, fmr, kept):
     for value in np.unique(population.columns[column]):
         within = kept & population.agree(column) & (population.columns[column][population.pairs[0]] == value)
         own, others = scores[within & genuine], scores[within & ~genuine]
-        rates = (others >= threshold).mean(), (own < threshold).mean()
+        rates = [(others >= threshold).mean(), (own < threshold).mean()]
+        if max(len(others) * fmr, (others >= threshold).sum()) < 10:
+            rates[0] = np.nan
+        if len(impostor) * fmr < 10:
+            rates = [np.nan] * 2
         yield len(own), len(others), plain_metrics(genuine[within], scores[within])[0], *rates
 
 
 def written_groups(folder):
     keys = "genuine", "impostor", "eer", "fmr", "fnmr"
-    return [[float(line[key]) for key in keys] for line in read_csv(folder / "groups.csv")]
+    return [[float(line[key] or "nan") for key in keys] for line in read_csv(folder / "groups.csv")]
 
 
 @pytest.mark.parametrize("is_sampled", [False, True])
 @pytest.mark.parametrize(
     ("column", "fmr", "masks"),
-    [("gender", 0.01, {}), ("side", 0.7, {"different": ["session"]}), ("side", 1e-5, {})],
+    [("gender", 0.01, {}), ("side", 0.7, {"different": ["session"]}), ("side", 1e-3, {}), ("side", 1e-5, {})],
 )
 def test_groups_share_one_threshold_and_count_all_pairs(
     request, population, monkeypatch, device, tmp_path, is_sampled, column, fmr, masks
@@ -137,7 +142,26 @@ def test_the_groups_of_a_centred_layer_keep_everyones_mean(request, ears, job, t
 def test_a_group_without_impostors_has_only_an_fnmr(population, sampled):
     found = earsweep.evaluate(population.file, labels=population.labels, by="subject", fmr=0.1).groups
     assert len(found) == 30 and {(each.impostor, each.eer, each.fmr) for each in found} == {(0, None, None)}
-    assert 0 < np.mean([each.fnmr for each in found]) < 0.5
+    assert {(each.genuine >= 30, each.fnmr is not None) for each in found} == {(True, True), (False, False)}
+    assert 0 < sum(each.false_non_matches for each in found) < 0.5 * sum(each.genuine for each in found)
+
+
+def test_a_small_group_has_counts_and_no_rates_even_from_a_stored_run(population, tmp_path):
+    subjects = population.columns["subject"]
+    few = np.r_[np.flatnonzero(subjects == "0")[:3], np.flatnonzero(subjects == "1")[:3]]
+    sites = np.where(np.isin(range(len(subjects)), few), "small", "large")
+    population.labels.write_text("subject,site\n" + "".join(map("{},{}\n".format, subjects, sites)))
+    np.save(file := tmp_path / "x.npy", population.templates)
+    given = {"labels": population.labels, "by": "site", "out": tmp_path / "run"}
+    large, small = earsweep.sweep(file, **given).groups
+    assert None not in astuple(large) and (small.genuine, small.impostor, small.false_matches) == (6, 9, 0)
+    assert {small.eer, small.eer_high, small.auc, small.fmr, small.fnmr} == {None}
+
+    run = RunFolder(tmp_path / "run")
+    stored = run.record()["groups"]
+    stored["lines"][1] |= {"eer": 0.0, "fmr": 0.0, "fnmr": 0.0}
+    run.update(groups=stored)
+    assert earsweep.sweep(file, **given).groups == [large, small]
 
 
 def test_a_run_that_fingerprinted_first_second_as_a_list_resumes(own_ears, job):

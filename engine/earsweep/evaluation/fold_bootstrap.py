@@ -44,6 +44,8 @@ class FoldBootstrap:
         used = np.concatenate(self._trials)
         self._resampler = Bootstrap(people[used], genuine[used], resamples)
         self.has_enough_people = self._resampler.people >= MIN_PEOPLE
+        # Resamples of a few people vary too little. This factor holds the level in simulations from 4 on.
+        self._spread = CHOICE_SPREAD * (1 + (MIN_PEOPLE / self._resampler.people) ** 2)
 
     def __call__(self, by_fold: Iterable[np.ndarray]) -> NestedEer:
         """Measure a system. `by_fold` gives, for each fold, the [T] scores of what was chosen for it."""
@@ -51,7 +53,7 @@ class FoldBootstrap:
         folds = [(scores[trials], genuine) for scores, trials, genuine in parts]
         eer = np.mean([exact_eer(scores[genuine], scores[~genuine]) for scores, genuine in folds])
         pooled = np.concatenate([_balance(*fold) for fold in folds])
-        return NestedEer(float(eer), CHOICE_SPREAD * self._resampler(pooled).eer)
+        return NestedEer(float(eer), self._spread * self._resampler(pooled).eer)
 
 
 def nested_test(a: NestedEer, b: NestedEer) -> dict[str, float]:
