@@ -84,7 +84,7 @@ def fold_leaders(
             if allowed is None or allowed[fold, number]:
                 new = Leader(exact_eer(*map(scores.take, training)), number, scores)
                 first, *others = sorted([*leaders.get(fold, ()), new], key=lambda each: each.eer)
-                if first is new or len(others) < 2 or others[0] is new:
+                if first is new or len(others) < 2 or others[0] is new:  # or else the two stay
                     others = [each for each in others if scores_differ(each.scores, first.scores)]
                 leaders[fold] = [first, *others[:1]]
     return {fold: leaders[fold] for fold in trials} if len(leaders) == len(trials) else {}

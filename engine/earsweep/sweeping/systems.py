@@ -106,7 +106,10 @@ def _from_fusion(source: _Source) -> tuple[System, RunFolder]:
     metrics = best | {"source": best["layers"], "values": values}
     metrics |= {name: record[name] for name in ("eer_nested", "exact")}
     by_fold = fusion_by_fold(fusion, run.trials())
-    return System(source.name, metrics, search["scores"], search["fmr"], search["fnmr"], by_fold=by_fold), run
+    is_random = any(record["candidates"][index]["random_weights"] for index in best["rows"])
+    notices = [f"{source.name} ran on random weights."] * is_random
+    curves = search["fmr"], search["fnmr"], np.empty(0)
+    return System(source.name, metrics, search["scores"], *curves, notices, by_fold), run
 
 
 def _refusal(names: tuple[str, str], cause: str) -> EarsweepError:
