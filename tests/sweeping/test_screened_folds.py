@@ -9,6 +9,7 @@ import earsweep
 from earsweep import EarsweepError
 from earsweep.evaluation.fusion import person_folds
 from earsweep.store.run import RunFolder
+from earsweep.store.summaries import FusionFolder
 from earsweep.sweeping import screen
 
 PEOPLE = np.array([f"{number:02d}" for number in range(30)])
@@ -96,3 +97,15 @@ def test_a_run_without_the_folds_finalists_opens_and_gets_them_from_its_command(
         first.eer_nested,
         len(first.rows),
     )
+
+
+def test_a_fusion_gives_each_fold_its_own_finalists(sweep, tmp_path):
+    run = sweep("run")
+    fused = earsweep.fuse(run.out, out=tmp_path / "fused")
+    labels = np.array([row.label for row in run.rows])
+    assert fused.top[0].layers == "+".join(row.label for row in run.rows if row.exact)
+    chosen = [line["layers"] for line in FusionFolder(fused.out).record()["folds"]]
+    assert chosen == ["+".join(labels[own]) for own in finalists(run)] and len(set(chosen)) > 1
+    assert fused.eer_nested_single == run.eer_nested
+    (difference,) = earsweep.compare(run.out, fused.out, out=tmp_path / "c").differences
+    assert difference.difference == pytest.approx(run.eer_nested - fused.eer_nested)

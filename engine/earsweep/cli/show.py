@@ -107,8 +107,10 @@ def _(result: results.UercEvaluation) -> None:
 
 @show.register
 def _(result: results.Comparison) -> None:
-    print_lines(result.systems, ("system", "eer", "eer_low", "eer_high", "auc", "rank1"))
+    print_lines(result.systems, ("system", "eer", "eer_low", "eer_high", "eer_nested", "auc", "rank1"))
     print_lines(result.differences, ("a", "b", "difference", "low", "high", "p", "p_holm"))
+    if any(each.eer_nested is not None for each in result.systems):
+        print("A system with a nested EER counts with that, against the other on the same folds of people.")
     print(f"\nReport: {result.out / 'report.html'}")
 
 

@@ -18,7 +18,7 @@ from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.data.absolute_paths import without_root
 from earsweep.data.reading import read_data
-from earsweep.data.samples import evenly_spaced, short_digests
+from earsweep.data.samples import Samples, evenly_spaced, short_digests
 from earsweep.encoder.from_model import chosen_encoder
 from earsweep.encoder.ledger import TrainingMarks
 from earsweep.encoder.parts import Part, UnfinishedFolder

@@ -1,7 +1,7 @@
 """The rows of several runs as one pool of candidates for fusion."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from math import inf, prod
 
@@ -9,11 +9,13 @@ import numpy as np
 
 from earsweep.core.errors import EarsweepError
 from earsweep.data.protocols import protocol_text
+from earsweep.evaluation.fusion import FOLDS, person_folds
 from earsweep.evaluation.nested import SearchSpace
 from earsweep.scoring.norms import NORMS
 from earsweep.settings.evaluation import FuseSettings
 from earsweep.store.rows import Row
 from earsweep.store.run import RunFolder, TrialTable
+from earsweep.store.screening import fold_finalists
 
 MAX_COMBINATIONS = 2_000_000
 
@@ -27,6 +29,7 @@ class Candidate:
     row: Row
     scores: np.ndarray  # on the trial list
     network: str  # rows that share it share their learnables
+    allowed: np.ndarray  # [FOLDS + 1] bool: whether `--screen` left it to each fold, and to the whole set
 
 
 def _difference(ours: TrialTable, theirs: TrialTable) -> str | None:
@@ -63,7 +66,9 @@ class CandidatePool:
                     f"{self.runs[0].path} and {run.path} cannot be fused: {difference}{note}. "
                     "Sweep both over the same DATA, with the same filters and --protocol."
                 )
-        self.groups = [self._add(run, limit) for run, limit in zip_longest(self.runs, run_limits)]
+        self._by_run = [self._add(run, limit) for run, limit in zip_longest(self.runs, run_limits)]
+        self.allowed = np.stack([candidate.allowed for candidate in self.candidates], 1)
+        self.groups = self._groups(FOLDS)
         self._learnables = np.array([candidate.row.learnables for candidate in self.candidates])
         _, self._networks = np.unique([each.network for each in self.candidates], return_inverse=True)
 
@@ -71,11 +76,17 @@ class CandidatePool:
         """Add a run's rows with the chosen norms and at most `limit` learnables. Returns their indices."""
         first = len(self.candidates)
         identity = run.identity()
-        for number, (row, stored) in enumerate(run.all_rows()):
+        saved = run.all_rows()
+        screened = fold_finalists(run, person_folds(self.trials.columns["person"]))
+        extra = screened.extra if screened else {}
+        for number, (row, stored) in enumerate(saved):
             wanted = row.norm not in NORMS or row.norm in (self._settings.norms or NORMS)
-            if wanted and (limit is None or row.learnables <= limit) and len(stored.trial_scores):
+            scores = extra.get(number, stored.trial_scores)
+            if wanted and (limit is None or row.learnables <= limit) and len(scores):
+                in_folds = screened.allowed[:, number] if screened else np.ones(FOLDS, bool)
+                allowed = np.append(in_folds, len(stored.trial_scores) > 0)
                 network = identity.weights_fingerprint or row.model
-                self.candidates.append(Candidate(run, number, row, stored.trial_scores, network))
+                self.candidates.append(Candidate(run, number, row, scores, network, allowed))
         if first == len(self.candidates):
             if limit is not None:
                 raise EarsweepError(
@@ -84,6 +95,10 @@ class CandidatePool:
             norms = ", ".join(identity.norms)
             raise EarsweepError(f"{run.path}: has no row with those --norms; it has {norms}.")
         return np.arange(first, len(self.candidates))
+
+    def _groups(self, fold: int) -> list[np.ndarray]:
+        """List each run's rows that a fold may be given. `FOLDS` stands for the whole set."""
+        return [rows[self.allowed[fold, rows]] for rows in self._by_run]
 
     def learnables(self, combinations: np.ndarray) -> np.ndarray:
         """Count each combination's parameters. Two layers of one network cost as much as the deeper."""
@@ -101,8 +116,13 @@ class CandidatePool:
 
     def space(self) -> SearchSpace:
         """List the combinations to try: one row from each run, or any two rows of a single run."""
+        differing = (self.allowed != self.allowed[FOLDS]).any(1)
+        by_fold = {fold: self._space(self._groups(fold)) for fold in np.flatnonzero(differing).tolist()}
+        return replace(self._space(self.groups), by_fold=by_fold)
+
+    def _space(self, by_run: Sequence[np.ndarray]) -> SearchSpace:
         settings = self._settings
-        groups, joining = self.groups[: len(settings.runs)], self.groups[len(settings.runs) :]
+        groups, joining = by_run[: len(settings.runs)], by_run[len(settings.runs) :]
         sizes = list(map(len, groups))
         count = prod(sizes) if len(sizes) > 1 else sizes[0] * (sizes[0] - 1) // 2
         if count > MAX_COMBINATIONS:

@@ -14,6 +14,7 @@ from earsweep.evaluation.metrics import all_metrics
 from earsweep.evaluation.nested import Choice, Folds, mean_eer
 from earsweep.store.atomic import write_arrays, write_json
 from earsweep.store.folder import Record
+from earsweep.store.overlap import TrainingOverlap
 from earsweep.store.rows import Fusion
 from earsweep.store.summaries import FusionFolder
 
@@ -86,6 +87,7 @@ def summarise_fusion(
         "combinations": len(combinations),
         "candidates": [asdict(candidate.row) for candidate in pool.candidates],
         "trials": len(genuine),
+        "training": asdict(TrainingOverlap.of(run.record() for run in pool.runs)),
         **{name: pool.record[name] for name in ("images", "subjects", "genuine", "impostor")},
     }
 

@@ -96,7 +96,10 @@ def group_lines(
 
 
 def without_rough_rates(lines: Sequence[Group], fmr: float) -> list[Group]:
-    """Blank each figure that rests on too few pairs. The lines of a column must cover all its pairs."""
+    """Blank each figure that rests on too few pairs, and drop the images of unknown group.
+
+    The lines of a column must cover all its pairs.
+    """
     impostors: Counter[str] = Counter()
     for line in lines:
         impostors[line.column] += line.impostor
@@ -113,5 +116,5 @@ def without_rough_rates(lines: Sequence[Group], fmr: float) -> list[Group]:
         if min(line.genuine, line.impostor) < MIN_PAIRS:
             blank += ["eer", "eer_low", "eer_high", "auc", "auc_low", "auc_high"]
         changes: dict[str, Any] = dict.fromkeys(blank)
-        kept.append(replace(line, **changes))
+        kept += [replace(line, **changes)] if line.group else []
     return kept

@@ -95,8 +95,8 @@ def choose_threshold(gallery: TemplateFile, probes: TemplateFile, settings: Matc
     if path := settings.calibration:
         calibration = parse_calibration(read_text(path, MAX_TEXT_BYTES), path)
         require_same_origin(path, calibration.origin, settings.gallery, gallery.origin)
-        for notice in TrainingOverlap(included=calibration.training_included).notices():
-            log.warning("%s: %s", path, notice)
+        for notice in TrainingOverlap(included=calibration.training_included).notices(path):
+            log.warning("%s", notice)
         found = _calibrated(gallery, calibration, path, fmr, None if fmr else settings.fpir or DEFAULT_FPIR)
         typical = fmr_threshold(calibration, TYPICAL_FMR, GallerySize(1, 1))
     elif fmr:

@@ -93,7 +93,7 @@ def _find(settings: AuditSettings, sets: list[Samples], facts: list[ImageFacts],
 def _measure(
     findings: Findings, trained: set[str], device: torch.device
 ) -> dict[str, tuple[int, Roc | None]]:
-    """Count the images of the whole set and of its cleaner forms, and measure all but the `trained` people."""
+    """Count the images of the whole set and its cleaner forms, and measure all but the `trained` people."""
     is_new = ~np.isin(findings.samples.persons, [*trained])
     subjects = findings.samples.subjects
     forms = {

@@ -18,6 +18,7 @@ from earsweep.reporting.fusion_page import write_fusion_report
 from earsweep.settings.evaluation import FuseSettings
 from earsweep.store.fingerprint import fingerprint
 from earsweep.store.summaries import FusionFolder
+from earsweep.sweeping.corrections import corrected_columns
 from earsweep.sweeping.rescore import rescore_candidates
 
 log = logging.getLogger(__name__)
@@ -29,6 +30,8 @@ def fuse(settings: FuseSettings, progress: Progress, run_limits: Sequence[int] =
     `run_limits` holds the most learnables that a row may have, for each of the first runs.
     """
     pool = CandidatePool(settings, run_limits)
+    for run in pool.runs:
+        corrected_columns(run, fixed=["person"])
     folder = FusionFolder(settings.out)
     space = pool.space()
     identity = {
@@ -49,7 +52,9 @@ def fuse(settings: FuseSettings, progress: Progress, run_limits: Sequence[int] =
                 with progress.task("Fusing", len(space.combinations) * (1 + len(folds.usable))) as advance:
                     ranking = space.search(columns, advance)
                     winners = folds.choose(space, advance)
-                singles = choose_single(pool.singles(), sample_folds[trials.pairs], trials.genuine)
+                singles = choose_single(
+                    pool.singles(), sample_folds[trials.pairs], trials.genuine, pool.allowed
+                )
             if not winners:
                 log.warning("There are too few people for folds, so only the in-sample EER is given.")
             with watch.stage("exact"):

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from earsweep.store.folder import OutputFolder
 from earsweep.store.run import RunFolder
 from earsweep.store.summaries import FusionFolder, StudyFolder
 from earsweep.store.training import TableFolder, TrainingFolder
+from earsweep.sweeping.corrections import corrected_columns
 from earsweep.sweeping.rescore import reopen
 from earsweep.sweeping.spec import SweepSpec
 from earsweep.sweeping.summary import record_groups, record_nested
@@ -43,6 +45,8 @@ def report(settings: ReportSettings, progress: Progress) -> Path:
     for kind, write in _PAGES.items():
         if _is_finished(folder := kind(settings.run)):
             with folder.locked():
+                for own in folder.record()["runs"].values() if kind is StudyFolder else ():
+                    report(replace(settings, run=folder.path / own), progress)
                 return write(folder)
     run = RunFolder(settings.run)
     record = run.record()
@@ -64,6 +68,9 @@ def report(settings: ReportSettings, progress: Progress) -> Path:
                 return None
             return spec
 
+        if corrected := corrected_columns(run):
+            trials = run.trials()
+            run.save_trials(replace(trials, columns={**trials.columns, **corrected}))
         if len(rows) == record["rows"]:
             record_nested(run, rows)
         return write_sweep_report(

@@ -272,7 +272,10 @@ class FusionResult:
 
 @dataclass(frozen=True)
 class Comparison:
-    """The result of `compare`: the lines of `systems.csv` and `differences.csv`."""
+    """The result of `compare`: the lines of `systems.csv` and `differences.csv`.
+
+    A run, a layer without its norm, or a fusion is tested by its nested EER.
+    """
 
     out: Path
     systems: list[SystemMetrics]

@@ -101,9 +101,7 @@ def table(settings: TableSettings, progress: Progress) -> Path | None:
             list(test_sets(row))
 
         with folder.claim({}, settings.overwrite):
-            notices = [
-                f"{name}: {text}" for name, own in zip(names, overlaps, strict=True) for text in own.notices()
-            ]
+            notices = [text for name, own in zip(names, overlaps, strict=True) for text in own.notices(name)]
             cells: list[dict[str, Any]] = []
             for row in settings.rows:
                 tests = list(test_sets(row))

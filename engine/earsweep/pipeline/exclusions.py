@@ -68,5 +68,5 @@ def measured_rows(
         )
     else:
         overlap = TrainingOverlap(left_out=count)
-    log.warning("%s: %s", samples.source, *overlap.notices())
+    log.warning("%s", *overlap.notices(samples.source))
     return rows, overlap

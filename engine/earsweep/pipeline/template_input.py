@@ -9,7 +9,7 @@ from earsweep.core.device import to_device
 from earsweep.core.errors import EarsweepError
 from earsweep.features.layer import Layer, Sink
 from earsweep.pipeline.inputs import Input, LoadedInput
-from earsweep.pipeline.templates import for_measuring, load_templates
+from earsweep.pipeline.templates import LabelledTemplates, for_measuring, load_templates
 from earsweep.settings.sweeping import SweepSettings
 from earsweep.store.fingerprint import fingerprint
 from earsweep.store.identity import InputIdentity
@@ -35,6 +35,16 @@ def has_templates(settings: SweepSettings) -> bool:
     return settings.templates is not None or is_template_file(settings.data)
 
 
+def read_swept_templates(settings: SweepSettings) -> LabelledTemplates:
+    return load_templates(
+        settings.data if settings.templates is None else settings.templates,
+        labels=settings.labels,
+        subjects=settings.subjects,
+        pattern=settings.subject_pattern,
+        protocol=settings.protocol,
+    )
+
+
 class TemplateInput(Input):
     """Templates in a file or in memory, which are scored by their inner product."""
 
@@ -42,13 +52,7 @@ class TemplateInput(Input):
         super().__init__(settings, device)
         if settings.model:
             raise EarsweepError(f"{settings.data}: templates are scored as they are. Leave out --model.")
-        loaded = load_templates(
-            settings.data if settings.templates is None else settings.templates,
-            labels=settings.labels,
-            subjects=settings.subjects,
-            pattern=settings.subject_pattern,
-            protocol=settings.protocol,
-        )
+        loaded = read_swept_templates(settings)
         file = loaded.file
         if settings.strict and len(loaded.rows) < len(file.paths):
             path, reason = loaded.samples.skipped[len(file.about.get("skipped", ()))]

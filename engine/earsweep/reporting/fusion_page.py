@@ -118,7 +118,7 @@ def write_fusion_report(folder: FusionFolder) -> Path:
         counts(record),
         Table("headline", [headline]),
         "The nested EER is the one to publish: each fold of people is measured with the layers and weights "
-        "that the other folds chose. Its 95% interval resamples people, with those choices fixed. "
+        "that the other folds chose. Its 95% interval resamples people, and allows for the choice. "
         "The in-sample EER fits, selects and tests on the same pairs, as the layer-sweep paper does.",
     ]
     if gain := record.get("nested_gain"):
@@ -141,7 +141,7 @@ def write_fusion_report(folder: FusionFolder) -> Path:
     if record["combinations"] > 1:
         sections += _search_sections(folder, search, rows)
 
-    notices = list(row_notices(rows))
+    notices = list(row_notices(rows, [record]))
     if not record["exact"]:
         sample = f"a sample of {record['trials']:,} pairs"
         notices.append(f"These metrics are estimates from the trial list, {sample}.")

@@ -19,7 +19,7 @@ from earsweep.store.summaries import EvaluationFolder
 
 def left_out_notices(folder: EvaluationFolder, metrics: Mapping[str, Any]) -> list[str]:
     """Say what is in no figure. Skipped templates go to `skipped.csv`, since a report names no sample."""
-    notices = TrainingOverlap(**metrics["training"]).notices()
+    notices = TrainingOverlap.of([metrics]).notices()
     if skipped := metrics["skipped"]:
         folder.save_list("skipped", skipped)
         notices.append(

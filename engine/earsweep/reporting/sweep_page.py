@@ -1,7 +1,7 @@
 """The report of a sweep."""
 
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -24,6 +24,7 @@ from earsweep.reporting.sweep_answer import sweep_answer
 from earsweep.reporting.tables import Table
 from earsweep.store.folder import Record
 from earsweep.store.identity import RunIdentity
+from earsweep.store.overlap import TrainingOverlap
 from earsweep.store.rows import Group, Row, best_rows
 from earsweep.store.run import RowScores, RunFolder, TrialTable
 
@@ -39,7 +40,8 @@ def counts(record: Record) -> str:
     )
 
 
-def row_notices(rows: Sequence[Row]) -> Iterator[str]:
+def row_notices(rows: Sequence[Row], records: Iterable[Record]) -> Iterator[str]:
+    yield from TrainingOverlap.of(records).notices()
     if models := sorted({row.model for row in rows if row.random_weights}):
         yield f"{', '.join(models)} ran on random weights. These metrics say nothing about the trained model."
     if any(row.centre for row in rows):
@@ -50,7 +52,7 @@ def row_notices(rows: Sequence[Row]) -> Iterator[str]:
 
 
 def _notices(record: Record, identity: RunIdentity, rows: Sequence[Row]) -> Iterator[str]:
-    yield from row_notices(rows)
+    yield from row_notices(rows, [record])
     if len(rows) < record["rows"]:
         yield f"This run is unfinished: it has {len(rows)} of {record['rows']} rows. Run its command again."
     if estimates := sum(not row.exact for row in rows):

@@ -38,6 +38,7 @@ def run_settings(run: RunFolder, changes: Mapping[str, Any]) -> SweepSettings:
     """Rebuild the settings that made a run, and apply those `changes` that are not None."""
     known = {entry.name for entry in fields(SweepSettings)}
     given = {name: value for name, value in run.record()["settings"].items() if name in known}
+    given = {"include_training": True, "max_skipped": 1} | given  # a run without these left nothing out
     if IN_MEMORY in (given["data"], given.get("subjects")):
         raise EarsweepError(
             f"{run.path}: was swept from arrays in memory, which a run does not keep. Save them with "
@@ -61,7 +62,9 @@ def run_settings(run: RunFolder, changes: Mapping[str, Any]) -> SweepSettings:
     if is_template_file(given["data"]) or is_store(given["data"]):  # they bring their own
         given |= dict.fromkeys(("model", "align", "orient"))
     else:
-        given["size"] = run.identity().size  # a model's default may have changed
+        given["size"] = run.identity().size  # the defaults may have changed
+        given["orient"] = run.identity().orient
+        given |= {name: run.identity().details.get(name) for name in ("mean", "std")}
     return SweepSettings.parse(given | {name: value for name, value in changes.items() if value is not None})
 
 

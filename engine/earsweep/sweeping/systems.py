@@ -10,6 +10,7 @@ import torch
 
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
+from earsweep.data.absolute_paths import with_root
 from earsweep.data.pair_lists import NAMED
 from earsweep.data.pairs import ListedPairs, Protocol
 from earsweep.data.protocols import protocol_text, usable_protocol
@@ -17,14 +18,16 @@ from earsweep.data.samples import Samples
 from earsweep.data.trials import trial_list
 from earsweep.evaluation.comparison import System
 from earsweep.evaluation.fusion import person_folds
-from earsweep.pipeline.templates import LabelledTemplates, load_templates
+from earsweep.pipeline.templates import LabelledTemplates, for_measuring, load_templates
 from earsweep.settings.evaluation import CompareSettings
 from earsweep.settings.shared import ProtocolSettings
+from earsweep.store.overlap import TrainingOverlap
 from earsweep.store.rows import Skipped
 from earsweep.store.run import RunFolder, TrialTable, find_row
 from earsweep.store.summaries import FusionFolder
 from earsweep.store.templates import is_template_file
 from earsweep.sweeping.choices import fusion_by_fold, fusion_runs, run_leaders
+from earsweep.sweeping.corrections import corrected_columns
 from earsweep.sweeping.single_row import RowScorer
 
 Columns = Mapping[str, Sequence[str] | np.ndarray]
@@ -87,6 +90,7 @@ def _from_run(source: _Source) -> tuple[System, RunFolder]:
     metrics = asdict(row) | {"source": row.label}
     metrics["learnables"] = None if row.kind == "Template" else row.learnables
     notices = [f"{source.name} ran on random weights."] * row.random_weights
+    notices += TrainingOverlap.of([run.record()]).notices(source.name)
     curves = stored.fmr, stored.fnmr, stored.cmc
     return System(source.name, metrics, stored.trial_scores, *curves, notices, by_fold), run
 
@@ -108,18 +112,20 @@ def _from_fusion(source: _Source) -> tuple[System, RunFolder]:
     by_fold = fusion_by_fold(fusion, run.trials())
     is_random = any(record["candidates"][index]["random_weights"] for index in best["rows"])
     notices = [f"{source.name} ran on random weights."] * is_random
+    notices += TrainingOverlap.of([record]).notices(source.name)
     curves = search["fmr"], search["fnmr"], np.empty(0)
     return System(source.name, metrics, search["scores"], *curves, notices, by_fold), run
 
 
 def _refusal(names: tuple[str, str], cause: str) -> EarsweepError:
-    remedy = "Make both from the same DATA, with the same filters and protocol."
+    remedy = "Make both from the same DATA, filters and protocol, without people that either learned from."
     return EarsweepError(f"{names[0]} and {names[1]} cannot be compared: {cause}. {remedy}")
 
 
 def _matching_rows(ours: Columns, theirs: Columns, names: tuple[str, str]) -> np.ndarray:
     """Return their row for each of our samples. Raise if the images or their labels differ."""
-    paths = [dict.fromkeys(map(str, columns["path"])) for columns in (ours, theirs)]
+    first, second = ([*map(str, columns["path"])] for columns in (ours, theirs))
+    paths = [dict.fromkeys(with_root(own, set(other))) for own, other in ((first, second), (second, first))]
     lacks = [
         f"{name} lacks {len(absent):,} of the other's {len(other):,} images, such as {absent[0]}"
         for name, own, other in zip(names, paths, paths[::-1], strict=True)
@@ -189,7 +195,15 @@ def _from_templates(
     metrics = {"eer": curve.eer, "auc": curve.auc, **scored.metrics, **scored.ranks, "exact": True}
     size = {"learnables": file.file.about.get("parameters"), "values": file.file.templates.shape[1]}
     about = size | {"source": Path(file.samples.source).name}
-    return System(name, metrics | about, scored.trial_scores, curve.fmr, curve.fnmr, scored.cmc)
+    return System(
+        name,
+        metrics | about,
+        scored.trial_scores,
+        curve.fmr,
+        curve.fnmr,
+        scored.cmc,
+        file.training.notices(name),
+    )
 
 
 def _stored_systems(sources: Sequence[_Source]) -> tuple[dict[str, System], RunFolder]:
@@ -198,6 +212,7 @@ def _stored_systems(sources: Sequence[_Source]) -> tuple[dict[str, System], RunF
     (first, reference), trials = read[0], read[0][1].trials()
     systems = {}
     for system, run in read:
+        corrected_columns(run, fixed=["person"])
         protocols = [_protocol_name(each) for each in (reference, run)]
         note = f" ({' against '.join(protocols)})" if protocols[0] != protocols[1] else ""
         names, own = (first.name, system.name), run.trials()
@@ -227,6 +242,7 @@ def read_systems(
         for each in sources
         if is_template_file(each.path)
     }
+    files = dict(zip(files, for_measuring(settings, *files.values()), strict=True))
     systems: dict[str, System] = {}
     if stored := [source for source in sources if source.name not in files]:
         if ProtocolSettings.taken_from(settings) != ProtocolSettings():
