@@ -33,7 +33,8 @@ class GroupCounts(NamedTuple):
 
 
 def within_groups(lines: Sequence[Group]) -> list[Group]:
-    return [line for line in lines if line.group != ACROSS]
+    """Leave out the pairs across groups, and those of images whose group is unknown."""
+    return [line for line in lines if line.group not in (ACROSS, "")]
 
 
 def allowed_false_matches(fmr: float, impostors: int) -> int:
@@ -96,10 +97,7 @@ def group_lines(
 
 
 def without_rough_rates(lines: Sequence[Group], fmr: float) -> list[Group]:
-    """Blank each figure that rests on too few pairs, and drop the images of unknown group.
-
-    The lines of a column must cover all its pairs.
-    """
+    """Blank each figure that rests on too few pairs. The lines of a column must cover all its pairs."""
     impostors: Counter[str] = Counter()
     for line in lines:
         impostors[line.column] += line.impostor
@@ -116,5 +114,5 @@ def without_rough_rates(lines: Sequence[Group], fmr: float) -> list[Group]:
         if min(line.genuine, line.impostor) < MIN_PAIRS:
             blank += ["eer", "eer_low", "eer_high", "auc", "auc_low", "auc_high"]
         changes: dict[str, Any] = dict.fromkeys(blank)
-        kept += [replace(line, **changes)] if line.group else []
+        kept.append(replace(line, **changes))
     return kept

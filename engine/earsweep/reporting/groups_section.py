@@ -39,7 +39,7 @@ def write_groups(
     sections, fmr = [], fmr or DEFAULT_FMR
     for column in dict.fromkeys(group.column for group in groups):
         own = [group for group in groups if group.column == column]
-        lines = [asdict(group) | {"value": group.group} for group in own]
+        lines = [asdict(group) | {"value": group.group or "(unknown)"} for group in own]
         needed = f"{MIN_ERRORS / fmr:,.0f} impostor pairs"
         if (threshold := own[0].threshold) is None:
             note = f"There is no FMR or FNMR: a threshold for an FMR of {fmr:g} needs {needed}. Raise --fmr. "

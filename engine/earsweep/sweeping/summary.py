@@ -7,7 +7,7 @@ from earsweep.core.progress import Progress
 from earsweep.data.pairs import Protocol
 from earsweep.evaluation.fold_bootstrap import FoldBootstrap, nested_test
 from earsweep.evaluation.fusion import person_folds
-from earsweep.evaluation.groups import DEFAULT_FMR, MIN_PAIRS
+from earsweep.evaluation.groups import DEFAULT_FMR, without_rough_rates
 from earsweep.evaluation.intervals import interval
 from earsweep.evaluation.nested import fold_masks, mean_eer, measure_leaders
 from earsweep.store.rows import Group, Row, best_rows
@@ -60,10 +60,10 @@ def record_groups(
     (best,) = best_rows(rows.values(), 1)
     number = next(number for number, row in rows.items() if row is best)
     record = run.record()
-    asked = {"row": best.label, "fmr": fmr or DEFAULT_FMR, "columns": list(columns), "min_pairs": MIN_PAIRS}
+    asked = {"row": best.label, "fmr": fmr or DEFAULT_FMR, "columns": list(columns)}
     stored = record.get("groups") or {}
     if stored.get("asked") == asked and all(line["exact"] for line in stored["lines"]):
-        return [Group(**line) for line in stored["lines"]]
+        return without_rough_rates([Group(**line) for line in stored["lines"]], fmr or DEFAULT_FMR)
     if not columns or not (found := run.load_row(number)) or not len(found[1].trial_scores):
         return []
 
