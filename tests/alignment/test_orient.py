@@ -12,7 +12,7 @@ from earsweep.alignment import orient
 from earsweep.core.progress import Progress
 from earsweep.data.synthetic import draw_ear
 from earsweep.features.models import WeightsUnavailable, load_network
-from tests.support import metrics, need_weights, save
+from tests.support import SMALL_FIT, metrics, need_weights, save
 
 
 def sided_ears(folder, mirrored):
@@ -171,3 +171,15 @@ def test_without_the_orienting_network_the_remedy_is_named(own_ears, job, orient
     with pytest.raises(earsweep.EarsweepError, match=r"cannot be downloaded.*--orient none"):
         earsweep.sweep(own_ears, **job)
     assert earsweep.sweep(own_ears, orient="none", **job).rows
+
+
+def test_an_encoder_that_orients_by_labels_needs_every_side(tmp_path, own_ears):
+    files = sorted(own_ears.glob("*/*"))
+    for name, sides in (("full", "LR"), ("partial", ["L", ""])):
+        lines = [f"{file},{file.parent.name},{sides[row % 2]}\n" for row, file in enumerate(files)]
+        (tmp_path / f"{name}.csv").write_text("path,subject,side\n" + "".join(lines))
+    encoder = earsweep.fit(tmp_path / "full.csv", out=tmp_path / "e", **SMALL_FIT | {"orient": "labels"}).out
+    job = {"encoder": encoder, "out": tmp_path / "t.npz"}
+    with pytest.raises(earsweep.EarsweepError, match=r"6 image\(s\) have no side"):
+        earsweep.embed(tmp_path / "partial.csv", **job)
+    assert earsweep.embed(tmp_path / "partial.csv", orient="labels", **job).images == 12

@@ -246,5 +246,7 @@ def test_the_papers_config_leaves_out_awe_and_has_a_class_per_side(own_ears, ear
 
 
 def test_subjects_that_are_left_out_stay_out_of_the_encoder(ears, tmp_path):
+    with pytest.raises(earsweep.EarsweepError, match="--leave-out 1-100 leaves no subject"):
+        earsweep.train(ears, leave_out="1-100", out=tmp_path, **SHORT)
     (training,) = earsweep.train(ears, leave_out="2-5", fit=True, out=tmp_path, **SHORT).trainings
     assert (training.encoder.subjects, training.encoder.images) == (8, 40)

@@ -87,7 +87,8 @@ def _dtype(job: Embedding, earlier: EarlierFile | None) -> str:
     settings, graph = job.settings, job.encoder.graph
     rows = graph.heads if graph.projection is None and (settings.encoder or settings.layers) else []
     is_fragile = any(head.width <= MAX_NARROW and not head.config["centred"] for head in rows)
-    dtype = settings.dtype or (earlier.dtype if earlier else "fp32" if is_fragile else "fp16")
+    kept = earlier.dtype if earlier and ("dtype" in earlier.about or not is_fragile) else None
+    dtype = settings.dtype or kept or ("fp32" if is_fragile else "fp16")
     if is_fragile and dtype != "fp32":
         log.warning(
             "These templates are narrow and not centred, so %s can spoil them. Use --dtype fp32.", dtype

@@ -77,6 +77,16 @@ def _with_defaults(settings: ImageSettings, trained: Preprocessing) -> ImageSett
     return replace(settings, **changes)
 
 
+def _require_sides(samples: Samples, is_default: bool) -> None:
+    """Raise if an image has no side, unless `--orient labels` was asked for. It may face the wrong way."""
+    if blank := [path for path, side in zip(samples.paths, samples.column("side"), strict=True) if not side]:
+        cause = f"{len(blank):,} image(s) have no side, such as {blank[0]}"
+        if is_default:
+            remedy = "Write L or R for each, or add --orient labels to leave them as they are."
+            raise EarsweepError(f"{samples.source}: {cause}. {remedy}")
+        log.warning("%s. They are not mirrored.", cause)
+
+
 class Preprocessor:
     """Decodes, orients and aligns samples on demand. The settings are checked when it is made."""
 
@@ -91,7 +101,8 @@ class Preprocessor:
         batch: int | None = None,  # of the stream
         orients: bool = False,  # whether to turn all ears one way if `--orient` is not given
     ) -> None:
-        orients = orients and settings.orient is None
+        is_default = settings.orient is None
+        orients = orients and is_default
         self._settings = settings = _with_defaults(settings, trained) if trained else settings
         self._samples = samples
         self._mask_folder = mask_folder
@@ -116,6 +127,7 @@ class Preprocessor:
             margin = [self._margin] if self._margin else []
             named["orientation_fingerprint"] = fingerprint([self._axis.numpy(), *margin])
         if named["orient"] == "labels":
+            _require_sides(samples, is_default)
             named["sides_fingerprint"] = fingerprint(sorted(right_sides(samples)))
         self.identity = PreprocessingIdentity.from_json(
             named | alignment.identity | {"bit_depth": settings.bit_depth}
@@ -185,12 +197,7 @@ class Preprocessor:
     @cached_property
     def _right_sides(self) -> set[str]:
         """The paths that `--orient labels` mirrors."""
-        if self.identity.orient != "labels":
-            return set()
-        labelled = zip(self._samples.paths, self._samples.column("side"), strict=True)
-        if blank := [path for path, side in labelled if not side]:
-            log.warning("%d images have no side and are not mirrored, such as %s.", len(blank), blank[0])
-        return right_sides(self._samples)
+        return right_sides(self._samples) if self.identity.orient == "labels" else set()
 
     def batches(
         self,

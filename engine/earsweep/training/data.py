@@ -63,10 +63,10 @@ def _without_numbers(samples: Samples, numbers: str) -> Samples:
     found = [re.search(r"\d{1,18}$", subject) for subject in samples.columns["subject"]]
     rows = [row for row, number in enumerate(found) if not (number and first <= int(number[0]) <= last)]
     if not rows:
-        log.warning(
-            "--leave-out %s is meant for a larger set, and is ignored: no subject would be left.", numbers
+        cause = f"--leave-out {numbers} leaves no subject"
+        raise EarsweepError(
+            f"{samples.source}: {cause}. If it is meant for another set, give --leave-out 0-0."
         )
-        return samples
     log.info("Leaving out %d images of the subjects %s.", len(samples) - len(rows), numbers)
     return samples.only(rows)
 
