@@ -119,13 +119,13 @@ def test_evaluate(tmp_path):
 
 def test_compare(made, tmp_path):
     systems = made("run")["out"] + ":conv1:channel", "ours=" + made("gallery.npz")["out"]
-    found = result("compare", *systems, *CPU, "--out", tmp_path)
+    found = result("compare", *systems, *CPU, "--include-training", "--out", tmp_path)
     (a, b), (difference,) = found["systems"], found["differences"]
     assert (
         a["eer"] == made("run")["rows"][0]["eer"] and b["learnables"] == made("encoder")["card"]["parameters"]
     )
     assert (difference["b"], difference["difference"]) == ("ours", a["eer"] - b["eer"])
-    assert "p, Holm" in call("compare", *systems, *CPU, "--out", tmp_path).stdout
+    assert "p, Holm" in call("compare", *systems, *CPU, "--include-training", "--out", tmp_path).stdout
 
 
 def test_audit(made, own_ears, tmp_path):
@@ -172,7 +172,9 @@ def test_embed(made):
 
 
 def test_calibrate(made, tmp_path):
-    found = result("calibrate", made("gallery.npz")["out"], *CPU, "--out", tmp_path / "site.json")
+    flags = *CPU, "--include-training", "--out", tmp_path / "site.json"
+    found = result("calibrate", made("gallery.npz")["out"], *flags)
+    assert json.loads((tmp_path / "site.json").read_text())["training_included"] == 60
     assert found["people"] == 12 and found["fmr"]["0.001"] is None
     assert found["fmr"]["0.01"]["low"] < found["fmr"]["0.01"]["threshold"] < 1
 

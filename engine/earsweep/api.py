@@ -32,7 +32,7 @@ def perform(command: str, given: Mapping[str, Any] | Settings, progress: Progres
         keywords = dict(given)
         progress = keywords.pop("progress", progress)
         given = COMMANDS[command].parse(keywords)
-    from earsweep.jobs.guard import guarded
+    from earsweep.pipeline.guard import guarded
 
     with explained_os_errors(getattr(given, "out", None)), guarded(given), caller_independent(fork_rng=True):
         job = getattr(import_module(f"earsweep.jobs.{command}"), command)  # only now is torch imported

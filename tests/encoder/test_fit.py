@@ -33,7 +33,6 @@ def test_the_projection_beats_the_raw_layers_on_unseen_people(encoder, ears, tmp
     assert sorted(file.name for file in encoder.iterdir()) == [
         "card.md",
         "encoder.json",
-        "skipped.csv",
         "weights.safetensors",
     ]
 

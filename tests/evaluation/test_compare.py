@@ -118,8 +118,8 @@ def test_the_report_opens_with_the_winner_and_names_no_local_folder(population, 
     result = earsweep.compare(*systems, population.file, labels=population.labels, out=tmp_path / "out")
     assert [each.system for each in result.systems] == ["a/templates.npz", "ours", "b.npz", "templates.npz"]
     assert (
-        f"ours leads, with an EER of {result.systems[1].eer:.2%}. It is better than a/templates.npz, beyond "
-        "what chance explains. On these people it cannot be told from b.npz, templates.npz."
+        f"ours leads, with an EER of {result.systems[1].eer:.2%}. It is better than templates.npz (1), "
+        "beyond what chance explains. On these people it cannot be told from b.npz, templates.npz."
     ) in (result.out / "report.html").read_text().partition("<h2>")[0]
 
 

@@ -237,7 +237,7 @@ def test_train_fine_tunes_with_a_teacher(gpu, ears, tmp_path):
 def test_table(agree, ears, masks):
     def table(**on):
         job = {"archs": "test_resnet", "rows": "fan", "repeats": 1, "masks": masks, "test_masks": masks}
-        folder = earsweep.table(ears, tests=ears, **job, **TRAINING, **on).parent
+        folder = earsweep.table(ears, tests=ears, include_training=True, **job, **TRAINING, **on).parent
         return [float(cell["auc"]) for cell in read_csv(folder / "tables/trainings.csv")]
 
     agree(table, 0.01)

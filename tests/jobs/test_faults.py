@@ -21,7 +21,7 @@ from earsweep.features import capture
 from earsweep.features.truncated import TruncatedModel
 from tests.support import SMALL_FIT, TinyNet, call, environment, metrics, need_weights, python
 
-SETTINGS = {"size": 48, "device": "cpu", "memory": "1MB"}
+SETTINGS = {"size": 48, "device": "cpu", "memory": "1MB", "orient": "none"}
 # The slow disk keeps the job alive long enough to be killed anywhere, also between write and rename.
 SCRIPT = f"""
 import os, sys, time, earsweep
@@ -72,6 +72,7 @@ def test_a_killed_extraction_resumes_to_the_same_values(ears, tmp_path):
 @pytest.mark.parametrize("command", ["sweep", "extract"])
 def test_a_refused_write_exits_with_2_and_the_command_resumes(ears, tmp_path, command):
     job = {"model": "resnet18", "size": 32, "layers": "conv1", "device": "cpu", "out": tmp_path / "out"}
+    job["orient"] = "none"
     flags = [f"--{name}={value}" for name, value in job.items()]
 
     def limit():
@@ -89,6 +90,7 @@ def test_ctrl_c_exits_with_130_and_keeps_finished_rows(ears, tmp_path):
         "--size=32",
         "--device=cpu",
         "--norms=all",
+        "--orient=none",
         f"--out={tmp_path}",
     ]
     command = [sys.executable, "-m", "earsweep", "sweep", ears, *flags]

@@ -81,7 +81,7 @@ def test_unusable_files_are_listed_and_shift_nothing(own_ears, job):
         {"path": "'=1+1/<b>.jpg", "reason": "not an image"},
     ]
     page = (job["out"] / "report.html").read_text()
-    assert "=1+1/&lt;b&gt;.jpg" in page and "<b>.jpg" not in page
+    assert "2 file(s) were skipped" in page and "=1+1" not in page
     with pytest.raises(EarsweepError, match=r"002/0\.png: empty file"):
         earsweep.sweep(own_ears, strict=True, **job)
 
@@ -93,7 +93,7 @@ def test_a_set_without_both_classes_is_refused_and_leaves_nothing(own_ears, job,
     for file in own_ears.glob(remove):
         file.write_bytes(b"")
     with pytest.raises(EarsweepError, match=cause):
-        earsweep.sweep(own_ears, **job)
+        earsweep.sweep(own_ears, max_skipped=1, **job)
     assert not job["out"].exists()
 
 

@@ -193,3 +193,13 @@ def test_groups_follow_a_corrected_column(tmp_path, command):
         "m": "60",
         "f": "180",
     }
+
+
+def test_a_table_tests_on_the_people_that_it_did_not_train_on(sets, tmp_path):
+    job = {name: value for name, value in TRAIN.items() if name != "arch"} | {"rows": "resize", "repeats": 1}
+    page = earsweep.table(
+        sets / "seen", tests=[sets / "all", sets / "new"], archs=TRAIN["arch"], out=tmp_path, **job
+    )
+    with_seen, without = read_csv(tmp_path / "tables/trainings.csv")
+    assert float(with_seen["auc"]) == pytest.approx(float(without["auc"]), abs=1e-3)
+    assert "all: 16 images are of people whom the model learned from, and are left out" in page.read_text()

@@ -220,9 +220,9 @@ def test_unknown_subjects_are_left_out_with_a_warning(tmp_path, caplog, form):
 
 def test_zero_templates_are_skipped_and_listed(caplog):
     np.savez("t.npz", templates=CLEAR * (np.arange(40) % 5 > 0)[:, None], paths=PATHS, subjects=IDS)
-    result = earsweep.sweep("t.npz", out="run")
+    result = earsweep.sweep("t.npz", out="run", max_skipped=0.2)
     assert result.skipped == [(path, "its template is all zero") for path in PATHS[::5]]
-    assert result.rows[0].eer == earsweep.evaluate("t.npz").eer == 0
+    assert result.rows[0].eer == earsweep.evaluate("t.npz", max_skipped=0.2).eer == 0
     assert "8 of 40 rows are skipped" in caplog.text
 
 

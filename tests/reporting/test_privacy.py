@@ -98,9 +98,10 @@ def test_no_report_names_the_folder_of_a_checkpoint(ears, tmp_path):
     runs = [home / name / "run" for name in "ab"]
     for run, model in zip(runs, (home / "net/model.pt", "hog"), strict=True):
         layers = None if model == "hog" else "embedding"
-        earsweep.sweep(ears, model=str(model), layers=layers, out=run, **small)
+        earsweep.sweep(ears, model=str(model), layers=layers, include_training=True, out=run, **small)
     earsweep.fuse(runs, out=home / "fused")
     earsweep.compare([*runs, home / "fused"], out=home / "compared")
     for folder in (home / "net", runs[0], home / "fused", home / "compared"):
         text = handed_on(folder)
         assert "model.pt" in text and not any(part in text for part in ("Kim", "Lee", "pytest"))
+        assert folder.name == "net" or "They are included, so the figures are too good." in text

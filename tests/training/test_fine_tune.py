@@ -147,7 +147,7 @@ def test_the_mirror_sum_is_kept_in_onnx(tuned, own_ears, tmp_path, exported):
         ours = embeddings(load_network(str(source), None, False), torch.tensor(pixels), torch.device("cpu"))
     session = onnxruntime.InferenceSession(earsweep.export(source, out=tmp_path / "e.onnx").out)
     for images in (pixels, pixels[:, :, ::-1].copy()):
-        np.testing.assert_allclose(session.run(["template"], {"pixels": images})[0], ours, atol=1e-3)
+        np.testing.assert_allclose(session.run(["template"], {"pixels": images})[0], ours, atol=1e-4)
 
 
 def test_the_card_counts_parameters_and_operations(tuned):

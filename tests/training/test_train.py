@@ -10,6 +10,7 @@ import time
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import earsweep
 from earsweep import EarsweepError
@@ -113,6 +114,9 @@ def test_no_batch_is_a_single_image(ears, tmp_path):
 
 def test_a_checkpoint_carries_its_preprocessing(own_ears, tmp_path):
     for file in own_ears.glob("*/*"):
+        save(
+            file, np.where(np.arange(112)[:, None] < 40, 255, np.asarray(Image.open(file).resize((112, 112))))
+        )  # a side
         save(tmp_path / "masks" / file.relative_to(own_ears).with_suffix(".png"), oval())
     job = {"masks": tmp_path / "masks", "random_weights": True}
     model = (
@@ -123,7 +127,13 @@ def test_a_checkpoint_carries_its_preprocessing(own_ears, tmp_path):
     assert {"feature.3.weight", "mask_token", "blocks.11.attn.qkv.weight"} <= set(weights(model))
     assert load_network(str(model), None, False).preprocessing.axis.norm() == pytest.approx(1)
     (row,) = earsweep.sweep(
-        own_ears, model=model, layers="embedding", norms="whole", out=tmp_path / "r", **job
+        own_ears,
+        model=model,
+        layers="embedding",
+        norms="whole",
+        include_training=True,
+        out=tmp_path / "r",
+        **job,
     ).rows
     assert (row.align, row.orient, row.random_weights) == ("fan", "auto", False)
     encoder = earsweep.fit(own_ears, model=model, out=tmp_path / "e", **job).out
@@ -307,7 +317,7 @@ def test_faulty_checkpoints_are_refused(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_the_papers_config_gives_its_table_and_warns_of_shared_images(own_ears, ears, tmp_path, caplog):
+def test_the_papers_config_gives_its_table_and_refuses_shared_images(own_ears, ears, tmp_path, caplog):
     data = shutil.copytree(own_ears, tmp_path / "set")
     lines = [
         "path,subject,mask,landmarks",
@@ -325,15 +335,18 @@ def test_the_papers_config_gives_its_table_and_warns_of_shared_images(own_ears, 
         "random_weights": True,
     }
     job = {"data": tmp_path / "set.csv", "out": tmp_path / "out", **small}
+    job["leave_out"] = "0-0"
     with pytest.raises(EarsweepError, match="needs landmarks"):
         earsweep.run(ROOT / "configs/paw-vit.yaml", tests=ears, **job)
-    earsweep.run(ROOT / "configs/paw-vit.yaml", tests=job["data"], **job)
+    with pytest.raises(EarsweepError, match="trained on the people of 12 of these 12 images"):
+        earsweep.run(ROOT / "configs/paw-vit.yaml", tests=job["data"], **job)
+    earsweep.run(ROOT / "configs/paw-vit.yaml", tests=job["data"], include_training=True, **job)
     table, cells = (read_csv(tmp_path / "out/tables" / name) for name in ("table-1.csv", "trainings.csv"))
-    assert len(table) == 6 and len(cells) == 12 and "set shares 12 image(s)" in caplog.text
+    assert len(table) == 6 and len(cells) == 12 and "12 images are of people whom" in caplog.text
     assert table[0]["AUC on set"].startswith(f"{np.mean([float(cell['auc']) for cell in cells[:2]]):.4f} ±")
     model = tmp_path / "out/runs/test_resnet-union/seed-1/model.pt"
     (row,) = earsweep.sweep(
-        job["data"], model=model, layers="embedding", norms="whole", out=tmp_path / "r"
+        job["data"], model=model, layers="embedding", norms="whole", include_training=True, out=tmp_path / "r"
     ).rows
     assert row.auc == pytest.approx(float(cells[9]["auc"]), abs=0.002)
     assert mean_and_margin([1, 2, 3]) == pytest.approx((2, 2.4841), abs=1e-4)

@@ -10,7 +10,7 @@ from earsweep.alignment.orient import Orienter
 from earsweep.core.errors import EarsweepError
 from earsweep.encoder.folder import Encoder, EncoderFolder
 from earsweep.encoder.graph import Branch, EncoderGraph
-from earsweep.encoder.heads import CosineHead
+from earsweep.encoder.heads import CosineHead, EmbeddingHead
 from earsweep.features.blueprints import uses_transformers
 from earsweep.features.capture import TracedNetwork
 from earsweep.features.layer import Layer, select_layers
@@ -93,8 +93,9 @@ def model_encoder(name: Any, settings: EmbedSettings | ExportSettings) -> Encode
     else:
         model, layer = _pooled_layer(network, is_checkpoint)
         norm = "spatial-mean"
-    head = CosineHead.of(layer, norm, 1.0, centred=False)
-    graph = EncoderGraph([Branch(model, [head], network.training.mirror_sum and not settings.layers)]).eval()
+    mirror_sum = network.training.mirror_sum and not settings.layers
+    head = (EmbeddingHead if mirror_sum else CosineHead).of(layer, norm, 1.0, centred=False)
+    graph = EncoderGraph([Branch(model, [head], mirror_sum)]).eval()
     trained = network.preprocessing or Preprocessing()
     orienter = Orienter.pretrained(False, trained.axis, trained.margin) if trained.axis is not None else None
     if not is_checkpoint or settings.layers or settings.mean or settings.std:

@@ -135,4 +135,14 @@ class CosineHead(Head):
         return (gathered - self.mean).norm(dim=1) / self._cosine.count**0.5
 
 
+class EmbeddingHead(CosineHead):
+    """A checkpoint's embedding, which is made of unit length only once its views are averaged."""
+
+    def gather(self, activations: Tensor) -> Tensor:
+        return activations.float()
+
+    def finish(self, gathered: Tensor) -> Tensor:
+        return normalize(gathered)
+
+
 HEADS = {"pooled": PooledHead, "normed": CosineHead}

@@ -77,9 +77,11 @@ def _with_defaults(settings: ImageSettings, trained: Preprocessing) -> ImageSett
     return replace(settings, **changes)
 
 
-def _require_sides(samples: Samples, is_default: bool) -> None:
+def _require_sides(samples: Samples, align: str, is_default: bool) -> None:
     """Raise if an image has no side, unless `--orient labels` was asked for. It may face the wrong way."""
-    if blank := [path for path, side in zip(samples.paths, samples.column("side"), strict=True) if not side]:
+    usable = samples.column("x") if align == "eye" else samples.paths  # an eye with no position is skipped
+    rows = compress(zip(samples.paths, samples.column("side"), strict=True), usable)
+    if blank := [path for path, side in rows if not side]:
         cause = f"{len(blank):,} image(s) have no side, such as {blank[0]}"
         if is_default:
             remedy = "Write L or R for each, or add --orient labels to leave them as they are."
@@ -127,7 +129,7 @@ class Preprocessor:
             margin = [self._margin] if self._margin else []
             named["orientation_fingerprint"] = fingerprint([self._axis.numpy(), *margin])
         if named["orient"] == "labels":
-            _require_sides(samples, is_default)
+            _require_sides(samples, named["align"], is_default)
             named["sides_fingerprint"] = fingerprint(sorted(right_sides(samples)))
         self.identity = PreprocessingIdentity.from_json(
             named | alignment.identity | {"bit_depth": settings.bit_depth}
