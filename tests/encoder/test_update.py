@@ -1,6 +1,7 @@
 """`embed --update`, shards, and resuming."""
 
 import errno
+import json
 import os
 import random
 import shutil
@@ -235,3 +236,23 @@ def test_killed_commands_end_with_the_same_file_and_leave_no_process(tmp_path, e
         alive = psutil.wait_procs(readers, 20)[1] if step else []
         assert all(each.status() == psutil.STATUS_ZOMBIE for each in alive)
         write_ears(data, 32, 5)
+
+
+def test_an_update_keeps_what_another_tool_noted(own_ears, job, tmp_path):
+    job |= {"out": tmp_path / "t.npz"}
+    stored = dict(np.load(earsweep.embed(own_ears, **job).out))
+    about = json.loads(str(stored["about"])) | {"consent": "form 7"}
+    np.savez(job["out"], **stored | {"about": json.dumps(about)})
+    (own_ears / "001/1.jpg").unlink()
+    assert earsweep.embed(own_ears, update=True, **job).images_dropped == 1
+    assert json.loads(str(np.load(job["out"])["about"]))["consent"] == "form 7"
+
+
+def test_an_update_does_not_go_on_in_an_fp16_that_nobody_chose(own_ears, job, tmp_path):
+    job |= {"out": tmp_path / "t.npz", "layers": "stem", "norms": "spatial-mean"}
+    stored = dict(np.load(earsweep.embed(own_ears, dtype="fp16", **job).out))
+    assert earsweep.embed(own_ears, update=True, **job).images_reused == 12
+    about = {key: value for key, value in json.loads(str(stored["about"])).items() if key != "dtype"}
+    np.savez(job["out"], **stored | {"about": json.dumps(about)})
+    with pytest.raises(EarsweepError, match="--dtype"):
+        earsweep.embed(own_ears, update=True, **job)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -203,3 +204,31 @@ def test_a_table_tests_on_the_people_that_it_did_not_train_on(sets, tmp_path):
     with_seen, without = read_csv(tmp_path / "tables/trainings.csv")
     assert float(with_seen["auc"]) == pytest.approx(float(without["auc"]), abs=1e-3)
     assert "all: 16 images are of people whom the model learned from, and are left out" in page.read_text()
+
+
+def test_an_encoder_that_lists_no_digests_still_knows_its_whole_set(sets, tmp_path):
+    encoder = shutil.copytree(sets / "encoder", tmp_path / "encoder")
+    record = json.loads((encoder / "encoder.json").read_text()) | {"skipped": []}
+    del record["trained_on"]
+    (encoder / "encoder.json").write_text(json.dumps(record))
+    seen, later = (
+        earsweep.embed(sets / n, encoder=encoder, out=tmp_path / f"{n}.npz").out for n in ("seen", "later")
+    )
+    assert earsweep.evaluate(later).genuine == 4
+    with pytest.raises(EarsweepError, match="fitted or trained"):
+        earsweep.evaluate(seen)
+
+
+def test_a_run_whose_subjects_were_corrected_gives_no_figure(ears, tmp_path):
+    lines = [f"{file},{file.parent.name}\n" for file in sorted(ears.glob("*/*"))]
+    (manifest := tmp_path / "m.csv").write_text("path,subject\n" + "".join(lines))
+    runs = [earsweep.sweep(manifest, model=name, size=32, out=tmp_path / name).out for name in ("hog", "lbp")]
+    manifest.write_text(manifest.read_text().replace(",001\n", ",002\n", 1))
+    for command in (
+        partial(earsweep.fuse, out=tmp_path / "a"),
+        partial(earsweep.compare, out=tmp_path / "b"),
+    ):
+        with pytest.raises(EarsweepError, match="`subject` has changed"):
+            command(runs)
+    with pytest.raises(EarsweepError, match="`subject` has changed"):
+        earsweep.report(runs[0])

@@ -25,6 +25,7 @@ from earsweep.store.templates import write_templates
 log = logging.getLogger(__name__)
 
 _GONE = "No such file"  # how the reason begins for a manifest's image that has been deleted
+_OPTIONAL = ("data", "inputs", "low_quality", "orientation", "uncertain_side")  # of embed's keys in `about`
 
 
 class TemplateWriter:
@@ -43,6 +44,7 @@ class TemplateWriter:
             job.samples, job.preprocessor.input_digests, settings.precision, settings.min_quality
         )
         self.reused = 0
+        self._kept_about: dict[str, Any] = {}  # of an earlier file, to which another tool may have added
 
     @property
     def precision(self) -> str:
@@ -51,6 +53,8 @@ class TemplateWriter:
 
     def write(self, earlier: EarlierFile | None, progress: Progress) -> None:
         job, ledger = self._job, self.ledger
+        if earlier:
+            self._kept_about = {key: value for key, value in earlier.about.items() if key not in _OPTIONAL}
         with self._watch.stage("check"):
             may_stay = earlier is not None and self._reuse_file(earlier)
         if not may_stay:
@@ -133,7 +137,13 @@ class TemplateWriter:
             del notes["uncertain_side"]
         if not notes["low_quality"]:
             del notes["low_quality"]
-        return {**job.empty_file().about, **job.chosen, "precision": self.precision, **notes}
+        return {
+            **self._kept_about,
+            **job.empty_file().about,
+            **job.chosen,
+            "precision": self.precision,
+            **notes,
+        }
 
     def _write(self, steps: Iterator[None]) -> None:
         job, ledger = self._job, self.ledger
