@@ -91,6 +91,9 @@ def test_a_filter_does_not_hide_that_a_person_was_trained_on(sets, tmp_path):
     job = {"data": sets / "all.csv", "where": "later=True", "model": sets / "net/model.pt"}
     assert earsweep.sweep(layers="embedding", out=tmp_path / "run", **job).training.left_out == 8
     assert earsweep.evaluate(earsweep.embed(out=tmp_path / "t.npz", **job).out).training.left_out == 8
+    (labels := tmp_path / "l.csv").write_text((sets / "all.csv").read_text().replace("all/", ""))
+    later = earsweep.sweep(sets / "all.npz", labels=labels, where="later=True", out=tmp_path / "templates")
+    assert (later.images, later.training.left_out) == (24, 8)
 
 
 def test_a_fit_without_labels_bars_nobody(sets, tmp_path):

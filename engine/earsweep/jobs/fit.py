@@ -1,6 +1,7 @@
 """`fit`: an encoder from images, with or without their subjects."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from earsweep.core.device import peak_memory, provenance, use_device
 from earsweep.core.paths import without_folders
@@ -41,9 +42,7 @@ def fit(settings: FitSettings, progress: Progress) -> FitResult:
             projection = CopiedProjection(settings) if settings.from_ else learned(settings)
             if projection.preprocessing is None:
                 settings = replace(settings, orient=settings.orient or "auto")
-            masks = folder.path.resolve().with_name(
-                folder.path.resolve().name + MASK_FOLDER
-            )  # they show ears
+            masks = Path(f"{folder.path.resolve()}{MASK_FOLDER}")  # beside it, since they name subjects
             preprocessor = Preprocessor(settings, samples, device, masks, projection.preprocessing)
             preprocessor.reader.require_depth(samples)
             graph = EncoderGraph(projection.branches).eval()

@@ -10,6 +10,7 @@ from earsweep.data.labels import UNLABELLED
 from earsweep.data.reading import read_data
 from earsweep.data.samples import Samples
 from earsweep.settings.shared import DataSettings
+from earsweep.settings.sweeping import SweepSettings
 from earsweep.store.overlap import TrainingOverlap
 
 log = logging.getLogger(__name__)
@@ -70,3 +71,13 @@ def measured_rows(
         overlap = TrainingOverlap(left_out=count)
     log.warning("%s", *overlap.notices(samples.source))
     return rows, overlap
+
+
+def swept_rows(
+    samples: Samples, trained: Container[str], settings: SweepSettings
+) -> tuple[list[int], TrainingOverlap]:
+    """Apply all of this, and the filters, to a store or a template file. Rows without a subject go too."""
+    require_few_skipped(samples, settings.max_skipped)
+    rows = [row for row in samples.matching(settings) if samples.columns["subject"][row]]
+    measured, overlap = measured_rows(samples.take(rows), trained, settings.include_training)
+    return [rows[index] for index in measured], overlap

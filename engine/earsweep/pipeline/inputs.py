@@ -21,7 +21,13 @@ from earsweep.features.layer import Layer, LayerSource, Model, select_layers
 from earsweep.features.models import DEFAULT_SIZE, load_network
 from earsweep.features.network import Network, TrainingFacts
 from earsweep.imaging.pixels import Pixels, pixel_bytes, pixel_device
-from earsweep.pipeline.exclusions import filtered_people_with, measured_rows, people_with, require_few_skipped
+from earsweep.pipeline.exclusions import (
+    filtered_people_with,
+    measured_rows,
+    people_with,
+    require_few_skipped,
+    swept_rows,
+)
 from earsweep.pipeline.preprocess import MAP_FLAGS, MASK_FOLDER, Preprocessor
 from earsweep.scoring.norms import HANDCRAFTED
 from earsweep.settings.base import option
@@ -234,16 +240,12 @@ class StoreInput(Input):
         if not unfiltered.has_subjects:
             cause = "was extracted from images without subjects, so no pair is genuine or impostor"
             raise EarsweepError(f"{settings.data}: {cause}. Extract from subject folders or a manifest.")
-        require_few_skipped(unfiltered, settings.max_skipped)
         subjects = known_subjects(settings.data, unfiltered.columns["subject"], unfiltered.paths)
         skipped += tuple(
             Skipped(path, NO_SUBJECT) for path, own in zip(unfiltered.paths, subjects, strict=True) if not own
         )
         unfiltered = replace(unfiltered, columns={**unfiltered.columns, "subject": subjects}, skipped=skipped)
-        rows = [row for row in unfiltered.matching(settings) if subjects[row]]
-        trained = set(record.get("trained_people", ()))
-        measured, self.training = measured_rows(unfiltered.take(rows), trained, settings.include_training)
-        rows = [rows[index] for index in measured]
+        rows, self.training = swept_rows(unfiltered, set(record.get("trained_people", ())), settings)
         self.samples = replace(unfiltered, filtered=frozenset(record["filtered"])).only(rows)
         source = StoreSource(store, arrays, np.array(rows), device)
         kept = set(self.samples.paths)

@@ -8,8 +8,9 @@ import torch
 from earsweep.core.device import to_device
 from earsweep.core.errors import EarsweepError
 from earsweep.features.layer import Layer, Sink
+from earsweep.pipeline.exclusions import swept_rows
 from earsweep.pipeline.inputs import Input, LoadedInput
-from earsweep.pipeline.templates import LabelledTemplates, for_measuring, load_templates
+from earsweep.pipeline.templates import LabelledTemplates, load_templates
 from earsweep.settings.sweeping import SweepSettings
 from earsweep.store.fingerprint import fingerprint
 from earsweep.store.identity import InputIdentity
@@ -57,9 +58,7 @@ class TemplateInput(Input):
         if settings.strict and len(loaded.rows) < len(file.paths):
             path, reason = loaded.samples.skipped[len(file.about.get("skipped", ()))]
             raise EarsweepError(f"{settings.data}: {path}: {reason}. Remove that row, or leave out --strict.")
-        (loaded,) = for_measuring(settings, loaded)
-        self.training = loaded.training
-        kept = loaded.samples.matching(settings)
+        kept, self.training = swept_rows(loaded.samples, loaded.trained_people, settings)
         self.samples = loaded.samples.only(kept)
         # A run's identity holds the paths as the file spells them.
         self.stored_paths = [file.paths[row] for row in loaded.rows[kept]] if file.has_paths else None

@@ -40,6 +40,11 @@ class LabelledTemplates:
         """The [N, D] fp32 templates, whose inner product is the score."""
         return self.file.floats(self.rows)
 
+    @property
+    def trained_people(self) -> set[str]:
+        """The people whom the encoder learned from."""
+        return set(compress(self.samples.persons, self.file.column("training")[self.rows]))
+
 
 def as_array(value: Any) -> np.ndarray:
     """Convert a tensor of any device and precision, a list of tensors or anything array-like to NumPy."""
@@ -110,12 +115,9 @@ def load_templates(
 
 def for_measuring(settings: MeasureSettings, *files: LabelledTemplates) -> list[LabelledTemplates]:
     """Check that few templates are missing, and leave out the people whom any file's encoder learned from."""
-    trained: set[str] = set()
+    trained, measured = {person for each in files for person in each.trained_people}, []
     for each in files:
         require_few_skipped(each.samples, settings.max_skipped)
-        trained.update(compress(each.samples.persons, each.file.column("training")[each.rows]))
-    measured = []
-    for each in files:
         rows, overlap = measured_rows(each.samples, trained, settings.include_training)
         measured.append(LabelledTemplates(each.samples.only(rows), each.file, each.rows[rows], overlap))
     return measured
