@@ -4,10 +4,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from earsweep.jobs.guard import guarded
 
 import earsweep
 from earsweep import EarsweepError
+from earsweep.pipeline.guard import guarded
 from earsweep.settings import COMMANDS
 from earsweep.store.features import FeatureStore
 from earsweep.store.pictures import PictureFolder

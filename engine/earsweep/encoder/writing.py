@@ -25,7 +25,8 @@ from earsweep.store.templates import write_templates
 log = logging.getLogger(__name__)
 
 _GONE = "No such file"  # how the reason begins for a manifest's image that has been deleted
-_OPTIONAL = ("data", "inputs", "low_quality", "orientation", "uncertain_side")  # of embed's keys in `about`
+# The keys of `about` that are earsweep's own, but that `_about` does not always give.
+_OPTIONAL = ("format", "format_version", "data", "inputs", "low_quality", "orientation", "uncertain_side")
 
 
 class TemplateWriter:
@@ -137,13 +138,8 @@ class TemplateWriter:
             del notes["uncertain_side"]
         if not notes["low_quality"]:
             del notes["low_quality"]
-        return {
-            **self._kept_about,
-            **job.empty_file().about,
-            **job.chosen,
-            "precision": self.precision,
-            **notes,
-        }
+        own = {**job.empty_file().about, **job.chosen, "precision": self.precision, **notes}
+        return own | {key: value for key, value in self._kept_about.items() if key not in own}
 
     def _write(self, steps: Iterator[None]) -> None:
         job, ledger = self._job, self.ledger
