@@ -190,6 +190,7 @@ def test_real_ears_give_the_reference_figures(tmp_path, decoder, route, memory):
         "model": "resnet18.a1_in1k",
         "size": 112,
         "decoder": decoder,
+        "orient": "none",
         "layers": [key[0] for key in expected],
     }
     if route == "store":
