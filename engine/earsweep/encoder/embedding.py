@@ -101,9 +101,9 @@ class Embedding:
         digests = set(record.get("trained_on", "").split())
         if "trained_on" not in record and _is_fitted_on(record, samples):
             digests = set(samples.digests.values())
-        return (
-            TrainingMarks(digests, filtered_people_with(self.settings, samples, digests)) if digests else None
-        )
+        people = filtered_people_with(self.settings, samples, digests)
+        rows = {row for row, person in enumerate(samples.persons if people else ()) if person in people}
+        return TrainingMarks(digests, rows) if digests else None
 
     @property
     def fingerprint(self) -> str:

@@ -15,16 +15,16 @@ from earsweep.store.templates import TemplateFile
 
 
 class TrainingMarks(NamedTuple):
-    """What an encoder learned from: the digests of images, and people whose such images DATA leaves out."""
+    """What an encoder learned from."""
 
-    digests: set[str]
-    people: set[str]
+    digests: set[str]  # of images
+    rows: set[int]  # of DATA, whose person has such an image that a filter left out
 
-    def of(self, digests: Sequence[str], persons: Sequence[str]) -> np.ndarray:
+    def of(self, digests: Sequence[str], rows: Sequence[int]) -> np.ndarray:
         """Return a template file's column `training` for these rows."""
-        rows = zip(digests, persons, strict=True)
+        both = zip(digests, rows, strict=True)
         return np.array(
-            ["image" if own in self.digests else "person" * (who in self.people) for own, who in rows]
+            ["image" if own in self.digests else "person" * (row in self.rows) for own, row in both]
         )
 
 
@@ -185,11 +185,7 @@ class Ledger:
         columns = {"digests": digests} | ({"quality": quality} if has_quality else {})
         columns |= {"sides": np.array(sides, str)} if "side" in self._samples.columns else {}
         if marks:
-            named = self._samples.columns.get("person")
-            persons = (
-                [named[row] or own for row, own in zip(rows, subjects, strict=True)] if named else subjects
-            )
-            columns["training"] = marks.of(digests.tolist(), persons)
+            columns["training"] = marks.of(digests.tolist(), rows.tolist())
         about = {**like.about, "inputs": inputs.tolist()} if any(inputs) else like.about
         paths = self._samples.paths
         own = [paths[row] for row in rows.tolist()]

@@ -11,6 +11,7 @@ import numpy as np
 from earsweep.core.errors import EarsweepError
 from earsweep.data.protocols import column_values
 from earsweep.evaluation.curve import Roc
+from earsweep.evaluation.identification import MIN_ERRORS
 from earsweep.evaluation.intervals import bootstrap, with_intervals
 from earsweep.evaluation.metrics import count_scores
 from earsweep.evaluation.roc import roc
@@ -19,7 +20,6 @@ from earsweep.store.run import TrialTable
 
 DEFAULT_FMR = 1e-3
 MAX_RESAMPLED = 50  # groups; more get no intervals
-MIN_ERRORS = 10  # false matches that an FMR must allow or count, as for the FNMR at an FMR
 MIN_PAIRS = 30  # of a class; with fewer, even no error at all leaves a rate of 10% open
 ACROSS = "(across values)"  # stands for the pairs whose two images are in different groups
 

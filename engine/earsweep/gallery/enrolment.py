@@ -11,10 +11,9 @@ import numpy as np
 from earsweep.core.errors import EarsweepError, suggest
 from earsweep.data.samples import SIDES
 from earsweep.data.table import clean_paths
-from earsweep.gallery.pooling import pool, pooled_entries, take_entries
+from earsweep.gallery.pooling import pool, pooled_entries, take_entries, template_digests
 from earsweep.pipeline.labelling import clean_subjects
 from earsweep.pipeline.templates import LabelledTemplates
-from earsweep.store.fingerprint import DIGEST_LENGTH, fingerprint
 from earsweep.store.rows import Skipped
 from earsweep.store.template_formats import OPTIONAL_COLUMNS
 from earsweep.store.templates import FORMAT, TemplateFile, as_stored
@@ -45,8 +44,7 @@ def _members(file: TemplateFile) -> list[list[str]]:
     """List the digests by which each entry's images are known: of their files, and of their templates."""
     if pooled := pooled_entries(file):
         return [entry["members"] for entry in pooled]
-    # In fp16, as a .mat file changes the dtype, and pooling that of an int8 gallery.
-    templates = (fingerprint([row])[:DIGEST_LENGTH] for row in file.floats().astype(np.float16))
+    templates = template_digests(file.floats())
     return [[*filter(None, both)] for both in zip(file.column("digests").tolist(), templates, strict=True)]
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from earsweep.store.fingerprint import DIGEST_LENGTH, fingerprint
 from earsweep.store.templates import TemplateFile
 
 
@@ -28,3 +29,9 @@ def pool(templates: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndar
     sums = np.add.reduceat(templates[order], np.flatnonzero(np.diff(groups[order], prepend=-1)))
     lengths = np.linalg.norm(sums, axis=1)
     return sums / lengths.clip(1e-30)[:, None], lengths
+
+
+def template_digests(templates: np.ndarray) -> list[str]:
+    """Return the digests by which a pool knows its members' [N, D] templates."""
+    # In fp16, as a .mat file changes the dtype, and pooling that of an int8 gallery.
+    return [fingerprint([row])[:DIGEST_LENGTH] for row in templates.astype(np.float16)]

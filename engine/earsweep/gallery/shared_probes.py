@@ -7,10 +7,10 @@ import torch
 
 from earsweep.core.batches import split_rows
 from earsweep.data.samples import evenly_spaced
+from earsweep.gallery.pooling import template_digests
 from earsweep.pipeline.templates import LabelledTemplates
 from earsweep.scoring.gallery_reducers import BestEntries
 from earsweep.scoring.search import Selection, search
-from earsweep.store.fingerprint import DIGEST_LENGTH, fingerprint
 
 # How far apart two templates of one image may lie, as a share of the usual distance between templates.
 _ROUNDING = 0.005  # after a change of dtype or length
@@ -27,7 +27,7 @@ def _by_digest(gallery: LabelledTemplates, probes: LabelledTemplates) -> np.ndar
     known = {*pooled, *gallery.file.column("digests")[gallery.rows].tolist()} - {""}
     found = np.array([digest in known for digest in probes.file.column("digests")[probes.rows].tolist()])
     if pooled:
-        found |= [fingerprint([row])[:DIGEST_LENGTH] in pooled for row in probes.values.astype(np.float16)]
+        found |= [digest in pooled for digest in template_digests(probes.values)]
     return found
 
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from earsweep.core.errors import EarsweepError
-from earsweep.evaluation.groups import DEFAULT_FMR, MIN_ERRORS, MIN_PAIRS, within_groups
+from earsweep.evaluation.groups import DEFAULT_FMR, MIN_PAIRS, within_groups
+from earsweep.evaluation.identification import MIN_ERRORS
 from earsweep.reporting.page import Section
 from earsweep.reporting.tables import Table
 from earsweep.store.folder import OutputFolder

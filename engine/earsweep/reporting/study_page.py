@@ -122,6 +122,6 @@ def write_study_report(folder: StudyFolder) -> Path:
         Section("Figure 6: each CNN's best layer with every ViT layer", [slices]),
     ]
     lead = _answer(singles, [_fusion_line(root, entry, names) for entry in unlimited])
-    swept = (RunFolder(root / run).record() for run in record["runs"].values())
+    swept = (run.record() for run in runs.values())
     notices = list(row_notices([row for found in rows.values() for row in found], swept))
     return Page("Layer-sweep study", lead, notices, sections, record_facts(record)).write(root)

@@ -51,7 +51,9 @@ def lacks_fold_finalists(run: RunFolder, folds: np.ndarray) -> bool:
 
 def fold_finalists(run: RunFolder, folds: np.ndarray) -> FoldFinalists | None:
     """Read the folds' finalists, or return None if no row was dropped. Raise if they are lacking."""
-    if lacks_fold_finalists(run, folds):
+    if not _has_dropped_rows(run):
+        return None
+    if (found := _load(run, folds)) is None:
         cause = "--screen chose its rows on all people, so no one is left to test them on"
         raise EarsweepError(f"{run.path}: {cause}. Run its `sweep` command again, to screen for each fold.")
-    return _load(run, folds) if _has_dropped_rows(run) else None
+    return found

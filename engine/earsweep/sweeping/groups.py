@@ -21,7 +21,6 @@ from earsweep.data.pairs import FirstSecond, Protocol, listed
 from earsweep.evaluation.curve import Roc
 from earsweep.evaluation.groups import (
     DEFAULT_FMR,
-    MIN_ERRORS,
     GroupCounts,
     allowed_false_matches,
     count_trials,
@@ -29,6 +28,7 @@ from earsweep.evaluation.groups import (
     group_lines,
     without_rough_rates,
 )
+from earsweep.evaluation.identification import MIN_ERRORS
 from earsweep.scoring.backend import Backend
 from earsweep.scoring.tally import ScoreCounter
 from earsweep.scoring.tiles import Tile
