@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from earsweep.allpairs.plan import Pass, Plan, plan_passes
+from earsweep.allpairs.steps import Item
 from earsweep.core import tuning
 from earsweep.data.pairs import AllPairs
 from earsweep.evaluation.metrics import COARSE_HULL
@@ -20,8 +22,6 @@ from earsweep.scoring.backend import Backend
 from earsweep.scoring.comparator import template_dtype
 from earsweep.scoring.cosine import Cosine
 from earsweep.scoring.grid import GEMM_TILE, waves
-from earsweep.sweeping.plan import Pass, Plan, plan_passes
-from earsweep.sweeping.steps import Item
 from earsweep_kernels.product import FP32_INNER_BLOCK, INNER_BLOCK
 
 FREE_MEMORY = 84 * 10**9  # of an "80 GB" card, which has 85.5e9 bytes

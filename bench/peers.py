@@ -15,6 +15,7 @@ import timm
 import torch
 
 import earsweep
+from earsweep.allpairs.single_row import score_templates
 from earsweep.core.device import hardware
 from earsweep.core.memory import keep_freed_memory
 from earsweep.data.pairs import AllPairs
@@ -22,7 +23,6 @@ from earsweep.evaluation.metrics import count_scores
 from earsweep.evaluation.roc import roc
 from earsweep.features.capture import TracedNetwork
 from earsweep.features.models import load_network
-from earsweep.sweeping.single_row import score_templates
 
 CPU = torch.device("cpu")
 Work = dict[str, Callable[[], object]]

@@ -8,11 +8,11 @@ import pytest
 
 import earsweep
 from earsweep import EarsweepError
+from earsweep.allpairs import groups
 from earsweep.data.pairs import FirstSecond, listed
 from earsweep.data.reading import read_samples
 from earsweep.store.fingerprint import fingerprint
 from earsweep.store.run import RunFolder
-from earsweep.sweeping import groups
 from tests.support import call, plain_metrics, read_csv
 
 pytestmark = pytest.mark.quick

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import earsweep
+from earsweep.allpairs import plan
 from earsweep.core import tuning
 from earsweep.core.ops import choose_op
 from earsweep.data.pairs import AllPairs
@@ -17,7 +18,6 @@ from earsweep.data.synthetic import write_ears
 from earsweep.scoring.grid import cut_strips, cut_triangle, waves
 from earsweep.scoring.tiles import BlockTile
 from earsweep.store.run import RunFolder
-from earsweep.sweeping import plan
 from tests.kernels.compiling import assert_compiles_cleanly
 from tests.simulated_gpu import simulated_gpu
 from tests.support import ROOT, SMALL_FIT, TinyNet, oval, save

@@ -10,9 +10,9 @@ from PIL import Image
 
 import earsweep
 from earsweep import EarsweepError
-from earsweep.scoring.norms import NORMS
+from earsweep.allpairs import executor
+from earsweep.core.norms import NORMS
 from earsweep.store.run import RunFolder
-from earsweep.sweeping import executor
 from tests.support import REFERENCE, TinyNet, metrics, plain_images, plain_metrics, plain_scores, read_csv
 
 

@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from earsweep import EarsweepError
+from earsweep.core.norms import NORMS
 from earsweep.features.layer import Layer
 from earsweep.scoring.cosine import Cosine
-from earsweep.scoring.norms import NORMS
 from tests.support import plain_scores
 
 pytestmark = pytest.mark.quick

@@ -9,11 +9,12 @@ import torch
 from torch import nn
 
 import earsweep
+from earsweep.allpairs import executor
 from earsweep.data.synthetic import write_ears
 from earsweep.features.capture import NetworkSource, TracedNetwork
 from earsweep.features.models import load_network
 from earsweep.store.run import RunFolder
-from earsweep.sweeping import executor, screen
+from earsweep.sweeping import screen
 from tests.support import metrics, read_csv
 
 

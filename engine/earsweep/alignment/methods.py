@@ -1,22 +1,18 @@
-"""The table of `--align` methods. It does not import torch, so that `--help` can list them."""
+"""The class of each `--align` method."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from earsweep.alignment.base import Alignment
-
-# name -> `module.Class` in this package
-METHODS = {
-    "resize": "base.Alignment",
-    "eye": "eye.EyeCrop",
-    "mask": "masking.Mask",
-    "fan": "masking.Fan",
-    "axis-fan": "masking.AxisFan",
-}
-FANS = ("fan", "axis-fan")
+from earsweep.alignment.base import Alignment
 
 
-def alignment_class(name: str | None) -> type["Alignment"]:
-    module, _, kind = METHODS[name or "resize"].partition(".")
-    return getattr(import_module(f"earsweep.alignment.{module}"), kind)
+def alignment_class(name: str | None) -> type[Alignment]:
+    if name in (None, "resize"):
+        return Alignment
+    from earsweep.alignment.eye import EyeCrop
+    from earsweep.alignment.masking import AxisFan, Fan, Mask  # these take OpenCV, which is slow to import
+
+    classes: dict[str | None, type[Alignment]] = {
+        "eye": EyeCrop,
+        "mask": Mask,
+        "fan": Fan,
+        "axis-fan": AxisFan,
+    }
+    return classes[name]

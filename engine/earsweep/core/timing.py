@@ -1,11 +1,13 @@
 """Measure the time that each stage of a job takes."""
 
+import sys
 import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import psutil
 import torch
 
 from earsweep.core.device import is_gpu, synchronize
@@ -59,3 +61,10 @@ def best_seconds(work: Callable[[], object], device: torch.device, repeats: int 
         synchronize(device)
         times.append(time.perf_counter() - start)
     return min(times)
+
+
+def seconds_to_start(watch: Stopwatch) -> float:
+    """Measure the job's start-up time. Imports count for a command, but not for a Python program."""
+    if "earsweep.cli.app" in sys.modules:
+        return time.time() - psutil.Process().create_time()
+    return watch.seconds()["total"]

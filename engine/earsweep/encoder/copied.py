@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from earsweep.core.errors import EarsweepError, first_line, require_regular
+from earsweep.core.norms import NORMS
 from earsweep.core.timing import Stopwatch
 from earsweep.encoder.graph import Branch
 from earsweep.encoder.heads import CosineHead
@@ -15,12 +16,11 @@ from earsweep.features.capture import TracedNetwork
 from earsweep.features.network import Preprocessing
 from earsweep.pipeline.exclusions import people_with
 from earsweep.pipeline.inputs import chosen_network
-from earsweep.scoring.norms import NORMS
+from earsweep.pipeline.stored_settings import run_settings
 from earsweep.settings.encoding import FitSettings
 from earsweep.store.rows import Row, best_rows
 from earsweep.store.run import RunFolder
 from earsweep.store.summaries import FusionFolder
-from earsweep.sweeping.rescore import run_settings
 
 
 def _weighted_rows(settings: FitSettings) -> tuple[list[tuple[RunFolder, Row, float]], float | None]:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from earsweep.alignment.orient import Orienter
 from earsweep.core.errors import EarsweepError
+from earsweep.core.norms import HANDCRAFTED
 from earsweep.encoder.folder import Encoder, EncoderFolder
 from earsweep.encoder.graph import Branch, EncoderGraph
 from earsweep.encoder.heads import CosineHead, EmbeddingHead
@@ -16,7 +17,6 @@ from earsweep.features.capture import TracedNetwork
 from earsweep.features.layer import Layer, select_layers
 from earsweep.features.models import load_network, model_source
 from earsweep.features.network import Network, Preprocessing
-from earsweep.scoring.norms import HANDCRAFTED
 from earsweep.settings.encoding import EmbedSettings, ExportSettings
 from earsweep.store.fingerprint import fingerprint
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
+from earsweep.core.norms import as_matrix
 from earsweep.features.layer import Layer
 from earsweep.scoring.cosine import Cosine
-from earsweep.scoring.norms import as_matrix
 
 BLUR = 0.65  # the deviation of a cell's Gaussian, in cells; overlapping cells forgive a loose crop
 

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from earsweep.core.errors import EarsweepError
+from earsweep.core.norms import HANDCRAFTED
 from earsweep.core.timing import Stopwatch
 from earsweep.data.samples import Samples
 from earsweep.encoder import whitening
@@ -23,7 +24,6 @@ from earsweep.features.layer import Layer, map_shape, select_layers
 from earsweep.features.models import load_network
 from earsweep.features.pawvit import Embedder
 from earsweep.pipeline.exclusions import people_with
-from earsweep.scoring.norms import HANDCRAFTED
 from earsweep.settings.encoding import FitSettings
 
 log = logging.getLogger(__name__)

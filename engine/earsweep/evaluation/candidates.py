@@ -8,10 +8,10 @@ from math import inf, prod
 import numpy as np
 
 from earsweep.core.errors import EarsweepError
+from earsweep.core.norms import NORMS
 from earsweep.data.protocols import protocol_text
 from earsweep.evaluation.fusion import FOLDS, person_folds
 from earsweep.evaluation.nested import SearchSpace
-from earsweep.scoring.norms import NORMS
 from earsweep.settings.evaluation import FuseSettings
 from earsweep.store.rows import Row
 from earsweep.store.run import RunFolder, TrialTable

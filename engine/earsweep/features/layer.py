@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from earsweep.core.device import to_device
 from earsweep.core.errors import EarsweepError, suggest
 from earsweep.core.size import Size
 from earsweep.store.identity import ModelIdentity
@@ -110,3 +111,15 @@ def select_layers(known: Sequence[Layer], wanted: Sequence[str] | None, owner: s
             raise EarsweepError(f"{owner} has no layer `{pattern}`.{hint}")
         chosen.update(matches)
     return sorted((layer for layer in known if layer.name in chosen), key=lambda layer: layer.tensor)
+
+
+class TemplateSource:
+    """A layer source whose one layer is an array of templates."""
+
+    def __init__(self, templates: np.ndarray, device: torch.device) -> None:
+        self._templates = templates
+        self._device = device
+        self.layer = Layer("templates", "Template", templates.shape[1:], 0, 0, 0, 1, True, 0)
+
+    def feed(self, layers: Sequence[Layer], samples: np.ndarray, start: int, sink: Sink) -> None:
+        sink(self.layer, start, to_device(self._templates[samples], self._device))

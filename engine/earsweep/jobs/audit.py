@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from earsweep.allpairs.single_row import score_templates
 from earsweep.auditing import duplicates
 from earsweep.auditing.features import layer_templates
 from earsweep.auditing.findings import HEADERS, Findings, joined_subjects
@@ -34,7 +35,6 @@ from earsweep.store.atomic import write_csv
 from earsweep.store.fingerprint import fingerprint
 from earsweep.store.summaries import AuditFolder
 from earsweep.store.templates import read_templates
-from earsweep.sweeping.single_row import score_templates
 
 log = logging.getLogger(__name__)
 

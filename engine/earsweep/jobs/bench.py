@@ -8,6 +8,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from earsweep.allpairs.cost import packing_sink
+from earsweep.allpairs.executor import Executor
+from earsweep.allpairs.plan import plan_passes
+from earsweep.allpairs.steps import Item
 from earsweep.core import tuning
 from earsweep.core.batches import activation_bytes, batch_size, map_batches
 from earsweep.core.device import default_budget, hardware, peak_memory, use_device
@@ -29,10 +33,6 @@ from earsweep.pipeline.inputs import chosen_network
 from earsweep.scoring.backend import Backend, choose_backend
 from earsweep.scoring.cosine import Cosine
 from earsweep.settings.sweeping import BenchSettings
-from earsweep.sweeping.cost import packing_sink
-from earsweep.sweeping.executor import Executor
-from earsweep.sweeping.plan import plan_passes
-from earsweep.sweeping.steps import Item
 
 PER_SUBJECT = 173  # EarVN1.0's mean
 MAX_WRITTEN = 10**9  # bytes

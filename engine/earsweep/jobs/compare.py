@@ -12,7 +12,7 @@ from earsweep.settings.evaluation import CompareSettings
 from earsweep.store.fingerprint import fingerprint
 from earsweep.store.rows import Difference, SystemMetrics
 from earsweep.store.summaries import ComparisonFolder
-from earsweep.sweeping.systems import read_systems
+from earsweep.systems.compared import read_systems
 
 log = logging.getLogger(__name__)
 

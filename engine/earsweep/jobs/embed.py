@@ -13,7 +13,7 @@ from earsweep.core.errors import EarsweepError
 from earsweep.core.memory import format_bytes, free_host_memory
 from earsweep.core.progress import Progress
 from earsweep.core.size import height_width
-from earsweep.core.timing import Stopwatch, best_seconds
+from earsweep.core.timing import Stopwatch, best_seconds, seconds_to_start
 from earsweep.encoder.embedding import Embedding
 from earsweep.encoder.parts import EarlierFile
 from earsweep.encoder.writing import TemplateWriter
@@ -26,7 +26,6 @@ from earsweep.store.atomic import lock_output, require_absent
 from earsweep.store.shards import shard_record
 from earsweep.store.template_formats import require_fits
 from earsweep.store.templates import DTYPES, require_library
-from earsweep.sweeping.cost import seconds_to_start
 
 log = logging.getLogger(__name__)
 

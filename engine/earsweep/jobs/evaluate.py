@@ -104,13 +104,13 @@ def _of_templates(
     templates: "LabelledTemplates", settings: EvaluateSettings, progress: Progress
 ) -> Evaluation:
     """Score the protocol's pairs. The report's histograms are those of the trial list."""
+    from earsweep.allpairs.groups import measure_groups
+    from earsweep.allpairs.single_row import RowScorer
     from earsweep.core.device import use_device
     from earsweep.data.protocols import usable_protocol
     from earsweep.data.trials import trial_list
     from earsweep.evaluation.groups import group_codes, within_groups
     from earsweep.store.run import TrialTable
-    from earsweep.sweeping.groups import measure_groups
-    from earsweep.sweeping.single_row import RowScorer
 
     samples = templates.samples
     protocol = usable_protocol(settings, samples)

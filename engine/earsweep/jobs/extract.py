@@ -8,7 +8,7 @@ import numpy as np
 
 from earsweep.core.device import provenance, use_device, used_memory
 from earsweep.core.progress import Progress
-from earsweep.core.timing import Stopwatch, best_seconds
+from earsweep.core.timing import Stopwatch, best_seconds, seconds_to_start
 from earsweep.data.samples import Samples
 from earsweep.imaging.pixels import pixel_bytes, require_usable, stream_batch
 from earsweep.jobs.results import Estimate, ExtractResult
@@ -21,7 +21,6 @@ from earsweep.store.atomic import require_space
 from earsweep.store.features import FeatureStore
 from earsweep.store.fingerprint import fingerprint
 from earsweep.store.folder import Record
-from earsweep.sweeping.cost import seconds_to_start
 
 log = logging.getLogger(__name__)
 

@@ -14,11 +14,11 @@ from earsweep.evaluation.fusion import TOP_ROWS, ScoreTable, person_folds
 from earsweep.evaluation.fusion_summary import summarise_fusion
 from earsweep.evaluation.nested import Folds, choose_single
 from earsweep.jobs.results import Fusion, FusionResult
+from earsweep.pipeline.corrections import corrected_columns
 from earsweep.reporting.fusion_page import write_fusion_report
 from earsweep.settings.evaluation import FuseSettings
 from earsweep.store.fingerprint import fingerprint
 from earsweep.store.summaries import FusionFolder
-from earsweep.sweeping.corrections import corrected_columns
 from earsweep.sweeping.rescore import rescore_candidates
 
 log = logging.getLogger(__name__)

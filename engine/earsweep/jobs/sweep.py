@@ -2,9 +2,10 @@
 
 import logging
 
+from earsweep.allpairs.plan import Plan
 from earsweep.core.device import use_device, used_memory
 from earsweep.core.progress import Progress
-from earsweep.core.timing import Stopwatch
+from earsweep.core.timing import Stopwatch, seconds_to_start
 from earsweep.data.trials import trial_list
 from earsweep.evaluation.groups import within_groups
 from earsweep.jobs.results import Estimate, SweepResult
@@ -12,9 +13,7 @@ from earsweep.pipeline.cluster import cluster
 from earsweep.pipeline.template_input import has_templates
 from earsweep.reporting.sweep_page import report_seconds, write_sweep_report
 from earsweep.settings.sweeping import SweepSettings
-from earsweep.sweeping.cost import seconds_to_start
 from earsweep.sweeping.estimate import estimate_seconds
-from earsweep.sweeping.plan import Plan
 from earsweep.sweeping.resume import SweepRun
 from earsweep.sweeping.runner import score_on_cluster, score_rows
 from earsweep.sweeping.screen import screen

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from earsweep.alignment.methods import FANS
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.data.reading import read_samples
@@ -17,7 +16,7 @@ from earsweep.data.samples import Samples
 from earsweep.imaging.pixels import Reader
 from earsweep.pipeline.exclusions import measured_rows, people_with
 from earsweep.reporting.training_page import write_table_report
-from earsweep.settings.shared import AlignSettings
+from earsweep.settings.shared import FANS, AlignSettings
 from earsweep.settings.training import TableSettings, TrainSettings
 from earsweep.store.fingerprint import fingerprint
 from earsweep.store.overlap import TrainingOverlap

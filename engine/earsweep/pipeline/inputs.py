@@ -10,6 +10,7 @@ from earsweep.alignment.methods import alignment_class
 from earsweep.core import tuning
 from earsweep.core.device import default_budget
 from earsweep.core.errors import EarsweepError
+from earsweep.core.norms import HANDCRAFTED
 from earsweep.core.progress import Progress
 from earsweep.core.size import format_size, height_width
 from earsweep.data.labels import NO_SUBJECT, known_subjects
@@ -29,7 +30,6 @@ from earsweep.pipeline.exclusions import (
     swept_rows,
 )
 from earsweep.pipeline.preprocess import MAP_FLAGS, MASK_FOLDER, Preprocessor
-from earsweep.scoring.norms import HANDCRAFTED
 from earsweep.settings.base import option
 from earsweep.settings.shared import NetworkSettings
 from earsweep.settings.sweeping import ExtractSettings, SweepSettings

@@ -1,13 +1,9 @@
 """Templates as the input of a sweep: a source with one layer."""
 
-from collections.abc import Sequence
-
-import numpy as np
 import torch
 
-from earsweep.core.device import to_device
 from earsweep.core.errors import EarsweepError
-from earsweep.features.layer import Layer, Sink
+from earsweep.features.layer import TemplateSource
 from earsweep.pipeline.exclusions import swept_rows
 from earsweep.pipeline.inputs import Input, LoadedInput
 from earsweep.pipeline.templates import LabelledTemplates, load_templates
@@ -15,20 +11,6 @@ from earsweep.settings.sweeping import SweepSettings
 from earsweep.store.fingerprint import fingerprint
 from earsweep.store.identity import InputIdentity
 from earsweep.store.templates import is_template_file
-
-INNER_PRODUCT = "inner-product"
-
-
-class TemplateSource:
-    """A layer source whose one layer is an array of templates."""
-
-    def __init__(self, templates: np.ndarray, device: torch.device) -> None:
-        self._templates = templates
-        self._device = device
-        self.layer = Layer("templates", "Template", templates.shape[1:], 0, 0, 0, 1, True, 0)
-
-    def feed(self, layers: Sequence[Layer], samples: np.ndarray, start: int, sink: Sink) -> None:
-        sink(self.layer, start, to_device(self._templates[samples], self._device))
 
 
 def has_templates(settings: SweepSettings) -> bool:

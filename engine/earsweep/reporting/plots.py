@@ -11,8 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 from scipy.special import ndtri
 
+from earsweep.core.norms import NORMS
 from earsweep.reporting.figures import PALETTE, add_tips
-from earsweep.scoring.norms import NORMS
 from earsweep.store.rows import Row, SystemMetrics, best_rows
 
 COLOURS = dict(zip(NORMS, PALETTE, strict=False))

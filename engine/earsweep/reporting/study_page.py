@@ -5,13 +5,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from earsweep.core.norms import NORMS
 from earsweep.reporting import plots
 from earsweep.reporting.figures import Draw, Plot
 from earsweep.reporting.fusion_page import Grid, short_names
 from earsweep.reporting.page import Page, Section, record_facts
 from earsweep.reporting.sweep_page import counts, row_notices
 from earsweep.reporting.tables import Table
-from earsweep.scoring.norms import NORMS
 from earsweep.store.folder import Record
 from earsweep.store.rows import Row, best_rows
 from earsweep.store.run import RunFolder

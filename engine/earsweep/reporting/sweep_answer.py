@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from earsweep.scoring.norms import NORMS
+from earsweep.core.norms import NORMS
 from earsweep.store.folder import Record
 from earsweep.store.rows import Row
 

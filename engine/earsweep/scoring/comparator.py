@@ -9,6 +9,7 @@ from torch import Tensor
 from earsweep.scoring.backend import Backend
 from earsweep.scoring.cosine import Cosine
 
+INNER_PRODUCT = "inner-product"  # the norm of a row whose templates are scored as they are
 MAX_NARROW = 16384  # a template of up to this many values stays in fp32 on a GPU
 
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from earsweep.core.norms import find_norm
 from earsweep.features.layer import Layer
 from earsweep.scoring.backend import Backend
-from earsweep.scoring.norms import find_norm
 from earsweep_kernels.pack import unit_slices
 
 MIN_ACROSS = 4096  # values; a smaller template is not worth compiled code

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from earsweep.core.errors import EarsweepError
-from earsweep.scoring.norms import HANDCRAFTED, NORMS
+from earsweep.core.norms import HANDCRAFTED, NORMS
 from earsweep.settings import parse
 from earsweep.settings.base import setting
 from earsweep.settings.parse import switch

@@ -9,8 +9,8 @@ from typing import Any
 
 from earsweep.core.errors import require_regular
 from earsweep.core.memory import parse_bytes
+from earsweep.core.norms import NORMS
 from earsweep.core.size import Size, as_size
-from earsweep.scoring.norms import NORMS
 
 Parser = Callable[[Any], Any]
 

@@ -3,13 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from earsweep.alignment.methods import METHODS
 from earsweep.core.errors import EarsweepError
 from earsweep.core.size import Size
 from earsweep.settings import parse
 from earsweep.settings.base import Settings, setting
 from earsweep.settings.parse import choice, switch
 
+FANS = ("fan", "axis-fan")
+ALIGNMENTS = ("resize", "eye", "mask", *FANS)
 OUT = "The folder to write to. Running the same command again resumes there."
 MODEL = "A timm name, a hub id (OWNER/REPO, hf-hub:REPO or hf:REPO), a checkpoint, lbp, hog or sift."
 DATA = (
@@ -18,7 +19,7 @@ DATA = (
 SIZE = "The model's input in pixels: one side, or height x width."
 WEIGHTS = "Your own weights for a timm architecture: .pth, .pt, .bin or .safetensors."
 ORIENT = "Mirror images so that all ears face one way: none, labels (by the `side` column) or auto."
-ALIGN = f"How to align each image: {', '.join(METHODS)}."
+ALIGN = f"How to align each image: {', '.join(ALIGNMENTS)}."
 MEAN = "Normalisation mean, for pixels in 0..1. Default: the model's."
 STD = "Normalisation standard deviation. Default: the model's."
 DRY_RUN = "Only estimate time, memory and disk space."
@@ -155,7 +156,7 @@ class MapSettings(SegmenterSettings, topic="Masks and landmarks"):
 
 
 class AlignSettings(MapSettings, topic="Alignment"):
-    align: str | None = setting(choice(*METHODS), "HOW", f"{ALIGN} Default: resize.", None)
+    align: str | None = setting(choice(*ALIGNMENTS), "HOW", f"{ALIGN} Default: resize.", None)
     orient: str | None = setting(
         choice("none", "labels", "auto"),
         "HOW",

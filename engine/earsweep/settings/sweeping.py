@@ -4,14 +4,13 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from earsweep.alignment.methods import METHODS
 from earsweep.core.errors import EarsweepError
+from earsweep.core.norms import NORMS
 from earsweep.core.size import Size
-from earsweep.scoring.norms import NORMS
 from earsweep.settings import parse, shared
 from earsweep.settings.base import IN_MEMORY, Settings, option, setting
 from earsweep.settings.parse import switch
-from earsweep.settings.shared import ALIGN, DATA, MODEL, SIZE
+from earsweep.settings.shared import ALIGN, ALIGNMENTS, DATA, MODEL, SIZE
 
 
 class InspectSettings(shared.ProtocolSettings, shared.DataSettings, shared.OverwriteSettings, topic="Output"):
@@ -137,7 +136,7 @@ class WarpSettings(PictureSettings, shared.ImageSettings):
     Example: earsweep warp ears --masks masks --out canvases
     """
 
-    align: str = setting(parse.choice(*METHODS), "HOW", ALIGN, "fan")
+    align: str = setting(parse.choice(*ALIGNMENTS), "HOW", ALIGN, "fan")
 
 
 class ReportSettings(shared.PageSettings, shared.DeviceSettings):

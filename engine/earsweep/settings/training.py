@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from earsweep.alignment.methods import FANS
 from earsweep.core.errors import EarsweepError
 from earsweep.core.size import Size
 from earsweep.settings import parse
 from earsweep.settings.base import setting
 from earsweep.settings.shared import (
+    FANS,
     MAPS,
     SIZE,
     WEIGHTS,

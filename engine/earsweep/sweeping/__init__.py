@@ -1,1 +1,1 @@
-"""The layer sweep: spec (what to score), plan (in which passes), executor, and runner (resume, workers)."""
+"""What a layer sweep alone needs: its rows, resuming, screening, workers and its summary."""

@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
+from earsweep.allpairs.cost import measure_rates
+from earsweep.allpairs.plan import Plan
+from earsweep.allpairs.single_row import score_templates
 from earsweep.core.timing import Stopwatch
 from earsweep.data.pairs import AllPairs
-from earsweep.sweeping.cost import measure_rates
-from earsweep.sweeping.plan import Plan
-from earsweep.sweeping.single_row import score_templates
 from earsweep.sweeping.spec import SweepSpec
 
 ROW_IMAGES = 1024  # of the synthetic row that is timed

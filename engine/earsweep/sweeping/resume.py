@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
+from earsweep.allpairs.plan import Plan
 from earsweep.core.device import peak_memory, provenance
 from earsweep.core.memory import format_bytes
 from earsweep.core.timing import Stopwatch
@@ -16,7 +17,6 @@ from earsweep.store.folder import Record
 from earsweep.store.identity import RunIdentity
 from earsweep.store.rows import Row
 from earsweep.store.run import RowScores, RunFolder, TrialTable
-from earsweep.sweeping.plan import Plan
 from earsweep.sweeping.spec import SweepSpec
 
 log = logging.getLogger(__name__)

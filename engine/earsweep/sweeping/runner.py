@@ -6,6 +6,10 @@ from functools import partial
 
 import torch
 
+from earsweep.allpairs.executor import Executor
+from earsweep.allpairs.plan import Plan
+from earsweep.allpairs.single_row import SMALLER
+from earsweep.allpairs.unfinished import Checkpoints
 from earsweep.core.batches import retry_on_oom
 from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch
@@ -14,12 +18,8 @@ from earsweep.pipeline.inputs import ImageInput
 from earsweep.settings.sweeping import SweepSettings
 from earsweep.store.rows import Row
 from earsweep.store.run import RowScores, RunFolder
-from earsweep.sweeping.executor import Executor
-from earsweep.sweeping.plan import Plan
-from earsweep.sweeping.single_row import SMALLER
 from earsweep.sweeping.spec import SweepSpec
 from earsweep.sweeping.spread import can_spread, spread_row
-from earsweep.sweeping.unfinished import Checkpoints
 
 Save = Callable[[int, Row, RowScores], None]
 Finished = list[tuple[int, Row, RowScores]]

@@ -8,7 +8,13 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from earsweep.allpairs.cost import Rates
+from earsweep.allpairs.executor import Scored
+from earsweep.allpairs.plan import Plan, plan_passes
+from earsweep.allpairs.single_row import RowScorer
+from earsweep.allpairs.steps import Item
 from earsweep.core.errors import EarsweepError
+from earsweep.core.norms import HANDCRAFTED
 from earsweep.data import protocols
 from earsweep.data.pairs import ListedPairs, Protocol, listed
 from earsweep.data.reading import is_store
@@ -17,23 +23,17 @@ from earsweep.data.trials import trial_list
 from earsweep.evaluation.fusion import FLAT
 from earsweep.features.layer import Layer
 from earsweep.pipeline.inputs import ImageInput, Input, LoadedInput, StoreInput
-from earsweep.pipeline.template_input import INNER_PRODUCT, TemplateInput, has_templates
+from earsweep.pipeline.template_input import TemplateInput, has_templates
 from earsweep.scoring import sift
 from earsweep.scoring.backend import chi_square_backend, choose_backend
-from earsweep.scoring.comparator import Comparator, RawFeatures
+from earsweep.scoring.comparator import INNER_PRODUCT, Comparator, RawFeatures
 from earsweep.scoring.cosine import Cosine
 from earsweep.scoring.grid import Grid
-from earsweep.scoring.norms import HANDCRAFTED
 from earsweep.settings.sweeping import SweepSettings
 from earsweep.store.fingerprint import fingerprint
 from earsweep.store.identity import RunIdentity, merge_fields
 from earsweep.store.rows import Row
 from earsweep.store.run import RowScores
-from earsweep.sweeping.cost import Rates
-from earsweep.sweeping.executor import Scored
-from earsweep.sweeping.plan import Plan, plan_passes
-from earsweep.sweeping.single_row import RowScorer
-from earsweep.sweeping.steps import Item
 
 
 class SweepSpec:

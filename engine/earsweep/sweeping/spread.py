@@ -12,16 +12,16 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from earsweep.allpairs.executor import Executor, Scored
+from earsweep.allpairs.plan import Plan
+from earsweep.allpairs.unfinished import MERGED, Checkpoints, State, merge
 from earsweep.core import tuning
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Advance
 from earsweep.core.timing import Stopwatch
 from earsweep.scoring.grid import Grid
 from earsweep.store.run import RunFolder
-from earsweep.sweeping.executor import Executor, Scored
-from earsweep.sweeping.plan import Plan
 from earsweep.sweeping.spec import SweepSpec
-from earsweep.sweeping.unfinished import MERGED, Checkpoints, State, merge
 
 Work = Callable[[SweepSpec, np.ndarray], State]
 MapParts = Callable[[Work, Sequence[np.ndarray]], Iterator[tuple[np.ndarray, State]]]

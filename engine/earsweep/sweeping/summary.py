@@ -1,22 +1,33 @@
 """What a run's record says beyond its rows: the nested EER with its test, and the groups of its best row."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from pathlib import Path
 
+from earsweep.allpairs.groups import measure_groups
+from earsweep.allpairs.single_row import RowScorer
+from earsweep.core.device import use_device
+from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.data.pairs import Protocol
+from earsweep.evaluation.choices import run_leaders
 from earsweep.evaluation.fold_bootstrap import FoldBootstrap, nested_test
 from earsweep.evaluation.fusion import person_folds
 from earsweep.evaluation.groups import DEFAULT_FMR, without_rough_rates
 from earsweep.evaluation.intervals import interval
 from earsweep.evaluation.nested import fold_masks, mean_eer, measure_leaders
+from earsweep.pipeline.corrections import corrected_columns
+from earsweep.reporting.sweep_page import write_sweep_report
+from earsweep.settings.sweeping import ReportSettings
 from earsweep.store.rows import Group, Row, best_rows
 from earsweep.store.run import RunFolder
 from earsweep.store.screening import lacks_fold_finalists
-from earsweep.sweeping.choices import run_leaders
-from earsweep.sweeping.groups import measure_groups
-from earsweep.sweeping.single_row import RowScorer
+from earsweep.sweeping.rescore import reopen
 from earsweep.sweeping.spec import SweepSpec
+
+log = logging.getLogger(__name__)
 
 
 def record_nested(run: RunFolder, rows: Mapping[int, Row]) -> float | None:
@@ -75,3 +86,35 @@ def record_groups(
     groups = measure_groups(columns, fmr, found[1].trial_scores, run.trials(), pairs, rescore, progress)
     run.update(groups={"asked": asked, "lines": [*map(asdict, groups)]})
     return groups
+
+
+def rebuild_sweep_report(settings: ReportSettings, progress: Progress) -> Path:
+    """Summarise a stored run again under its present labels, and write its report."""
+    run = RunFolder(settings.run)
+    record = run.record()
+    if not (rows := run.finished_rows(record.get("rows", 0))):
+        raise EarsweepError(f"{run.path}: has no finished row yet. Run its `sweep` command again.")
+    given = record["settings"]
+    pictures = not (settings.no_pictures or given.get("no_pictures"))
+    by, fmr = settings.by or given.get("by", ()), settings.fmr or given.get("fmr")
+    with run.locked(), ExitStack() as stack:
+
+        def loaded_spec() -> SweepSpec | None:
+            try:
+                spec = reopen(run, {}, stack.enter_context(use_device(settings.device)))
+                spec.use(spec.inputs.load(progress, record.get("mirrored")))
+            except EarsweepError as error:
+                log.warning(
+                    "The groups rest on the trial list, since all pairs cannot be scored again: %s", error
+                )
+                return None
+            return spec
+
+        if corrected := corrected_columns(run):
+            trials = run.trials()
+            run.save_trials(replace(trials, columns={**trials.columns, **corrected}))
+        if len(rows) == record["rows"]:
+            record_nested(run, rows)
+        return write_sweep_report(
+            run, rows, record_groups(run, rows, by, fmr, loaded_spec, progress), fmr, pictures
+        )

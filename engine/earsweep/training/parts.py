@@ -7,12 +7,12 @@ from dataclasses import replace
 from torch import Tensor, nn
 
 from earsweep.core.errors import EarsweepError
+from earsweep.core.norms import as_matrix
 from earsweep.encoder.heads import pooling
 from earsweep.features.capture import TracedNetwork
 from earsweep.features.forward_tracer import tensors_in
 from earsweep.features.layer import Layer, map_shape
 from earsweep.features.network import Network
-from earsweep.scoring.norms import as_matrix
 from earsweep.training.cosface import CosFace
 
 DEPTH = 0.77  # of the layer, as a share of the network's operations

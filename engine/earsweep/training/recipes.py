@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from earsweep.alignment.methods import FANS
 from earsweep.core.errors import EarsweepError
 from earsweep.core.size import Size
 from earsweep.features import pawvit
 from earsweep.features.network import Network
+from earsweep.settings.shared import FANS
 from earsweep.settings.training import TrainSettings
 from earsweep.store.training import TrainingFolder
 from earsweep.training.architectures import from_scratch, initial_network, is_checkpoint

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from earsweep.allpairs.single_row import score_templates
 from earsweep.core.progress import Progress
 from earsweep.data.pairs import AllPairs
 from earsweep.data.protocols import require_both_classes
@@ -16,7 +17,6 @@ from earsweep.pipeline.preprocess import Preprocessor
 from earsweep.settings.training import TrainSettings
 from earsweep.store.fingerprint import fingerprint
 from earsweep.store.training import BEST, TrainingFolder
-from earsweep.sweeping.single_row import score_templates
 from earsweep.training.loop import embeddings
 
 

@@ -15,6 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from earsweep.allpairs.executor import Executor
+from earsweep.allpairs.single_row import RowScorer
 from earsweep.core.device import to_device, to_host
 from earsweep.core.progress import Progress
 from earsweep.data.pairs import FirstSecond, Protocol, listed
@@ -34,8 +36,6 @@ from earsweep.scoring.tally import ScoreCounter
 from earsweep.scoring.tiles import Tile
 from earsweep.store.rows import Group
 from earsweep.store.run import TrialTable
-from earsweep.sweeping.executor import Executor
-from earsweep.sweeping.single_row import RowScorer
 
 log = logging.getLogger(__name__)
 

@@ -1,23 +1,20 @@
 """What a plan costs in time: rough rates to weigh the progress bar, measured ones for `--dry-run`."""
 
-import sys
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import psutil
 import torch
 
+from earsweep.allpairs.plan import Plan
 from earsweep.core import tuning
-from earsweep.core.timing import Stopwatch, best_seconds
+from earsweep.core.timing import best_seconds
 from earsweep.data.pairs import AllPairs, Protocol
 from earsweep.features.layer import Layer, LayerSource, Sink
 from earsweep.scoring.backend import Backend
 from earsweep.scoring.cosine import Cosine
 from earsweep.scoring.grid import aligned
 from earsweep.scoring.tally import ScoreCounter
-from earsweep.sweeping.plan import Plan
 
 LISTED_PAIR_COST = 8  # a listed pair's product, in all-pairs products: small tiles, partly filled
 
@@ -102,10 +99,3 @@ def measure_rates(rough: Rates, source: LayerSource, layers: list[Layer], batch:
     tally *= 1.5  # for the copies and the ranks around it
     rates = Rates(rough.network * scale, rough.value * scale, product, tally)
     return rates if backend.pairwise else rates._for_protocol(plan.protocol)
-
-
-def seconds_to_start(watch: Stopwatch) -> float:
-    """Measure the job's start-up time. Imports count for a command, but not for a Python program."""
-    if "earsweep.cli.app" in sys.modules:
-        return time.time() - psutil.Process().create_time()
-    return watch.seconds()["total"]

@@ -5,12 +5,12 @@ import pytest
 import torch
 
 from earsweep import EarsweepError
+from earsweep.allpairs.plan import plan_passes
+from earsweep.allpairs.steps import Item
 from earsweep.data.pairs import AllPairs
 from earsweep.features.layer import Layer
 from earsweep.scoring.backend import Backend, choose_backend
 from earsweep.scoring.cosine import Cosine
-from earsweep.sweeping.plan import plan_passes
-from earsweep.sweeping.steps import Item
 
 pytestmark = pytest.mark.quick
 

@@ -8,19 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from earsweep.allpairs.cost import Rates
+from earsweep.allpairs.executor import Executor, Scored
+from earsweep.allpairs.plan import plan_passes
+from earsweep.allpairs.steps import Item
 from earsweep.core.batches import retry_on_oom
 from earsweep.core.device import default_budget
 from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch
 from earsweep.data.pairs import Protocol
-from earsweep.features.layer import LayerSource
-from earsweep.pipeline.template_input import INNER_PRODUCT, TemplateSource
+from earsweep.features.layer import LayerSource, TemplateSource
 from earsweep.scoring.backend import Backend, choose_backend
-from earsweep.scoring.comparator import RawFeatures
-from earsweep.sweeping.cost import Rates
-from earsweep.sweeping.executor import Executor, Scored
-from earsweep.sweeping.plan import plan_passes
-from earsweep.sweeping.steps import Item
+from earsweep.scoring.comparator import INNER_PRODUCT, RawFeatures
 
 Result = TypeVar("Result")
 

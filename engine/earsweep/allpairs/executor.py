@@ -14,6 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from earsweep.allpairs.buffer import TemplateBuffer, group_equal
+from earsweep.allpairs.cost import Rates
+from earsweep.allpairs.plan import Plan
+from earsweep.allpairs.steps import Item, Step, padded
+from earsweep.allpairs.unfinished import Checkpoints, State, UnfinishedRow
 from earsweep.core.batches import prefetch_map
 from earsweep.core.device import to_host
 from earsweep.core.errors import EarsweepError
@@ -33,11 +38,6 @@ from earsweep.scoring.reducers import Reducer, TrialScores
 from earsweep.scoring.spot_check import MAX_ERROR, SpotCheck, spot_pairs
 from earsweep.scoring.tally import Tally
 from earsweep.scoring.tiles import Templates, Tile, block_tiles
-from earsweep.sweeping.buffer import TemplateBuffer, group_equal
-from earsweep.sweeping.cost import Rates
-from earsweep.sweeping.plan import Plan
-from earsweep.sweeping.steps import Item, Step, padded
-from earsweep.sweeping.unfinished import Checkpoints, State, UnfinishedRow
 
 _Tiles = Iterator[tuple[Tile, Tensor]]  # each with its inner products
 _Group = tuple[list[Item], Callable[[np.ndarray, Tally | None], _Tiles]]  # it computes the marked tiles

@@ -5,7 +5,11 @@ import pytest
 import torch
 
 from earsweep import EarsweepError
+from earsweep.allpairs import executor
+from earsweep.allpairs.plan import plan_passes
+from earsweep.allpairs.steps import Item
 from earsweep.core import tuning
+from earsweep.core.norms import NORMS
 from earsweep.core.timing import Stopwatch
 from earsweep.data.pairs import AllPairs, FirstSecond, ListedPairs, listed, numbered_pairs
 from earsweep.data.trials import trial_list
@@ -13,11 +17,7 @@ from earsweep.features.layer import Layer
 from earsweep.scoring.backend import choose_backend
 from earsweep.scoring.cosine import Cosine
 from earsweep.scoring.list_tile import ListTile
-from earsweep.scoring.norms import NORMS
 from earsweep.scoring.reducers import AllScores
-from earsweep.sweeping import executor
-from earsweep.sweeping.plan import plan_passes
-from earsweep.sweeping.steps import Item
 from tests.support import plain_metrics, plain_scores
 
 CPU = choose_backend(torch.device("cpu"))

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import earsweep
+from earsweep.allpairs import unfinished
 from earsweep.pipeline.cluster import Workers
 from earsweep.scoring.tiles import BlockTile
 from earsweep.store.run import RunFolder
-from earsweep.sweeping import unfinished
 
 
 @pytest.fixture

@@ -9,6 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from earsweep.allpairs.cost import Rates
+from earsweep.allpairs.plan import Plan
+from earsweep.allpairs.steps import Chain, Item, Step, template_bytes
 from earsweep.core.batches import map_batches
 from earsweep.core.device import allocate, to_device, to_host
 from earsweep.core.progress import Advance
@@ -21,9 +24,6 @@ from earsweep.scoring.cosine import Cosine, centre
 from earsweep.scoring.grid import aligned
 from earsweep.scoring.spot_check import SpotCheck
 from earsweep.scoring.tiles import Templates
-from earsweep.sweeping.cost import Rates
-from earsweep.sweeping.plan import Plan
-from earsweep.sweeping.steps import Chain, Item, Step, template_bytes
 
 ROUNDING = 1e-6  # templates that differ by no more, relatively, count as equal
 SAMPLED = 256  # values that tell most unequal templates apart

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from earsweep.allpairs.single_row import RowScorer
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.data.absolute_paths import with_root
@@ -16,8 +17,10 @@ from earsweep.data.pairs import ListedPairs, Protocol
 from earsweep.data.protocols import protocol_text, usable_protocol
 from earsweep.data.samples import Samples
 from earsweep.data.trials import trial_list
+from earsweep.evaluation.choices import fusion_by_fold, fusion_runs, run_leaders
 from earsweep.evaluation.comparison import System
 from earsweep.evaluation.fusion import person_folds
+from earsweep.pipeline.corrections import corrected_columns
 from earsweep.pipeline.templates import LabelledTemplates, for_measuring, load_templates
 from earsweep.settings.evaluation import CompareSettings
 from earsweep.settings.shared import ProtocolSettings
@@ -26,9 +29,6 @@ from earsweep.store.rows import Skipped
 from earsweep.store.run import RunFolder, TrialTable, find_row
 from earsweep.store.summaries import FusionFolder
 from earsweep.store.templates import is_template_file
-from earsweep.sweeping.choices import fusion_by_fold, fusion_runs, run_leaders
-from earsweep.sweeping.corrections import corrected_columns
-from earsweep.sweeping.single_row import RowScorer
 
 Columns = Mapping[str, Sequence[str] | np.ndarray]
 

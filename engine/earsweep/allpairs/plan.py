@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Literal, NamedTuple
 
+from earsweep.allpairs.steps import BlockBytes, Chain, Item, Step, StepPlanner, derived_chains, pass_cost
 from earsweep.core import tuning
 from earsweep.core.batches import activation_bytes, batch_size
 from earsweep.core.errors import EarsweepError
@@ -19,7 +20,6 @@ from earsweep.features.layer import Layer
 from earsweep.scoring.backend import Backend
 from earsweep.scoring.grid import ALIGN, Block, Grid, aligned, cut_strips, cut_triangle
 from earsweep.scoring.ranks import RankLayout
-from earsweep.sweeping.steps import BlockBytes, Chain, Item, Step, StepPlanner, derived_chains, pass_cost
 
 PER_GENUINE = 56  # bytes: its entry, its score, two counts, and the ROC's temporaries
 PER_TRIAL = 24

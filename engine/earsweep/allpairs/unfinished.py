@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from earsweep.allpairs.plan import Plan
+from earsweep.allpairs.steps import Item
 from earsweep.core import tuning
 from earsweep.core.device import to_device, to_host
 from earsweep.scoring.ranks import RankLayout, Ranks
@@ -18,8 +20,6 @@ from earsweep.scoring.tally import Tally
 from earsweep.scoring.tiles import Tile
 from earsweep.store.fingerprint import fingerprint
 from earsweep.store.run import RunFolder
-from earsweep.sweeping.plan import Plan
-from earsweep.sweeping.steps import Item
 
 log = logging.getLogger(__name__)
 
