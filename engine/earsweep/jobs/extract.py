@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from earsweep.core.device import provenance, use_device, used_memory
+from earsweep.core.device import default_budget, provenance, use_device, used_memory
 from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch, best_seconds, seconds_to_start
 from earsweep.data.samples import Samples
@@ -31,7 +31,7 @@ def extract(settings: ExtractSettings, progress: Progress) -> ExtractResult | Es
         watch = Stopwatch(device)
         with watch.stage("setup"):
             inputs = ImageInput(settings, device)
-            budget = inputs.budget()
+            budget = settings.memory or default_budget(device)
             batch = extraction.choose_batch(inputs, budget, settings.batch, device)
             store = FeatureStore(settings.out) if settings.out else None
             earlier = store.resumed_record(inputs.identity.to_json(), settings.overwrite) if store else {}

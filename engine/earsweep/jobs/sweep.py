@@ -18,7 +18,7 @@ from earsweep.sweeping.resume import SweepRun
 from earsweep.sweeping.runner import score_on_cluster, score_rows
 from earsweep.sweeping.screen import screen
 from earsweep.sweeping.spec import SweepSpec
-from earsweep.sweeping.summary import record_groups, record_nested
+from earsweep.sweeping.summary import summarise
 
 log = logging.getLogger(__name__)
 
@@ -31,43 +31,44 @@ def sweep(settings: SweepSettings, progress: Progress) -> SweepResult | Estimate
     with use_device(settings.device) as device:
         watch = Stopwatch(device)
         with watch.stage("setup"):
-            spec = SweepSpec(settings, device)
-            run = SweepRun(spec)
-            plan = spec.plan(run.missing)  # too small a budget fails here, before --overwrite deletes
+            listed = SweepSpec.of(settings, device)
+            run = SweepRun(listed, settings.out, settings.overwrite)
+            plan = listed.plan(run.missing)  # too small a budget fails here, before --overwrite deletes
         if settings.dry_run:
-            return _estimate(spec, plan, watch)
+            if settings.screen or settings.workers or settings.scheduler:
+                log.info("The estimate is for all rows and pairs in one process: no screening, no workers.")
+            return _estimate(listed, plan, watch)
         with watch.stage("decode"):
-            spec.use(spec.inputs.load(progress, run.mirrored))
+            spec = listed.load(progress, run.mirrored)
 
-        with run.claim():
-            rows = screen(spec, run, watch, progress) if settings.screen else run.missing
+        with run.claim(spec, settings.plain()):
+            rows = run.missing
+            if settings.screen:
+                spec, rows = screen(spec, settings.keep, run, watch, progress)
             if rows != plan.rows or spec.pairs is not plan.protocol:  # after screening, or unusable images
                 plan = spec.plan(rows)
             run.start(plan)
             with cluster(settings, needed=bool(rows)) as workers:
                 if workers:
                     with watch.stage("workers"):
-                        score_on_cluster(workers, spec, plan, run.save, run.folder, progress)
+                        spec = score_on_cluster(workers, settings, spec, plan, run, progress)
                 else:
-                    score_rows(spec, plan, run.save, watch, progress, folder=run.folder)
+                    spec = score_rows(spec, plan, run.save, watch, progress, folder=run.folder)
             with watch.stage("summary"):
-                nested = record_nested(run.folder, run.finished)
-                groups = record_groups(
+                groups = summarise(
                     run.folder, run.finished, settings.by, settings.fmr, lambda: spec, progress
                 )
-            results = run.finish(watch)
+            results = run.finish(spec, watch)
             with watch.stage("report"):
                 write_sweep_report(run.folder, run.finished, groups, settings.fmr, not settings.no_pictures)
-    samples = spec.loaded.samples
-    counts = run.reused, len(samples), list(samples.skipped)
+            nested = run.folder.record()["eer_nested"]
+    counts = run.reused, len(spec.samples), list(spec.samples.skipped)
     more = nested, within_groups(groups), spec.inputs.training
     return SweepResult(run.folder.path, results, *counts, watch.seconds(), *more)
 
 
 def _estimate(spec: SweepSpec, plan: Plan, watch: Stopwatch) -> Estimate:
     """Estimate the time, memory and disk space for `--dry-run`, by timing small pieces of the work."""
-    if spec.settings.screen or spec.settings.workers or spec.settings.scheduler:
-        log.info("The estimate is for all rows and pairs in one process, without screening or workers.")
     seconds = {"start": seconds_to_start(watch), **estimate_seconds(spec, plan), "report": report_seconds()}
     return Estimate(
         images=len(spec.inputs.samples),

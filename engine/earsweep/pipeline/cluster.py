@@ -18,6 +18,7 @@ from threadpoolctl import threadpool_limits
 from earsweep.core.device import count_gpus, release_cached_memory, use_device
 from earsweep.core.errors import EarsweepError, explained_os_errors, first_line, missing_extra
 from earsweep.core.memory import keep_freed_memory
+from earsweep.data.samples import Samples
 from earsweep.settings.shared import ClusterSettings
 
 log = logging.getLogger(__name__)
@@ -75,6 +76,12 @@ def _run_part(job: _Job, work: Callable[[Any, Any], Any], part: Any) -> Any:
                 keep_freed_memory()
             _ready[job.name] = job.setup(job.settings, device)
         return work(_ready[job.name], part)
+
+
+def require_same_samples(samples: Samples, expected: str) -> None:
+    """Raise unless a worker's samples have the fingerprint that the client's have."""
+    if samples.fingerprint != expected:
+        raise EarsweepError(f"{samples.source}: a worker sees other images there. All need the same files.")
 
 
 def _forget(name: str) -> None:

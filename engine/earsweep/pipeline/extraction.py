@@ -14,14 +14,14 @@ from torch import Tensor
 
 from earsweep.core import tuning
 from earsweep.core.batches import activation_bytes, batch_size, map_batches, split_rows
-from earsweep.core.device import start_copy_to_host
+from earsweep.core.device import default_budget, start_copy_to_host
 from earsweep.core.errors import EarsweepError
 from earsweep.core.memory import free_host_memory
 from earsweep.core.progress import Advance, ignore
 from earsweep.data.samples import Samples
 from earsweep.features.capture import one_pass
 from earsweep.features.layer import Layer, LayerSource
-from earsweep.pipeline.cluster import Workers
+from earsweep.pipeline.cluster import Workers, require_same_samples
 from earsweep.pipeline.inputs import ImageInput
 from earsweep.settings.sweeping import ExtractSettings
 from earsweep.store.features import FeatureStore
@@ -158,8 +158,8 @@ def _set_up_worker(
     usable = inputs.samples.take(
         [row for row, path in enumerate(inputs.samples.paths) if path not in skipped]
     )
-    inputs.require_same(usable, expected)
-    batch = choose_batch(inputs, inputs.budget(), settings.batch, device)
+    require_same_samples(usable, expected)
+    batch = choose_batch(inputs, settings.memory or default_budget(device), settings.batch, device)
     assert settings.out
     return Extractor(inputs, usable, mirrored, batch, FeatureStore(settings.out)), len(usable)
 

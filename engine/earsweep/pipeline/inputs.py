@@ -1,6 +1,7 @@
 """What `sweep` and `extract` start from: images with a network, or a feature store."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -55,11 +56,6 @@ class LoadedInput:
     fallbacks: list[tuple[str, str]]
     uncertain_side: list[str] | None = None  # as in `Pixels`
 
-    @property
-    def for_workers(self) -> tuple[str, list[str]]:
-        """What a worker needs to load the same pixels: the samples' fingerprint, and the mirrored paths."""
-        return self.samples.fingerprint, self.mirrored
-
 
 class Input:
     """What a sweep starts from. It knows its samples and layers before anything is decoded."""
@@ -69,16 +65,16 @@ class Input:
     largest: int  # values per image in the largest tensor of a pass
     identity: InputIdentity
     pixel_bytes = 0
+    stored_paths: Sequence[str] | None = None  # the samples' paths as a template file spells them
     training = TrainingOverlap()
     _loaded: LoadedInput
 
-    def __init__(self, settings: SweepSettings | ExtractSettings, device: torch.device) -> None:
-        self._settings = settings
+    def __init__(self, device: torch.device) -> None:
         self._device = device
 
-    def budget(self) -> int:
-        """Choose the memory budget in bytes: `--memory`, or a default for the device."""
-        return self._settings.memory or default_budget(self._device)
+    def default_budget(self) -> int:
+        """Choose a sweep's memory budget in bytes, if `--memory` is not given."""
+        return default_budget(self._device)
 
     def cache_points(self) -> dict[Layer, int]:
         """List the block outputs that a pass can start from, with their bytes per image."""
@@ -91,18 +87,6 @@ class Input:
     def load(self, progress: Progress, mirrored: list[str] | None = None) -> LoadedInput:
         """Decode the images. `mirrored` repeats the orientation of the run that is resumed."""
         return self._loaded
-
-    def load_in_worker(self, expected: str, mirrored: list[str]) -> LoadedInput:
-        """Load the images in a worker, and check that their fingerprint is the `expected` one."""
-        loaded = self.load(Progress(), mirrored)
-        self.require_same(loaded.samples, expected)
-        return loaded
-
-    def require_same(self, samples: Samples, expected: str) -> None:
-        """Raise unless a worker's samples have the fingerprint that the client's have."""
-        if samples.fingerprint != expected:
-            data = self._settings.data
-            raise EarsweepError(f"{data}: a worker sees other images there. All need the same files.")
 
     def time_sample(self, count: int) -> tuple[LoadedInput, dict[str, float]]:
         """Load about `count` images for `--dry-run`, and estimate the seconds that all would take."""
@@ -134,14 +118,16 @@ class ImageInput(Input):
     """Images with a model. The settings are checked at once, before any image is decoded."""
 
     def __init__(self, settings: SweepSettings | ExtractSettings, device: torch.device) -> None:
-        super().__init__(settings, device)
+        super().__init__(device)
         self.samples = read_data(settings, labelled=None if isinstance(settings, ExtractSettings) else True)
         self._model = model = chosen_model(settings)
         network = model.network if isinstance(model, TracedNetwork) else None
         trained, facts = (network.preprocessing, network.training) if network else (None, TrainingFacts())
         self.trained_people = people_with(self.samples, facts.images)
         self.trained_people |= filtered_people_with(settings, self.samples, facts.images)
+        self._max_skipped = 1.0
         if isinstance(settings, SweepSettings):
+            self._max_skipped = settings.max_skipped
             rows, self.training = measured_rows(self.samples, self.trained_people, settings.include_training)
             self.samples = self.samples.only(rows)
         mask_folder = settings.out and settings.out / MASK_FOLDER
@@ -174,12 +160,10 @@ class ImageInput(Input):
     def parents(self) -> dict[int, int]:
         return self._model.parents if isinstance(self._model, TracedNetwork) else {}
 
-    def budget(self) -> int:
+    def default_budget(self) -> int:
         """Choose a budget that leaves room for the pixels. Call it before `load` allocates them."""
-        if isinstance(self._settings, ExtractSettings):  # it holds few pixels
-            return super().budget()
-        on_device = pixel_device(len(self.samples), self._model.size, self._device) == self._device
-        return self._settings.memory or default_budget(self._device, self.pixel_bytes * on_device)
+        on_device = pixel_device(len(self.samples), self.size, self._device) == self._device
+        return default_budget(self._device, self.pixel_bytes * on_device)
 
     def reusable_source(self, count: int) -> tuple[torch.Tensor, LayerSource]:
         """Return room for the pixels of `count` images, and a source that reads whatever is put there."""
@@ -193,8 +177,7 @@ class ImageInput(Input):
 
     def load(self, progress: Progress, mirrored: list[str] | None = None) -> LoadedInput:
         pixels = self.preprocessor.pixels(self._model.size, progress, mirrored)
-        if isinstance(self._settings, SweepSettings):
-            require_few_skipped(pixels.samples, self._settings.max_skipped)
+        require_few_skipped(pixels.samples, self._max_skipped)
         return self._with_source(pixels)
 
     def time_sample(self, count: int) -> tuple[LoadedInput, dict[str, float]]:
@@ -206,7 +189,7 @@ class StoreInput(Input):
     """A feature store, which fixes the model and the preprocessing."""
 
     def __init__(self, settings: SweepSettings, device: torch.device) -> None:
-        super().__init__(settings, device)
+        super().__init__(device)
         store = FeatureStore(settings.data)
         record = store.finished_record()
         made = record["identity"]

@@ -18,7 +18,6 @@ def run_settings(run: RunFolder, changes: Mapping[str, Any]) -> SweepSettings:
     """Rebuild the settings that made a run, and apply those `changes` that are not None."""
     known = {entry.name for entry in fields(SweepSettings)}
     given = {name: value for name, value in run.record()["settings"].items() if name in known}
-    given = {"include_training": True, "max_skipped": 1} | given  # a run without these left nothing out
     if IN_MEMORY in (given["data"], given.get("subjects")):
         raise EarsweepError(
             f"{run.path}: was swept from arrays in memory, which a run does not keep. Save them with "
@@ -34,7 +33,7 @@ def run_settings(run: RunFolder, changes: Mapping[str, Any]) -> SweepSettings:
             if path.is_file() or (name == "protocol" and path.is_dir()):
                 given[name] = path
     if str(given["model"]).startswith("hf:"):
-        folder = run.path / run.record().get("working_directory", "") / given["model"].removeprefix("hf:")
+        folder = run.resolved(given["model"].removeprefix("hf:"))
         given["model"] = f"hf:{folder.resolve()}" if folder.is_dir() else given["model"]
     given |= {"out": run.path, **dict.fromkeys(("overwrite", "memory", "by", "fmr", "workers", "scheduler"))}
     if given["norms"][0] not in NORMS:  # the model brings its own

@@ -32,7 +32,7 @@ class TemplateInput(Input):
     """Templates in a file or in memory, which are scored by their inner product."""
 
     def __init__(self, settings: SweepSettings, device: torch.device) -> None:
-        super().__init__(settings, device)
+        super().__init__(device)
         if settings.model:
             raise EarsweepError(f"{settings.data}: templates are scored as they are. Leave out --model.")
         loaded = read_swept_templates(settings)
@@ -42,7 +42,6 @@ class TemplateInput(Input):
             raise EarsweepError(f"{settings.data}: {path}: {reason}. Remove that row, or leave out --strict.")
         kept, self.training = swept_rows(loaded.samples, loaded.trained_people, settings)
         self.samples = loaded.samples.only(kept)
-        # A run's identity holds the paths as the file spells them.
         self.stored_paths = [file.paths[row] for row in loaded.rows[kept]] if file.has_paths else None
         values = loaded.values if len(kept) == len(loaded.rows) else loaded.values[kept]
         source = TemplateSource(values, device)

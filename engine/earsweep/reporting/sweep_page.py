@@ -10,11 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from earsweep.core.errors import EarsweepError
 from earsweep.core.size import format_size
 from earsweep.data.protocols import protocol_text
-from earsweep.evaluation.nested import scores_differ
-from earsweep.evaluation.top_rows import top_row_metrics
 from earsweep.reporting import figures, plots
 from earsweep.reporting.figures import Plot
 from earsweep.reporting.groups_section import write_groups
@@ -25,10 +22,9 @@ from earsweep.reporting.tables import Table
 from earsweep.store.folder import Record
 from earsweep.store.identity import RunIdentity
 from earsweep.store.overlap import TrainingOverlap
-from earsweep.store.rows import Group, Row, best_rows
+from earsweep.store.rows import Group, Row
 from earsweep.store.run import RowScores, RunFolder, TrialTable
 
-TOP_ROWS = 5
 MORE_METRICS = ("eer_rocch", *(f"fnmr_at_1e_{power}" for power in range(2, 7)), "d_prime", "cllr", "min_cllr")
 _INTERVALS = ("eer", "eer_low", "eer_high", "auc", "auc_low", "auc_high")
 
@@ -93,16 +89,7 @@ def _verdict(test: Mapping[str, Any] | None) -> list[str]:
     ]
 
 
-def _named_test(record: Record, best: Sequence[Row], stored: Sequence[RowScores]) -> Record | None:
-    """Add the whole set's best row and runner-up to the stored test. The runner-up's scores differ."""
-    others = zip(best, stored, strict=True)
-    rivals = [row for row, own in others if scores_differ(own.trial_scores, stored[0].trial_scores)]
-    if not (test := record.get("paired_test")) or not rivals:
-        return None
-    return dict(test) | {"best": best[0].label, "runner_up": rivals[0].label}
-
-
-def _nested_section(record: Record, test: Record | None) -> list[Section]:
+def _nested_section(record: Record) -> list[Section]:
     if record.get("eer_nested") is None or record["rows"] == 1:
         return []
     note = (
@@ -110,7 +97,9 @@ def _nested_section(record: Record, test: Record | None) -> list[Section]:
         "the other folds chose, on the trial list. It is the figure to publish."
     )
     folds = [{"fold": number, **line} for number, line in enumerate(record["folds"], 1)]
-    return [Section("The best row on new people", [note, Table("folds", folds), *_verdict(test)])]
+    return [
+        Section("The best row on new people", [note, Table("folds", folds), *_verdict(record["paired_test"])])
+    ]
 
 
 def _depth_section(rows: Sequence[Row]) -> Section:
@@ -144,23 +133,10 @@ def curve_plot(curves: plots.Curves) -> Plot:
 def write_sweep_report(
     run: RunFolder, finished: Mapping[int, Row], groups: Sequence[Group], fmr: float | None, pictures: bool
 ) -> Path:
-    """Write a sweep's `report.html`, with its tables and plots, and return its path.
-
-    It also stores the top rows' metrics, as `leaders`, and names the two rows of the `paired_test`.
-    """
+    """Write a sweep's `report.html`, with its tables and plots, and return its path."""
     record, trials = run.record(), run.trials()
-    rows = [finished[number] for number in sorted(finished)]
-    numbers = {row: n for n, row in finished.items()}
-    loaded = [run.load_row(numbers[row]) for row in best_rows(rows, TOP_ROWS)]
-    if not (scored := [each for each in loaded if each and len(each[1].trial_scores)]):
-        raise EarsweepError(f"{run.path}: has no row on all pairs yet. Run its `sweep` command again.")
-    best, stored = zip(*scored, strict=True)
-    extra_metrics = top_row_metrics(best, [scores.trial_scores for scores in stored], trials)
-    top_rows = [asdict(row) | metrics for row, metrics in zip(best, extra_metrics, strict=True)]
-    is_finished = len(rows) == record["rows"]
-    test = _named_test(record, best, stored) if is_finished else None
-    run.update(leaders=top_rows, paired_test=test)
-
+    rows, top_rows = [finished[number] for number in sorted(finished)], record["leaders"]
+    best, stored = zip(*run.top_rows(finished), strict=True)
     sampled = len(trials.pairs) < record["genuine"] + record["impostor"]
     basis = f"the trial list, a sample of {len(trials.pairs):,} pairs" if sampled else "all pairs"
     identity = run.identity()
@@ -170,7 +146,7 @@ def write_sweep_report(
         f"The intervals are 95%, from resampling people, and rest on {basis}."
         + " The best row is chosen on the pairs that measure it, which flatters its EER." * (len(rows) > 1),
     ]
-    sections = [Section("Best rows", top), *(_nested_section(record, test) if is_finished else [])]
+    sections = [Section("Best rows", top), *(_nested_section(record) if len(rows) == record["rows"] else [])]
     sections += [_depth_section(rows)] if len({row.depth for row in rows}) > 1 else []
     sections.append(_curves_section(best, stored, trials))
     sections += write_groups(run, groups, fmr, "The best row")

@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -12,12 +12,13 @@ import numpy as np
 
 from earsweep.core.errors import EarsweepError, first_line, suggest
 from earsweep.store.atomic import atomic_write, read_arrays, write_arrays
-from earsweep.store.folder import REPORT, OutputFolder
+from earsweep.store.folder import REPORT, OutputFolder, Record
 from earsweep.store.identity import RunIdentity
 from earsweep.store.rows import Row, best_rows
 
 log = logging.getLogger(__name__)
 
+TOP_ROWS = 5  # that get intervals, and that a report shows first
 _STANDARD_COLUMNS = ("path", "subject", "person")
 
 
@@ -71,14 +72,33 @@ class RunFolder(OutputFolder):
     format = "earsweep run"
     contents = ("rows", "trials.npz", "results.csv", "skipped.csv", "fallbacks.csv", *REPORT)
 
+    # The first two methods are all that knows what earlier releases stored.
+
+    def migrated(self, record: Record) -> Record:
+        """A run whose settings lack these two kept all training images, and allowed any unusable ones."""
+        if "settings" not in record:
+            return record
+        return record | {"settings": {"include_training": True, "max_skipped": 1} | record["settings"]}
+
+    def pairs_fingerprint(self, current: str, of_list: Callable[[], str]) -> str:
+        """Return `current`, unless this is a run of `first-second` that holds the same pairs' as a list."""
+        with suppress(EarsweepError):  # `resumes` says what is wrong with the folder
+            stored = self.record()["identity"]
+            held = stored.get("pairs_fingerprint")
+            if stored["protocol"] == "first-second" and held != current and held == of_list():
+                return held
+        return current
+
     def identity(self) -> RunIdentity:
         return RunIdentity.from_json(self.record()["identity"])
 
-    def setting_path(self, setting: str) -> Path:
+    def resolved(self, path: str) -> Path:
         """Resolve a path in the run's settings, whatever the current working directory is."""
-        record = self.record()
-        start = self.path.resolve() / record["working_directory"] if "working_directory" in record else Path()
-        return Path(os.path.normpath(start / record["settings"][setting]))
+        directory = self.record().get("working_directory")
+        return Path(os.path.normpath((self.path.resolve() / directory if directory else Path()) / path))
+
+    def setting_path(self, setting: str) -> Path:
+        return self.resolved(self.record()["settings"][setting])
 
     def row_file(self, number: int) -> Path:
         return self.path / "rows" / f"{number:05d}.npz"
@@ -115,6 +135,14 @@ class RunFolder(OutputFolder):
     def finished_rows(self, count: int) -> dict[int, Row]:
         """Return the intact rows among the first `count`, by row number."""
         return {number: found[0] for number in range(count) if (found := self.load_row(number))}
+
+    def top_rows(self, finished: Mapping[int, Row]) -> list[tuple[Row, RowScores]]:
+        """Load the best of these rows, best first. Estimates have no trial scores, and are left out."""
+        numbers = {row: number for number, row in sorted(finished.items())}
+        loaded = (self.load_row(numbers[row]) for row in best_rows(numbers, TOP_ROWS))
+        if not (scored := [each for each in loaded if each and len(each[1].trial_scores)]):
+            raise EarsweepError(f"{self.path}: has no row on all pairs yet. Run its `sweep` command again.")
+        return scored
 
     def all_rows(self) -> list[tuple[Row, RowScores]]:
         """Return every row with its scores. Raise if the run is unfinished."""

@@ -32,9 +32,9 @@ log = logging.getLogger(__name__)
 def reopen(run: RunFolder, changes: Mapping[str, Any], device: torch.device) -> SweepSpec:
     """Rebuild a finished run's spec. Raises if its images, masks or weights are gone or have changed."""
     with explained_os_errors():
-        spec = SweepSpec(run_settings(run, changes), device)
-    identity = replace(spec.identity, model=run.identity().model)  # a model's file may have moved
-    if changed := run.changes(identity.to_json()):
+        spec = SweepSpec.of(run_settings(run, changes), device)
+    identity = spec.stored_identity(run) | {"model": run.identity().model}  # a model's file may have moved
+    if changed := run.changes(identity):
         raise EarsweepError(f"{run.path}: its inputs are not as they were ({'; '.join(changed)}).")
     return spec
 
@@ -46,25 +46,24 @@ def all_scores(
 
     The scores lie in nameless files in `scratch`, which the system frees however the process ends.
     """
-    spec.use(spec.inputs.load(progress, run.record().get("mirrored")))
+    decoded = spec.load(progress, run.record().get("mirrored"))
 
     def attempt(budget: int) -> dict[Item, np.ndarray]:
-        spec.budget = budget
-        plan = spec.plan(numbers)
+        plan = replace(decoded, budget=budget).plan(numbers)
         items = [item for step in plan.steps for item in step.items]
-        require_space(scratch, 4 * spec.pairs.total * len(items))
+        require_space(scratch, 4 * decoded.pairs.total * len(items))
         arrays: dict[Item, np.ndarray] = {}
         for item in items:
             with tempfile.TemporaryFile(dir=scratch) as file:
-                arrays[item] = np.memmap(file, np.float32, "w+", shape=spec.pairs.total)
+                arrays[item] = np.memmap(file, np.float32, "w+", shape=decoded.pairs.total)
         with progress.task(f"Scoring {run.path.name} again", spec.cost(plan)) as advance:
             watch = Stopwatch(spec.backend.device)
-            executor = Executor(plan, spec.loaded.source, watch, spec.rates(plan), advance)
+            executor = Executor(plan, decoded.loaded.source, watch, spec.rates(plan), advance)
             executor.reduce_into({item: AllScores(array) for item, array in arrays.items()})
         return arrays
 
     arrays = retry_on_oom(attempt, spec.budget, SMALLER)
-    return spec.pairs, {number: array for item, array in arrays.items() for number in item.rows}
+    return decoded.pairs, {number: array for item, array in arrays.items() for number in item.rows}
 
 
 def rescore_candidates(

@@ -10,14 +10,11 @@ from earsweep.allpairs.plan import Plan
 from earsweep.core.device import peak_memory, provenance
 from earsweep.core.memory import format_bytes
 from earsweep.core.timing import Stopwatch
-from earsweep.data.pairs import FirstSecond, listed
-from earsweep.data.samples import Samples
 from earsweep.data.trials import trial_list
 from earsweep.store.folder import Record
-from earsweep.store.identity import RunIdentity
 from earsweep.store.rows import Row
 from earsweep.store.run import RowScores, RunFolder, TrialTable
-from earsweep.sweeping.spec import SweepSpec
+from earsweep.sweeping.spec import LoadedSpec, SweepSpec
 
 log = logging.getLogger(__name__)
 
@@ -25,51 +22,35 @@ log = logging.getLogger(__name__)
 class SweepRun:
     """A sweep's run folder. Opening it raises if it holds another run, and writing needs `claim`."""
 
-    def __init__(self, spec: SweepSpec) -> None:
-        self._spec = spec
-        self.folder = RunFolder(spec.settings.out or Path())
-        identity = self._as_stored(spec.identity, spec.inputs.samples).to_json()
-        earlier = self.folder.resumed_record(identity, spec.settings.overwrite) if spec.settings.out else {}
+    def __init__(self, spec: SweepSpec, out: Path | None, overwrite: bool) -> None:
+        self.folder = RunFolder(out or Path())
+        self._overwrite = overwrite
+        self._count = len(spec.rows)
+        earlier = self.folder.resumed_record(spec.stored_identity(self.folder), overwrite) if out else {}
         self.mirrored: list[str] | None = earlier.get("mirrored")
-        self.finished = self.folder.finished_rows(len(spec.rows)) if earlier else {}
+        self.finished = self.folder.finished_rows(self._count) if earlier else {}
         self.reused = 0
-
-    def _as_stored(self, identity: RunIdentity, samples: Samples) -> RunIdentity:
-        """A run of `first-second` may hold the fingerprint of its pairs as a list. Keep that, if it is so."""
-        spec = self._spec
-        if (
-            identity.pairs_fingerprint
-            and isinstance(spec.protocol, FirstSecond)
-            and not spec.settings.overwrite
-        ):
-            stored = ((self.folder.find_record() or {}).get("identity") or {}).get("pairs_fingerprint")
-            if stored not in (None, identity.pairs_fingerprint):
-                return spec.identity_with_pairs(samples, listed(spec.protocol))
-        return identity
 
     @property
     def missing(self) -> set[int]:
-        return range(len(self._spec.rows)) - self.finished.keys()
+        return range(self._count) - self.finished.keys()
 
     @contextmanager
-    def claim(self) -> Iterator[None]:
+    def claim(self, spec: LoadedSpec, settings: Record) -> Iterator[None]:
         """Lock the folder, and write all that is known before any row is scored."""
-        spec = self._spec
-        folder = self.folder
-        samples = spec.loaded.samples
+        folder, samples = self.folder, spec.samples
         trials = trial_list(spec.protocol)
         if spec.pairs is not spec.protocol:
             count = f"{len(trials.pairs):,}"
             log.warning("SIFT is slow, so it scores only the trial list of %s pairs.", count)
-        with folder.claim(
-            self._as_stored(spec.identity_with_pairs(samples), samples).to_json(), spec.settings.overwrite
-        ):
+        with folder.claim(spec.stored_identity(folder), self._overwrite):
             # The finished rows were read before the lock was taken, and may be gone since.
             self.finished = {n: row for n, row in self.finished.items() if folder.row_file(n).exists()}
             self.reused = len(self.finished)
             if self.reused:
                 log.info("Resuming: %d finished rows are reused.", self.reused)
-            folder.update(**self._description(), rows_reused=self.reused, complete=False)
+            more = {"working_directory": folder.relative(Path()), "rows_reused": self.reused}
+            folder.update(**_description(spec, settings), **more, complete=False)
             if spec.loaded.uncertain_side is not None:  # a resumed run keeps the earlier list
                 folder.update(uncertain_side=spec.loaded.uncertain_side)
             folder.save_list("skipped", samples.skipped)
@@ -89,35 +70,33 @@ class SweepRun:
         self.folder.save_row(number, row, scores)
         self.finished[number] = row
 
-    def finish(self, watch: Stopwatch) -> list[Row]:
+    def finish(self, spec: LoadedSpec, watch: Stopwatch) -> list[Row]:
         """Write `results.csv`, mark the run as complete, and return its rows."""
-        rows = [self.finished[number] for number in range(len(self._spec.rows))]
+        rows = [self.finished[number] for number in range(self._count)]
         self.folder.save_results(rows)
-        self.folder.update(backends=self._backends(), timings=watch.seconds())
+        self.folder.update(backends=_backends(spec), timings=watch.seconds())
         self.folder.update(peak_memory=peak_memory(watch.device), complete=True)
         return rows
 
-    def _backends(self) -> dict[str, str]:
-        backend = self._spec.backend
-        return {"device": str(backend.device), "decoder": self._spec.loaded.decoder, **backend.names()}
 
-    def _description(self) -> Record:
-        spec = self._spec
-        samples = spec.loaded.samples
-        given, identity = spec.settings.plain(), spec.identity.to_json()
-        resolved = {name: identity[name] for name in given.keys() & identity.keys() - {"protocol", "layers"}}
-        return {
-            "settings": given | resolved | {"memory": spec.budget},
-            **provenance(spec.backend.device),
-            "backends": self._backends(),
-            "images": len(samples),
-            "subjects": len(set(samples.columns["subject"])),
-            "genuine": spec.protocol.count(True),
-            "impostor": spec.protocol.count(False),
-            "skipped": samples.skipped,
-            "training": asdict(spec.inputs.training),
-            "fallbacks": len(spec.loaded.fallbacks),
-            "mirrored": spec.loaded.mirrored,
-            "rows": len(spec.rows),
-            "working_directory": self.folder.relative(Path()),
-        }
+def _backends(spec: LoadedSpec) -> dict[str, str]:
+    return {"device": str(spec.backend.device), "decoder": spec.loaded.decoder, **spec.backend.names()}
+
+
+def _description(spec: LoadedSpec, given: Record) -> Record:
+    samples, identity = spec.samples, spec.identity.to_json()
+    resolved = {name: identity[name] for name in given.keys() & identity.keys() - {"protocol", "layers"}}
+    return {
+        "settings": given | resolved | {"memory": spec.budget},
+        **provenance(spec.backend.device),
+        "backends": _backends(spec),
+        "images": len(samples),
+        "subjects": len(set(samples.columns["subject"])),
+        "genuine": spec.protocol.count(True),
+        "impostor": spec.protocol.count(False),
+        "skipped": samples.skipped,
+        "training": asdict(spec.inputs.training),
+        "fallbacks": len(spec.loaded.fallbacks),
+        "mirrored": spec.loaded.mirrored,
+        "rows": len(spec.rows),
+    }

@@ -1,8 +1,8 @@
-"""A sweep as far as it is settled before any image is decoded: its rows, comparators and plan."""
+"""What a sweep scores: its rows, pairs and memory budget, before and after its images are decoded."""
 
 from collections import defaultdict
-from collections.abc import Container
-from dataclasses import replace
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -14,7 +14,8 @@ from earsweep.allpairs.plan import Plan, plan_passes
 from earsweep.allpairs.single_row import RowScorer
 from earsweep.allpairs.steps import Item
 from earsweep.core.errors import EarsweepError
-from earsweep.core.norms import HANDCRAFTED
+from earsweep.core.norms import HANDCRAFTED, NORMS
+from earsweep.core.progress import Progress
 from earsweep.data import protocols
 from earsweep.data.pairs import ListedPairs, Protocol, listed
 from earsweep.data.reading import is_store
@@ -25,47 +26,75 @@ from earsweep.features.layer import Layer
 from earsweep.pipeline.inputs import ImageInput, Input, LoadedInput, StoreInput
 from earsweep.pipeline.template_input import TemplateInput, has_templates
 from earsweep.scoring import sift
-from earsweep.scoring.backend import chi_square_backend, choose_backend
+from earsweep.scoring.backend import Backend, chi_square_backend, choose_backend
 from earsweep.scoring.comparator import INNER_PRODUCT, Comparator, RawFeatures
 from earsweep.scoring.cosine import Cosine
 from earsweep.scoring.grid import Grid
+from earsweep.settings.shared import ProtocolSettings
 from earsweep.settings.sweeping import SweepSettings
 from earsweep.store.fingerprint import fingerprint
+from earsweep.store.folder import Record
 from earsweep.store.identity import RunIdentity, merge_fields
 from earsweep.store.rows import Row
-from earsweep.store.run import RowScores
+from earsweep.store.run import RowScores, RunFolder
 
 
+def _open_input(settings: SweepSettings, device: torch.device) -> Input:
+    if has_templates(settings):
+        return TemplateInput(settings, device)
+    return (StoreInput if is_store(settings.data) else ImageInput)(settings, device)
+
+
+def _scoring(
+    settings: SweepSettings, inputs: Input, device: torch.device
+) -> tuple[Sequence[str], Backend, dict[str, float]]:
+    """Return the rows' norms, the backend that scores them, and the parameters of SIFT's matching."""
+    model = inputs.identity.model
+    if isinstance(inputs, TemplateInput):
+        return (INNER_PRODUCT,), choose_backend(device), {}
+    if model not in HANDCRAFTED:
+        return settings.norms, choose_backend(device), {}
+    if settings.centre:
+        raise EarsweepError(f"--centre is for cosine scores, and {model} has none. Leave it out.")
+    if model != "sift":
+        return ("chi-square",), chi_square_backend(device), {}
+    matching = {name: getattr(settings, name) for name in ("sift_ratio", "sift_angle", "sift_length")}
+    return ("matches",), sift.Matcher(*matching.values()).backend(device), matching
+
+
+def _read_pairs(asked: ProtocolSettings, model: str, samples: Samples) -> tuple[Protocol, Protocol]:
+    """Return the protocol, and the pairs to score: the same, or its trial list if SIFT is too slow."""
+    protocol = protocols.usable_protocol(asked, samples)
+    if model == "sift" and protocol.total > sift.MAX_PAIRS:
+        return protocol, ListedPairs(protocol.subjects, trial_list(protocol).pairs)
+    if model == "sift" and protocol.total < len(samples) * (len(samples) - 1) // 2:
+        protocol = listed(protocol)  # a tile would score the pairs that it then masks
+    return protocol, protocol
+
+
+@dataclass(frozen=True, eq=False)
 class SweepSpec:
-    """What to score: the input, a row for each layer and norm, the pairs, and the memory budget."""
+    """All that is settled before any image is decoded. A row's number is its index in `rows`."""
 
-    loaded: LoadedInput  # after `use`
+    inputs: Input
+    samples: Samples
+    rows: Sequence[tuple[Layer, str]]  # each layer under each norm
+    identity: RunIdentity  # without the pairs' fingerprint, which `stored_identity` adds
+    asked: ProtocolSettings
+    protocol: Protocol
+    pairs: Protocol  # that are scored; see `_read_pairs`
+    backend: Backend
+    budget: int  # bytes
+    batch: int | None
 
-    def __init__(self, settings: SweepSettings, device: torch.device) -> None:
-        self.settings = settings
-        if has_templates(settings):
-            self.inputs: Input = TemplateInput(settings, device)
-        else:
-            self.inputs = (StoreInput if is_store(settings.data) else ImageInput)(settings, device)
-        self.budget = self.inputs.budget()
-        self._model = self.inputs.identity.model
-        matching = {}
-        from_file = isinstance(self.inputs, TemplateInput)
-        if from_file or self._model not in HANDCRAFTED:
-            norms = (INNER_PRODUCT,) if from_file else settings.norms
-            self.backend = choose_backend(device)
-        elif settings.centre:
-            raise EarsweepError(f"--centre is for cosine scores, and {self._model} has none. Leave it out.")
-        elif self._model == "sift":
-            matching = {name: getattr(settings, name) for name in ("sift_ratio", "sift_angle", "sift_length")}
-            norms = ("matches",)
-            self.backend = sift.Matcher(*matching.values()).backend(device)
-        else:
-            norms = ("chi-square",)
-            self.backend = chi_square_backend(device)
-        self.rows = [(layer, norm) for layer in self.inputs.layers for norm in norms]
-        self.identity = RunIdentity(
-            **merge_fields(self.inputs.identity, **matching),
+    @staticmethod
+    def of(settings: SweepSettings, device: torch.device) -> "SweepSpec":
+        """Open the input, and check the settings against it."""
+        inputs = _open_input(settings, device)
+        budget = settings.memory or inputs.default_budget()
+        norms, backend, matching = _scoring(settings, inputs, device)
+        identity = RunIdentity(
+            **merge_fields(inputs.identity, **matching),
             norms=norms,
             protocol=settings.protocol if settings.protocol in protocols.NAMED else "pair list",
             same=settings.same or None,
@@ -73,39 +102,42 @@ class SweepSpec:
             centre=settings.centre,
             finalists=settings.keep if settings.screen else None,
         )
-        self._read_pairs(self.inputs.samples)
-        if from_file:  # nothing can prove unusable later, so a change of labels is seen at once
-            self.identity = self.identity_with_pairs(self.inputs.samples)
+        asked = ProtocolSettings.taken_from(settings)
+        pairs = _read_pairs(asked, identity.model, inputs.samples)
         if settings.screen and settings.protocol != "all-pairs":
             raise EarsweepError("--screen samples all pairs, and a list is quick without it. Leave it out.")
         for name in set(settings.by) - {"person"}:
-            self.inputs.samples.column(name)  # raises now, and not when the report is written
+            inputs.samples.column(name)  # raises now, and not when the report is written
+        rows = [(layer, norm) for layer in inputs.layers for norm in norms]
+        return SweepSpec(
+            inputs, inputs.samples, rows, identity, asked, *pairs, backend, budget, settings.batch
+        )
 
-    def _read_pairs(self, samples: Samples) -> None:
-        """Read the protocol, and set the `pairs` to score: all, or the trial list if SIFT is too slow."""
-        self.protocol = self.pairs = protocols.usable_protocol(self.settings, samples)
-        if self._model == "sift" and self.protocol.total > sift.MAX_PAIRS:
-            self.pairs = ListedPairs(self.protocol.subjects, trial_list(self.protocol).pairs)
-        elif self._model == "sift" and self.protocol.total < len(samples) * (len(samples) - 1) // 2:
-            # A tile would score the pairs that it then masks.
-            self.protocol = self.pairs = listed(self.protocol)
+    def load(self, progress: Progress, mirrored: list[str] | None) -> "LoadedSpec":
+        """Decode the images, as `Input.load` does. If some are unusable, the pairs change."""
+        loaded = self.inputs.load(progress, mirrored)
+        spec = replace(self, samples=loaded.samples)
+        if len(loaded.samples) < len(self.samples):
+            protocol, pairs = _read_pairs(self.asked, self.identity.model, loaded.samples)
+            spec = replace(spec, protocol=protocol, pairs=pairs)
+        return LoadedSpec(**vars(spec), loaded=loaded)
 
-    def identity_with_pairs(self, usable: Samples, protocol: Protocol | None = None) -> RunIdentity:
-        """Return the whole identity, which includes the usable samples and their pairs."""
-        stored = self.inputs.stored_paths if isinstance(self.inputs, TemplateInput) else None
-        pairs = fingerprint([list(stored or usable.paths), (protocol or self.protocol).fingerprint()])
-        return replace(self.identity, pairs_fingerprint=pairs)
-
-    def use(self, loaded: LoadedInput) -> None:
-        """Take the decoded images. If some were unusable, the pairs change."""
-        self.loaded = loaded
-        if len(loaded.samples) < len(self.inputs.samples):
-            self._read_pairs(loaded.samples)
+    def stored_identity(self, run: RunFolder) -> Record:
+        """Return the identity to compare with a run's. It has the pairs once no image can prove unusable."""
+        from_file = isinstance(self.inputs, TemplateInput)
+        if not (from_file or isinstance(self, LoadedSpec)):
+            return self.identity.to_json()
+        paths = list(self.inputs.stored_paths or self.samples.paths)
+        pairs = run.pairs_fingerprint(
+            fingerprint([paths, self.protocol.fingerprint()]),
+            lambda: fingerprint([paths, listed(self.protocol).fingerprint()]),
+        )
+        return replace(self.identity, pairs_fingerprint=pairs).to_json()
 
     def _comparator(self, layer: Layer, norm: str) -> Comparator:
-        if isinstance(self.inputs, TemplateInput) or self._model in HANDCRAFTED:
-            return RawFeatures(norm, layer.values, length=0 if self._model == "sift" else 1)
-        return Cosine.of(layer, norm, self.settings.centre)
+        if norm in NORMS:
+            return Cosine.of(layer, norm, self.identity.centre)
+        return RawFeatures(norm, layer.values, length=0 if norm == "matches" else 1)
 
     def plan(
         self,
@@ -122,14 +154,8 @@ class SweepSpec:
                 numbers[layer, self._comparator(layer, norm)].append(number)
         items = [Item(*key, tuple(own)) for key, own in numbers.items()]
         inputs = self.inputs
-        options = inputs.cache_points, inputs.parents(), grid, self.settings.batch
+        options = inputs.cache_points, inputs.parents(), grid, self.batch
         return plan_passes(items, pairs or self.pairs, inputs.largest, self.budget, self.backend, *options)
-
-    def scorer(self, number: int) -> RowScorer:
-        """Return a scorer of one row."""
-        layer, norm = self.rows[number]
-        item = Item(layer, self._comparator(layer, norm))
-        return RowScorer(item, self.loaded.source, self.inputs.largest, self.budget, self.backend)
 
     def rates(self, plan: Plan) -> Rates:
         return Rates.rough(plan, from_store=not isinstance(self.inputs, ImageInput))
@@ -144,7 +170,7 @@ class SweepSpec:
         curve, cmc = scored.roc, scored.cmc
         more: dict[str, Any] = scored.metrics | scored.ranks
         row = Row(
-            model=self._model,
+            model=self.identity.model,
             layer=layer.name,
             norm=norm,
             eer=curve.eer,
@@ -159,8 +185,21 @@ class SweepSpec:
             random_weights=self.identity.random_weights,
             align=self.identity.align,
             orient=self.identity.orient,
-            centre=self.settings.centre,
+            centre=self.identity.centre,
             exact=protocol is self.protocol,
             **more,
         )
         return row, RowScores(curve.fmr, curve.fnmr, curve.thresholds, scored.trial_scores, cmc)
+
+
+@dataclass(frozen=True, eq=False)
+class LoadedSpec(SweepSpec):
+    """A spec whose images are decoded. Its samples and pairs are the usable ones."""
+
+    loaded: LoadedInput
+
+    def scorer(self, number: int) -> RowScorer:
+        """Return a scorer of one row."""
+        layer, norm = self.rows[number]
+        item = Item(layer, self._comparator(layer, norm))
+        return RowScorer(item, self.loaded.source, self.inputs.largest, self.budget, self.backend)

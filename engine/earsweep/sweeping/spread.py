@@ -5,10 +5,10 @@ count their own tiles against those very values, so the counts add up exactly.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from math import ceil
 from pathlib import Path
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -21,26 +21,42 @@ from earsweep.core.progress import Advance
 from earsweep.core.timing import Stopwatch
 from earsweep.scoring.grid import Grid
 from earsweep.store.run import RunFolder
-from earsweep.sweeping.spec import SweepSpec
+from earsweep.sweeping.spec import LoadedSpec
 
-Work = Callable[[SweepSpec, np.ndarray], State]
+
+@dataclass
+class SweepWorker:
+    """What a worker keeps between the parts of a sweep."""
+
+    spec: LoadedSpec
+    rows: tuple[int, ...] = ()  # whose tiles it is counting
+    executor: Executor | None = None  # holds their templates
+    genuine: State = field(default_factory=dict)  # their genuine scores
+
+
+Work = Callable[[SweepWorker, np.ndarray], State]
 MapParts = Callable[[Work, Sequence[np.ndarray]], Iterator[tuple[np.ndarray, State]]]
-
-# In a worker: the rows that it is working on, their executor with its templates, and the genuine scores.
-_current: WeakKeyDictionary[SweepSpec, tuple[tuple[int, ...], Executor, State]] = WeakKeyDictionary()
 
 
 def can_spread(plan: Plan) -> bool:
     return sum(not block.mixed for block in plan.blocks) > 1
 
 
-def _count_part(rows: tuple[int, ...], grid: Grid, out: Path, spec: SweepSpec, tiles: np.ndarray) -> State:
+def _count_part(
+    rows: tuple[int, ...], grid: Grid, out: Path, worker: SweepWorker, tiles: np.ndarray
+) -> State:
     """Count the tiles with these numbers, in a worker."""
-    if _current.get(spec, [None])[0] != rows:
-        _current.clear()
-        plan = spec.plan(rows, grid=grid)
-        _current[spec] = rows, Executor(plan, spec.loaded.source, Stopwatch(spec.backend.device)), {}
-    _, executor, start = _current[spec]
+    if worker.executor is None or worker.rows != rows:
+        spec, worker.rows, worker.executor, worker.genuine = (
+            worker.spec,
+            rows,
+            None,
+            {},
+        )  # frees the templates
+        worker.executor = Executor(
+            spec.plan(rows, grid=grid), spec.loaded.source, Stopwatch(spec.backend.device)
+        )
+    executor, start = worker.executor, worker.genuine
     wanted = np.isin(np.arange(len(grid.blocks)), tiles)
     if grid.blocks[tiles[0]].mixed:
         return executor.count_tiles(wanted, None)
@@ -61,7 +77,7 @@ def _parts(plan: Plan, done: np.ndarray, seconds: float, workers: int) -> list[n
 
 
 def spread_row(
-    map_parts: MapParts, workers: int, spec: SweepSpec, plan: Plan, folder: RunFolder, advance: Advance
+    map_parts: MapParts, workers: int, spec: LoadedSpec, plan: Plan, folder: RunFolder, advance: Advance
 ) -> Scored:
     """Score the plan's one item on the workers. The counts are saved after each part."""
     (item,) = plan.steps[0].items
