@@ -50,6 +50,13 @@ class OutputFolder:
     def _unwrap(self, stored: Record) -> Record:
         return stored
 
+    def migrated(self, record: Record) -> Record:
+        """Return a stored record in the current layout. It is the only place that knows of older ones.
+
+        It gets every record that is read: current ones, unfinished ones, and those whose `identity` is None.
+        """
+        return record
+
     def _read_marker(self) -> tuple[str, int, Record] | None:
         """Return the marker file's format, version and record, or None if it is not valid."""
         require_regular(self.path / self.marker)
@@ -64,7 +71,7 @@ class OutputFolder:
         if (marked := self._read_marker()) is None or marked[0] != self.format:
             return None
         require_readable(self.path, marked[1], self.version)
-        return marked[2]
+        return self.migrated(marked[2])
 
     def record(self) -> Record:
         """Return the record. Raise if it is missing or damaged."""
