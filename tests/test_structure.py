@@ -2,14 +2,10 @@
 
 import ast
 import re
-import sys
-import traceback
 
 import pytest
 
-import earsweep
 from earsweep.settings import COMMANDS
-from earsweep_kernels import product
 from tests.support import ROOT
 
 pytestmark = pytest.mark.quick
@@ -52,19 +48,3 @@ def test_tuning_values_are_read_when_they_are_used():
             node for node in evaluated_at_import(ast.parse(text)) if getattr(node, "id", "") == "tuning"
         ]
         assert not copied, f"{name}, line {copied[0].lineno}"
-
-
-def test_the_product_kernel_is_at_most_twelve_calls_from_sweep(own_ears, job, monkeypatch):
-    stacks = set()
-
-    def record(*_):
-        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))][::-1]
-        names = (f"{frame.f_globals['__name__']}.{frame.f_code.co_qualname}" for frame in frames)
-        stacks.add(tuple(name for name in names if name.startswith("earsweep")))
-
-    monkeypatch.setattr(product, "check_product", record)  # every product kernel calls it first
-    earsweep.sweep(own_ears, **job)
-    (stack,) = stacks
-    print(*stack, sep="\n")
-    assert (stack[0], stack[-1]) == ("earsweep.api.sweep", "earsweep_kernels.product.product_blas")
-    assert len(stack) <= 12

@@ -1,41 +1,21 @@
-"""`bench`: the speed of each stage, through the code that the jobs run."""
+"""`bench`: the speed of each stage."""
 
 import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
 import torch
 
-from earsweep.allpairs.cost import packing_sink
-from earsweep.allpairs.executor import Executor
-from earsweep.allpairs.plan import plan_passes
-from earsweep.allpairs.steps import Item
 from earsweep.core import tuning
-from earsweep.core.batches import activation_bytes, batch_size, map_batches
 from earsweep.core.device import default_budget, hardware, peak_memory, use_device
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
-from earsweep.core.timing import Stopwatch, best_seconds
+from earsweep.core.timing import best_seconds
 from earsweep.core.version import versions
-from earsweep.data.pairs import AllPairs
-from earsweep.data.reading import read_samples
-from earsweep.data.samples import evenly_spaced
 from earsweep.data.synthetic import write_ears
-from earsweep.features.capture import NetworkSource, one_pass
-from earsweep.features.layer import Layer, Sink, select_layers
-from earsweep.features.trace import trace
-from earsweep.imaging.pixels import Reader
+from earsweep.diagnostics.speed import image_rates, scoring_seconds
 from earsweep.jobs.results import Benchmark
-from earsweep.pipeline.extraction import STORED, write_scratch
-from earsweep.pipeline.inputs import chosen_network
-from earsweep.scoring.backend import Backend, choose_backend
-from earsweep.scoring.cosine import Cosine
+from earsweep.scoring.backend import choose_backend
 from earsweep.settings.sweeping import BenchSettings
-
-PER_SUBJECT = 173  # EarVN1.0's mean
-MAX_WRITTEN = 10**9  # bytes
 
 
 def bench(settings: BenchSettings, progress: Progress) -> Benchmark:
@@ -50,9 +30,9 @@ def bench(settings: BenchSettings, progress: Progress) -> Benchmark:
             raise EarsweepError(f"--images {images}: two subjects need at least 4.")
         data = settings.data or write_ears(Path(scratch), pictures // 8, 8)
         with progress.task("Measuring", 3) as advance:
-            rates, used = _image_rates(settings, data, pictures, budget, backend)
+            rates, used = image_rates(settings, data, pictures, budget, backend)
             advance(1)
-            seconds = _scoring_seconds(images, values, budget, backend)
+            seconds = scoring_seconds(images, values, budget, backend)
             advance(1)
             a, b = torch.randn(2, side, side, device=device).to(backend.dtype)
             dense = 2 * side**3 / best_seconds(lambda: a @ b.T, device, repeats)
@@ -72,61 +52,3 @@ def bench(settings: BenchSettings, progress: Progress) -> Benchmark:
             dense_tflops=dense / 1e12,
             peak_memory=peak_memory(device),
         )
-
-
-def _image_rates(
-    settings: BenchSettings, data: Path, count: int, budget: int, backend: Backend
-) -> tuple[dict[str, float], dict]:
-    """Return the images per second of each stage that reads images, and the settings that were used."""
-    device = backend.device
-    precision = settings.precision or "fp32"
-    samples = read_samples(data, labelled=False)
-    samples = samples.only(evenly_spaced(len(samples), count))
-    network = chosen_network(replace(settings, random_weights=True))
-    traced = trace(network)
-    layers = select_layers(traced.layers, settings.layers, network.name)
-    reader = Reader(settings.decoder, device, False, Progress())
-    pixels = reader.decode(samples, network.size)
-    samples = pixels.samples
-    count = len(pixels.samples)
-    source = NetworkSource(network, traced, pixels.values, device, precision)
-    batch = settings.batch or batch_size(activation_bytes(traced.largest), budget / 8, device)
-
-    def feed(chosen: Sequence[Layer], sink: Sink) -> None:
-        with one_pass(source):
-            list(map_batches(lambda rows: source.feed(chosen, rows, rows[0], sink), np.arange(count), batch))
-
-    written = min(count, max(2, MAX_WRITTEN // (4 * sum(layer.values for layer in layers))))
-    stages = {
-        "decode": (count, lambda: reader.decode(samples, network.size)),
-        "network": (count, lambda: feed(layers[-1:], lambda *_: None)),
-        "templates": (count, lambda: feed(layers, packing_sink(backend))),
-        "extract": (written, lambda: write_scratch(source, layers, STORED[precision], written, batch)),
-    }
-    rates = {name: done / best_seconds(work, device) for name, (done, work) in stages.items()}
-    used = {"model": network.name, "size": network.size, "layers": len(layers), "precision": precision}
-    used["batch"] = batch
-    return rates, used | {"decoder": pixels.decoder}
-
-
-@dataclass
-class _Noise:
-    """A source of one layer of random values."""
-
-    device: torch.device
-
-    def feed(self, layers: Sequence[Layer], samples: np.ndarray, start: int, sink: Sink) -> None:
-        sink(layers[0], start, torch.randn(len(samples), layers[0].values, device=self.device))
-
-
-def _scoring_seconds(images: int, values: int, budget: int, backend: Backend) -> dict[str, float]:
-    """Time the stages of scoring one row over all pairs, and return the faster of two runs."""
-    layer = Layer("noise", "Noise", (values,), 0, learnables=0, tensor=0, depth=1, listed=True, operations=0)
-    protocol = AllPairs(np.arange(images) // min(PER_SUBJECT, images // 2))
-    plan = plan_passes([Item(layer, Cosine.of(layer, "whole"))], protocol, values, budget, backend)
-    runs = []
-    for _ in range(2):
-        watch = Stopwatch(backend.device)
-        list(Executor(plan, _Noise(backend.device), watch))
-        runs.append(watch.seconds())
-    return min(runs, key=lambda seconds: seconds["product"] + seconds["tally"])

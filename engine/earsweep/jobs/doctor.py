@@ -29,7 +29,6 @@ MAX_DALI_ERROR = 1.0  # grey levels; a sound GPU decoder rounds otherwise than l
 OPTIONAL = (  # library, use, extra
     ("transformers", "hf: models and SAM", "hf"),
     ("onnxruntime", "ONNX models", "onnx"),
-    ("pyarrow", "Parquet files", "parquet"),
     ("distributed", "--workers and --scheduler", "dask"),
 )
 

@@ -4,23 +4,17 @@ import logging
 from dataclasses import asdict, replace
 from functools import partial
 
-import numpy as np
-
 from earsweep.core.device import default_budget, provenance, use_device, used_memory
 from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch, best_seconds, seconds_to_start
-from earsweep.data.samples import Samples
-from earsweep.imaging.pixels import pixel_bytes, require_usable, stream_batch
+from earsweep.imaging.pixels import pixel_bytes, stream_batch
 from earsweep.jobs.results import Estimate, ExtractResult
 from earsweep.pipeline import extraction
 from earsweep.pipeline.cluster import cluster
 from earsweep.pipeline.inputs import ImageInput
-from earsweep.pipeline.preprocess import warn_of_problems
 from earsweep.settings.sweeping import ExtractSettings
-from earsweep.store.atomic import require_space
 from earsweep.store.features import FeatureStore
 from earsweep.store.fingerprint import fingerprint
-from earsweep.store.folder import Record
 
 log = logging.getLogger(__name__)
 
@@ -39,14 +33,14 @@ def extract(settings: ExtractSettings, progress: Progress) -> ExtractResult | Es
             return _estimate(inputs, budget, batch, watch)
 
         with watch.stage("decode"):
-            samples, found = _usable_images(inputs, earlier, progress)
+            samples, found = extraction.usable_images(inputs, earlier, progress)
         count, mirrored = len(samples), found["mirrored"]
         identity = inputs.identity.to_json() | {"samples_fingerprint": fingerprint([dict(samples.columns)])}
         with store.claim(identity, settings.overwrite):
             store.update(complete=False, **found)
             store.save_columns(samples.columns)
             with watch.stage("check"):
-                written = _prepare_layers(store, inputs, count, batch, progress)
+                written = extraction.prepare_layers(store, inputs, count, batch, progress)
             if reused := count - extraction.count_missing(written):
                 log.info("Resuming: %d finished images are reused.", reused)
             task = progress.task("Extracting", count - reused)
@@ -66,36 +60,6 @@ def extract(settings: ExtractSettings, progress: Progress) -> ExtractResult | Es
     names = [layer.name for layer in inputs.layers]
     size = extraction.stored_bytes(inputs) * count
     return ExtractResult(store.path, names, count, reused, list(samples.skipped), size, watch.seconds())
-
-
-def _usable_images(inputs: ImageInput, earlier: Record, progress: Progress) -> tuple[Samples, Record]:
-    """Return the samples that get a row, and the store's notes on them. A resumed command decodes nothing."""
-    listed = inputs.samples
-    if "skipped" in earlier:
-        reasons = dict(earlier["skipped"])
-        unusable = {row: reasons[path] for row, path in enumerate(listed.paths) if path in reasons}
-        samples = require_usable(listed, unusable, inputs.preprocessor.reader.strict)
-        warn_of_problems(samples.skipped, earlier["fallbacks"])
-        return samples, {"mirrored": earlier["mirrored"]}
-    found = inputs.preprocessor.pixels(inputs.size, progress, earlier.get("mirrored"), hold=False)
-    notes: Record = {name: getattr(found, name) for name in ("mirrored", "fallbacks", "decoder")}
-    notes |= {} if found.uncertain_side is None else {"uncertain_side": found.uncertain_side}
-    return found.samples, notes | {"skipped": found.samples.skipped}
-
-
-def _prepare_layers(
-    store: FeatureStore, inputs: ImageInput, count: int, batch: int, progress: Progress
-) -> extraction.Written:
-    """Create or check each layer's array, and make sure that the disk can take the missing rows."""
-    dtype = extraction.STORED[inputs.precision]
-    written, rows = {}, extraction.chunk_rows(batch)
-    with progress.task("Checking", len(inputs.layers)) as advance:
-        for layer in inputs.layers:
-            written[layer] = store.prepare_layer(layer.name, (count, *layer.shape), dtype, rows)
-            advance(1)
-    missing = sum(layer.values * int((~own).sum()) for layer, own in written.items())
-    require_space(store.path, missing * np.dtype(dtype).itemsize, "`sweep` needs no store.")
-    return written
 
 
 def _estimate(inputs: ImageInput, budget: int, batch: int, watch: Stopwatch) -> Estimate:

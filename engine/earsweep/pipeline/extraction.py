@@ -17,14 +17,18 @@ from earsweep.core.batches import activation_bytes, batch_size, map_batches, spl
 from earsweep.core.device import default_budget, start_copy_to_host
 from earsweep.core.errors import EarsweepError
 from earsweep.core.memory import free_host_memory
-from earsweep.core.progress import Advance, ignore
+from earsweep.core.progress import Advance, Progress, ignore
 from earsweep.data.samples import Samples
 from earsweep.features.capture import one_pass
 from earsweep.features.layer import Layer, LayerSource
+from earsweep.imaging.pixels import require_usable
 from earsweep.pipeline.cluster import Workers, require_same_samples
 from earsweep.pipeline.inputs import ImageInput
+from earsweep.pipeline.preprocess import warn_of_problems
 from earsweep.settings.sweeping import ExtractSettings
+from earsweep.store.atomic import require_space
 from earsweep.store.features import FeatureStore
+from earsweep.store.folder import Record
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +67,36 @@ def chunk_rows(batch: int) -> int:
 def count_missing(written: Written, rows: slice | range = slice(None)) -> int:
     """Count the images among `rows` that lack at least one layer."""
     return int((~np.all([own[rows] for own in written.values()], axis=0)).sum())
+
+
+def usable_images(inputs: ImageInput, earlier: Record, progress: Progress) -> tuple[Samples, Record]:
+    """Return the samples that get a row, and the store's notes on them. A resumed command decodes nothing."""
+    listed = inputs.samples
+    if "skipped" in earlier:
+        reasons = dict(earlier["skipped"])
+        unusable = {row: reasons[path] for row, path in enumerate(listed.paths) if path in reasons}
+        samples = require_usable(listed, unusable, inputs.preprocessor.reader.strict)
+        warn_of_problems(samples.skipped, earlier["fallbacks"])
+        return samples, {"mirrored": earlier["mirrored"]}
+    found = inputs.preprocessor.pixels(inputs.size, progress, earlier.get("mirrored"), hold=False)
+    notes: Record = {name: getattr(found, name) for name in ("mirrored", "fallbacks", "decoder")}
+    notes |= {} if found.uncertain_side is None else {"uncertain_side": found.uncertain_side}
+    return found.samples, notes | {"skipped": found.samples.skipped}
+
+
+def prepare_layers(
+    store: FeatureStore, inputs: ImageInput, count: int, batch: int, progress: Progress
+) -> Written:
+    """Create or check each layer's array, and make sure that the disk can take the missing rows."""
+    dtype = STORED[inputs.precision]
+    written, rows = {}, chunk_rows(batch)
+    with progress.task("Checking", len(inputs.layers)) as advance:
+        for layer in inputs.layers:
+            written[layer] = store.prepare_layer(layer.name, (count, *layer.shape), dtype, rows)
+            advance(1)
+    missing = sum(layer.values * int((~own).sum()) for layer, own in written.items())
+    require_space(store.path, missing * np.dtype(dtype).itemsize, "`sweep` needs no store.")
+    return written
 
 
 def write_layers(

@@ -47,15 +47,9 @@ def _count_part(
 ) -> State:
     """Count the tiles with these numbers, in a worker."""
     if worker.executor is None or worker.rows != rows:
-        spec, worker.rows, worker.executor, worker.genuine = (
-            worker.spec,
-            rows,
-            None,
-            {},
-        )  # frees the templates
-        worker.executor = Executor(
-            spec.plan(rows, grid=grid), spec.loaded.source, Stopwatch(spec.backend.device)
-        )
+        worker.rows, worker.executor, worker.genuine = rows, None, {}  # frees the templates
+        plan = worker.spec.plan(rows, grid=grid)
+        worker.executor = Executor(plan, worker.spec.loaded.source, Stopwatch(plan.backend.device))
     executor, start = worker.executor, worker.genuine
     wanted = np.isin(np.arange(len(grid.blocks)), tiles)
     if grid.blocks[tiles[0]].mixed:
