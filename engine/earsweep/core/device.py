@@ -114,7 +114,10 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def release_cached_memory() -> None:
-    """Free what torch, CuPy and DALI hold unused on the GPU. Each has a pool that the others cannot use."""
+    """Free what torch, CuPy and DALI hold unused on the GPU. Each has a pool that the others cannot use.
+
+    It waits for the whole device, so it has no place in a loop.
+    """
     if not torch.cuda.is_available():
         return
     torch.cuda.empty_cache()
@@ -125,7 +128,10 @@ def release_cached_memory() -> None:
 
 
 def to_device(values: torch.Tensor | np.ndarray, device: torch.device) -> torch.Tensor:
-    """Copy values to the device. A copy to a GPU uses pinned memory, so the host does not wait."""
+    """Copy values to the device. A copy to a GPU uses pinned memory, so the host does not wait.
+
+    It would wait for any other copy, such as the one that indexing a GPU tensor with a list makes.
+    """
     values = torch.as_tensor(values)
     if is_gpu(device) and not values.is_cuda:
         return values.contiguous().pin_memory().to(device, non_blocking=True)
