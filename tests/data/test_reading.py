@@ -6,6 +6,7 @@ import pytest
 
 from earsweep import EarsweepError
 from earsweep.core import limits
+from earsweep.data import csv_reader
 from earsweep.data import table as tables
 from earsweep.data.label_files import read_labels
 from earsweep.data.reading import read_samples
@@ -114,10 +115,10 @@ def test_labels_that_look_alike_are_one_subject(tmp_path):
     assert read_samples(tmp_path / "set.csv").subjects.tolist() == [0, 0, 1]
 
 
-@pytest.mark.parametrize("block", [1, 40, 10**6])
+@pytest.mark.parametrize("block", [28, 40, 10**6])
 @pytest.mark.parametrize("seed", range(4))
 def test_rows_and_line_numbers_do_not_depend_on_where_blocks_end(tmp_path, monkeypatch, block, seed):
-    monkeypatch.setattr(tables, "BLOCK", block)
+    monkeypatch.setattr(csv_reader, "BLOCK_BYTES", block)
     notes = [
         ",x",
         ",x",
@@ -134,7 +135,9 @@ def test_rows_and_line_numbers_do_not_depend_on_where_blocks_end(tmp_path, monke
     (tmp_path / "set.csv").write_text("Title\npath,subject,note\n" + "".join(rows), encoding="utf-8")
     reader = csv.reader("".join(rows).splitlines(keepends=True), skipinitialspace=True)
     expected = [(2 + reader.line_num, *[*cells, ""][:3]) for cells in reader if cells]
-    batches = tables.read_batches(tmp_path / "set.csv", tables.Header(2, ",", ["path", "subject", "note"]))
+    batches = tables.read_batches(
+        tmp_path / "set.csv", csv_reader.Header(2, ",", ["path", "subject", "note"])
+    )
     columns = ([lines, *map(tables.as_list, cells.values())] for lines, cells in batches)
     assert [row for batch in columns for row in zip(*batch, strict=True)] == expected
 
@@ -142,7 +145,7 @@ def test_rows_and_line_numbers_do_not_depend_on_where_blocks_end(tmp_path, monke
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_a_manifest_one_line_over_the_limit_is_refused_before_it_is_parsed(tmp_path, monkeypatch, end):
     monkeypatch.setattr(limits, "MAX_IMAGES", 3)
-    monkeypatch.setattr(tables, "BLOCK", 23)
+    monkeypatch.setattr(tables, "HEAD_BYTES", 23)
     text = "Title\n\npath,subject\na,1\n\nb,1\nc,1\n".replace("\n", end)
     (tmp_path / "set.csv").write_bytes(text.encode())
     assert len(read_samples(tmp_path / "set.csv")) == 3

@@ -9,7 +9,7 @@ import pytest
 import earsweep
 from earsweep import EarsweepError
 from earsweep.core import limits
-from earsweep.data import score_reader
+from earsweep.data import csv_reader, score_reader
 from earsweep.data.scores import read_score_lists, read_score_table
 from tests.support import call, python
 
@@ -219,7 +219,7 @@ def test_a_faulty_score_file_is_named(saved, text, as_list, cause):
 @pytest.mark.parametrize("ending", ["\n", "\r\n"])
 @pytest.mark.parametrize("size", [150, 1000, 2**21])
 def test_blocks_of_any_size_read_what_was_written(tmp_path, monkeypatch, ending, size):
-    monkeypatch.setattr(score_reader, "BLOCK_BYTES", size)
+    monkeypatch.setattr(csv_reader, "BLOCK_BYTES", size)
     random = np.random.default_rng(0)
     names = np.array(["a", "b,c", 'd"e', "f\ng", "NA", "\xe9"])
     people, values = random.choice(6, (500, 2), p=[0.5, 0.1, 0.1, 0.03, 0.17, 0.1]), random.normal(size=500)
@@ -239,7 +239,7 @@ def test_blocks_of_any_size_read_what_was_written(tmp_path, monkeypatch, ending,
     "text", [BOB + "a,a,1\na,b,\nb,a,0\n", "a a p 1\na b p nan\nb a p 0\n", "1\t1\n-1\t0"]
 )
 def test_regular_files_are_not_read_line_by_line(saved, monkeypatch, text):
-    monkeypatch.delattr(score_reader.ScoreReader, "_from_lines")
+    monkeypatch.setattr(score_reader.ScoreReader, "from_rows", None)
     values = read_score_table(saved(text)).values
     assert values[~np.isnan(values)].tolist() == [1, 0]
 

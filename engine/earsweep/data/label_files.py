@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from earsweep.core import limits
+from earsweep.data.csv_reader import Header
 from earsweep.data.labels import placeholders, value_key
 from earsweep.data.manifest import LIKE_SUBJECT, manifest_samples, read_columns
 from earsweep.data.samples import Samples
@@ -11,7 +12,6 @@ from earsweep.data.suffixes import is_image
 from earsweep.data.table import (
     HEADER_WITHIN,
     SEPARATORS,
-    Header,
     find_header,
     first_lines,
     is_comment,

@@ -17,6 +17,12 @@ UNLABELLED = NO_SUBJECT, NO_FOLDER, NO_MATCH = (
     "does not match --subject-pattern",
 )
 
+_GENUINE = "1 true t yes y genuine mated match target same"
+_IMPOSTOR = (
+    "0 -1 false f no n impostor imposter nonmated non-mated nonmatch non-match mismatch nontarget non-target "
+    "different"
+)
+_CLASSES = dict.fromkeys(_GENUINE.split(), True) | dict.fromkeys(_IMPOSTOR.split(), False)
 _WHOLE = re.compile(r"([+-]?)0*(\d+)(?:\.0*|,00?)?")
 _SCIENTIFIC = re.compile(r"-?\d(\.\d+)?e\+[01]\d")  # as `numpy.savetxt` writes any number
 _NEGATIVE = re.compile(r"-\d+([.,]\d+)?")
@@ -40,6 +46,11 @@ def value_key(cell: str, column: str = "") -> str:
     if whole := _WHOLE.fullmatch(key):
         return f"-{whole[2]}" if whole[1] == "-" and whole[2] != "0" else whole[2]
     return key[0] if column == "side" and key in ("left", "right") else key
+
+
+def class_of(label: str) -> bool | None:
+    """Return whether a pair's label means genuine, or None if it names no class."""
+    return _CLASSES.get(value_key(re.sub(r"(?i)\.0*e\+0+\s*$", "", label)))  # any exponent of zero
 
 
 def _is_name(word: str, spellings: Collection[str]) -> bool:

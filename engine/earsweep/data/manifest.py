@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from earsweep.core.errors import EarsweepError
+from earsweep.data.csv_reader import Header
 from earsweep.data.files import File, Files
 from earsweep.data.labels import placeholders
 from earsweep.data.member_paths import ARCHIVE_IN_PATH, find_members
 from earsweep.data.members import Member
 from earsweep.data.samples import SIDES, Samples
 from earsweep.data.table import (
-    Header,
     as_list,
     clean_labels,
     clean_path,

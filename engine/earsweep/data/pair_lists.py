@@ -14,13 +14,12 @@ import numpy as np
 
 from earsweep.core.errors import EarsweepError, suggest
 from earsweep.data.absolute_paths import is_absolute
-from earsweep.data.labels import value_key
+from earsweep.data.csv_reader import Header
+from earsweep.data.labels import class_of
 from earsweep.data.samples import Samples
 from earsweep.data.suffixes import is_image
 from earsweep.data.table import (
-    CLASSES,
     SEPARATORS,
-    Header,
     as_list,
     clean_path,
     find_header,
@@ -104,7 +103,7 @@ def _header(file: Path) -> Header:
     if header := find_header(file, _PATHS):
         below = next((line for line in lines[header.line :] if line.strip(header.separator + " ")), "")
         first = dict(zip(header.names, split_line(below, header.separator), strict=False))
-        labels = (name for name in _LABEL_COLUMNS if value_key(first.get(name, "")) in CLASSES)
+        labels = (name for name in _LABEL_COLUMNS if class_of(first.get(name, "")) is not None)
         label = "genuine" if "genuine" in header.names else next(labels, "genuine")
         return header._replace(names=["genuine" if name == label else name for name in header.names])
     # Then a line such as `Fold 1 2026` is a title, and not in LFW's form.
@@ -184,10 +183,10 @@ def _batches(protocol: str, samples: Samples) -> Iterator[_Batch]:
 def _read_labels(file: Path, lines: np.ndarray, cells: list[str]) -> np.ndarray:
     values = {"": _UNLABELLED}
     for cell in filter(None, dict.fromkeys(cells)):
-        if (word := value_key(cell)) not in CLASSES:
+        if (genuine := class_of(cell)) is None:
             remedy = "Write 1 for genuine and 0 for impostor."
             raise EarsweepError(f"{file}, line {lines[cells.index(cell)]}: `{cell}` is no label. {remedy}")
-        values[cell] = CLASSES[word]
+        values[cell] = genuine
     return np.array(list(map(values.get, cells)), np.int8)
 
 
@@ -226,13 +225,11 @@ def has_labels(protocol: str) -> bool:
 
 def components(count: int, edges: np.ndarray) -> np.ndarray:
     """Return, for each of `count` nodes, the lowest node that [K, 2] edges connect it to."""
-    lowest = np.arange(count)
-    while len(edges := edges[lowest[edges[:, 0]] != lowest[edges[:, 1]]]):
-        ends = lowest[edges]
-        np.minimum.at(lowest, ends.max(1), ends.min(1))
-        while (lowest[lowest] != lowest).any():
-            lowest = lowest[lowest]
-    return lowest
+    from scipy.sparse import coo_array, csgraph
+
+    graph = coo_array((np.ones(len(edges), bool), tuple(edges.T)), shape=(count, count))
+    labels = csgraph.connected_components(graph, directed=False)[1]
+    return np.unique(labels, return_index=True)[1][labels]
 
 
 def with_listed_subjects(samples: Samples, protocol: str) -> Samples:

@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from earsweep.core.errors import EarsweepError
-from earsweep.data.table import CLASSES, HEADER_WITHIN, split_line
+from earsweep.data.labels import class_of
+from earsweep.data.table import HEADER_WITHIN, require_unique, split_line
 from earsweep.settings.parse import column_name
 
 log = logging.getLogger(__name__)
@@ -58,6 +59,11 @@ class Form:
         return not (self.header and self.classes and self.is_csv)
 
 
+def is_row(cells: list[str], has_comments: bool = True) -> bool:
+    """Tell a row from an empty one and from a comment. `#N/A` is a missing score, and starts no comment."""
+    return any(cells) and not (has_comments and cells[0].startswith("#") and not NO_SCORE.fullmatch(cells[0]))
+
+
 def split_fields(line: str, separator: str = BLANKS) -> list[str]:
     """Split a line into its fields. A comment and an empty row have none."""
     line = line.replace("\N{MINUS SIGN}", "-")
@@ -67,16 +73,7 @@ def split_fields(line: str, separator: str = BLANKS) -> list[str]:
         fields = line.replace(";", " ").replace('"', " ").strip().strip(",").split()
     else:
         fields = split_line(line, separator)
-    return fields if any(fields) and not is_comment(fields[0]) else []
-
-
-def is_comment(field: str) -> bool:
-    return field.startswith("#") and not NO_SCORE.fullmatch(field)
-
-
-def class_of(label: str) -> bool | None:
-    """Return whether a label means genuine, or None if it names no class."""
-    return CLASSES.get(re.sub(r"\.0*e\+0+$", "", label.strip().lower()))  # numpy.savetxt's whole numbers
+    return fields if is_row(fields) else []
 
 
 def _is_score(cell: str) -> bool:
@@ -85,8 +82,7 @@ def _is_score(cell: str) -> bool:
 
 def _named_score(path: Path, names: Sequence[str]) -> int | None:
     """Find the column `score`, or else the only one with a name such as `similarity`."""
-    if names.count("score") > 1:
-        raise EarsweepError(f"{path}: has two columns named `score`. Rename one.")
+    require_unique(path, names, ["score"])
     found = [name for name in names if _SCORE_NAME.fullmatch(name)]
     return names.index("score") if "score" in names else names.index(found[0]) if len(found) == 1 else None
 
@@ -108,8 +104,7 @@ def _labelled(path: Path, lines: list[str]) -> Form | None:
             form = Form(number, separator, len(names), score, tuple(map(names.index, columns)), names)
             if not form.is_csv and {*map(len, _rows(lines, form)[:1])} != {form.width}:
                 continue  # a title in words, such as `Genuine scores`
-            if twice := [name for name in columns if names.count(name) > 1]:
-                raise EarsweepError(f"{path}: has two columns named `{twice[0]}`. Rename one.")
+            require_unique(path, names, columns)
             return form
     return None
 
@@ -164,11 +159,11 @@ def _bare(lines: list[str], separator: str) -> Form | None:
         width, body = len(fields), rows[index:]
         is_as_wide = width == len(rows[-1])
         if separator == BLANKS:
-            is_row = _is_score(fields[0]) or (is_as_wide and _is_score(fields[-1]))
+            has_score = _is_score(fields[0]) or (is_as_wide and _is_score(fields[-1]))
         else:  # a spreadsheet pads a title with empty cells, and a failed comparison has only one
             is_failed = width > 2 and all(fields[:-1]) and not fields[-1]
-            is_row = is_as_wide and width > 1 and (is_failed or any(map(_is_score, fields)))
-        if not is_row or _is_title(fields, body[1:]):
+            has_score = is_as_wide and width > 1 and (is_failed or any(map(_is_score, fields)))
+        if not has_score or _is_title(fields, body[1:]):
             continue
         if separator == BLANKS:
             if 2 * sum(any(map(_is_score, row)) for row in body) < len(body):

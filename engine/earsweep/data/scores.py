@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from earsweep.core import limits
 from earsweep.core.errors import EarsweepError, first_line
+from earsweep.data.csv_reader import require_size
 from earsweep.data.score_forms import list_form, table_form
+from earsweep.data.score_reader import Decimals, ScoreReader
 from earsweep.data.subject_spelling import require_same_spelling
 
 
@@ -47,8 +48,7 @@ def flat_scores(name: str, given: Any) -> np.ndarray:
 
 
 def _load_vector(path: Path) -> np.ndarray:
-    if reason := limits.size_error(path, limits.MAX_TABLE_BYTES):
-        raise EarsweepError(f"{path}: is {reason}. Check that it is the right file.")
+    require_size(path)
     remedy = "Save one vector of scores with numpy.save."
     try:
         values = np.lib.format.open_memmap(path, "r")
@@ -78,8 +78,6 @@ def _usable(values: np.ndarray, genuine: np.ndarray, people: np.ndarray | None, 
 
 def read_score_lists(genuine: Any, impostor: Any) -> Scores:
     """Read each class's scores from a text file, a `.npy` file, an array, a tensor or a list."""
-    from earsweep.data.score_reader import Decimals, ScoreReader
-
     decimals = Decimals()
     parts = [np.empty(0)]
     names, ends = [], []
@@ -90,7 +88,7 @@ def read_score_lists(genuine: Any, impostor: Any) -> Scores:
         elif given.suffix.lower() == ".npy":
             parts.append(_array_scores(str(given), _load_vector(given)))
         else:
-            parts += [scores for (scores,) in ScoreReader(given, list_form, decimals).read()]
+            parts += [scores for _, (scores,) in ScoreReader(given, list_form, decimals)]
         ends.append(sum(map(len, parts)))
     decimals.require_unambiguous()
     is_genuine = np.repeat([True, False], [ends[0], ends[1] - ends[0]])
@@ -99,11 +97,9 @@ def read_score_lists(genuine: Any, impostor: Any) -> Scores:
 
 def read_score_table(path: Path) -> Scores:
     """Read a file of both classes: a table with a header, or one of bob's score files."""
-    from earsweep.data.score_reader import Decimals, ScoreReader
-
     decimals = Decimals()
     reader = ScoreReader(path, table_form, decimals)
-    blocks = list(reader.read())
+    blocks = [columns for _, columns in reader]
     decimals.require_unambiguous()
     if not blocks:
         raise EarsweepError(f"{path}: holds no scores. Write one line for each comparison.")

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from earsweep.core.errors import EarsweepError
+from earsweep.data.csv_reader import Header
 from earsweep.data.labels import value_key
 from earsweep.data.listing import Listing
 from earsweep.data.table import (
     SEPARATORS,
-    Header,
     as_list,
     clean_label,
     clean_path,

@@ -1,0 +1,184 @@
+"""Read the rows of a CSV file in bounded memory: a manifest, labels, a pair list or scores.
+
+pyarrow parses blocks of lines, in threads. It has no way to read a short row, a comment, or a quote after a
+space, and its errors have no line numbers. So a block that is not regular goes to Python's `csv`.
+"""
+
+import csv
+import io
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from earsweep.core.errors import EarsweepError
+from earsweep.core.limits import MAX_TABLE_BYTES, size_error
+from earsweep.core.parallel import map_ahead
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+BLOCK_BYTES = 2**21  # parsed at once
+HEAD_BYTES = 2**20  # the most that may lie above the first row
+_MAX_THREADS = 16
+
+Rows = Iterator[tuple[int, list[str]]]  # the number of each row's last line, and its cells
+Batch = tuple[np.ndarray, list[Any]]  # the line numbers of some rows, and their columns
+
+
+class Header(NamedTuple):
+    """Where a table starts, and how its lines are laid out."""
+
+    line: int  # counted from 1; the rows start below it, so it is 0 for a file with no header
+    separator: str
+    names: Sequence[str]  # "" for a column without a name
+
+
+def require_size(path: Path, max_bytes: int = MAX_TABLE_BYTES) -> None:
+    """Raise for a file that is too large to read, and for a pipe or a device."""
+    if reason := size_error(path, max_bytes):
+        raise EarsweepError(f"{path}: is {reason}. Check that it is the right file.")
+
+
+def decode(data: bytes, path: Path, lines_above: int = 0) -> str:
+    """Turn UTF-8 into text with no byte order mark, in which every line end is a line feed."""
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
+    except UnicodeDecodeError as error:
+        lines = error.object[: error.end].splitlines()
+        place = f"line {lines_above + len(lines)}, at {lines[-1][-21:].decode(errors='replace')!r}"
+        remedy = "Save it as UTF-8 (in Excel: CSV UTF-8)."
+        raise EarsweepError(f"{path}: is not UTF-8 text ({place}). {remedy}") from error
+
+
+def _last_line_start(data: bytes) -> int:
+    """Find where the last line starts. A carriage return at the very end may be half of a line end."""
+    return data.rfind(b"\n") + 1 or data.rfind(b"\r", 0, -1) + 1
+
+
+def read_blocks(path: Path, size: int, lines_above: int = 0) -> Iterator[bytes]:
+    """Yield a file in blocks of whole lines, of up to `size` bytes, without its first `lines_above` lines."""
+    require_size(path)
+    with path.open("rb") as file:
+        if lines_above:
+            file.seek(sum(map(len, file.read(HEAD_BYTES).splitlines(keepends=True)[:lines_above])))
+        while len(block := file.read(size)) == size:
+            if not (end := _last_line_start(block)):
+                raise EarsweepError(f"{path}: has a line of over {size:,} bytes. Write one row per line.")
+            file.seek(end - size, io.SEEK_CUR)
+            yield block[:end]
+        if block:
+            yield block
+
+
+def filled_lines(block: bytes) -> np.ndarray:
+    """Mark the lines of a block that are not empty."""
+    ended = block if block.endswith((b"\n", b"\r")) else block + b"\n"
+    text = np.frombuffer(ended.replace(b"\r\n", b"\n"), np.uint8)
+    return np.diff(np.flatnonzero((text == ord("\n")) | (text == ord("\r"))), prepend=-1) > 1
+
+
+class CsvReader:
+    """Yields the rows below a header in batches, with every column as text. A subclass may convert them."""
+
+    def __init__(self, path: Path, header: Header) -> None:
+        self.path, self.header = path, header
+        self._line = header.line  # the last one that has been read
+
+    def __iter__(self) -> Iterator[Batch]:
+        import pyarrow as pa
+
+        blocks = read_blocks(self.path, BLOCK_BYTES, self.header.line)
+        with closing(map_ahead(self._parse, blocks, min(pa.cpu_count(), _MAX_THREADS))) as parsed:
+            for block, filled, table in parsed:
+                if table and (columns := self.from_table(table)):
+                    yield self._line + 1 + np.flatnonzero(filled), columns
+                    self._line += len(filled)
+                else:
+                    yield self.from_rows(self._rows(block, (later for later, _, _ in parsed)))
+
+    def error(self, line: int, message: str) -> EarsweepError:
+        return EarsweepError(f"{self.path}, line {line}: {message}")
+
+    def conversion(self, block: bytes) -> dict[str, Any] | None:
+        """Return pyarrow's `ConvertOptions`, with columns named by index, or None if it must not parse."""
+        return {"column_types": {str(index): "string" for index in range(len(self.header.names))}}
+
+    def _parse(self, block: bytes) -> "tuple[bytes, Any, pa.Table | None]":
+        """Return the block, its `filled_lines`, and its table if each of those lines is one whole row."""
+        import pyarrow as pa
+        from pyarrow import csv as arrow
+
+        has_quotes = b'"' in block
+        if (has_quotes and b' "' in block) or (options := self.conversion(block)) is None:
+            return block, None, None
+        names = [*map(str, range(len(self.header.names)))]
+        with suppress(pa.ArrowInvalid, csv.Error):
+            table = arrow.read_csv(
+                pa.py_buffer(block),
+                arrow.ReadOptions(column_names=names, use_threads=False, block_size=len(block) + 1),
+                arrow.ParseOptions(delimiter=self.header.separator, newlines_in_values=has_quotes),
+                arrow.ConvertOptions(**options),
+            )
+            if has_quotes:  # pyarrow takes the end of a block for a closing quote, where `csv` raises
+                last = block.rstrip(b"\r\n")
+                next(self.split(iter([last[_last_line_start(last) :].decode(errors="replace")])))
+            feeds = np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n"))
+            is_plain = feeds == len(table) and block.endswith(b"\n")
+            filled = np.ones(feeds, bool) if is_plain else filled_lines(block)
+            if np.count_nonzero(filled) == len(table):
+                return block, filled, table
+        return block, None, None
+
+    def from_table(self, table: "pa.Table") -> list[Any] | None:
+        """Return the columns of a regular block, or None to have it read row by row."""
+        return [column.combine_chunks() for column in table.columns]
+
+    def split(self, lines: Iterator[str]) -> Iterator[list[str]]:
+        """Cut lines into rows of cells."""
+        return csv.reader(lines, delimiter=self.header.separator, skipinitialspace=True, strict=True)
+
+    def _rows(self, block: bytes, later: Iterator[bytes]) -> Rows:
+        """Yield a block's rows. If the last runs on into one of the `later` blocks, that one is read too."""
+        waiting: deque[str] = deque()
+
+        def lines() -> Iterator[str]:
+            for data in chain([block], later):
+                waiting.extend(io.StringIO(decode(data, self.path, self._line)))
+                while waiting:
+                    self._line += 1
+                    yield waiting.popleft()
+
+        start = self._line + 1
+        try:
+            for cells in self.split(lines()):
+                yield self._line, cells
+                if not waiting:
+                    return
+                start = self._line + 1
+        except csv.Error as error:
+            raise self.error(start, f"is not valid CSV ({error}). Look for a stray quote.") from error
+
+    def require_width(self, line: int, cells: list[str]) -> None:
+        """Raise if a row has text beyond the header's last column."""
+        if "".join(cells[len(self.header.names) :]).strip():
+            cause = f"has more cells than the {'header' if self.header.line else 'first line'}"
+            raise self.error(
+                line, f"{cause}. Put quotes around a value that holds {self.header.separator!r}."
+            )
+
+    def from_rows(self, rows: Rows) -> Batch:
+        """Gather rows into columns. A short row is filled up with empty cells."""
+        import pyarrow as pa
+
+        width = len(self.header.names)
+        lines, flat = [], []
+        for line, cells in rows:
+            self.require_width(line, cells)
+            lines.append(line)
+            flat += (cells + [""] * width)[:width]
+        return np.array(lines), [pa.array(flat[index::width], pa.string()) for index in range(width)]
