@@ -5,7 +5,9 @@ import signal
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 import pytest
+from pyarrow import parquet
 
 import earsweep
 from earsweep import EarsweepError
@@ -15,8 +17,6 @@ from earsweep.store.shards import shard_files, shard_name, shard_record, write_s
 from earsweep.store.templates import TemplateFile, is_template_file, read_templates, write_templates
 from tests.support import python
 
-pa = pytest.importorskip("pyarrow")
-parquet = pytest.importorskip("pyarrow.parquet")
 pytestmark = pytest.mark.quick
 
 KILLED_AT_A_RENAME = """

@@ -15,6 +15,7 @@ from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
+from zipfile import ZipFile
 
 import numpy as np
 from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
@@ -119,8 +120,11 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def write_arrays(path: Path, /, **arrays: Any) -> None:
-    with atomic_write(path) as file:
-        np.savez(file, allow_pickle=False, **arrays)
+    """Write a `.npz`. Unlike `numpy.savez`, this takes any name, even `file`."""
+    with atomic_write(path) as file, ZipFile(file, "w") as archive:
+        for name, values in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, np.asarray(values), allow_pickle=False)
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:

@@ -8,35 +8,20 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from zipfile import ZipFile
 
 import numpy as np
 
-from earsweep.store.atomic import atomic_folder, atomic_write
-from earsweep.store.template_formats import TEXT_COLUMNS, require_fits
+from earsweep.store.atomic import atomic_folder, write_arrays
+from earsweep.store.template_formats import TEXT_COLUMNS, load_npz, save_mat
 
 Arrays = dict[str, np.ndarray]
 
 
 def read_npz(path: Path) -> Arrays:
-    arrays = {}
-    with path.open("rb") as file, np.load(file, allow_pickle=False) as saved:
-        for name in saved:
-            try:
-                arrays[name] = saved[name]
-            except ValueError:
-                raise ValueError(f"`{name}`, of Python objects") from None
-            if not isinstance(arrays[name], np.ndarray):
-                raise ValueError(f"`{name}`, which is no array")
+    for name, values in (arrays := load_npz(path)).items():
+        if not isinstance(values, np.ndarray):
+            raise ValueError(f"`{name}`, {'of Python objects' if values is None else 'which is no array'}")
     return arrays
-
-
-def write_npz(path: Path, arrays: Arrays, metadata: dict[str, str]) -> None:
-    # Not `numpy.savez`, which takes the names as keywords, and so has no room for one such as `file`.
-    with atomic_write(path) as file, ZipFile(file, "w") as archive:
-        for name, values in (arrays | metadata).items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, np.asarray(values), allow_pickle=False)
 
 
 def read_mat(path: Path) -> Arrays:
@@ -57,17 +42,12 @@ def read_mat(path: Path) -> Arrays:
 
 
 def write_mat(path: Path, arrays: Arrays, metadata: dict[str, str]) -> None:
-    from scipy.io import savemat, whosmat
+    from scipy.io import whosmat
 
-    values = arrays["templates"]
-    require_fits(path, len(values), values[0].size, values.dtype.name)
-    with atomic_write(path) as file:
-        # MATLAB has no built-in half type.
-        single = {"templates": values.astype("f4")} if values.dtype == "f2" else {}
-        # New text goes into cells, since a character matrix would pad it.
-        known = {name for name, *_ in whosmat(path)}
-        cells = {name: arrays[name].astype(object) for name in TEXT_COLUMNS if name in arrays.keys() - known}
-        savemat(file, arrays | cells | single | metadata, oned_as="column", long_field_names=True)
+    # New text goes into cells, since a character matrix would pad it.
+    known = {name for name, *_ in whosmat(path)}
+    cells = {name: arrays[name].astype(object) for name in TEXT_COLUMNS if name in arrays.keys() - known}
+    save_mat(path, arrays | cells | metadata)
 
 
 def _zarr_arrays(path: Path) -> dict[str, Any]:
@@ -114,7 +94,7 @@ def write_zarr(path: Path, arrays: Arrays, metadata: dict[str, str]) -> None:
 
 
 ARRAY_FORMATS: dict[str, tuple[Callable[[Path], Arrays], Callable[[Path, Arrays, dict[str, str]], None]]] = {
-    ".npz": (read_npz, write_npz),
+    ".npz": (read_npz, lambda path, arrays, metadata: write_arrays(path, **arrays | metadata)),
     ".mat": (read_mat, write_mat),
     ".zarr": (read_zarr, write_zarr),
 }

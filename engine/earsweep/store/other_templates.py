@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from earsweep.core.errors import EarsweepError
-from earsweep.store.template_formats import KEYS, READERS, Content
+from earsweep.store.template_formats import KEYS, READERS, Content, load_npz
 
 _TEMPLATE_NAMES = ("template", "features", "feature", "feats", "feat", "embeddings", "embedding")
 _SUBJECT_NAMES = ("subjects", "subject", "labels", "label")
@@ -19,12 +19,7 @@ _MIN_SCORE_MATRIX = 8  # rows; a smaller matrix may be symmetric by chance
 def _arrays(path: Path) -> Iterator[tuple[str, np.ndarray]]:
     """Yield every array of a file that can be loaded without running code."""
     suffix = path.suffix.lower()
-    if suffix == ".npz":
-        with np.load(path, allow_pickle=False) as saved:
-            for name in saved:
-                with suppress(ValueError):  # Python objects
-                    yield name, np.asarray(saved[name])
-    elif suffix == ".zarr":
+    if suffix == ".zarr":
         import zarr
 
         for name, array in zarr.open_group(path, mode="r", zarr_format=3).arrays():
@@ -38,7 +33,8 @@ def _arrays(path: Path) -> Iterator[tuple[str, np.ndarray]]:
             with suppress(ValueError):  # lists of several lengths
                 yield name, np.stack(cells) if isinstance(cells[0], np.ndarray) else cells
     else:
-        yield from ((name, np.asarray(value)) for name, value in READERS[suffix](path).items())
+        content = load_npz(path) if suffix == ".npz" else READERS[suffix](path)
+        yield from ((name, np.asarray(value)) for name, value in content.items() if value is not None)
 
 
 def read_content(path: Path) -> Content:

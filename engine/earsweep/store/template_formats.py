@@ -4,7 +4,8 @@ A reader runs no code from the file. It gives None for each key that is not one 
 """
 
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
+from contextlib import suppress
 from math import isnan
 from pathlib import Path
 from typing import Any
@@ -68,17 +69,22 @@ def _read_npy(path: Path) -> Content:
         return {"templates": np.lib.format.read_array(file, allow_pickle=False)}
 
 
-def _read_npz(path: Path) -> Content:
+def load_npz(path: Path, names: Container[str] | None = None) -> Content:
+    """Load a `.npz`, or only some `names` in it. The others give None, and so do Python objects."""
     with path.open("rb") as file, np.load(file, allow_pickle=False) as saved:
-        content = {}
-        for name in saved:
-            try:
-                content[name] = saved[name] if name in KEYS else None
-            except ValueError:  # Python objects, which are never loaded
-                if name not in OPTIONAL_COLUMNS:
-                    raise
-                content[name] = None
+        content = dict.fromkeys(saved)
+        for name in content:
+            with suppress(ValueError):
+                content[name] = saved[name] if names is None or name in names else None
         return content
+
+
+def _read_npz(path: Path) -> Content:
+    content = load_npz(path, KEYS)
+    for name, values in content.items():
+        if values is None and name in KEYS and name not in OPTIONAL_COLUMNS:
+            raise ValueError(f"`{name}` is damaged, or holds Python objects, which are never unpickled")
+    return content
 
 
 def _write_zarr(path: Path, content: Content) -> None:
@@ -186,24 +192,29 @@ def parse_parquet(data: bytes) -> Content:
 
 def is_our_parquet(path: Path) -> bool:
     """Return whether a Parquet file has the metadata that earsweep writes."""
-    try:
-        from pyarrow import parquet
+    from pyarrow import parquet
 
+    try:
         metadata = parquet.read_schema(path).metadata if path.is_file() else None
-    except (ModuleNotFoundError, OSError, ValueError):
+    except (OSError, ValueError):
         return False
     return all(key.encode() in (metadata or {}) for key in METADATA)
 
 
-def _write_mat(path: Path, content: Content) -> None:
+def save_mat(path: Path, variables: Content) -> None:
+    """Write a MAT file that has `templates`. MATLAB has no built-in half type, so fp16 becomes single."""
     from scipy.io import savemat
 
-    values = content["templates"]
-    require_fits(path, len(values), values.shape[1], values.dtype.name)
-    cells = {name: np.array(content[name], object)[:, None] for name in TEXT_COLUMNS if name in content}
-    values = values.astype("f4") if values.dtype == "f2" else values  # MATLAB has no built-in half type
+    values = variables["templates"]
+    require_fits(path, len(values), values[0].size, values.dtype.name)
+    values = values.astype("f4") if values.dtype == "f2" else values
     with atomic_write(path) as file:
-        savemat(file, content | cells | {"templates": values}, oned_as="column")
+        savemat(file, variables | {"templates": values}, oned_as="column", long_field_names=True)
+
+
+def _write_mat(path: Path, content: Content) -> None:
+    cells = {name: np.array(content[name], object)[:, None] for name in TEXT_COLUMNS if name in content}
+    save_mat(path, content | cells)
 
 
 def _read_mat(path: Path) -> Content:

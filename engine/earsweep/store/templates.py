@@ -9,13 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from earsweep.core.errors import (
-    EarsweepError,
-    first_line,
-    missing_extra,
-    require_regular,
-    require_regular_tree,
-)
+from earsweep.core.errors import EarsweepError, first_line, require_regular, require_regular_tree
 from earsweep.store.atomic import recover
 from earsweep.store.folder import require_readable
 from earsweep.store.other_templates import as_matrix, read_content, require_features
@@ -23,7 +17,7 @@ from earsweep.store.shards import is_shard_folder, read_shards, rewrite_shards
 from earsweep.store.template_formats import KEYS, OPTIONAL_COLUMNS, READERS, WRITERS, Content, text_cells
 
 FORMAT, VERSION = "earsweep templates", 1
-SUFFIXES = (".npz", ".zarr", ".parquet", ".mat")  # those that can be written
+SUFFIXES = tuple(WRITERS)  # those that can be written
 READABLE = ".npy, .npz, .zarr, .parquet or .mat"
 _UNREADABLE = (".h5", ".hdf5", ".pt", ".pth", ".pkl", ".pickle", ".safetensors", ".feather", ".arrow", ".bin")
 DTYPES = {"fp16": np.float16, "fp32": np.float32, "int8": np.int8}
@@ -76,7 +70,7 @@ class TemplateFile:
     @property
     def origin(self) -> dict[str, Any]:
         """What two files must share for their scores to mean anything."""
-        # Older files have their encoder's fingerprint even if `embed` was given another preprocessing.
+        # Not every file's fingerprint covers a preprocessing that `embed` was given.
         steps = {name: self.about[name] for name in ("align", "orient") if name in self.about}
         return {"encoder": self.encoder, "values": self.templates.shape[1], **steps}
 
@@ -143,14 +137,9 @@ def is_template_file(path: Path) -> bool:
 
 
 def require_library(path: Path) -> None:
-    """Raise if the suffix is unknown or its library is missing. Call this before any long work."""
+    """Raise if no template file can be written under this name. Call this before any long work."""
     if path.suffix.lower() not in SUFFIXES:
         raise EarsweepError(f"{path}: a template file's name ends in {', '.join(SUFFIXES)}.")
-    if path.suffix.lower() == ".parquet":
-        try:
-            import pyarrow  # noqa: F401
-        except ModuleNotFoundError as error:
-            raise missing_extra("pyarrow", "parquet") from error
 
 
 def write_templates(path: Path, file: TemplateFile) -> None:
@@ -201,9 +190,6 @@ def read_templates(path: Path) -> TemplateFile:
     """Read and validate a template file in the format that the suffix names."""
     if path.suffix.lower() not in READERS:
         raise EarsweepError(f"{path}: is no template file of a kind that is read. Save it as {READABLE}.")
-    is_bare = path.suffix.lower() == ".npy"
-    if not is_bare:
-        require_library(path)
     recover(path)
     path.stat()  # a missing file raises its own error
     require_regular(path)
@@ -215,7 +201,7 @@ def read_templates(path: Path) -> TemplateFile:
         raise
     except Exception as error:  # four libraries, each with its own kinds
         needs = "one row of numbers per image"
-        if not is_bare:
+        if path.suffix.lower() != ".npy":
             needs = f"`templates`, {needs}, and may have `paths` and `subjects` as plain text or numbers"
         cause = f"is no sound template file ({first_line(error)})"
         raise EarsweepError(f"{path}: {cause}. It needs {needs}.") from error
