@@ -39,10 +39,14 @@ def path_or_url(value: Any) -> Path | str:
     return value if is_url(value) else path(value)
 
 
-def count(value: Any) -> int:
-    if not str(value).strip().isdecimal() or int(value) < 1:
-        raise ValueError("expected a whole number from 1 up")
+def whole(value: Any, least: int = 0) -> int:
+    if not str(value).strip().isdecimal() or int(value) < least:
+        raise ValueError(f"expected a whole number from {least} up")
     return int(value)
+
+
+def count(value: Any) -> int:
+    return whole(value, least=1)
 
 
 def size(value: Any) -> int:
@@ -105,18 +109,6 @@ def pattern(value: Any) -> str:
         raise ValueError(f"is no regular expression ({error})") from error
 
 
-def share(value: Any) -> float:
-    if not 0 <= (parsed := number(value)) < 1:
-        raise ValueError("expected a number from 0, below 1")
-    return parsed
-
-
-def degrees(value: Any) -> float:
-    if not 0 <= (parsed := number(value)) <= 45:
-        raise ValueError("expected degrees from 0 to 45")
-    return parsed
-
-
 def norms(value: Any) -> tuple[str, ...]:
     asked = {choice(*NORMS, "all")(name) for name in names(value)}
     return tuple(norm for norm in NORMS if norm in asked or "all" in asked)
@@ -151,53 +143,23 @@ def deviation(value: Any) -> tuple[float, ...]:
     return numbers
 
 
-def fraction(value: Any) -> float:
-    if not 0 <= (parsed := number(value)) <= 1:
-        raise ValueError("expected a number from 0 to 1, such as 0.1 for 10%")
-    return parsed
-
-
-def ratio(value: Any) -> float:
-    if not 0 < (parsed := number(value)) <= 1:
-        raise ValueError("expected a number above 0, up to 1")
-    return parsed
-
-
-def rate(value: Any) -> float:
-    if not 0 < (parsed := number(value)) < 1:
-        raise ValueError("expected a number between 0 and 1, such as 1e-3")
-    return parsed
-
-
 def model(value: Any) -> Any:
-    if not isinstance(value, str | Path) and not hasattr(value, "named_modules"):
+    if isinstance(value, str | Path):
+        require_regular(name := str(value).strip())
+        return name
+    if not hasattr(value, "named_modules"):
         raise ValueError("expected a model's name or an nn.Module")
-    if not isinstance(value, str | Path):
-        return value
-    require_regular(name := str(value).strip())
-    return name
+    return value
 
 
 def paths(value: Any) -> tuple[Path, ...]:
     return tuple(map(path, [value] if isinstance(value, str | Path) else value))
 
 
-def whole(value: Any) -> int:
-    if not str(value).strip().isdecimal():
-        raise ValueError("expected a whole number from 0 up")
-    return int(value)
-
-
 def number_range(value: Any) -> str:
     if not (found := re.fullmatch(r"(\d+) *- *(\d+)", str(value).strip())) or int(found[1]) > int(found[2]):
         raise ValueError("expected the first and the last number, as in 1-100")
     return f"{int(found[1])}-{int(found[2])}"
-
-
-def positive(value: Any) -> float:
-    if (parsed := number(value)) <= 0:
-        raise ValueError("expected a number above 0")
-    return parsed
 
 
 def learnables(value: Any) -> int:
@@ -230,11 +192,21 @@ def number(value: Any) -> float:
     return parsed
 
 
-REPEATABLE = {
-    conditions,
-    paths,
-    models,
-    texts,
-    locations,
-    many_columns,
-}  # parsers of flags that may be given more than once
+def _number_if(is_allowed: Callable[[float], bool], expected: str) -> Parser:
+    def parse(value: Any) -> float:
+        if not is_allowed(parsed := number(value)):
+            raise ValueError(f"expected {expected}")
+        return parsed
+
+    return parse
+
+
+positive = _number_if(lambda x: x > 0, "a number above 0")
+fraction = _number_if(lambda x: 0 <= x <= 1, "a number from 0 to 1, such as 0.1 for 10%")
+share = _number_if(lambda x: 0 <= x < 1, "a number from 0, below 1")
+ratio = _number_if(lambda x: 0 < x <= 1, "a number above 0, up to 1")
+rate = _number_if(lambda x: 0 < x < 1, "a number between 0 and 1, such as 1e-3")
+degrees = _number_if(lambda x: 0 <= x <= 45, "degrees from 0 to 45")
+
+# The parsers of flags that may be given more than once.
+REPEATABLE = {conditions, paths, models, texts, locations, many_columns}
