@@ -80,6 +80,7 @@ def test_a_folder_without_subjects_is_refused(tmp_path, files, cause):
         "\ufeffPath;Subject\r\nb\\1.jpg;007\r\n;\r\n./a/1.jpg;Na",
         "Ears, 2026\n\nsubject\tPATH\t\n007\tb/1.jpg\t\n\nNa\ta/1.jpg\t\n",
         'sep=,\n"path", "subject"\n"b/1.jpg", "007"\npath,subject\n a/1.jpg , Na \n',
+        'path,subject\n"b/1.jpg","007" \n"a/1.jpg","Na" \n',
     ],
 )
 def test_a_manifest_reads_the_same_however_it_was_saved(tmp_path, text):
@@ -99,6 +100,8 @@ def test_a_manifest_reads_the_same_however_it_was_saved(tmp_path, text):
         (b"path,subject\na,b.jpg,1\n", "line 2: has more cells"),
         (b'path,subject\na.jpg,"1\nb.jpg,2\n', "quote"),
         (b'path,subject,note\na.jpg,1,"x\nb.jpg,2,y\n', "quote"),
+        (b'path,subject,note\na.jpg,1,x\nb.jpg,2,"y\n', "line 3: .*quote"),
+        (b"path,subject\r\na.jpg,1\r\nb.jpg,Ren\xe9e\r\n", "line 3, at 'b.jpg,Ren"),
         (b"path,subject,Subject\na.jpg,1,2\n", "two columns named"),
         ("path,subject\na.jpg,1\n".encode("utf-16"), "Save it as UTF-8"),
     ],

@@ -4,6 +4,8 @@ import posixpath
 import re
 from collections.abc import Collection, Sequence
 
+from earsweep.core.paths import shared_folder
+
 is_absolute = re.compile(r"/|[A-Za-z]:/").match
 
 
@@ -11,7 +13,7 @@ def without_root(paths: Sequence[str]) -> Sequence[str]:
     """Make absolute paths relative to the deepest folder that holds all of their own folders."""
     if not (folders := {posixpath.dirname(path) for path in filter(is_absolute, paths)}):
         return paths
-    root = posixpath.commonprefix([folder + "/" for folder in folders]).rpartition("/")[0]
+    root = shared_folder(folder + "/" for folder in folders).rpartition("/")[0]
     root = posixpath.dirname(root) if root in folders else root  # the last folder may be a subject's
     return [path[len(root) :].lstrip("/") if is_absolute(path) else path for path in paths]
 

@@ -27,7 +27,6 @@ HEAD_BYTES = 2**20  # the most that may lie above the first row
 _MAX_THREADS = 16
 
 Rows = Iterator[tuple[int, list[str]]]  # the number of each row's last line, and its cells
-Batch = tuple[np.ndarray, list[Any]]  # the line numbers of some rows, and their columns
 
 
 class Header(NamedTuple):
@@ -82,21 +81,31 @@ def filled_lines(block: bytes) -> np.ndarray:
     return np.diff(np.flatnonzero((text == ord("\n")) | (text == ord("\r"))), prepend=-1) > 1
 
 
+def _ends_in_quotes(block: bytes, separator: str) -> bool:
+    """Tell whether the last line leaves a quote open, which pyarrow would close in silence."""
+    block = block.rstrip(b"\r\n")
+    line = block[_last_line_start(block) :].decode(errors="replace")
+    return next(csv.reader([line + "\n"], delimiter=separator))[-1].endswith("\n")
+
+
 class CsvReader:
-    """Yields the rows below a header in batches, with every column as text. A subclass may convert them."""
+    """Yields the rows below a header in batches: their line numbers, and a list of columns of text.
+
+    A subclass that makes other batches overrides `conversion`, `from_table` and `from_rows`.
+    """
 
     def __init__(self, path: Path, header: Header) -> None:
         self.path, self.header = path, header
         self._line = header.line  # the last one that has been read
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Any]:
         import pyarrow as pa
 
         blocks = read_blocks(self.path, BLOCK_BYTES, self.header.line)
         with closing(map_ahead(self._parse, blocks, min(pa.cpu_count(), _MAX_THREADS))) as parsed:
             for block, filled, table in parsed:
-                if table and (columns := self.from_table(table)):
-                    yield self._line + 1 + np.flatnonzero(filled), columns
+                if table and (batch := self.from_table(table, block, filled)):
+                    yield batch
                     self._line += len(filled)
                 else:
                     yield self.from_rows(self._rows(block, (later for later, _, _ in parsed)))
@@ -124,19 +133,17 @@ class CsvReader:
                 arrow.ParseOptions(delimiter=self.header.separator, newlines_in_values=has_quotes),
                 arrow.ConvertOptions(**options),
             )
-            if has_quotes:  # pyarrow takes the end of a block for a closing quote, where `csv` raises
-                last = block.rstrip(b"\r\n")
-                next(self.split(iter([last[_last_line_start(last) :].decode(errors="replace")])))
             feeds = np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n"))
             is_plain = feeds == len(table) and block.endswith(b"\n")
             filled = np.ones(feeds, bool) if is_plain else filled_lines(block)
-            if np.count_nonzero(filled) == len(table):
+            is_open = has_quotes and _ends_in_quotes(block, self.header.separator)
+            if np.count_nonzero(filled) == len(table) and not is_open:
                 return block, filled, table
         return block, None, None
 
-    def from_table(self, table: "pa.Table") -> list[Any] | None:
-        """Return the columns of a regular block, or None to have it read row by row."""
-        return [column.combine_chunks() for column in table.columns]
+    def from_table(self, table: "pa.Table", block: bytes, filled: np.ndarray) -> Any:
+        """Make a batch of a regular block, or return None to have the block read row by row."""
+        return self._line + 1 + np.flatnonzero(filled), [column.combine_chunks() for column in table.columns]
 
     def split(self, lines: Iterator[str]) -> Iterator[list[str]]:
         """Cut lines into rows of cells."""
@@ -167,12 +174,11 @@ class CsvReader:
         """Raise if a row has text beyond the header's last column."""
         if "".join(cells[len(self.header.names) :]).strip():
             cause = f"has more cells than the {'header' if self.header.line else 'first line'}"
-            raise self.error(
-                line, f"{cause}. Put quotes around a value that holds {self.header.separator!r}."
-            )
+            remedy = f"Put quotes around a value that holds {self.header.separator!r}."
+            raise self.error(line, f"{cause}. {remedy}")
 
-    def from_rows(self, rows: Rows) -> Batch:
-        """Gather rows into columns. A short row is filled up with empty cells."""
+    def from_rows(self, rows: Rows) -> Any:
+        """Make a batch of rows. A short row is filled up with empty cells."""
         import pyarrow as pa
 
         width = len(self.header.names)

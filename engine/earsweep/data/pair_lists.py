@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from earsweep.core.errors import EarsweepError, suggest
+from earsweep.core.paths import shared_folder
 from earsweep.data.absolute_paths import is_absolute
 from earsweep.data.csv_reader import Header
 from earsweep.data.labels import class_of
@@ -129,7 +130,7 @@ def _sample_finder(samples: Samples, by_stem: bool) -> Callable[[str], int | Non
         counts = Counter(stems)
         return {stem: row for stem, row in zip(stems, rows.values(), strict=True) if counts[stem] == 1}.get
     # Published lists start below the folder that only wraps the set.
-    wrapper = posixpath.commonprefix(list(samples.paths)).rpartition("/")[0].split("/")
+    wrapper = shared_folder(samples.paths).rpartition("/")[0].split("/")
     starts = ["", *("/".join(wrapper[:depth]) + "/" for depth in range(1, len(wrapper) + 1))]
     roots: list[str] = []
 

@@ -1,13 +1,12 @@
 """Reach files behind a URL through fsspec. A failure is an error, never a skipped image."""
 
-import io
 import os
 import pickle
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from earsweep.core.errors import EarsweepError, first_line, missing_extra
 
@@ -142,34 +141,15 @@ def fetch(parts: Sequence[tuple[RemoteFile, range | None]]) -> list[bytes]:
     return results
 
 
-class _RangeReader(io.RawIOBase):
-    def __init__(self, file: RemoteFile, size: int) -> None:
-        self._file, self._size, self._position = file, size, 0
+def open_remote(file: RemoteFile, size: int | None) -> BinaryIO:
+    """Open a file to read and seek in it. Unlike one from fsspec's `open`, it fails as `fetch` does."""
+    from fsspec.spec import AbstractBufferedFile
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        if (position := (0, self._position, self._size)[whence] + offset) < 0:
-            raise OSError("the position lies before the start")
-        self._position = position
-        return position
-
-    def readall(self) -> bytes:
-        return self.read(max(self._size - self._position, 0)) or b""
-
-    def readinto(self, buffer: Any) -> int:
-        if span := range(self._position, min(self._position + len(buffer), self._size)):
-            buffer[: len(span)] = fetch([(self._file, span)])[0]
-            self._position = span.stop
-        return len(span)
-
-
-def open_remote(file: RemoteFile, size: int | None) -> io.BufferedReader:
-    """Open a file to read and seek in it."""
     if size is None:
         raise EarsweepError(f"{file}: its server does not tell its size. Download it, and give the file.")
-    return io.BufferedReader(_RangeReader(file, size), BLOCK)
+
+    class Fetched(AbstractBufferedFile):
+        def _fetch_range(self, start: int, end: int) -> bytes:
+            return fetch([(file, range(start, end))])[0]
+
+    return Fetched(None, file.path, block_size=BLOCK, size=size)

@@ -115,7 +115,7 @@ def _rows(lines: list[str], form: Form) -> Rows:
 
 def _headed_csv(path: Path, lines: list[str]) -> Form | None:
     """Find a header of several columns above a list. It settles that `1,90` is two cells, and not 1.90."""
-    if lines and re.fullmatch(r"[,;\t|]0", lines[0].rstrip()):  # pandas, for a series without a name
+    if re.fullmatch(r"[,;\t|]0", lines[0].rstrip()):  # pandas, for a series without a name
         return Form(1, lines[0][0], 2, 1, (), ("", "0"))
     for number, separator, names in _headers(lines):
         line = lines[number - 1].strip()

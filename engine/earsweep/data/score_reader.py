@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from earsweep.core.errors import EarsweepError
-from earsweep.data.csv_reader import Batch, CsvReader, Header, Rows, decode, read_blocks, require_size
+from earsweep.data.csv_reader import CsvReader, Header, Rows, decode, read_blocks, require_size
 from earsweep.data.labels import class_of
 from earsweep.data.score_forms import NO_SCORE, NUMBER, Form, is_row, split_fields
 from earsweep.data.table import clean_label
@@ -69,7 +69,7 @@ def _require_text(path: Path) -> None:
 class ScoreReader(CsvReader):
     """Reads one file, whose form `tell_form` finds in its first lines.
 
-    A batch's columns are the scores, NaN where one failed, and then the labels or the two subjects' numbers.
+    A batch is a list of arrays: the scores, NaN where one failed, then the labels or two subjects' numbers.
     """
 
     def __init__(self, path: Path, tell_form: Callable[[Path, list[str]], Form], decimals: Decimals) -> None:
@@ -108,7 +108,10 @@ class ScoreReader(CsvReader):
             "decimal_point": "," if self._decimals.has_comma else ".",
         }
 
-    def from_table(self, table: Any) -> list[np.ndarray] | None:
+    def from_table(self, table: Any, block: bytes, filled: np.ndarray) -> list[np.ndarray] | None:
+        # `from_rows` numbers subjects in another order, and a file's seeded intervals depend on the numbers.
+        if not filled.all() and b'"' in block and b"\r\r\n" not in block:
+            return None
         scores, *classes = (column.combine_chunks() for column in table.columns)
         columns = [scores.to_numpy(zero_copy_only=False)]
         for column in classes:
@@ -141,14 +144,14 @@ class ScoreReader(CsvReader):
     def _holds_a_row(self, cell: str) -> bool:
         """Tell the work of two stray quotes from a name with a line break in it."""
         separator = self._form.separator
-        has_number = any(
-            NUMBER.fullmatch(part.strip()) for part in cell.replace("\n", separator).split(separator)
+        parts = cell.replace("\n", separator).split(separator)
+        return cell.count(separator) >= self._form.width - 1 and any(
+            NUMBER.fullmatch(p.strip()) for p in parts
         )
-        return has_number and cell.count(separator) >= self._form.width - 1
 
-    def from_rows(self, rows: Rows) -> Batch:
+    def from_rows(self, rows: Rows) -> list[np.ndarray]:
         form = self._form
-        lines, scores, codes = [], [], []
+        scores, codes = [], []
         for line, cells in rows:
             if not is_row(cells, form.has_comments) or self._is_header(cells):
                 continue
@@ -157,7 +160,6 @@ class ScoreReader(CsvReader):
                 raise self.error(line, "a cell runs over rows. Look for a stray quote here and above.")
             if not form.classes and _SUMMARY.fullmatch(cells[0].rstrip(":")):
                 raise self.error(line, f"`{cells[0]}` is no comparison. Remove the line.")
-            lines.append(line)
             scores.append(self._decimals.parse(cells[form.score], self.path, line))
             for column in form.classes:
                 codes.append(self._code(cells[column]))
@@ -165,5 +167,4 @@ class ScoreReader(CsvReader):
                     no_class = f"`{cells[column][:80]}` is no class. Write 1 for genuine and 0 for impostor."
                     no_subject = "a subject is empty. Fill it in, or remove the line."
                     raise self.error(line, no_class if len(form.classes) == 1 else no_subject)
-        classes = np.array(codes, np.int32).reshape(len(scores), len(form.classes)).T
-        return np.array(lines), [np.array(scores, float), *classes]
+        return [np.array(scores, float), *np.array(codes, np.int32).reshape(len(scores), len(form.classes)).T]

@@ -88,7 +88,7 @@ def read_score_lists(genuine: Any, impostor: Any) -> Scores:
         elif given.suffix.lower() == ".npy":
             parts.append(_array_scores(str(given), _load_vector(given)))
         else:
-            parts += [scores for _, (scores,) in ScoreReader(given, list_form, decimals)]
+            parts += [scores for (scores,) in ScoreReader(given, list_form, decimals)]
         ends.append(sum(map(len, parts)))
     decimals.require_unambiguous()
     is_genuine = np.repeat([True, False], [ends[0], ends[1] - ends[0]])
@@ -99,7 +99,7 @@ def read_score_table(path: Path) -> Scores:
     """Read a file of both classes: a table with a header, or one of bob's score files."""
     decimals = Decimals()
     reader = ScoreReader(path, table_form, decimals)
-    blocks = [columns for _, columns in reader]
+    blocks = list(reader)
     decimals.require_unambiguous()
     if not blocks:
         raise EarsweepError(f"{path}: holds no scores. Write one line for each comparison.")

@@ -1,16 +1,15 @@
 """Find subjects that two files spell in different ways."""
 
 import re
-import unicodedata
 from collections.abc import Iterable
 
 from earsweep.core.errors import EarsweepError
+from earsweep.data.labels import value_key
 
 
 def _plain(subject: str) -> str:
-    """Drop what programs add to a name or take from it: case, zeros before a number, and `.0` after it."""
-    text = unicodedata.normalize("NFKC", subject).casefold().rstrip(".,;")
-    return re.sub(r"(?<!\d)0+(?=\d)", "", re.sub(r"(?<=\d)\.0+$", "", text))
+    """Apply `value_key`, also to the numbers within a name, so that `s07` is `s7`."""
+    return re.sub(r"(?<=\d)\.0+$|(?<!\d)0+(?=\d)", "", value_key(subject))
 
 
 def require_same_spelling(a: object, of_a: Iterable[str], b: object, of_b: Iterable[str]) -> None:

@@ -190,13 +190,13 @@ def read_batches(
             for line in lines[kept & _blank(columns[name])][:1]:
                 raise reader.error(line, f"`{name}` is empty; fill it in or remove the line.")
             if (row := pc.index(pc.match_substring(columns[name], "\n"), True).as_py()) >= 0:
-                raise reader.error(
-                    lines[row], f"`{name}` runs over lines; close its quote or remove the line."
-                )
-        if kept.all():
-            yield lines, columns
-        elif kept.any():
-            yield lines[kept], {name: column.filter(kept) for name, column in columns.items()}
+                cause = f"`{name}` runs over lines"
+                raise reader.error(lines[row], f"{cause}; close its quote or remove the line.")
+        if kept.any():
+            yield (
+                lines[kept],
+                columns if kept.all() else {name: c.filter(kept) for name, c in columns.items()},
+            )
 
 
 def as_list(column: "pa.Array") -> list[str]:

@@ -32,12 +32,6 @@ SPLIT_LISTS = ("dataset_split.csv", "../train_val_test_splits.csv", "../../runs/
 Table = dict[str, dict[str, str]]  # key -> column -> cell
 
 
-def _first_cells(file: Path) -> tuple[str, list[str]]:
-    """Return the separator that cuts the first line into the most cells, and those cells."""
-    line = first_lines(file)[0]
-    return max(((each, split_line(line, each)) for each in SEPARATORS), key=lambda found: len(found[1]))
-
-
 def _keyed(file: Path, header: Header, key: str) -> Table:
     table: Table = {}
     for lines, batch in read_batches(file, header, [key]):
@@ -57,7 +51,9 @@ def read_annotations(file: Path) -> Table:
         if header := find_header(file, ANNOTATED):
             header = header._replace(names=["subject", *header.names[1:]])
         else:
-            separator, cells = _first_cells(file)
+            line = first_lines(file)[0]
+            separator = max(SEPARATORS, key=lambda each: len(split_line(line, each)))
+            cells = split_line(line, separator)
             if len(cells) < 3:
                 raise EarsweepError(f"{file}: has no header with subject, gender and ethnicity. Add one.")
             header = Header(1, separator, ["subject", *ANNOTATED, *[""] * (len(cells) - 3)])
