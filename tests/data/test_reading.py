@@ -6,6 +6,7 @@ import pytest
 
 from earsweep import EarsweepError
 from earsweep.core import limits
+from earsweep.data import csv_reader
 from earsweep.data import table as tables
 from earsweep.data.label_files import read_labels
 from earsweep.data.reading import read_samples
@@ -79,6 +80,7 @@ def test_a_folder_without_subjects_is_refused(tmp_path, files, cause):
         "\ufeffPath;Subject\r\nb\\1.jpg;007\r\n;\r\n./a/1.jpg;Na",
         "Ears, 2026\n\nsubject\tPATH\t\n007\tb/1.jpg\t\n\nNa\ta/1.jpg\t\n",
         'sep=,\n"path", "subject"\n"b/1.jpg", "007"\npath,subject\n a/1.jpg , Na \n',
+        'path,subject\n"b/1.jpg","007" \n"a/1.jpg","Na" \n',
     ],
 )
 def test_a_manifest_reads_the_same_however_it_was_saved(tmp_path, text):
@@ -98,6 +100,8 @@ def test_a_manifest_reads_the_same_however_it_was_saved(tmp_path, text):
         (b"path,subject\na,b.jpg,1\n", "line 2: has more cells"),
         (b'path,subject\na.jpg,"1\nb.jpg,2\n', "quote"),
         (b'path,subject,note\na.jpg,1,"x\nb.jpg,2,y\n', "quote"),
+        (b'path,subject,note\na.jpg,1,x\nb.jpg,2,"y\n', "line 3: .*quote"),
+        (b"path,subject\r\na.jpg,1\r\nb.jpg,Ren\xe9e\r\n", "line 3, at 'b.jpg,Ren"),
         (b"path,subject,Subject\na.jpg,1,2\n", "two columns named"),
         ("path,subject\na.jpg,1\n".encode("utf-16"), "Save it as UTF-8"),
     ],
@@ -114,10 +118,10 @@ def test_labels_that_look_alike_are_one_subject(tmp_path):
     assert read_samples(tmp_path / "set.csv").subjects.tolist() == [0, 0, 1]
 
 
-@pytest.mark.parametrize("block", [1, 40, 10**6])
+@pytest.mark.parametrize("block", [28, 40, 10**6])
 @pytest.mark.parametrize("seed", range(4))
 def test_rows_and_line_numbers_do_not_depend_on_where_blocks_end(tmp_path, monkeypatch, block, seed):
-    monkeypatch.setattr(tables, "BLOCK", block)
+    monkeypatch.setattr(csv_reader, "BLOCK_BYTES", block)
     notes = [
         ",x",
         ",x",
@@ -134,7 +138,9 @@ def test_rows_and_line_numbers_do_not_depend_on_where_blocks_end(tmp_path, monke
     (tmp_path / "set.csv").write_text("Title\npath,subject,note\n" + "".join(rows), encoding="utf-8")
     reader = csv.reader("".join(rows).splitlines(keepends=True), skipinitialspace=True)
     expected = [(2 + reader.line_num, *[*cells, ""][:3]) for cells in reader if cells]
-    batches = tables.read_batches(tmp_path / "set.csv", tables.Header(2, ",", ["path", "subject", "note"]))
+    batches = tables.read_batches(
+        tmp_path / "set.csv", csv_reader.Header(2, ",", ["path", "subject", "note"])
+    )
     columns = ([lines, *map(tables.as_list, cells.values())] for lines, cells in batches)
     assert [row for batch in columns for row in zip(*batch, strict=True)] == expected
 
@@ -142,7 +148,7 @@ def test_rows_and_line_numbers_do_not_depend_on_where_blocks_end(tmp_path, monke
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_a_manifest_one_line_over_the_limit_is_refused_before_it_is_parsed(tmp_path, monkeypatch, end):
     monkeypatch.setattr(limits, "MAX_IMAGES", 3)
-    monkeypatch.setattr(tables, "BLOCK", 23)
+    monkeypatch.setattr(tables, "HEAD_BYTES", 23)
     text = "Title\n\npath,subject\na,1\n\nb,1\nc,1\n".replace("\n", end)
     (tmp_path / "set.csv").write_bytes(text.encode())
     assert len(read_samples(tmp_path / "set.csv")) == 3

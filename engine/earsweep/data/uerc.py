@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from earsweep.core.errors import EarsweepError
+from earsweep.data.csv_reader import Header
 from earsweep.data.labels import value_key
 from earsweep.data.listing import Listing
 from earsweep.data.table import (
     SEPARATORS,
-    Header,
     as_list,
     clean_label,
     clean_path,
@@ -30,12 +30,6 @@ SPLITS = ("train", "val", "test")
 SPLIT_LISTS = ("dataset_split.csv", "../train_val_test_splits.csv", "../../runs/train_val_test_splits.csv")
 
 Table = dict[str, dict[str, str]]  # key -> column -> cell
-
-
-def _first_cells(file: Path) -> tuple[str, list[str]]:
-    """Return the separator that cuts the first line into the most cells, and those cells."""
-    line = first_lines(file)[0]
-    return max(((each, split_line(line, each)) for each in SEPARATORS), key=lambda found: len(found[1]))
 
 
 def _keyed(file: Path, header: Header, key: str) -> Table:
@@ -57,7 +51,9 @@ def read_annotations(file: Path) -> Table:
         if header := find_header(file, ANNOTATED):
             header = header._replace(names=["subject", *header.names[1:]])
         else:
-            separator, cells = _first_cells(file)
+            line = first_lines(file)[0]
+            separator = max(SEPARATORS, key=lambda each: len(split_line(line, each)))
+            cells = split_line(line, separator)
             if len(cells) < 3:
                 raise EarsweepError(f"{file}: has no header with subject, gender and ethnicity. Add one.")
             header = Header(1, separator, ["subject", *ANNOTATED, *[""] * (len(cells) - 3)])
