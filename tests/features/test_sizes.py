@@ -61,19 +61,19 @@ def test_a_default_size_that_is_not_square_is_kept():
     assert earsweep.layers(module)[0].shape == (4, 24, 16)
 
 
-@pytest.mark.parametrize(("size", "margin", "version"), [(16, 0, 1), (16, 0.5, 2), ((24, 16), 0, 2)])
-def test_a_checkpoint_has_the_oldest_version_that_holds_it(size, margin, version, tmp_path):
+@pytest.mark.parametrize(("size", "margin"), [(16, 0), (16, 0.5), ((24, 16), 0)])
+def test_a_checkpoint_has_the_current_version(size, margin, tmp_path):
     options = {"width": 8, "depth": 1, "size": size, "patch": 8, "embedding": 8}
     blueprint = {"library": "vit", "options": options}
     given = {"blueprint": blueprint, "preprocessing": Preprocessing(margin=margin)}
     save_checkpoint(tmp_path / "a.pt", Network("tiny", build(blueprint), size, HALF, HALF, **given))
     content, network = read_checkpoint(tmp_path / "a.pt"), load_network(str(tmp_path / "a.pt"), size, False)
-    assert (content["format_version"], network.size, network.preprocessing.margin) == (version, size, margin)
-    assert ("margin" in content["preparation"]) == bool(margin) and "bgr" not in content["network"]
+    assert (content["format_version"], network.size, network.preprocessing.margin) == (2, size, margin)
+    assert content["preparation"]["margin"] == margin and "bgr" not in content["network"]
 
 
-@pytest.mark.parametrize(("size", "version"), [(32, 1), ((48, 32), 2)])
-def test_an_encoder_has_the_oldest_version_that_holds_it(size, version, own_ears, tmp_path):
+@pytest.mark.parametrize("size", [32, (48, 32)])
+def test_an_encoder_has_the_current_version(size, own_ears, tmp_path):
     made = earsweep.fit(own_ears, out=tmp_path / "e", **SMALL_FIT | {"size": size})
-    assert json.loads((made.out / "encoder.json").read_text())["format_version"] == version
+    assert json.loads((made.out / "encoder.json").read_text())["format_version"] == 3
     assert earsweep.embed(own_ears, encoder=made.out, out=tmp_path / "t.npz").images == 12

@@ -6,11 +6,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import zarr
 
 import earsweep
 from earsweep.features.checkpoint import read_checkpoint
+from earsweep.features.models import load_network
+from earsweep.features.network import TrainingFacts
 from earsweep.store.templates import read_templates
+from earsweep.store.training import TrainingFolder
 from tests.support import load, metrics, read_csv
 
 pytestmark = pytest.mark.quick
@@ -63,6 +67,44 @@ def test_a_training_resumes():
     )
     (trained,) = earsweep.train("ears", arch="start.pt", epochs=2, out="training").trainings
     assert trained.auc == max(entry["auc"] for entry in before)
+
+
+def test_a_training_that_names_no_recipe_goes_on_as_paw_vit():
+    last = read_checkpoint(Path("training/last.pt"))
+    torch.save(last | {"history": last["history"][:1]}, "training/last.pt")
+    marker = Path("training/run.json")
+    marker.write_text(json.dumps(json.loads(marker.read_text()) | {"complete": False}))
+    earsweep.train("ears", arch="start.pt", epochs=2, out="training")
+    record = json.loads(marker.read_text())
+    assert record["history"][0] == last["history"][0] and record["history"][1] != last["history"][1]
+    assert [record["identity"][key] for key in ("recipe", "mirror_classes", "part_share")] == [
+        "paw-vit",
+        False,
+        0,
+    ]
+    assert record["format_version"] == TrainingFolder.version
+    assert "they also chose that epoch" in earsweep.report("training").read_text()
+
+
+def test_a_checkpoint_without_training_facts_has_none():
+    network = load_network("training/model.pt", None, False)
+    assert (network.training, network.preprocessing.margin) == (TrainingFacts(), 0)
+
+
+def test_an_encoder_without_a_card_or_digests_knows_its_whole_set():
+    stored = Path("encoder/encoder.json").read_bytes()
+    new = read_templates(earsweep.embed("ears", encoder="encoder", out="new.npz").out)
+    assert new.encoder == json.loads(stored)["fingerprint"] and new.about["parameters"] is None
+    assert set(new.columns["training"]) == {"image"}
+    assert Path("encoder/encoder.json").read_bytes() == stored
+
+
+def test_a_template_file_that_names_no_dtype_keeps_its_own_in_an_update():
+    before = read_templates(Path("templates.npz"))
+    earsweep.embed("ears", encoder="encoder", update=True, out="templates.npz")
+    after = read_templates(Path("templates.npz"))
+    assert "dtype" not in before.about and after.templates.dtype == before.templates.dtype
+    assert (after.about["dtype"], after.about["precision"]) == ("fp16", "fp32")
 
 
 def test_a_segmenter_and_its_masks_open():

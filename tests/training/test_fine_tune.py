@@ -52,8 +52,8 @@ def test_each_kind_of_network_gets_its_recipe_and_a_flag_wins(own_ears, tmp_path
     job = {"random_weights": True, "epochs": 1, "orient": "none"}
     for name, settings, expected in (
         ("a", {"arch": "test_resnet", "margin": 0}, ("fine-tune", [96, 64], 64, 0)),
-        ("b", {"arch": "test_resnet", "recipe": "paw-vit"}, (None, 112, 128, 0.4)),
-        ("c", {"size": "56x28"}, (None, [56, 28], 128, 0.4)),
+        ("b", {"arch": "test_resnet", "recipe": "paw-vit"}, ("paw-vit", 112, 128, 0.4)),
+        ("c", {"size": "56x28"}, ("paw-vit", [56, 28], 128, 0.4)),
     ):
         identity = record(earsweep.train(own_ears, out=tmp_path / name, **job, **settings).out)["identity"]
         assert tuple(identity[key] for key in ("recipe", "size", "batch", "margin")) == expected
@@ -172,10 +172,8 @@ def test_the_card_counts_parameters_and_operations(tuned):
     )
 
 
-@pytest.mark.parametrize(
-    ("turn", "angles", "version"), [(None, (12, -12), 3), (30, (30, -30), 3), (0, (0,), 2)]
-)
-def test_a_stored_encoder_averages_turned_and_mirrored_views(tuned, ears, tmp_path, turn, angles, version):
+@pytest.mark.parametrize(("turn", "angles"), [(None, (12, -12)), (30, (30, -30)), (0, (0,))])
+def test_a_stored_encoder_averages_turned_and_mirrored_views(tuned, ears, tmp_path, turn, angles):
     out = earsweep.fit(ears, model=tuned[1].model, turn=turn, out=tmp_path).out
     encoder = EncoderFolder(out).load()
     (branch,) = encoder.graph.branches
@@ -184,7 +182,7 @@ def test_a_stored_encoder_averages_turned_and_mirrored_views(tuned, ears, tmp_pa
     views = torch.tensor(np.concatenate([*turned, *(images[:, :, ::-1] for images in turned)]))
     expected = torch.cat(Branch(branch.model, branch.heads)(views), 1).unflatten(0, (-1, 3)).mean(0)
     np.testing.assert_allclose(torch.cat(branch(torch.tensor(pixels)), 1), expected, atol=2e-3)
-    assert encoder.record["format_version"] == version
+    assert encoder.record["format_version"] == 3
     with pytest.raises(EarsweepError, match="turn was"):
         earsweep.fit(ears, model=tuned[1].model, turn=5, out=tmp_path)
 

@@ -350,3 +350,8 @@ def test_the_papers_config_gives_its_table_and_refuses_shared_images(own_ears, e
     ).rows
     assert row.auc == pytest.approx(float(cells[9]["auc"]), abs=0.002)
     assert mean_and_margin([1, 2, 3]) == pytest.approx((2, 2.4841), abs=1e-4)
+    stored = json.loads((marker := tmp_path / "out/run.json").read_text())
+    for cell in stored["cells"]:
+        del cell["epochs"]  # as in an older table
+    marker.write_text(json.dumps(stored))
+    assert "images for 1 epochs" in earsweep.report(tmp_path / "out").read_text()

@@ -18,7 +18,7 @@ from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.data.absolute_paths import without_root
 from earsweep.data.reading import read_data
-from earsweep.data.samples import Samples, evenly_spaced, short_digests
+from earsweep.data.samples import evenly_spaced, short_digests
 from earsweep.encoder.from_model import chosen_encoder
 from earsweep.encoder.ledger import TrainingMarks
 from earsweep.encoder.parts import Part, UnfinishedFolder
@@ -81,7 +81,7 @@ class Embedding:
             self.chosen["orientation"] = learned
             self.overrides["images_fingerprint"] = learned["images"]
         if dtype == "int8":
-            known = self.encoder.record.get("int8_scale")
+            known = self.encoder.record["int8_scale"]
             known = known or (earlier.get("dtype") == dtype and earlier["scale"])
             self.chosen["scale"] = known or self._int8_scale(progress)
 
@@ -97,10 +97,8 @@ class Embedding:
 
     def training_marks(self) -> TrainingMarks | None:
         """Return what tells the images that the encoder learned from, if it learned from any."""
-        record, samples = self.encoder.record, self._listed
-        digests = set(record.get("trained_on", "").split())
-        if "trained_on" not in record and _is_fitted_on(record, samples):
-            digests = set(samples.digests.values())
+        samples = self._listed
+        digests = self.encoder.training_digests(samples)
         people = filtered_people_with(self.settings, samples, digests)
         rows = {row for row, person in enumerate(samples.persons if people else ()) if person in people}
         return TrainingMarks(digests, rows) if digests else None
@@ -118,7 +116,7 @@ class Embedding:
             **{name: self.chosen[name] for name in ("dtype", "scale")},
             "thresholds": {} if self.overrides else record["thresholds"],
             "random_weights": any(model["network"]["random_weights"] for model in record["models"]),
-            "parameters": record.get("card", {}).get("parameters"),
+            "parameters": record["card"] and record["card"]["parameters"],
             "align": made.align,
             "orient": made.orient,
         }
@@ -183,17 +181,6 @@ class Embedding:
         paths = self.samples.paths
         pieces = (paths[start : start + 2**16] for start in range(0, len(paths), 2**16))
         return fingerprint([self.fingerprint, fingerprint(pieces)])
-
-
-def _is_fitted_on(record: Mapping[str, Any], samples: Samples) -> bool:
-    """Recognise the labelled set of an encoder that lists no digests. Only the whole set can be told."""
-    if "projection" not in record or not record["subjects"]:
-        return False
-    is_as_large = len(samples) == record["images"] + len(record["skipped"])
-    return (
-        is_as_large
-        and fingerprint([samples.fingerprint, samples.persons]) == record["identity"]["images_fingerprint"]
-    )
 
 
 def _set_up_worker(

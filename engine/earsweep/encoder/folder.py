@@ -1,7 +1,7 @@
 """The encoder folder: `encoder.json`, and every tensor in `weights.safetensors`."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from earsweep.alignment.orient import Orienter
 from earsweep.core.errors import EarsweepError
+from earsweep.data.samples import Samples
 from earsweep.encoder.graph import Branch, EncoderGraph
 from earsweep.encoder.heads import HEADS
-from earsweep.features.blueprints import format_version, rebuild, stored_weights, uses_transformers
+from earsweep.features.blueprints import rebuild, split_weights, stored_weights, uses_transformers
 from earsweep.features.capture import TracedNetwork
 from earsweep.features.layer import Layer
 from earsweep.features.network import Preprocessing
@@ -41,24 +42,28 @@ class Encoder:
     orienter: Orienter | None
     record: Record = field(default_factory=dict)
 
-    @property
-    def orients_its_input(self) -> bool:
-        """Whether the orienter sees the graph's input, as it must in ONNX, and not a resize of its own."""
-        return self.orienter is not None and self.preprocessing.align == "resize"
+    def training_digests(self, samples: Samples) -> set[str]:
+        """Return the digests of the images that it learned from. A `trained_set` is told only as a whole."""
+        known = self.record["trained_set"]
+        if known and known["images"] == len(samples) and known["fingerprint"] == set_fingerprint(samples):
+            return set(samples.digests.values())
+        return set(self.record["trained_on"].split())
 
     def require_quality(self) -> None:
         if not self.graph.has_quality:
             raise EarsweepError(
-                "This encoder lacks the mean that quality needs. Make one with `fit`, which needs no labels."
+                "This encoder lacks the mean of its training images' features, which quality needs. "
+                "Make one with `fit`, which needs no labels."
             )
 
 
-def _with_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
+def set_fingerprint(samples: Samples) -> str:
+    """Return a digest of a set's images and their people."""
+    return fingerprint([samples.fingerprint, samples.persons])
 
 
 def _model_entry(branch: Branch) -> Record:
-    """Describe one network and its heads for `encoder.json`."""
+    """Describe one network and its heads. Options that are off are left out, also of the fingerprint."""
     network = branch.model.network
     entry: Record = {"network": network.config, "heads": [head.config for head in branch.heads]}
     if branch.mirror_sum:
@@ -76,6 +81,19 @@ class EncoderFolder(OutputFolder):
     marker = "encoder.json"
     contents = (WEIGHTS, CARD, "skipped.csv")
 
+    def migrated(self, record: Record) -> Record:
+        """Fill in what an older encoder lacks, except in the entries that its fingerprint covers.
+
+        One that lists no digests of its labelled images gets a `trained_set`: their count and fingerprint.
+        """
+        if not record.get("complete"):
+            return record
+        trained_set = None
+        if "trained_on" not in record and "projection" in record and record["subjects"]:
+            images = record["images"] + len(record["skipped"])
+            trained_set = {"images": images, "fingerprint": record["identity"]["images_fingerprint"]}
+        return {"card": None, "trained_on": ""} | record | {"trained_set": trained_set}
+
     def _fingerprint(self, record: Record) -> str:
         return fingerprint([file_fingerprint(self.path / WEIGHTS), *(record.get(key) for key in _DEFINING)])
 
@@ -83,7 +101,6 @@ class EncoderFolder(OutputFolder):
         """Write the weights and `encoder.json`, which also gets `entries`, and mark the folder complete."""
         graph, orienter = encoder.graph, encoder.orienter
         modules: dict[str, nn.Module | None] = {"projection": graph.projection}
-        networks = [branch.model.network for branch in graph.branches]
         for number, branch in enumerate(graph.branches):
             modules |= {f"head.{number}.{index}": head for index, head in enumerate(branch.heads)}
         modules["orienter"] = orienter and orienter.truncated.model.network.module
@@ -92,20 +109,14 @@ class EncoderFolder(OutputFolder):
             for prefix, module in modules.items()
             for name, value in (module.state_dict() if module else {}).items()
         } | ({"orientation": orienter.axis} if orienter else {})
-        for number, network in enumerate(networks):
-            tensors |= {f"model.{number}.{name}": value for name, value in stored_weights(network).items()}
-        version = max(map(format_version, networks))  # the oldest whose readers give the same templates
-        if any(branch.mirror_sum for branch in graph.branches):
-            version = 2
+        for number, branch in enumerate(graph.branches):
+            weights = stored_weights(branch.model.network)
+            tensors |= {f"model.{number}.{name}": value for name, value in weights.items()}
         if orienter and orienter.margin:
             tensors["orientation_margin"] = torch.tensor(orienter.margin, dtype=torch.float64)
-            version = 2
-        if any(branch.turn for branch in graph.branches):
-            version = 3
         with atomic_write(self.path / WEIGHTS) as file:
             file.write(safetensors.torch.save({k: v.cpu().contiguous().clone() for k, v in tensors.items()}))
         self.update(
-            format_version=version,
             models=[_model_entry(branch) for branch in graph.branches],
             orienter=orienter and orienter.truncated.model.network.config,
             preprocessing=encoder.preprocessing.named | {"sizes": graph.sizes},
@@ -123,7 +134,7 @@ class EncoderFolder(OutputFolder):
         """Find a head's layer, which this version of transformers may know by another name."""
         if not uses_transformers(model.network):
             return model.layer(name)
-        known = entry.get("signatures")
+        known = entry.get("signatures")  # version 1 has none
         layer = layer_by_signature(model, name, known[name]) if known else layer_by_tensors(model, name)
         if layer is None:
             raise EarsweepError(
@@ -151,21 +162,21 @@ class EncoderFolder(OutputFolder):
                         "weights but no code. Pass such a module as `model`."
                     )
                 module = copy.deepcopy(spare.pop(0)).to("cpu")
-            weights = _with_prefix(f"model.{number}.", tensors)
+            weights = split_weights(tensors, f"model.{number}.")[0]
             network = rebuild(config, weights, self.path, module=module)
             if uses_transformers(network):
                 expose_attention(network.module)
             model = TracedNetwork(network)
             heads = []
             for index, head in enumerate(entry["heads"]):
-                buffers = _with_prefix(f"head.{number}.{index}.", tensors)
+                buffers = split_weights(tensors, f"head.{number}.{index}.")[0]
                 heads.append(HEADS[head["kind"]](self._layer(model, head["layer"], entry), head, buffers))
             branches.append(Branch(model, heads, entry.get("mirror_sum", False), entry.get("turn", 0)))
 
         orienter = projection = None
         margin = float(tensors.get("orientation_margin", 0.0))
         if record["orienter"]:
-            network = rebuild(record["orienter"], _with_prefix("orienter.", tensors), self.path)
+            network = rebuild(record["orienter"], split_weights(tensors, "orienter.")[0], self.path)
             orienter = Orienter(network, tensors["orientation"], margin)
         if "projection.weight" in tensors:
             projection = linear(tensors["projection.weight"], tensors["projection.bias"])

@@ -108,8 +108,10 @@ def model_encoder(name: Any, settings: EmbedSettings | ExportSettings) -> Encode
         "fingerprint": own,
         "values": head.width,
         "thresholds": {},
+        "int8_scale": None,
         "models": [{"network": network.config}],
         "trained_on": " ".join(network.training.images),
+        "trained_set": None,
         "card": {"parameters": layer.learnables},
     }
     return Encoder(graph, trained, orienter, record)

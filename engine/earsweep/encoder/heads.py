@@ -103,7 +103,7 @@ class PooledHead(Head):
 class CosineHead(Head):
     """A sweep's own template, scaled so that inner products add up to the weighted mean of the scores."""
 
-    mean: Tensor  # [width]; an uncentred head of format version 1 may lack it
+    mean: Tensor  # [width]; an uncentred head works without it, but then gives no quality
 
     @classmethod
     def of(cls, layer: Layer, norm: str, share: float, centred: bool) -> "CosineHead":

@@ -44,7 +44,7 @@ def to_onnx(encoder: Encoder, metadata: Mapping[str, Any]) -> tuple[bytes, float
 
     graph: nn.Module = encoder.graph
     sizes = encoder.graph.sizes
-    if encoder.orienter and encoder.orients_its_input:
+    if encoder.orienter and encoder.preprocessing.align == "resize":  # else it needs the unaligned image
         graph = _Oriented(encoder.graph, encoder.orienter).eval()
     names = ["pixels"] if len(sizes) == 1 else [f"pixels_{format_size(size)}" for size in sizes]
     drawn = [draw_ear(subject, 1) for subject in range(5)]

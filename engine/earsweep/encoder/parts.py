@@ -68,6 +68,11 @@ def _read_part(file: Path) -> Part:
     return Part(*(rows[name] for name in Part._fields))
 
 
+def _migrated(about: Mapping[str, Any]) -> dict[str, Any]:
+    """Fill in what the `about` of an older file lacks. A `dtype` of None says that nobody chose one."""
+    return {"dtype": None, "precision": "fp32", "fallbacks": []} | dict(about)
+
+
 class EarlierFile:
     """The finished output of an earlier `embed`. Of a folder of shards, one is read at a time."""
 
@@ -76,14 +81,14 @@ class EarlierFile:
         self.files = shard_files(path) if record else [path]
         self.shard_rows: int | None = record["shard_rows"] if record else None
         self._first = first = read_templates(self.files[0])
-        self.about: Mapping[str, Any] = record["about"] if record else first.about
+        self.about = _migrated(record["about"] if record else first.about)
         if not first.is_from_embed or "skipped" not in self.about or first.other_keys:
             cause = "is a gallery, or holds what another program wrote, which --update would lose"
             raise EarsweepError(f"{path}: {cause}. Choose another --out.")
         self.encoder = first.encoder
         stored = next(name for name, dtype in DTYPES.items() if dtype == first.templates.dtype)
-        self.dtype: str = self.about.get("dtype", stored)  # a `.mat` file holds fp16 as fp32
-        self._fallbacks = dict(self.about.get("fallbacks", ()))
+        self.dtype: str = self.about["dtype"] or stored  # a `.mat` file holds fp16 as fp32
+        self._fallbacks = dict(self.about["fallbacks"])
         self._uncertain = set(self.about.get("uncertain_side", ()))
 
     def read(self, file: Path) -> TemplateFile:
@@ -96,7 +101,7 @@ class EarlierFile:
             problems=np.full(count, problem),
             fallbacks=np.array([self._fallbacks.get(path, "") for path in paths], str),
             uncertain=np.array([path in self._uncertain for path in paths], bool),
-            precisions=np.full(count, self.about.get("precision", "fp32")),
+            precisions=np.full(count, self.about["precision"]),
             **{name: np.asarray(cells) for name, cells in columns.items()},
         )
 

@@ -45,15 +45,7 @@ def uses_transformers(network: Network) -> bool:
     return _backbone(network.blueprint)[0]["library"] == "transformers"
 
 
-def format_version(network: Network) -> int:
-    """Return the oldest version of the encoder and checkpoint formats that can hold this network."""
-    backbone, _ = _backbone(network.blueprint)
-    options = backbone.get("options", {}).keys()
-    newer_options = options - {"img_size"} if backbone["library"] == "timm" else options & {"stride"}
-    return 2 if newer_options or uses_transformers(network) or not isinstance(network.size, int) else 1
-
-
-def _split(weights: Mapping[str, Tensor], prefix: str) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+def split_weights(weights: Mapping[str, Tensor], prefix: str) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """Return the tensors under a prefix, without it, and the others."""
     inside = {name.removeprefix(prefix): value for name, value in weights.items() if name.startswith(prefix)}
     return inside, {name: value for name, value in weights.items() if not name.startswith(prefix)}
@@ -65,7 +57,7 @@ def stored_weights(network: Network) -> dict[str, Tensor]:
     if not uses_transformers(network):
         return weights
     backbone, prefix = _backbone(network.blueprint)
-    inside, head = _split(weights, prefix)
+    inside, head = split_weights(weights, prefix)
     return {prefix + name: tensor for name, tensor in to_saved_names(backbone, inside).items()} | head
 
 
@@ -78,7 +70,7 @@ def _current_weights(
         return weights, {}
     if not misfit(module, weights):
         return weights, {name: name for name in weights}
-    inside, head = _split(weights, prefix)
+    inside, head = split_weights(weights, prefix)
     current = {prefix + name: tensor for name, tensor in from_saved_names(backbone, inside).items()}
     origins = {prefix + new: prefix + old for new, old in name_origins(backbone, inside).items()}
     origins |= {name: name for name in head}

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from earsweep.core.errors import EarsweepError, first_line
 from earsweep.core.size import Size, format_size, height_width
-from earsweep.features.blueprints import format_version, rebuild, stored_weights
+from earsweep.features.blueprints import rebuild, stored_weights
 from earsweep.features.network import DEFAULT_SIZE, Blueprint, Network, Preprocessing, TrainingFacts
 from earsweep.features.weights import read_tensors, tensors_of
 from earsweep.store.atomic import atomic_write
@@ -36,13 +36,9 @@ def save_checkpoint(path: Path, network: Network, **more: Any) -> None:
     weights = {re.sub(r"^embedding\.", prefix, name): tensor for name, tensor in state.items()}
     if library == "vit":
         weights["mask_token"] = torch.zeros_like(weights["pos_embed"][:, :1])
-    preparation = dict(vars(network.preprocessing or Preprocessing()))
-    if not preparation["margin"]:
-        del preparation["margin"]  # version 1 has none
     facts = network.training
-    version = VERSION if "margin" in preparation or facts.mirror_sum else format_version(network)
-    content = {"format": FORMAT, "format_version": version, "network": network.config}
-    content |= {"preparation": preparation, "state_dict_backbone": weights}
+    content = {"format": FORMAT, "format_version": VERSION, "network": network.config}
+    content |= {"preparation": vars(network.preprocessing or Preprocessing()), "state_dict_backbone": weights}
     content |= {"trained_on": " ".join(sorted(facts.images)), "mirror_sum": facts.mirror_sum}
     with atomic_write(path) as file:
         torch.save(content | more, file)
@@ -51,9 +47,13 @@ def save_checkpoint(path: Path, network: Network, **more: Any) -> None:
 def read_checkpoint(path: Path) -> dict[str, Any]:
     """Load a checkpoint's tensors and plain values, without running any code from it."""
     content = read_tensors(path)
-    if content.get("format") == FORMAT:
-        require_readable(path, content.get("format_version", 1), VERSION)
-    return content
+    return _migrated(content, path) if content.get("format") == FORMAT else content
+
+
+def _migrated(content: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Fill in what an older checkpoint of `train` lacks. `Preprocessing` has a default for its `margin`."""
+    require_readable(path, content.get("format_version", 1), VERSION)
+    return {"trained_on": "", "mirror_sum": False} | content
 
 
 def _overlap_stride(size: Size, patch: int, tokens: int) -> int | None:
@@ -118,11 +118,12 @@ def checkpoint_network(content: Mapping[str, Any], path: Path, size: Size | None
         if ours:
             config = content["network"]
             preprocessing = Preprocessing(**content["preparation"])
+            facts = TrainingFacts(frozenset(content["trained_on"].split()), content["mirror_sum"] is True)
         else:
             blueprint = _blueprint_of(weights, path, size)
             trained = blueprint["options"].get("size", _ARCFACE_SIZE)
             config = {"size": trained, "mean": HALF, "std": HALF, "blueprint": blueprint}
-            preprocessing = None
+            preprocessing, facts = None, TrainingFacts()
         prefix = _ARCFACE_EMBEDDING.get(config["blueprint"]["library"])
     except (LookupError, TypeError, AttributeError) as error:
         cause = f"is not a whole checkpoint ({first_line(error)})"
@@ -135,7 +136,4 @@ def checkpoint_network(content: Mapping[str, Any], path: Path, size: Size | None
     network = rebuild({**config, "name": path.as_posix()}, weights, path, preprocessing, **remedy)
     if size not in (None, network.size):
         raise EarsweepError(f"{path}: was trained at {format_size(network.size)} px. Leave out --size.")
-    facts = TrainingFacts(
-        frozenset(str(content.get("trained_on", "")).split()), content.get("mirror_sum") is True
-    )
     return replace(network, training=facts)

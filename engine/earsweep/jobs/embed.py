@@ -86,7 +86,7 @@ def _dtype(job: Embedding, earlier: EarlierFile | None) -> str:
     settings, graph = job.settings, job.encoder.graph
     rows = graph.heads if graph.projection is None and (settings.encoder or settings.layers) else []
     is_fragile = any(head.width <= MAX_NARROW and not head.config["centred"] for head in rows)
-    kept = earlier.dtype if earlier and ("dtype" in earlier.about or not is_fragile) else None
+    kept = earlier.dtype if earlier and (earlier.about["dtype"] or not is_fragile) else None
     dtype = settings.dtype or kept or ("fp32" if is_fragile else "fp16")
     if is_fragile and dtype != "fp32":
         log.warning(

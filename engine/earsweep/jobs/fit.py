@@ -75,8 +75,9 @@ def fit(settings: FitSettings, progress: Progress) -> FitResult:
                 folder.save(encoder, **record, **provenance(device), peak_memory=peak_memory(device))
                 write_text(folder.path / CARD, card_text(folder.record()))
             record = folder.record()
-    stored = {name: record[name] for name in ("images", "subjects", "values", "held_out", "thresholds")}
-    stored["card"] = record.get("card")
+    stored = {
+        name: record[name] for name in ("images", "subjects", "values", "held_out", "thresholds", "card")
+    }
     return FitResult(folder.path, record["fingerprint"], **stored, skipped=skipped, seconds=watch.seconds())
 
 

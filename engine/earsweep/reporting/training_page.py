@@ -16,7 +16,7 @@ from earsweep.reporting.figures import Plot
 from earsweep.reporting.page import Page, Section, record_facts
 from earsweep.reporting.tables import Table
 from earsweep.store.folder import Record
-from earsweep.store.training import TableFolder, TrainingFolder
+from earsweep.store.training import FINE_TUNE, TableFolder, TrainingFolder
 
 _ROWS = {
     "resize": "None (baseline)",
@@ -34,7 +34,7 @@ def _training_answer(record: Record) -> str:
     if best["eer"] is None:
         return f"{kept}. No people were held out, so nothing here says how good it is. To find out, {step}."
     worth = f"On the held-out people its EER is {best['eer']:.2%}, and its AUC {best['auc']:.4f}"
-    if record["identity"].get("recipe") or epochs == 1:
+    if record["identity"]["recipe"] == FINE_TUNE or epochs == 1:
         return f"{kept}. {worth}. For a figure on another set, {step}."
     return f"{kept}. {worth}, but they also chose that epoch. For a figure to publish, {step}."
 
@@ -102,7 +102,7 @@ def write_table_report(folder: TableFolder) -> Path:
         f"The mean all-pairs AUC of {settings['repeats']} seed(s), with Student's 95% interval of that mean. "
         "It reflects the randomness of training, not that of the choice of test people."
     )
-    epochs = sorted({cell.get("epochs", settings["epochs"]) for cell in record["cells"]})
+    epochs = sorted({cell["epochs"] for cell in record["cells"]})
     about = f"Trained on {record['images']:,} images for {' or '.join(map(str, epochs))} epochs. "
     about += "Each training has its own report, in runs/."
     sections = [

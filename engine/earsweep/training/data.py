@@ -22,7 +22,7 @@ from earsweep.pipeline.exclusions import people_with, require_few_skipped
 from earsweep.pipeline.preprocess import Preprocessor
 from earsweep.settings.training import RecipeSettings, TrainSettings
 from earsweep.store.fingerprint import fingerprint
-from earsweep.training.recipes import FINE_TUNE
+from earsweep.store.training import FINE_TUNE
 
 log = logging.getLogger(__name__)
 

@@ -14,6 +14,7 @@ from earsweep.core.batches import Batched
 from earsweep.core.device import has_bfloat16, to_device
 from earsweep.core.progress import Advance
 from earsweep.features.network import Network
+from earsweep.store.training import FINE_TUNE, PAW_VIT
 from earsweep.training.augment import Augment
 from earsweep.training.cosface import CosFace, sample_classes
 from earsweep.training.group import ProcessGroup
@@ -35,9 +36,9 @@ class Schedule:
     class_share: float
     augment: tuple[str, ...]
     seed: int
-    recipe: str | None = None  # None is paw-vit, whose folders name no recipe
-    mirror_classes: bool | None = None  # whether the mirror images of a class are another class
-    part_share: float | None = None  # of CosFace's loss; None is 0, as in a folder that names none
+    recipe: str = PAW_VIT
+    mirror_classes: bool = False  # whether the mirror images of a class are another class
+    part_share: float = 0  # of CosFace's loss
 
     def rate(self, step: int, steps: int) -> float:
         """Linear warm-up, then linear decay towards zero."""
@@ -52,7 +53,7 @@ class _WithLoss(nn.Module):
         width = self.module.get_parameter("embedding.weight").numel()
         self.head = CosFace(classes, width, schedule.scale, schedule.margin)
         self.imitation = Imitation(width, teacher.width) if teacher else None
-        self._share = schedule.part_share or 0
+        self._share = schedule.part_share
         self.parts = PartLoss(network, classes, schedule.scale, schedule.margin) if self._share else None
 
     def forward(self, images: Tensor, labels: Tensor, sampled: Tensor, targets: Tensor | None) -> Tensor:
@@ -97,7 +98,7 @@ class Trainer:
             self._model = DistributedDataParallel(self._unwrapped, find_unused_parameters=True)
         parameters = self._unwrapped.parameters()
         self._optimiser = torch.optim.AdamW(parameters, weight_decay=schedule.weight_decay, fused=True)
-        in_bfloat16 = schedule.recipe is not None and has_bfloat16(device)
+        in_bfloat16 = schedule.recipe == FINE_TUNE and has_bfloat16(device)
         self._dtype = torch.bfloat16 if in_bfloat16 else torch.float16
         self._is_mixed = in_bfloat16 or tuning.MIXED_PRECISION(device)
         needs_scaling = self._is_mixed and not in_bfloat16

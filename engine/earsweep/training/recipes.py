@@ -11,10 +11,9 @@ from earsweep.features import pawvit
 from earsweep.features.network import Network
 from earsweep.settings.shared import FANS
 from earsweep.settings.training import TrainSettings
-from earsweep.store.training import TrainingFolder
+from earsweep.store.training import FINE_TUNE, PAW_VIT, TrainingFolder
 from earsweep.training.architectures import from_scratch, initial_network, is_checkpoint
 
-FINE_TUNE, PAW_VIT = "fine-tune", "paw-vit"
 RECIPES: dict[str, dict[str, Any]] = {
     FINE_TUNE: {
         "epochs": 16,
@@ -41,12 +40,12 @@ RELATIVE_RATE = 0.016  # fine-tuning's peak step, as a share of a typical weight
 
 
 def _recipe(settings: TrainSettings) -> str:
+    """Choose the recipe. A training that was begun with paw-vit resumes with it, without the flag."""
     if settings.recipe:
         return settings.recipe
     record = None if settings.overwrite else TrainingFolder(settings.out).find_record()
-    if record and record.get("identity") and not record["identity"].get("recipe"):
-        return PAW_VIT  # a folder that names no recipe was begun with this one
-    return PAW_VIT if from_scratch(settings.arch) else FINE_TUNE
+    begun = record and record.get("identity") and record["identity"]["recipe"]
+    return PAW_VIT if begun == PAW_VIT or from_scratch(settings.arch) else FINE_TUNE
 
 
 def _size(settings: TrainSettings) -> Size | None:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -19,23 +19,19 @@ from earsweep.features.network import Network, TrainingFacts
 from earsweep.reporting.training_page import write_training_report
 from earsweep.settings.training import TrainSettings
 from earsweep.store.fingerprint import fingerprint
-from earsweep.store.training import BEST, LAST, TrainingFolder
+from earsweep.store.training import BEST, FINE_TUNE, LAST, TrainingFolder
 from earsweep.training.architectures import from_scratch, initial_network
 from earsweep.training.data import TrainingData, TrainingSet
 from earsweep.training.group import ProcessGroup, local_device, process_group
 from earsweep.training.loop import Schedule, Trainer, embeddings
-from earsweep.training.recipes import PAW_VIT
 from earsweep.training.teacher import load_teacher
 
 log = logging.getLogger(__name__)
 
 
 def _schedule(settings: TrainSettings, data: TrainingData) -> Schedule:
-    given: dict[str, Any] = {entry.name: getattr(settings, entry.name, None) for entry in fields(Schedule)}
-    given["recipe"] = None if settings.recipe == PAW_VIT else settings.recipe
-    given["mirror_classes"] = data.is_oriented if "mirror" in given["augment"] else None
-    given["part_share"] = settings.part_share or None
-    return Schedule(**given)
+    given = {name: value for name, value in vars(settings).items() if name in Schedule.__annotations__}
+    return Schedule(**given, mirror_classes=data.is_oriented and "mirror" in given["augment"])
 
 
 def _validate(network: Network, split: TrainingSet, device: torch.device) -> dict[str, float | None]:
@@ -48,7 +44,7 @@ def _validate(network: Network, split: TrainingSet, device: torch.device) -> dic
 
 def _best(history: list[dict[str, Any]], schedule: Schedule) -> dict[str, Any]:
     """Choose the epoch of `model.pt`. Fine-tuning takes the last, which leaves the held-out people unused."""
-    if schedule.recipe:
+    if schedule.recipe == FINE_TUNE:
         return history[-1]
     return max(history, key=lambda entry: (entry["auc"] or 0, entry["epoch"]))
 
