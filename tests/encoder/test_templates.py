@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 import earsweep
 from earsweep import EarsweepError
 from earsweep.alignment import orient
-from earsweep.encoder.embedding import Embedding
+from earsweep.encoder.embedding import EmbedJob
 from earsweep.features.blueprints import build
 from earsweep.features.transformers_storage import safe_config
 from earsweep.store.templates import read_templates
@@ -62,7 +62,7 @@ def test_a_template_depends_on_its_image_alone_and_skips_shift_nothing(make, ear
 
 def test_embedding_resumes_and_never_replaces_other_work(make, encoder, ears, tmp_path, monkeypatch, tune):
     tune(PART=16, DECODE_BATCH=16)
-    job, real = {"encoder": encoder, "out": tmp_path / "t.npz", "device": "cpu"}, Embedding._as_part
+    job, real = {"encoder": encoder, "out": tmp_path / "t.npz", "device": "cpu"}, EmbedJob._as_part
 
     def stopped(self, encoded):
         if encoded.aligned.batch.rows[0] == 48:
@@ -70,7 +70,7 @@ def test_embedding_resumes_and_never_replaces_other_work(make, encoder, ears, tm
         return real(self, encoded)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Embedding, "_as_part", stopped)
+        patch.setattr(EmbedJob, "_as_part", stopped)
         earsweep.embed(ears, **job)
     min(tmp_path.glob(".t.npz.unfinished/parts/*")).write_bytes(b"torn")
     assert [earsweep.embed(ears, **job).images_reused for _ in range(2)] == [32, 60]

@@ -20,7 +20,7 @@ import earsweep
 from earsweep import EarsweepError
 from earsweep.core import limits
 from earsweep.data.synthetic import write_ears
-from earsweep.encoder.embedding import Embedding
+from earsweep.encoder.embedding import EmbedJob
 from earsweep.store.templates import read_templates
 from tests.support import TinyNet, environment, oval, save
 
@@ -31,13 +31,13 @@ FORMS = [("t.npz", None), ("t.zarr", None), ("t.mat", None), ("t.parquet", None)
 @pytest.fixture
 def embedded(monkeypatch):
     """The paths that have gone through the stream."""
-    paths, real = [], Embedding._as_part
+    paths, real = [], EmbedJob._as_part
 
     def noted(*given):
         paths.extend((part := real(*given)).paths.tolist())
         return part
 
-    monkeypatch.setattr(Embedding, "_as_part", noted)
+    monkeypatch.setattr(EmbedJob, "_as_part", noted)
     return paths
 
 

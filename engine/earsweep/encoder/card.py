@@ -10,13 +10,13 @@ from earsweep.alignment import orient
 from earsweep.core.errors import EarsweepError
 from earsweep.core.size import format_size, height_width, stored_size
 from earsweep.core.timing import best_seconds
-from earsweep.encoder.folder import Encoder
+from earsweep.encoder.folder import EncoderBundle
 
 TIMED_RUNS = 8
 
 
 @torch.no_grad()
-def measure_costs(encoder: Encoder, device: torch.device) -> dict[str, Any]:
+def measure_costs(encoder: EncoderBundle, device: torch.device) -> dict[str, Any]:
     """Count the parameters in use and one image's operations, and time that image from its resized pixels.
 
     Operations are those of convolutions and linear maps, where a multiplication and an addition are two.

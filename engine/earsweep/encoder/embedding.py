@@ -35,7 +35,7 @@ SCALE_SAMPLE = 256  # images that set the int8 scale of a model that was not fit
 SCALE_HEADROOM = 1.5  # over their largest value
 
 
-class Embedding:
+class EmbedJob:
     """One `embed` job: its encoder, its samples and their stream. Each worker builds its own."""
 
     def __init__(self, settings: EmbedSettings, device: torch.device) -> None:
@@ -185,8 +185,8 @@ class Embedding:
 
 def _set_up_worker(
     listing: str, chosen: dict[str, Any], precision: str | None, settings: EmbedSettings, device: torch.device
-) -> Embedding:
-    job = Embedding(settings, device)
+) -> EmbedJob:
+    job = EmbedJob(settings, device)
     job.choose(chosen["dtype"], chosen, Progress())
     job.runner.precision = precision
     if job._listing != listing:
@@ -196,5 +196,5 @@ def _set_up_worker(
     return job
 
 
-def _embed_part(job: Embedding, rows: np.ndarray) -> Part:
+def _embed_part(job: EmbedJob, rows: np.ndarray) -> Part:
     return Part.joined([*job.stream(rows)])

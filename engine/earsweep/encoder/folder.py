@@ -34,7 +34,7 @@ _DEFINING = ("models", "orienter", "preprocessing")  # with the weights, all tha
 
 
 @dataclass(frozen=True)
-class Encoder:
+class EncoderBundle:
     """An encoder in memory: its graph, the preprocessing that its inputs need, and its `encoder.json`."""
 
     graph: EncoderGraph
@@ -97,7 +97,7 @@ class EncoderFolder(OutputFolder):
     def _fingerprint(self, record: Record) -> str:
         return fingerprint([file_fingerprint(self.path / WEIGHTS), *(record.get(key) for key in _DEFINING)])
 
-    def save(self, encoder: Encoder, **entries: Any) -> None:
+    def save(self, encoder: EncoderBundle, **entries: Any) -> None:
         """Write the weights and `encoder.json`, which also gets `entries`, and mark the folder complete."""
         graph, orienter = encoder.graph, encoder.orienter
         modules: dict[str, nn.Module | None] = {"projection": graph.projection}
@@ -143,7 +143,7 @@ class EncoderFolder(OutputFolder):
             )
         return layer
 
-    def load(self, modules: Sequence[Any] = ()) -> Encoder:
+    def load(self, modules: Sequence[Any] = ()) -> EncoderBundle:
         """Load the encoder. `modules` stand in, in order, for networks that were given as Python objects."""
         if (record := self.valid_record()) is None:
             raise EarsweepError(
@@ -182,7 +182,7 @@ class EncoderFolder(OutputFolder):
             projection = linear(tensors["projection.weight"], tensors["projection.bias"])
         named = {name: value for name, value in record["preprocessing"].items() if name != "sizes"}
         preprocessing = Preprocessing(**named, axis=tensors.get("orientation"), margin=margin)
-        return Encoder(EncoderGraph(branches, projection).eval(), preprocessing, orienter, record)
+        return EncoderBundle(EncoderGraph(branches, projection).eval(), preprocessing, orienter, record)
 
 
 def linear(weight: Tensor, bias: Tensor) -> nn.Linear:

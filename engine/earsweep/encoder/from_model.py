@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from earsweep.alignment.orient import Orienter
 from earsweep.core.errors import EarsweepError
 from earsweep.core.norms import HANDCRAFTED
-from earsweep.encoder.folder import Encoder, EncoderFolder
+from earsweep.encoder.folder import EncoderBundle, EncoderFolder
 from earsweep.encoder.graph import Branch, EncoderGraph
 from earsweep.encoder.heads import CosineHead, EmbeddingHead
 from earsweep.features.blueprints import uses_transformers
@@ -79,7 +79,7 @@ def _row_layer(model: TracedNetwork, names: tuple[str, ...]) -> Layer:
     return layers[0]
 
 
-def model_encoder(name: Any, settings: EmbedSettings | ExportSettings) -> Encoder:
+def model_encoder(name: Any, settings: EmbedSettings | ExportSettings) -> EncoderBundle:
     """Make the encoder of `--model`. A checkpoint keeps its own preprocessing and mirror sum."""
     if str(name).lower() in HANDCRAFTED:
         raise EarsweepError(f"--model {name}: no inner product gives its scores. Choose a network.")
@@ -114,10 +114,10 @@ def model_encoder(name: Any, settings: EmbedSettings | ExportSettings) -> Encode
         "trained_set": None,
         "card": {"parameters": layer.learnables},
     }
-    return Encoder(graph, trained, orienter, record)
+    return EncoderBundle(graph, trained, orienter, record)
 
 
-def chosen_encoder(settings: EmbedSettings | ExportSettings) -> Encoder:
+def chosen_encoder(settings: EmbedSettings | ExportSettings) -> EncoderBundle:
     """Load the encoder folder that the settings name, or make the encoder of their model."""
     if settings.encoder is None:
         return model_encoder(settings.model[0], settings)

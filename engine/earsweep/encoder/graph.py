@@ -17,8 +17,8 @@ from earsweep.features.capture import TracedNetwork
 from earsweep.features.truncated import TruncatedModel
 
 
-class _Turned(nn.Module):
-    """Turns [B, H, W, 3] pixels about their centre, and repeats the border into the corners."""
+class Rotation(nn.Module):
+    """Rotates [B, H, W, 3] pixels about their centre, and repeats the border into the corners."""
 
     grid: Tensor
 
@@ -52,7 +52,7 @@ class Branch(nn.Module):
         self.heads = list(heads)
         self.truncated = TruncatedModel(model, [head.layer for head in heads])
         self.head = nn.ModuleList(heads)
-        self.turns = nn.ModuleList([_Turned(model.size, turn), _Turned(model.size, -turn)] if turn else [])
+        self.turns = nn.ModuleList([Rotation(model.size, turn), Rotation(model.size, -turn)] if turn else [])
 
     @property
     def views(self) -> int:
@@ -65,7 +65,7 @@ class Branch(nn.Module):
         def gather(images: Tensor) -> list[Tensor]:
             return self.truncated(images, lambda index, activations: self.heads[index].gather(activations))
 
-        views = [turned(pixels) for turned in self.turns] or [pixels]
+        views = [rotate(pixels) for rotate in self.turns] or [pixels]
         if self.mirror_sum:
             views += [view.float().flip(2) for view in views]
         if len(views) == 1:
@@ -103,11 +103,7 @@ class EncoderGraph(nn.Module):
     @property
     def values(self) -> int:
         """The length of a template."""
-        return (
-            sum(head.width for head in self.heads)
-            if self.projection is None
-            else self.projection.out_features
-        )
+        return self.projection.out_features if self.projection else sum(head.width for head in self.heads)
 
     def in_precision(self, precision: str) -> "EncoderGraph":
         """Return this graph with its networks in that precision. Heads and projection stay in fp32."""

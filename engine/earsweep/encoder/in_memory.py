@@ -95,7 +95,7 @@ class LoadedEncoder:
         self._device = device = choose_device(settings.device)
         self._lock = threading.Lock()
         self._reading = threading.Lock()  # two calls may hold one PIL image, which loads on first use
-        with self._turn():
+        with self._exclusive():
             self.encoder = encoder = chosen_encoder(settings)
             own = encoder.preprocessing
             if own.align != "resize" or own.orient == "labels":
@@ -116,7 +116,7 @@ class LoadedEncoder:
             synchronize(device)  # the first call may come on another CUDA stream
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _exclusive(self) -> Iterator[None]:
         """Work alone, in none of the caller's modes, and leave nothing queued on the CUDA stream."""
         with self._lock, caller_independent(), explained_oom(self._device), current_device(self._device):
             try:
@@ -157,7 +157,7 @@ class LoadedEncoder:
         # The caller's iterator runs between turns: in the caller's modes, and free to use this encoder.
         while part := dict(islice(named, tuning.PART(self._device))):
             samples, sizes = self._samples(part), self.encoder.graph.sizes
-            with self._turn():
+            with self._exclusive():
                 batches = self._preprocessor.batches(range(len(part)), sizes, samples=samples)
                 for encoded in list(self._runner(batches)):  # a stream that is cut off loses its pipeline
                     batch = encoded.aligned.batch

@@ -14,7 +14,7 @@ from earsweep.alignment.orient import Orienter, Shrink
 from earsweep.core.errors import EarsweepError, first_line, missing_extra
 from earsweep.core.size import format_size, height_width
 from earsweep.data.synthetic import draw_ear
-from earsweep.encoder.folder import Encoder
+from earsweep.encoder.folder import EncoderBundle
 from earsweep.encoder.graph import EncoderGraph
 
 OPSET = 18
@@ -34,7 +34,7 @@ class _Oriented(nn.Module):
         return self.encoder(*(torch.where(mirror, each.float().flip(2), each.float()) for each in pixels))
 
 
-def to_onnx(encoder: Encoder, metadata: Mapping[str, Any]) -> tuple[bytes, float]:
+def to_onnx(encoder: EncoderBundle, metadata: Mapping[str, Any]) -> tuple[bytes, float]:
     """Return the serialised model, and the minimum cosine of its templates with torch's on synthetic ears."""
     try:
         import onnxruntime

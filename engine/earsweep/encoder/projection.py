@@ -12,7 +12,7 @@ from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch
 from earsweep.data.samples import Samples, evenly_spaced
-from earsweep.encoder.folder import Encoder
+from earsweep.encoder.folder import EncoderBundle
 from earsweep.encoder.graph import Branch
 from earsweep.evaluation.thresholds import HeldOut
 from earsweep.features.network import Preprocessing
@@ -28,7 +28,7 @@ class FeatureReader:
     """Reads a set's features a part at a time. An image's features are its heads' `gather`, side by side."""
 
     samples: Samples
-    encoder: Encoder
+    encoder: EncoderBundle
     preprocessor: Preprocessor
     device: torch.device
     progress: Progress

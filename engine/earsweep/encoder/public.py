@@ -56,24 +56,11 @@ class Encoder:
         mean: Sequence[float] | None = None,
         std: Sequence[float] | None = None,
     ) -> None:
-        options: dict[str, Any] = {
-            "encoder": folder,
-            "device": device,
-            "decoder": decoder,
-            "bit_depth": bit_depth,
-        }
-        options |= {"model": model, "precision": precision, "batch": batch, "weights": weights, "size": size}
-        options |= {
-            "random_weights": random_weights,
-            "layers": layers,
-            "norms": norms,
-            "mean": mean,
-            "std": std,
-        }
+        options = {name: value for name, value in locals().items() if name not in ("self", "folder")}
         with explained_os_errors(folder), caller_independent(fork_rng=True):
             from earsweep.encoder.in_memory import LoadedEncoder
 
-            self._loaded = LoadedEncoder(options)
+            self._loaded = LoadedEncoder({"encoder": folder, **options})
         record = self._loaded.encoder.record
         self.values: int = record["values"]
         self.fingerprint: str = record["fingerprint"]

@@ -21,17 +21,26 @@ _DRAWS = 6  # random numbers for each image
 Change = Callable[[Tensor, Tensor], Tensor]
 
 
-def _pose(images: Tensor, draws: Tensor) -> Tensor:
-    """Turn, zoom, stretch, shear and shift each image, in one resampling."""
+def change_pose(
+    images: Tensor, angle: Tensor, zoom: Tensor, stretch: Tensor, shear: Tensor, right: Tensor, down: Tensor
+) -> Tensor:
+    """Rotate, zoom, stretch, shear and shift [B, 3, H, W] images in one resampling, by [B, 1, 1] amounts.
+
+    Stretch and shear are how an ear looks from in front or behind, and from above. Shifts are in half sides.
+    """
     height, width = images.shape[2:]
-    turn, zoom, stretch, shear, right, down = draws.unbind(1)
-    angle, scale = turn * MAX_ANGLE, 1 + 0.15 * zoom
     # In pixels from the centre, so that a tall image keeps its shape when it turns.
-    x = (torch.arange(width, device=images.device) - (width - 1) / 2) * scale * (1 + 0.2 * stretch)
-    y = (torch.arange(height, device=images.device)[:, None] - (height - 1) / 2) * scale + 0.2 * shear * x
-    columns = (x * angle.cos() - y * angle.sin()) / (width / 2) + 0.12 * right
-    rows = (x * angle.sin() + y * angle.cos()) / (height / 2) + 0.12 * down
+    x = (torch.arange(width, device=images.device) - (width - 1) / 2) * zoom * stretch
+    y = (torch.arange(height, device=images.device)[:, None] - (height - 1) / 2) * zoom + shear * x
+    columns = (x * angle.cos() - y * angle.sin()) / (width / 2) + right
+    rows = (x * angle.sin() + y * angle.cos()) / (height / 2) + down
     return grid_sample(images, torch.stack([columns, rows], 3), padding_mode="border", align_corners=False)
+
+
+def _pose(images: Tensor, draws: Tensor) -> Tensor:
+    turn, zoom, stretch, shear, right, down = draws.unbind(1)
+    amounts = turn * MAX_ANGLE, 1 + 0.15 * zoom, 1 + 0.2 * stretch, 0.2 * shear, 0.12 * right, 0.12 * down
+    return change_pose(images, *amounts)
 
 
 def _light(images: Tensor, draws: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch
 from earsweep.data.samples import Samples
-from earsweep.encoder.embedding import Embedding
+from earsweep.encoder.embedding import EmbedJob
 from earsweep.encoder.ledger import Ledger
 from earsweep.encoder.parts import EarlierFile, Part
 from earsweep.imaging.pixels import NothingUsable
@@ -35,7 +35,7 @@ class TemplateWriter:
     An earlier file is replaced at one stroke, once the new one is whole.
     """
 
-    def __init__(self, job: Embedding, out: Path, shard_rows: int | None, watch: Stopwatch) -> None:
+    def __init__(self, job: EmbedJob, out: Path, shard_rows: int | None, watch: Stopwatch) -> None:
         self._job = job
         self._out = out
         self._shard_rows = shard_rows

@@ -14,7 +14,7 @@ from earsweep.core.memory import format_bytes, free_host_memory
 from earsweep.core.progress import Progress
 from earsweep.core.size import height_width
 from earsweep.core.timing import Stopwatch, best_seconds, seconds_to_start
-from earsweep.encoder.embedding import Embedding
+from earsweep.encoder.embedding import EmbedJob
 from earsweep.encoder.parts import EarlierFile
 from earsweep.encoder.writing import TemplateWriter
 from earsweep.imaging.pixels import pixel_bytes, require_usable, stream_batch
@@ -39,7 +39,7 @@ def embed(settings: EmbedSettings, progress: Progress) -> EmbedResult | Estimate
     with use_device(settings.device) as device:
         watch = Stopwatch(torch.device("cpu"))  # the host's time, as the stream's stages run at once
         with watch.stage("setup"):
-            job = Embedding(settings, device)
+            job = EmbedJob(settings, device)
             if settings.strict:
                 require_usable(job.samples, {}, strict=True)
         if settings.dry_run or settings.out is None:
@@ -81,7 +81,7 @@ def _earlier_file(out: Path, settings: EmbedSettings, is_finished: bool) -> Earl
     return None
 
 
-def _dtype(job: Embedding, earlier: EarlierFile | None) -> str:
+def _dtype(job: EmbedJob, earlier: EarlierFile | None) -> str:
     """Choose how to store the templates. A sweep's narrow row may have all its scores near 1."""
     settings, graph = job.settings, job.encoder.graph
     rows = graph.heads if graph.projection is None and (settings.encoder or settings.layers) else []
@@ -95,7 +95,7 @@ def _dtype(job: Embedding, earlier: EarlierFile | None) -> str:
     return dtype
 
 
-def _require_room(job: Embedding, out: Path, dtype: str, shard_rows: int | None) -> None:
+def _require_room(job: EmbedJob, out: Path, dtype: str, shard_rows: int | None) -> None:
     """Raise now if the file, or one shard, could not be put together at the end."""
     count, values = min(len(job.samples), shard_rows or len(job.samples)), job.encoder.record["values"]
     require_fits(out, count, values, dtype)
@@ -104,7 +104,7 @@ def _require_room(job: Embedding, out: Path, dtype: str, shard_rows: int | None)
         raise EarsweepError(f"{out}: {count:,} templates {sizes}. Write a .parquet with fewer --shard-rows.")
 
 
-def _estimate(job: Embedding, watch: Stopwatch) -> Estimate:
+def _estimate(job: EmbedJob, watch: Stopwatch) -> Estimate:
     """Estimate the time, memory and disk space for `--dry-run`, by timing a few images."""
     start = seconds_to_start(watch)
     graph, images, batch = job.encoder.graph, len(job.samples), job.batch

@@ -13,7 +13,7 @@ from earsweep.data.reading import read_data
 from earsweep.data.samples import Samples
 from earsweep.encoder.card import card_text, measure_costs
 from earsweep.encoder.copied import CopiedProjection
-from earsweep.encoder.folder import CARD, Encoder, EncoderFolder
+from earsweep.encoder.folder import CARD, EncoderBundle, EncoderFolder
 from earsweep.encoder.graph import EncoderGraph
 from earsweep.encoder.learned import LearnedProjection
 from earsweep.encoder.projection import FeatureReader, Fitted, Projection
@@ -60,7 +60,7 @@ def fit(settings: FitSettings, progress: Progress) -> FitResult:
                 with watch.stage("orient"):
                     preprocessor.learn_orientation(progress)
                 orienter = preprocessor.orienter() if preprocessor.identity.orient == "auto" else None
-                encoder = Encoder(graph.to(device), preprocessor.preprocessing, orienter)
+                encoder = EncoderBundle(graph.to(device), preprocessor.preprocessing, orienter)
                 features = FeatureReader(samples, encoder, preprocessor, device, progress)
                 fitted = projection.fit(features, watch)
                 lost = dict(features.skipped)

@@ -1,14 +1,16 @@
 """Augmentation with kornia, a batch at a time, on the device that holds it."""
 
-import math
 from collections.abc import Sequence
 
 import torch
 from kornia import augmentation, enhance
-from kornia.geometry import remap, resize
+from kornia.geometry import resize
 from torch import Tensor, nn
 
-MAX_ANGLE = math.radians(26)
+from earsweep.encoder.views import MAX_ANGLE, change_pose
+
+# The ranges of the angle, the zoom, the stretch, the shear and the two shifts
+_POSES = ((-MAX_ANGLE, MAX_ANGLE), (0.85, 1.15), (0.8, 1.2), (-0.2, 0.2), (-0.12, 0.12), (-0.12, 0.12))
 
 
 def _uniform(images: Tensor, low: float, high: float, channels: int = 1) -> Tensor:
@@ -16,20 +18,11 @@ def _uniform(images: Tensor, low: float, high: float, channels: int = 1) -> Tens
     return torch.rand(len(images), channels, 1, 1, device=images.device) * (high - low) + low
 
 
-class _Turn(nn.Module):
-    """Turns, zooms, stretches, shears and shifts each image, in one resampling."""
+class _Pose(nn.Module):
+    """Rotates, zooms, stretches, shears and shifts each image."""
 
     def forward(self, images: Tensor) -> Tensor:
-        height, width = images.shape[2:]
-        angle = _uniform(images, -MAX_ANGLE, MAX_ANGLE)
-        zoom = _uniform(images, 0.85, 1.15)
-        # In pixels from the centre, so that a tall image keeps its shape when it turns.
-        x = (torch.arange(width, device=images.device) - (width - 1) / 2) * zoom * _uniform(images, 0.8, 1.2)
-        y = (torch.arange(height, device=images.device)[:, None] - (height - 1) / 2) * zoom
-        y = y + x * _uniform(images, -0.2, 0.2)  # as an ear looks from in front or behind, and from above
-        across = (x * angle.cos() - y * angle.sin()) / (width / 2) + _uniform(images, -0.12, 0.12)
-        down = (x * angle.sin() + y * angle.cos()) / (height / 2) + _uniform(images, -0.12, 0.12)
-        return remap(images, across[:, 0], down[:, 0], padding_mode="border", normalized_coordinates=True)
+        return change_pose(images, *(_uniform(images, low, high)[:, 0] for low, high in _POSES))
 
 
 class _Recolour(nn.Module):
@@ -62,7 +55,7 @@ class Augment:
 
     def __init__(self, kinds: Sequence[str]) -> None:
         steps: dict[str, list[nn.Module]] = {
-            "turn": [_Turn()],
+            "turn": [_Pose()],
             "recolour": [_Recolour()],
             "degrade": [_Degrade()],
             "shift": [augmentation.RandomAffine(15, (0.08, 0.08), (0.85, 1.15), padding_mode="border", p=1)],

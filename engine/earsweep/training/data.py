@@ -90,6 +90,7 @@ class TrainingData:
         self._mirrors = "mirror" in (settings.augment or ())
         trained = network.preprocessing
         if settings.recipe == FINE_TUNE and not settings.orient and (not trained or trained.orient == "none"):
+            # Unlike in a sweep, a one-sided set counts as oriented: its mirror images are new classes.
             orient = "labels" if all(self.samples.columns.get("side", [""])) else "auto"
             if trained:
                 trained = replace(trained, orient=orient)
