@@ -17,7 +17,7 @@ from earsweep import EarsweepError
 from earsweep.features import pawvit
 from earsweep.features.checkpoint import read_checkpoint
 from earsweep.features.models import load_network
-from earsweep.reporting.training_page import mean_and_margin
+from earsweep.store.training import mean_and_margin
 from earsweep.training.cosface import CosFace, sample_classes
 from earsweep.training.loop import Schedule, Trainer
 from tests.support import ROOT, call, environment, need_weights, oval, python, read_csv, save

@@ -10,19 +10,20 @@ from earsweep.alignment import orient
 from earsweep.core.errors import EarsweepError
 from earsweep.core.size import format_size, height_width, stored_size
 from earsweep.core.timing import best_seconds
-from earsweep.encoder.folder import EncoderBundle
+from earsweep.encoder.graph import EncoderGraph
 
 TIMED_RUNS = 8
 
 
 @torch.no_grad()
-def measure_costs(encoder: EncoderBundle, device: torch.device) -> dict[str, Any]:
+def measure_costs(
+    graph: EncoderGraph, orienter: orient.Orienter | None, device: torch.device
+) -> dict[str, Any]:
     """Count the parameters in use and one image's operations, and time that image from its resized pixels.
 
     Operations are those of convolutions and linear maps, where a multiplication and an addition are two.
     """
-    graph = encoder.graph.to(device)  # a new projection is on the host
-    orienter = encoder.orienter
+    graph.to(device)  # a new projection is on the host
     runs = [(branch.truncated, branch.views) for branch in graph.branches]
     runs += [(orienter.truncated, 2)] if orienter else []
     parameters = sum(max(layer.learnables for layer in model.layers) for model, _ in runs)

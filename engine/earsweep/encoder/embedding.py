@@ -1,5 +1,6 @@
 """Embed rows of a set a part at a time, in this process or on a cluster."""
 
+import logging
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -21,15 +22,18 @@ from earsweep.data.reading import read_data
 from earsweep.data.samples import evenly_spaced, short_digests
 from earsweep.encoder.from_model import chosen_encoder
 from earsweep.encoder.ledger import TrainingMarks
-from earsweep.encoder.parts import Part, UnfinishedFolder
+from earsweep.encoder.parts import EarlierFile, Part, UnfinishedFolder
 from earsweep.encoder.runner import Encoded, Runner
-from earsweep.imaging.pixels import stream_batch
+from earsweep.imaging.pixels import require_usable, stream_batch
 from earsweep.pipeline.cluster import cluster
 from earsweep.pipeline.exclusions import filtered_people_with
 from earsweep.pipeline.preprocess import MASK_FOLDER, Preprocessor
+from earsweep.scoring.comparator import MAX_NARROW
 from earsweep.settings.encoding import EmbedSettings
 from earsweep.store.fingerprint import fingerprint
 from earsweep.store.templates import DTYPES, TemplateFile, as_stored
+
+log = logging.getLogger(__name__)
 
 SCALE_SAMPLE = 256  # images that set the int8 scale of a model that was not fitted
 SCALE_HEADROOM = 1.5  # over their largest value
@@ -60,6 +64,8 @@ class EmbedJob:
         self.runner = Runner(graph, device, settings.precision, self.batch, fixed=True)
         self.overrides = self._overrides()
         self.chosen: dict[str, Any] = {}  # the entries of `about` that `choose` settles
+        if settings.strict:
+            require_usable(self.samples, {}, strict=True)
 
     def _overrides(self) -> dict[str, Any]:
         """Return what differs from the encoder's own preprocessing, and so changes the templates."""
@@ -67,6 +73,21 @@ class EmbedJob:
         own = self.encoder.preprocessing.named
         values = {name: getattr(used, name) for name in own}  # None where the alignment has no use for it
         return {name: value for name, value in values.items() if value not in (None, own[name])}
+
+    def dtype(self, earlier: EarlierFile | None) -> str:
+        """Choose how to store the templates. A sweep's narrow row may have all its scores near 1."""
+        settings, graph = self.settings, self.encoder.graph
+        rows = graph.heads if graph.projection is None and (settings.encoder or settings.layers) else []
+        chosen = settings.dtype or (earlier and earlier.about["dtype"])
+        if not any(head.width <= MAX_NARROW and not head.config["centred"] for head in rows):
+            return chosen or (earlier.dtype if earlier else "fp16")
+        if chosen and chosen != "fp32":
+            text = "These templates are narrow and not centred, so %s can spoil them. Use --dtype fp32."
+            log.warning(text, chosen)
+        return chosen or "fp32"
+
+    def template_bytes(self, dtype: str) -> int:
+        return self.encoder.record["values"] * np.dtype(DTYPES[dtype]).itemsize
 
     def choose(self, dtype: str, earlier: Mapping[str, Any], progress: Progress) -> None:
         """Settle what all templates of a file share, from an `earlier` file's `about` or the images."""
@@ -91,9 +112,7 @@ class EmbedJob:
         runner = Runner(graph, self.device, "fp32", self.batch, fixed=True)
         found = runner(self.preprocessor.batches(rows, graph.sizes))
         peak = max(float(np.abs(each.templates).max(initial=0)) for each in found)
-        return float(
-            round(127 / min(1.0, SCALE_HEADROOM * peak or 1.0))
-        )  # whole, and so alike on all devices
+        return float(round(127 / min(1.0, SCALE_HEADROOM * peak or 1.0)))  # whole, so alike on all devices
 
     def training_marks(self) -> TrainingMarks | None:
         """Return what tells the images that the encoder learned from, if it learned from any."""
@@ -132,6 +151,7 @@ class EmbedJob:
         known = self.samples.paths
         paths = [known[row] for row in batch.rows]
         problems = np.array([batch.unusable.get(row, "") for row in batch.rows], str)
+        stored = as_stored(encoded.templates, DTYPES[self.chosen["dtype"]], self.chosen["scale"])
 
         def spread(values: np.ndarray) -> np.ndarray:
             """Give the unusable rows zeros."""
@@ -143,9 +163,7 @@ class EmbedJob:
             paths=np.array(paths, str),
             digests=np.array(short_digests(paths, batch.digests), str),
             inputs=np.full(len(paths), ""),
-            templates=spread(
-                as_stored(encoded.templates, DTYPES[self.chosen["dtype"]], self.chosen["scale"])
-            ),
+            templates=spread(stored),
             quality=spread(encoded.quality.astype(np.float32)),
             problems=problems,
             fallbacks=np.array([fallbacks.get(row, "") for row in batch.rows], str),

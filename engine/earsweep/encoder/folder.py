@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import safetensors.torch
@@ -40,7 +40,7 @@ class EncoderBundle:
     graph: EncoderGraph
     preprocessing: Preprocessing
     orienter: Orienter | None
-    record: Record = field(default_factory=dict)
+    record: Record
 
     def training_digests(self, samples: Samples) -> set[str]:
         """Return the digests of the images that it learned from. A `trained_set` is told only as a whole."""
@@ -97,8 +97,8 @@ class EncoderFolder(OutputFolder):
     def _fingerprint(self, record: Record) -> str:
         return fingerprint([file_fingerprint(self.path / WEIGHTS), *(record.get(key) for key in _DEFINING)])
 
-    def save(self, encoder: EncoderBundle, **entries: Any) -> None:
-        """Write the weights and `encoder.json`, which also gets `entries`, and mark the folder complete."""
+    def save(self, encoder: EncoderBundle) -> None:
+        """Write the weights and `encoder.json`, with the encoder's `record`, and mark the folder complete."""
         graph, orienter = encoder.graph, encoder.orienter
         modules: dict[str, nn.Module | None] = {"projection": graph.projection}
         for number, branch in enumerate(graph.branches):
@@ -120,7 +120,7 @@ class EncoderFolder(OutputFolder):
             models=[_model_entry(branch) for branch in graph.branches],
             orienter=orienter and orienter.truncated.model.network.config,
             preprocessing=encoder.preprocessing.named | {"sizes": graph.sizes},
-            **entries,
+            **encoder.record,
         )
         self.update(fingerprint=self._fingerprint(self.record()), complete=True)
 

@@ -107,7 +107,7 @@ class LearnedProjection(Projection):
     measured_on = "held-out people"
 
     def __init__(self, settings: FitSettings) -> None:
-        self._settings = settings
+        self._values, self._seed = settings.values, settings.seed
         if handcrafted := [name for name in settings.model if str(name).lower() in HANDCRAFTED]:
             raise EarsweepError(f"--model {handcrafted[0]}: an encoder is made of networks. Choose one.")
         if settings.weights and len(settings.model) != 1:
@@ -156,7 +156,7 @@ class LearnedProjection(Projection):
 
     def _max_length(self, width: int) -> int:
         """Return the most values that a template made from `width` features may have."""
-        return min(self._settings.values, max(MIN_TUNED_VALUES, self._max_weights // width))
+        return min(self._values, max(MIN_TUNED_VALUES, self._max_weights // width))
 
     def fit(self, features: FeatureReader, watch: Stopwatch) -> Fitted:
         samples, graph = features.samples, features.graph
@@ -164,7 +164,7 @@ class LearnedProjection(Projection):
             rows, sample, rest = self._finished_sample(features)
             basis = SampleBasis(sample)
             require_variation(basis, samples)
-            folds, validated = _folds(samples, self.trained_on, self._settings.seed)
+            folds, validated = _folds(samples, self.trained_on, self._seed)
             statistics = Statistics(samples.subjects, folds, validated, basis.of_sample.shape[1])
             statistics.add(rows, basis.of_sample.numpy())
             for usable, values in features.read(rest, "Reading the rest") if rest else ():
@@ -180,13 +180,8 @@ class LearnedProjection(Projection):
             without = 0 if validated == 1 and scores else -1
             graph.projection = linear(*weight_and_bias(statistics, basis, choice, without))
         if not scores:
-            cause = (
-                "too few subjects that the network was not trained on"
-                if self.trained_on
-                else "too few subjects"
-            )
-            log.warning(
-                "There are %s to hold any out, so the encoder has no metrics and no thresholds.", cause
-            )
+            which = "subjects that the network was not trained on" if self.trained_on else "subjects"
+            text = "There are too few %s to hold any out, so the encoder has no metrics and no thresholds."
+            log.warning(text, which)
         learned = frozenset(compress(samples.digests.values(), folds[samples.subjects] != without))
         return Fitted(scores, graph.project(sample), {"projection": asdict(choice)}, learned)

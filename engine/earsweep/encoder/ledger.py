@@ -48,9 +48,7 @@ class Ledger:
         self._min_quality = -np.inf if min_quality is None else min_quality
         self._loads: list[Load] = []
         self._load = lru_cache(2)(lambda number: self._loads[number]())
-        self._unwritten: dict[
-            int, tuple[Part, int]
-        ] = {}  # new parts and their last rows, until those are read
+        self._unwritten: dict[int, tuple[Part, int]] = {}  # new parts and their last rows, until read
         self._part = np.full(len(samples), -1, np.int32)
         self._place = np.zeros(len(samples), np.int32)
         self.is_kept = np.zeros(len(samples), bool)  # whether the row goes into the file

@@ -3,8 +3,6 @@
 import json
 import logging
 import warnings
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +14,8 @@ from earsweep.core.size import format_size, height_width
 from earsweep.data.synthetic import draw_ear
 from earsweep.encoder.folder import EncoderBundle
 from earsweep.encoder.graph import EncoderGraph
+
+log = logging.getLogger(__name__)
 
 OPSET = 18
 MIN_COSINE = 0.9999
@@ -34,8 +34,11 @@ class _Oriented(nn.Module):
         return self.encoder(*(torch.where(mirror, each.float().flip(2), each.float()) for each in pixels))
 
 
-def to_onnx(encoder: EncoderBundle, metadata: Mapping[str, Any]) -> tuple[bytes, float]:
+def to_onnx(encoder: EncoderBundle) -> tuple[bytes, float]:
     """Return the serialised model, and the minimum cosine of its templates with torch's on synthetic ears."""
+    align, orient = encoder.preprocessing.align, encoder.preprocessing.orient
+    if align != "resize" or orient == "labels":
+        log.warning("The graph takes pixels as `warp --align %s --orient %s` makes them.", align, orient)
     try:
         import onnxruntime
         import onnxscript  # noqa: F401 (torch's exporter needs it)
@@ -44,7 +47,7 @@ def to_onnx(encoder: EncoderBundle, metadata: Mapping[str, Any]) -> tuple[bytes,
 
     graph: nn.Module = encoder.graph
     sizes = encoder.graph.sizes
-    if encoder.orienter and encoder.preprocessing.align == "resize":  # else it needs the unaligned image
+    if encoder.orienter and align == "resize":  # else it needs the unaligned image
         graph = _Oriented(encoder.graph, encoder.orienter).eval()
     names = ["pixels"] if len(sizes) == 1 else [f"pixels_{format_size(size)}" for size in sizes]
     drawn = [draw_ear(subject, 1) for subject in range(5)]
@@ -70,8 +73,10 @@ def to_onnx(encoder: EncoderBundle, metadata: Mapping[str, Any]) -> tuple[bytes,
             del node.metadata_props[:]  # stack traces, with this machine's paths
         for value in (*model.graph.input, *model.graph.output):
             value.type.tensor_type.shape.dim[0].dim_param = "batch"
-        for key, entry in metadata.items():
-            model.metadata_props.add(key=key, value=entry if isinstance(entry, str) else json.dumps(entry))
+        model.metadata_props.add(key="encoder", value=encoder.record["fingerprint"])
+        if thresholds := encoder.record["thresholds"]:
+            model.metadata_props.add(key="thresholds", value=json.dumps(thresholds))
+        model.metadata_props.add(key="preprocessing", value=json.dumps(encoder.preprocessing.named))
         data = model.SerializeToString()
         session = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"])
         (theirs,) = session.run(None, dict(zip(names, ears, strict=True)))

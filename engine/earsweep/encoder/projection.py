@@ -12,13 +12,11 @@ from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch
 from earsweep.data.samples import Samples, evenly_spaced
-from earsweep.encoder.folder import EncoderBundle
-from earsweep.encoder.graph import Branch
+from earsweep.encoder.graph import Branch, EncoderGraph
 from earsweep.evaluation.thresholds import HeldOut
 from earsweep.features.network import Preprocessing
 from earsweep.imaging.pixels import require_usable
 from earsweep.pipeline.preprocess import Preprocessor
-from earsweep.store.rows import Skipped
 
 SAMPLE, SAMPLE_BYTES = 2048, 6 * 10**8  # limits on the images and bytes of features in memory at once
 
@@ -28,15 +26,14 @@ class FeatureReader:
     """Reads a set's features a part at a time. An image's features are its heads' `gather`, side by side."""
 
     samples: Samples
-    encoder: EncoderBundle
+    graph: EncoderGraph
     preprocessor: Preprocessor
     device: torch.device
     progress: Progress
 
     def __post_init__(self) -> None:
-        self.graph = self.encoder.graph
         self.widths = [head.width for head in self.graph.heads]
-        self.skipped: list[Skipped] = []
+        self.unusable: dict[int, str] = {}  # the reason, by row
         self.fallbacks: list[tuple[str, str]] = []
         self._gather = self.graph.gatherer(self.device)
 
@@ -52,9 +49,7 @@ class FeatureReader:
         with self.progress.task(description, len(rows)) as advance:
             for aligned in self.preprocessor.batches(rows, self.graph.sizes):
                 batch = aligned.batch
-                self.skipped += [
-                    Skipped(paths[row], reason) for row, reason in sorted(batch.unusable.items())
-                ]
+                self.unusable |= batch.unusable
                 self.fallbacks += [(paths[row], reason) for row, reason in aligned.fallbacks.items()]
                 if aligned.pixels:
                     values = self._gather(*transform(aligned.pixels)).cpu()
@@ -75,7 +70,7 @@ class FeatureReader:
             features[len(rows) : len(rows) + len(usable)] = values
             rows += usable
         if len(rows) < 2:
-            reasons = dict(enumerate(reason for _, reason in self.skipped))
+            reasons = {place: self.unusable[row] for place, row in enumerate(chosen) if row in self.unusable}
             require_usable(self.samples.take(chosen), reasons, strict=False)
             raise EarsweepError(f"{self.samples.source}: has only one usable image.")
         return rows, features[: len(rows)], sorted(set(range(len(self.samples))) - set(chosen))

@@ -52,7 +52,7 @@ class UnlabelledProjection(LearnedProjection):
     def fit(self, features: FeatureReader, watch: Stopwatch) -> Fitted:
         graph = features.graph
         weights = torch.cat([centre_weights(each, head) for each in graph.branches for head in each.heads])
-        if features.encoder.preprocessing.align != "resize":  # only a plain crop has background at its border
+        if features.preprocessor.identity.align != "resize":  # only a plain crop has a border of background
             weights.fill_(1)
         with watch.stage("features"):
             rows, sample, _ = self._finished_sample(features)
@@ -65,7 +65,7 @@ class UnlabelledProjection(LearnedProjection):
             spread = torch.zeros(len(kept), len(kept), dtype=torch.float64)
             fallbacks = len(features.fallbacks)
             for name in CHANGES:
-                view = RandomView(name, self._settings.seed)
+                view = RandomView(name, self._seed)
                 for usable, values in features.read(rows, f"Varying the {name}", view):
                     found = basis((features.finish(values) - mean) * weights)
                     # The basis spans each image but not its views, which therefore seem shrunk along their

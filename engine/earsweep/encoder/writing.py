@@ -4,6 +4,7 @@ import logging
 import shutil
 from collections import deque
 from collections.abc import Iterator
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 
 from earsweep.core import tuning
 from earsweep.core.errors import EarsweepError
+from earsweep.core.memory import format_bytes, free_host_memory
 from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch
 from earsweep.data.samples import Samples
@@ -19,7 +21,9 @@ from earsweep.encoder.embedding import EmbedJob
 from earsweep.encoder.ledger import Ledger
 from earsweep.encoder.parts import EarlierFile, Part
 from earsweep.imaging.pixels import NothingUsable
-from earsweep.store.shards import write_shards
+from earsweep.store.atomic import require_absent
+from earsweep.store.shards import shard_record, write_shards
+from earsweep.store.template_formats import require_fits
 from earsweep.store.templates import write_templates
 
 log = logging.getLogger(__name__)
@@ -30,36 +34,69 @@ _OPTIONAL = ("format", "format_version", "data", "inputs", "low_quality", "orien
 
 
 class TemplateWriter:
-    """Writes one job's templates to `out`. The caller holds its lock, and has called the job's `choose`.
+    """Writes one job's templates to `out`. The caller holds its lock.
 
     An earlier file is replaced at one stroke, once the new one is whole.
     """
 
-    def __init__(self, job: EmbedJob, out: Path, shard_rows: int | None, watch: Stopwatch) -> None:
+    def __init__(self, job: EmbedJob, out: Path, watch: Stopwatch) -> None:
         self._job = job
         self._out = out
-        self._shard_rows = shard_rows
         self._watch = watch
-        settings = job.settings
+        settings, shards = job.settings, shard_record(out) or {}
+        self._shard_rows: int | None = settings.shard_rows or shards.get("shard_rows")
+        self._earlier = self._earlier_file(is_finished=shards.get("complete", True))
         self.ledger = Ledger(
             job.samples, job.preprocessor.input_digests, settings.precision, settings.min_quality
         )
         self.reused = 0
-        self._kept_about: dict[str, Any] = {}  # of an earlier file, to which another tool may have added
 
     @property
     def precision(self) -> str:
         """The precisions that the kept templates were computed in, with commas between."""
         return ",".join(sorted({name for names in self.ledger.precisions for name in names.split(",")}))
 
-    def write(self, earlier: EarlierFile | None, progress: Progress) -> None:
-        job, ledger = self._job, self.ledger
-        if earlier:
-            self._kept_about = {key: value for key, value in earlier.about.items() if key not in _OPTIONAL}
+    def _earlier_file(self, is_finished: bool) -> EarlierFile | None:
+        """Open the earlier output that this command builds on. Raise if `out` holds anything else."""
+        out, settings = self._out, self._job.settings
+        require_absent(out, overwrite=True)
+        if settings.overwrite or not out.exists() or not is_finished:
+            return None
+        with nullcontext() if settings.update else suppress(EarsweepError):
+            return EarlierFile(out)
+        require_absent(out, overwrite=False)
+        return None
+
+    def _require_room(self, dtype: str) -> None:
+        """Raise before any work if the file, or one shard, could not be put together at the end."""
+        job = self._job
+        count = min(len(job.samples), self._shard_rows or len(job.samples))
+        require_fits(self._out, count, job.encoder.record["values"], dtype)
+        if (needed := 2 * count * job.template_bytes(dtype)) > (free := free_host_memory()):
+            sizes = f"need {format_bytes(needed)} of memory at once, and {format_bytes(free)} is free"
+            remedy = "Write a .parquet with fewer --shard-rows."
+            raise EarsweepError(f"{self._out}: {count:,} templates {sizes}. {remedy}")
+
+    def _prepare(self, progress: Progress) -> None:
+        """Settle what all templates share, and raise if those of the earlier file differ in it."""
+        job, earlier = self._job, self._earlier
+        self._require_room(dtype := job.dtype(earlier))
+        job.choose(dtype, earlier.about if earlier else {}, progress)
+        if earlier and (earlier.encoder, earlier.dtype) != (job.fingerprint, dtype):
+            raise EarsweepError(
+                f"{self._out}: exists, and was made with another encoder, preprocessing or --dtype. "
+                "Choose another --out, or add --overwrite to start afresh."
+            )
+        if job.overrides and job.settings.encoder:
+            log.warning("These templates get their own fingerprint, and not the encoder's thresholds.")
+
+    def write(self, progress: Progress) -> None:
+        job, ledger, earlier = self._job, self.ledger, self._earlier
+        self._prepare(progress)
         with self._watch.stage("check"):
             may_stay = earlier is not None and self._reuse_file(earlier)
         if not may_stay:
-            self._require_update(earlier)
+            self._require_update()
         identity = {"encoder_fingerprint": job.fingerprint, "decoder": job.settings.decoder}
         identity |= {name: job.chosen[name] for name in ("dtype", "scale")}
         job.unfinished.path.mkdir(0o700, exist_ok=True)  # `out` may be closed to other users
@@ -75,7 +112,7 @@ class TemplateWriter:
                 deque(steps, 0)
                 may_stay = [*map(list, ledger.notes()["skipped"])] == earlier.about["skipped"]
             if not may_stay:
-                self._require_update(earlier)
+                self._require_update()
                 self._write(steps)
         shutil.rmtree(job.unfinished.path)
         if not ledger.is_kept.any():
@@ -88,8 +125,8 @@ class TemplateWriter:
         stays = stays and earlier.shard_rows == self._shard_rows
         return stays and all(paths[row] in skipped for row in self.ledger.missing)
 
-    def _require_update(self, earlier: EarlierFile | None) -> None:
-        if earlier and not self._job.settings.update:
+    def _require_update(self) -> None:
+        if self._earlier and not self._job.settings.update:
             raise EarsweepError(
                 f"{self._out}: exists, and was made from other images or with other settings. Add --update "
                 "to bring it into line, or --overwrite to start afresh, or choose another --out."
@@ -139,7 +176,8 @@ class TemplateWriter:
         if not notes["low_quality"]:
             del notes["low_quality"]
         own = {**job.empty_file().about, **job.chosen, "precision": self.precision, **notes}
-        return own | {key: value for key, value in self._kept_about.items() if key not in own}
+        before = self._earlier.about if self._earlier else {}  # another tool may have added to it
+        return own | {key: value for key, value in before.items() if key not in (*own, *_OPTIONAL)}
 
     def _write(self, steps: Iterator[None]) -> None:
         job, ledger = self._job, self.ledger

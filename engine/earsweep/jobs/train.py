@@ -13,7 +13,7 @@ from earsweep.settings.training import TrainSettings
 from earsweep.store.training import BEST, ENCODER
 from earsweep.training.data import TrainingData
 from earsweep.training.recipes import apply_recipe
-from earsweep.training.runner import follow, repeats, train_one, training_device
+from earsweep.training.runner import repeats, train_one, training_device
 
 
 def _same_images(settings: TrainSettings, data: TrainingData, progress: Progress) -> TrainSettings:
@@ -37,13 +37,11 @@ def train(settings: TrainSettings, progress: Progress) -> TrainResult | None:
     """Train one network for each seed. Under `torchrun`, all processes but the first return None."""
     with training_device(settings.device) as (device, group):
         if group.rank:
-            follow(device, group)
             return None
         watch = Stopwatch(device)
         settings, network = apply_recipe(settings)
         data = TrainingData(settings, network, device, settings.out / MASK_FOLDER, progress)
         trained = [(each, train_one(each, data, device, group, progress)) for each in repeats(settings)]
-        group.broadcast(None)
         settings = _same_images(settings, data, progress) if settings.fit else settings
     trainings = []
     for each, folder in trained:

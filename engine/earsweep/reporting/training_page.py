@@ -1,15 +1,10 @@
 """The reports of a training, and of a table of trainings."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import product
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-from scipy.special import stdtrit
 
 from earsweep.reporting import plots
 from earsweep.reporting.figures import Plot
@@ -61,23 +56,14 @@ def write_training_report(folder: TrainingFolder) -> Path:
     return Page(title, _training_answer(record), [], sections, record_facts(record)).write(folder.path)
 
 
-def mean_and_margin(values: Sequence[float]) -> tuple[float, float | None]:
-    """Return the mean, and half the width of its 95% Student interval, which is None for one value."""
-    count = len(values)
-    margin = float(stdtrit(count - 1, 0.975) * np.std(values, ddof=1) / count**0.5) if count > 1 else None
-    return float(np.mean(values)), margin
-
-
 def _table_answer(means: Sequence[Mapping[str, Any]], tests: Sequence[str]) -> str:
     """Name the best cell of each test set, and say how far the seeds alone move it."""
     best = [max((line for line in means if line["test"] == test), key=itemgetter("auc")) for test in tests]
     cells = (f"{line['model']} with {line['row']} on {line['test']} ({line['auc']:.4f})" for line in best)
     answer = f"The highest mean AUC is that of {', and of '.join(cells)}. "
     if best[0]["margin"] is None:
-        return (
-            answer
-            + "One seed cannot tell a real gap from chance, so raise --repeats before you compare cells."
-        )
+        remedy = "raise --repeats before you compare cells"
+        return answer + f"One seed cannot tell a real gap from chance, so {remedy}."
     margin = max(line["margin"] for line in best)
     return answer + f"The seeds leave that uncertain by up to {margin:.4f}, so smaller gaps may be chance."
 
@@ -85,19 +71,15 @@ def _table_answer(means: Sequence[Mapping[str, Any]], tests: Sequence[str]) -> s
 def write_table_report(folder: TableFolder) -> Path:
     """Write the `report.html` of `table`, with the mean AUC over seeds, and return its path."""
     record = folder.record()
-    aucs = defaultdict(list)
-    for cell in record["cells"]:
-        aucs[cell["model"], cell["row"], cell["test"]].append(cell["auc"])
-    settings = record["settings"]
-    tests = list(dict.fromkeys(test for _, _, test in aucs))
-    lines, means = [], []
-    for model, row in product(settings["archs"], settings["rows"]):
-        lines.append({"model": model, "map_type": _ROWS.get(row, f"{row.capitalize()} maps")})
-        for test in tests:
-            mean, margin = mean_and_margin(aucs[model, row, test])
-            interval = "" if margin is None else f" \N{PLUS-MINUS SIGN} {margin:.4f}"
-            lines[-1][f"AUC on {test}"] = f"{mean:.4f}{interval}"
-            means.append({"model": model, "row": row, "test": test, "auc": mean, "margin": margin})
+    settings, means = record["settings"], folder.means()
+    tests = list(dict.fromkeys(line["test"] for line in means))
+    lines: dict[tuple[str, str], dict[str, str]] = {}
+    for mean in means:
+        model, row = mean["model"], mean["row"]
+        label = _ROWS.get(row, f"{row.capitalize()} maps")
+        line = lines.setdefault((model, row), {"model": model, "map_type": label})
+        interval = "" if mean["margin"] is None else f" \N{PLUS-MINUS SIGN} {mean['margin']:.4f}"
+        line[f"AUC on {mean['test']}"] = f"{mean['auc']:.4f}{interval}"
     note = (
         f"The mean all-pairs AUC of {settings['repeats']} seed(s), with Student's 95% interval of that mean. "
         "It reflects the randomness of training, not that of the choice of test people."
@@ -106,7 +88,7 @@ def write_table_report(folder: TableFolder) -> Path:
     about = f"Trained on {record['images']:,} images for {' or '.join(map(str, epochs))} epochs. "
     about += "Each training has its own report, in runs/."
     sections = [
-        Section("Table I", [Table("table-1", lines), note, about]),
+        Section("Table I", [Table("table-1", [*lines.values()]), note, about]),
         Section("The same, as numbers", [Table("means", means)], folded=True),
         Section("Every training", [Table("trainings", record["cells"])], folded=True),
     ]

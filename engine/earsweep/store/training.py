@@ -1,5 +1,12 @@
 """The folders of `train` and `table`."""
 
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import product
+
+import numpy as np
+from scipy.special import stdtrit
+
 from earsweep.store.folder import REPORT, OutputFolder, Record
 
 BEST, LAST = "model.pt", "last.pt"
@@ -33,3 +40,22 @@ class TableFolder(OutputFolder):
         for cell in record.get("cells", ()):
             cell.setdefault("epochs", record["settings"]["epochs"])
         return record
+
+    def means(self) -> list[Record]:
+        """Return the AUC over the seeds, for each model, row and test set in that order."""
+        record, aucs = self.record(), defaultdict(list)
+        for cell in record["cells"]:
+            aucs[cell["model"], cell["row"], cell["test"]].append(cell["auc"])
+        tests = dict.fromkeys(test for _, _, test in aucs)
+        means = []
+        for model, row, test in product(record["settings"]["archs"], record["settings"]["rows"], tests):
+            mean, margin = mean_and_margin(aucs[model, row, test])
+            means.append({"model": model, "row": row, "test": test, "auc": mean, "margin": margin})
+        return means
+
+
+def mean_and_margin(values: Sequence[float]) -> tuple[float, float | None]:
+    """Return the mean, and half the width of its 95% Student interval, which is None for one value."""
+    count = len(values)
+    margin = float(stdtrit(count - 1, 0.975) * np.std(values, ddof=1) / count**0.5) if count > 1 else None
+    return float(np.mean(values)), margin

@@ -82,7 +82,7 @@ class TrainingData:
     def __init__(
         self, settings: TrainSettings, network: Network, device: torch.device, masks: Path, progress: Progress
     ) -> None:
-        self._settings = settings
+        self._max_skipped, self._validation = settings.max_skipped, settings.validation
         self._size = network.size
         self.trained_on = network.training.images  # before this training
         self._progress = progress
@@ -117,13 +117,13 @@ class TrainingData:
     @cached_property
     def pixels(self) -> Pixels:
         pixels = self.preprocessor.pixels(self._size, self._progress)
-        require_few_skipped(pixels.samples, self._settings.max_skipped)
+        require_few_skipped(pixels.samples, self._max_skipped)
         return pixels
 
     @cached_property
     def split(self) -> TrainingSet:
         samples, pixels = self.pixels.samples, self.pixels.values
-        is_held_out = _held_out(samples, self._settings.validation, self.trained_on)
+        is_held_out = _held_out(samples, self._validation, self.trained_on)
         classes = samples.subjects
         if not (self.is_oriented or self._mirrors) and "side" in samples.columns:  # a class per side
             sides = [side[:1].lower() for side in samples.columns["side"]]

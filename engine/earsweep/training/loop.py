@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from earsweep.core import tuning
 from earsweep.core.batches import Batched
 from earsweep.core.device import has_bfloat16, to_device
+from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Advance
 from earsweep.features.network import Network
 from earsweep.store.training import FINE_TUNE, PAW_VIT
@@ -46,6 +47,19 @@ class Schedule:
         return self.learning_rate * min((step + 1) / warm, (steps - step) / max(1, steps - warm))
 
 
+@dataclass(frozen=True)
+class TrainingTask:
+    """One training, as the first process sends it to the others."""
+
+    network: Network
+    schedule: Schedule
+    pixels: Tensor  # [N, H, W, 3] uint8, on any device
+    labels: Tensor  # [N] classes, on the CPU
+    first_epoch: int
+    state: Mapping[str, Any] | None  # of the trainer, when resuming
+    teacher: Network | None
+
+
 class _WithLoss(nn.Module):
     def __init__(self, network: Network, classes: int, schedule: Schedule, teacher: Teacher | None) -> None:
         super().__init__()
@@ -68,21 +82,12 @@ class _WithLoss(nn.Module):
 class Trainer:
     """Trains a network with CosFace and AdamW. Each process of the group takes its share of every batch."""
 
-    def __init__(
-        self,
-        network: Network,
-        pixels: Tensor,  # [N, H, W, 3] uint8, on any device
-        labels: Tensor,  # [N] classes, on the CPU
-        schedule: Schedule,
-        device: torch.device,
-        group: ProcessGroup,
-        teacher: Network | None = None,
-    ) -> None:
-        self._teacher = Teacher(teacher).to(device) if teacher else None
-        self._network = network
-        self._pixels = pixels
-        self._labels = labels
-        self._schedule = schedule
+    def __init__(self, task: TrainingTask, device: torch.device, group: ProcessGroup) -> None:
+        network, schedule, labels = task.network, task.schedule, task.labels
+        if len(labels) < 2 * group.size:
+            raise EarsweepError(f"{group.size} process(es) need {2 * group.size} training images at least.")
+        self._teacher = Teacher(task.teacher).to(device) if task.teacher else None
+        self._task = task
         self._device = device
         self._group = group
         self._classes = (int(labels.max()) + 1) * (2 if schedule.mirror_classes else 1)
@@ -103,6 +108,9 @@ class Trainer:
         self._is_mixed = in_bfloat16 or tuning.MIXED_PRECISION(device)
         needs_scaling = self._is_mixed and not in_bfloat16
         self._scaler = torch.GradScaler(device.type, growth_interval=100, enabled=needs_scaling)
+        for name, part in self._stateful().items():
+            if task.state and task.state[name]:  # a CPU has no scaler
+                part.load_state_dict(task.state[name])
 
     def _stateful(self) -> dict[str, Any]:
         losses = {name: child for name, child in self._unwrapped.named_children() if name != "module"}
@@ -112,18 +120,13 @@ class Trainer:
         """Return everything that resuming needs, except the network's weights."""
         return {name: part.state_dict() for name, part in self._stateful().items()}
 
-    def restore(self, state: Mapping[str, Any]) -> None:
-        for name, part in self._stateful().items():
-            if state[name]:  # a CPU has no scaler
-                part.load_state_dict(state[name])
-
     def _step(self, batch: Tensor, labels: Tensor, mirror: Tensor | None, sampled: Tensor) -> Tensor:
         """Train on the images of `batch`. `labels` and `mirror` are those of all images in this epoch."""
-        group, device = self._group, self._device
+        task, group, device = self._task, self._group, self._device
         own = batch.tensor_split(group.size)[group.rank]
-        pixels = to_device(self._pixels[to_device(own, self._pixels.device)], device)
+        pixels = to_device(task.pixels[to_device(own, task.pixels.device)], device)
         pixels = self._augment(pixels, None if mirror is None else to_device(mirror[own], device))
-        images = self._network.normalise(pixels)
+        images = task.network.normalise(pixels)
         with torch.autocast(device.type, self._dtype, enabled=self._is_mixed):
             targets = self._teacher(pixels) if self._teacher else None
             loss = self._model(images, to_device(labels[own], device), to_device(sampled, device), targets)
@@ -138,15 +141,14 @@ class Trainer:
 
     def epoch(self, number: int, advance: Advance) -> float:
         """Train one epoch and return its mean loss. A NaN or infinity raises `FloatingPointError`."""
-        schedule = self._schedule
+        schedule, labels, mirror = self._task.schedule, self._task.labels, None
         seeds = np.random.SeedSequence([schedule.seed, number])
         shared, *own = seeds.generate_state(1 + self._group.size).tolist()
         generator = torch.Generator().manual_seed(shared)
         losses = []
         torch.manual_seed(own[self._group.rank])
         self._unwrapped.train()
-        order = torch.randperm(len(self._labels), generator=generator)
-        labels, mirror = self._labels, None
+        order = torch.randperm(len(labels), generator=generator)
         if "mirror" in schedule.augment:
             mirror = torch.rand(len(labels), generator=generator) < 0.5
             labels = labels + mirror * (self._classes // 2) if schedule.mirror_classes else labels

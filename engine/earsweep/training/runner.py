@@ -3,11 +3,10 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from earsweep.core.device import provenance, use_device
 from earsweep.core.errors import EarsweepError
@@ -23,7 +22,7 @@ from earsweep.store.training import BEST, FINE_TUNE, LAST, TrainingFolder
 from earsweep.training.architectures import from_scratch, initial_network
 from earsweep.training.data import TrainingData, TrainingSet
 from earsweep.training.group import ProcessGroup, local_device, process_group
-from earsweep.training.loop import Schedule, Trainer, embeddings
+from earsweep.training.loop import Schedule, Trainer, TrainingTask, embeddings
 from earsweep.training.teacher import load_teacher
 
 log = logging.getLogger(__name__)
@@ -49,41 +48,21 @@ def _best(history: list[dict[str, Any]], schedule: Schedule) -> dict[str, Any]:
     return max(history, key=lambda entry: (entry["auc"] or 0, entry["epoch"]))
 
 
-@dataclass(frozen=True)
-class TrainingTask:
-    """What the first process sends to the others."""
-
-    network: Network
-    schedule: Schedule
-    pixels: Tensor
-    labels: Tensor
-    first_epoch: int
-    state: dict[str, Any] | None  # of the trainer, when resuming
-    teacher: Network | None
-
-    def trainer(self, device: torch.device, group: ProcessGroup) -> Trainer:
-        if len(self.labels) < 2 * group.size:
-            raise EarsweepError(f"{group.size} process(es) need {2 * group.size} training images at least.")
-        trainer = Trainer(self.network, self.pixels, self.labels, self.schedule, device, group, self.teacher)
-        if self.state:
-            trainer.restore(self.state)
-        return trainer
-
-
 @contextmanager
 def training_device(name: str) -> Iterator[tuple[torch.device, ProcessGroup]]:
-    """This process's device and its `torchrun` group. The caller's random state is restored afterwards."""
+    """Yield this process's device and its `torchrun` group. The caller's random state is restored afterwards.
+
+    All processes but the first take part in its trainings before they yield, and then have nothing to do.
+    """
     with use_device(local_device(name)) as device, process_group(device) as group, torch.random.fork_rng([]):
+        while group.rank and (task := group.broadcast(None)):
+            trainer = Trainer(task, device, group)
+            for number in range(task.first_epoch, task.schedule.epochs):
+                trainer.epoch(number, ignore)
+            _require_agreement(task.network, group)
         yield device, group
-
-
-def follow(device: torch.device, group: ProcessGroup) -> None:
-    """Join each training that the first process starts, until it sends None. The other processes run this."""
-    while task := group.broadcast(None):
-        trainer = task.trainer(device, group)
-        for number in range(task.first_epoch, task.schedule.epochs):
-            trainer.epoch(number, ignore)
-        _require_agreement(task.network, group)
+        if not group.rank:
+            group.broadcast(None)  # no more trainings
 
 
 def _require_agreement(network: Network, group: ProcessGroup) -> None:
@@ -102,12 +81,7 @@ def train_one(
     watch = Stopwatch(device)
     teacher = load_teacher(settings.teacher, data.preprocessor.identity.align) if settings.teacher else None
     network = initial_network(settings)
-    identity: dict[str, Any] = {
-        "arch": settings.arch,
-        "size": network.size,
-        **asdict(schedule),
-        **data.identity,
-    }
+    identity = {"arch": settings.arch, "size": network.size, **asdict(schedule), **data.identity}
     identity["random_weights"] = settings.random_weights
     identity["teacher_fingerprint"] = teacher and teacher.fingerprint()
     if not from_scratch(settings.arch):
@@ -130,7 +104,7 @@ def train_one(
         task = TrainingTask(
             network, schedule, pixels, split.labels, len(history), last.get("trainer"), teacher
         )
-        trainer = group.broadcast(task).trainer(device, group)
+        trainer = Trainer(group.broadcast(task), device, group)
         classes = int(split.labels.max()) + 1
         folder.update(settings=settings.plain(), images=len(split.labels), classes=classes)
         folder.update(held_out=len(split.validation_subjects), processes=group.size, **provenance(device))
