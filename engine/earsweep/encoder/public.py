@@ -21,6 +21,7 @@ class Encoder:
     """An encoder that is loaded once, and then turns images into templates.
 
     Threads may share it: their calls take turns. A caller's settings of torch and Pillow do not affect it.
+    `weights`, `size`, `random_weights`, `layers`, `norms`, `mean` and `std` go with `model`, as for `embed`.
 
     Args:
         folder: The folder that `fit` wrote. Leave it out to use `model` as it is.
@@ -30,7 +31,6 @@ class Encoder:
         model: Any model that `embed --model` takes. With a folder, the Python modules that it was fitted on.
         precision: What the network computes in.
         batch: Images per forward pass, at most. The default suits the device.
-        weights, size, random_weights, layers, norms, mean, std: With `model` alone, as for `embed`.
 
     Attributes:
         values: The length D of a template.
