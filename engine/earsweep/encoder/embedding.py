@@ -1,5 +1,6 @@
 """Embed rows of a set a part at a time, in this process or on a cluster."""
 
+import logging
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -18,24 +19,27 @@ from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.data.absolute_paths import without_root
 from earsweep.data.reading import read_data
-from earsweep.data.samples import Samples, evenly_spaced, short_digests
+from earsweep.data.samples import evenly_spaced, short_digests
 from earsweep.encoder.from_model import chosen_encoder
 from earsweep.encoder.ledger import TrainingMarks
-from earsweep.encoder.parts import Part, UnfinishedFolder
+from earsweep.encoder.parts import EarlierFile, Part, UnfinishedFolder
 from earsweep.encoder.runner import Encoded, Runner
-from earsweep.imaging.pixels import stream_batch
+from earsweep.imaging.pixels import require_usable, stream_batch
 from earsweep.pipeline.cluster import cluster
 from earsweep.pipeline.exclusions import filtered_people_with
 from earsweep.pipeline.preprocess import MASK_FOLDER, Preprocessor
+from earsweep.scoring.comparator import MAX_NARROW
 from earsweep.settings.encoding import EmbedSettings
 from earsweep.store.fingerprint import fingerprint
 from earsweep.store.templates import DTYPES, TemplateFile, as_stored
+
+log = logging.getLogger(__name__)
 
 SCALE_SAMPLE = 256  # images that set the int8 scale of a model that was not fitted
 SCALE_HEADROOM = 1.5  # over their largest value
 
 
-class Embedding:
+class EmbedJob:
     """One `embed` job: its encoder, its samples and their stream. Each worker builds its own."""
 
     def __init__(self, settings: EmbedSettings, device: torch.device) -> None:
@@ -60,6 +64,8 @@ class Embedding:
         self.runner = Runner(graph, device, settings.precision, self.batch, fixed=True)
         self.overrides = self._overrides()
         self.chosen: dict[str, Any] = {}  # the entries of `about` that `choose` settles
+        if settings.strict:
+            require_usable(self.samples, {}, strict=True)
 
     def _overrides(self) -> dict[str, Any]:
         """Return what differs from the encoder's own preprocessing, and so changes the templates."""
@@ -67,6 +73,21 @@ class Embedding:
         own = self.encoder.preprocessing.named
         values = {name: getattr(used, name) for name in own}  # None where the alignment has no use for it
         return {name: value for name, value in values.items() if value not in (None, own[name])}
+
+    def dtype(self, earlier: EarlierFile | None) -> str:
+        """Choose how to store the templates. A sweep's narrow row may have all its scores near 1."""
+        settings, graph = self.settings, self.encoder.graph
+        rows = graph.heads if graph.projection is None and (settings.encoder or settings.layers) else []
+        chosen = settings.dtype or (earlier and earlier.about["dtype"])
+        if not any(head.width <= MAX_NARROW and not head.config["centred"] for head in rows):
+            return chosen or (earlier.dtype if earlier else "fp16")
+        if chosen and chosen != "fp32":
+            text = "These templates are narrow and not centred, so %s can spoil them. Use --dtype fp32."
+            log.warning(text, chosen)
+        return chosen or "fp32"
+
+    def template_bytes(self, dtype: str) -> int:
+        return self.encoder.record["values"] * np.dtype(DTYPES[dtype]).itemsize
 
     def choose(self, dtype: str, earlier: Mapping[str, Any], progress: Progress) -> None:
         """Settle what all templates of a file share, from an `earlier` file's `about` or the images."""
@@ -81,7 +102,7 @@ class Embedding:
             self.chosen["orientation"] = learned
             self.overrides["images_fingerprint"] = learned["images"]
         if dtype == "int8":
-            known = self.encoder.record.get("int8_scale")
+            known = self.encoder.record["int8_scale"]
             known = known or (earlier.get("dtype") == dtype and earlier["scale"])
             self.chosen["scale"] = known or self._int8_scale(progress)
 
@@ -91,16 +112,12 @@ class Embedding:
         runner = Runner(graph, self.device, "fp32", self.batch, fixed=True)
         found = runner(self.preprocessor.batches(rows, graph.sizes))
         peak = max(float(np.abs(each.templates).max(initial=0)) for each in found)
-        return float(
-            round(127 / min(1.0, SCALE_HEADROOM * peak or 1.0))
-        )  # whole, and so alike on all devices
+        return float(round(127 / min(1.0, SCALE_HEADROOM * peak or 1.0)))  # whole, so alike on all devices
 
     def training_marks(self) -> TrainingMarks | None:
         """Return what tells the images that the encoder learned from, if it learned from any."""
-        record, samples = self.encoder.record, self._listed
-        digests = set(record.get("trained_on", "").split())
-        if "trained_on" not in record and _is_fitted_on(record, samples):
-            digests = set(samples.digests.values())
+        samples = self._listed
+        digests = self.encoder.training_digests(samples)
         people = filtered_people_with(self.settings, samples, digests)
         rows = {row for row, person in enumerate(samples.persons if people else ()) if person in people}
         return TrainingMarks(digests, rows) if digests else None
@@ -118,7 +135,7 @@ class Embedding:
             **{name: self.chosen[name] for name in ("dtype", "scale")},
             "thresholds": {} if self.overrides else record["thresholds"],
             "random_weights": any(model["network"]["random_weights"] for model in record["models"]),
-            "parameters": record.get("card", {}).get("parameters"),
+            "parameters": record["card"] and record["card"]["parameters"],
             "align": made.align,
             "orient": made.orient,
         }
@@ -134,6 +151,7 @@ class Embedding:
         known = self.samples.paths
         paths = [known[row] for row in batch.rows]
         problems = np.array([batch.unusable.get(row, "") for row in batch.rows], str)
+        stored = as_stored(encoded.templates, DTYPES[self.chosen["dtype"]], self.chosen["scale"])
 
         def spread(values: np.ndarray) -> np.ndarray:
             """Give the unusable rows zeros."""
@@ -145,9 +163,7 @@ class Embedding:
             paths=np.array(paths, str),
             digests=np.array(short_digests(paths, batch.digests), str),
             inputs=np.full(len(paths), ""),
-            templates=spread(
-                as_stored(encoded.templates, DTYPES[self.chosen["dtype"]], self.chosen["scale"])
-            ),
+            templates=spread(stored),
             quality=spread(encoded.quality.astype(np.float32)),
             problems=problems,
             fallbacks=np.array([fallbacks.get(row, "") for row in batch.rows], str),
@@ -185,21 +201,10 @@ class Embedding:
         return fingerprint([self.fingerprint, fingerprint(pieces)])
 
 
-def _is_fitted_on(record: Mapping[str, Any], samples: Samples) -> bool:
-    """Recognise the labelled set of an encoder that lists no digests. Only the whole set can be told."""
-    if "projection" not in record or not record["subjects"]:
-        return False
-    is_as_large = len(samples) == record["images"] + len(record["skipped"])
-    return (
-        is_as_large
-        and fingerprint([samples.fingerprint, samples.persons]) == record["identity"]["images_fingerprint"]
-    )
-
-
 def _set_up_worker(
     listing: str, chosen: dict[str, Any], precision: str | None, settings: EmbedSettings, device: torch.device
-) -> Embedding:
-    job = Embedding(settings, device)
+) -> EmbedJob:
+    job = EmbedJob(settings, device)
     job.choose(chosen["dtype"], chosen, Progress())
     job.runner.precision = precision
     if job._listing != listing:
@@ -209,5 +214,5 @@ def _set_up_worker(
     return job
 
 
-def _embed_part(job: Embedding, rows: np.ndarray) -> Part:
+def _embed_part(job: EmbedJob, rows: np.ndarray) -> Part:
     return Part.joined([*job.stream(rows)])

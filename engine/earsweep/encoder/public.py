@@ -21,6 +21,7 @@ class Encoder:
     """An encoder that is loaded once, and then turns images into templates.
 
     Threads may share it: their calls take turns. A caller's settings of torch and Pillow do not affect it.
+    `weights`, `size`, `random_weights`, `layers`, `norms`, `mean` and `std` go with `model`, as for `embed`.
 
     Args:
         folder: The folder that `fit` wrote. Leave it out to use `model` as it is.
@@ -30,7 +31,6 @@ class Encoder:
         model: Any model that `embed --model` takes. With a folder, the Python modules that it was fitted on.
         precision: What the network computes in.
         batch: Images per forward pass, at most. The default suits the device.
-        weights, size, random_weights, layers, norms, mean, std: With `model` alone, as for `embed`.
 
     Attributes:
         values: The length D of a template.
@@ -56,24 +56,11 @@ class Encoder:
         mean: Sequence[float] | None = None,
         std: Sequence[float] | None = None,
     ) -> None:
-        options: dict[str, Any] = {
-            "encoder": folder,
-            "device": device,
-            "decoder": decoder,
-            "bit_depth": bit_depth,
-        }
-        options |= {"model": model, "precision": precision, "batch": batch, "weights": weights, "size": size}
-        options |= {
-            "random_weights": random_weights,
-            "layers": layers,
-            "norms": norms,
-            "mean": mean,
-            "std": std,
-        }
+        options = {name: value for name, value in locals().items() if name not in ("self", "folder")}
         with explained_os_errors(folder), caller_independent(fork_rng=True):
             from earsweep.encoder.in_memory import LoadedEncoder
 
-            self._loaded = LoadedEncoder(options)
+            self._loaded = LoadedEncoder({"encoder": folder, **options})
         record = self._loaded.encoder.record
         self.values: int = record["values"]
         self.fingerprint: str = record["fingerprint"]

@@ -12,8 +12,10 @@ from torch.nn.parallel import DistributedDataParallel
 from earsweep.core import tuning
 from earsweep.core.batches import Batched
 from earsweep.core.device import has_bfloat16, to_device
+from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Advance
 from earsweep.features.network import Network
+from earsweep.store.training import FINE_TUNE, PAW_VIT
 from earsweep.training.augment import Augment
 from earsweep.training.cosface import CosFace, sample_classes
 from earsweep.training.group import ProcessGroup
@@ -35,14 +37,27 @@ class Schedule:
     class_share: float
     augment: tuple[str, ...]
     seed: int
-    recipe: str | None = None  # None is paw-vit, whose folders name no recipe
-    mirror_classes: bool | None = None  # whether the mirror images of a class are another class
-    part_share: float | None = None  # of CosFace's loss; None is 0, as in a folder that names none
+    recipe: str = PAW_VIT
+    mirror_classes: bool = False  # whether the mirror images of a class are another class
+    part_share: float = 0  # of CosFace's loss
 
     def rate(self, step: int, steps: int) -> float:
         """Linear warm-up, then linear decay towards zero."""
         warm = max(1, round(WARM_UP * steps))
         return self.learning_rate * min((step + 1) / warm, (steps - step) / max(1, steps - warm))
+
+
+@dataclass(frozen=True)
+class TrainingTask:
+    """One training, as the first process sends it to the others."""
+
+    network: Network
+    schedule: Schedule
+    pixels: Tensor  # [N, H, W, 3] uint8, on any device
+    labels: Tensor  # [N] classes, on the CPU
+    first_epoch: int
+    state: Mapping[str, Any] | None  # of the trainer, when resuming
+    teacher: Network | None
 
 
 class _WithLoss(nn.Module):
@@ -52,7 +67,7 @@ class _WithLoss(nn.Module):
         width = self.module.get_parameter("embedding.weight").numel()
         self.head = CosFace(classes, width, schedule.scale, schedule.margin)
         self.imitation = Imitation(width, teacher.width) if teacher else None
-        self._share = schedule.part_share or 0
+        self._share = schedule.part_share
         self.parts = PartLoss(network, classes, schedule.scale, schedule.margin) if self._share else None
 
     def forward(self, images: Tensor, labels: Tensor, sampled: Tensor, targets: Tensor | None) -> Tensor:
@@ -67,21 +82,12 @@ class _WithLoss(nn.Module):
 class Trainer:
     """Trains a network with CosFace and AdamW. Each process of the group takes its share of every batch."""
 
-    def __init__(
-        self,
-        network: Network,
-        pixels: Tensor,  # [N, H, W, 3] uint8, on any device
-        labels: Tensor,  # [N] classes, on the CPU
-        schedule: Schedule,
-        device: torch.device,
-        group: ProcessGroup,
-        teacher: Network | None = None,
-    ) -> None:
-        self._teacher = Teacher(teacher).to(device) if teacher else None
-        self._network = network
-        self._pixels = pixels
-        self._labels = labels
-        self._schedule = schedule
+    def __init__(self, task: TrainingTask, device: torch.device, group: ProcessGroup) -> None:
+        network, schedule, labels = task.network, task.schedule, task.labels
+        if len(labels) < 2 * group.size:
+            raise EarsweepError(f"{group.size} process(es) need {2 * group.size} training images at least.")
+        self._teacher = Teacher(task.teacher).to(device) if task.teacher else None
+        self._task = task
         self._device = device
         self._group = group
         self._classes = (int(labels.max()) + 1) * (2 if schedule.mirror_classes else 1)
@@ -97,11 +103,14 @@ class Trainer:
             self._model = DistributedDataParallel(self._unwrapped, find_unused_parameters=True)
         parameters = self._unwrapped.parameters()
         self._optimiser = torch.optim.AdamW(parameters, weight_decay=schedule.weight_decay, fused=True)
-        in_bfloat16 = schedule.recipe is not None and has_bfloat16(device)
+        in_bfloat16 = schedule.recipe == FINE_TUNE and has_bfloat16(device)
         self._dtype = torch.bfloat16 if in_bfloat16 else torch.float16
         self._is_mixed = in_bfloat16 or tuning.MIXED_PRECISION(device)
         needs_scaling = self._is_mixed and not in_bfloat16
         self._scaler = torch.GradScaler(device.type, growth_interval=100, enabled=needs_scaling)
+        for name, part in self._stateful().items():
+            if task.state and task.state[name]:  # a CPU has no scaler
+                part.load_state_dict(task.state[name])
 
     def _stateful(self) -> dict[str, Any]:
         losses = {name: child for name, child in self._unwrapped.named_children() if name != "module"}
@@ -111,18 +120,13 @@ class Trainer:
         """Return everything that resuming needs, except the network's weights."""
         return {name: part.state_dict() for name, part in self._stateful().items()}
 
-    def restore(self, state: Mapping[str, Any]) -> None:
-        for name, part in self._stateful().items():
-            if state[name]:  # a CPU has no scaler
-                part.load_state_dict(state[name])
-
     def _step(self, batch: Tensor, labels: Tensor, mirror: Tensor | None, sampled: Tensor) -> Tensor:
         """Train on the images of `batch`. `labels` and `mirror` are those of all images in this epoch."""
-        group, device = self._group, self._device
+        task, group, device = self._task, self._group, self._device
         own = batch.tensor_split(group.size)[group.rank]
-        pixels = to_device(self._pixels[to_device(own, self._pixels.device)], device)
+        pixels = to_device(task.pixels[to_device(own, task.pixels.device)], device)
         pixels = self._augment(pixels, None if mirror is None else to_device(mirror[own], device))
-        images = self._network.normalise(pixels)
+        images = task.network.normalise(pixels)
         with torch.autocast(device.type, self._dtype, enabled=self._is_mixed):
             targets = self._teacher(pixels) if self._teacher else None
             loss = self._model(images, to_device(labels[own], device), to_device(sampled, device), targets)
@@ -137,15 +141,14 @@ class Trainer:
 
     def epoch(self, number: int, advance: Advance) -> float:
         """Train one epoch and return its mean loss. A NaN or infinity raises `FloatingPointError`."""
-        schedule = self._schedule
+        schedule, labels, mirror = self._task.schedule, self._task.labels, None
         seeds = np.random.SeedSequence([schedule.seed, number])
         shared, *own = seeds.generate_state(1 + self._group.size).tolist()
         generator = torch.Generator().manual_seed(shared)
         losses = []
         torch.manual_seed(own[self._group.rank])
         self._unwrapped.train()
-        order = torch.randperm(len(self._labels), generator=generator)
-        labels, mirror = self._labels, None
+        order = torch.randperm(len(labels), generator=generator)
         if "mirror" in schedule.augment:
             mirror = torch.rand(len(labels), generator=generator) < 0.5
             labels = labels + mirror * (self._classes // 2) if schedule.mirror_classes else labels
