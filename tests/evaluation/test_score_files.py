@@ -260,3 +260,15 @@ def test_a_score_file_is_evaluated_without_the_heavy_libraries(saved):
     imported = {line.split("|")[-1].strip().split(".")[0] for line in done.stderr.splitlines()}
     assert "EER from" in done.stdout and "pyarrow" in imported
     assert not imported & {"torch", "scipy", "matplotlib"}
+
+
+def test_subjects_are_numbered_alike_however_the_file_is_cut_or_spaced(saved, monkeypatch):
+    """Seeded intervals resample subjects by their numbers."""
+    lines = [f"s{a},s{b},0.5\n" for a, b in np.random.default_rng(0).integers(40, size=(60, 2))] + [
+        "s1,s1,1\n"
+    ]
+    plain = read_score_table(saved(BOB + "".join(lines))).people
+    assert plain[:3, 0].tolist() == [0, 1, 2]
+    assert np.array_equal(read_score_table(saved(BOB + ",,\n".join(lines))).people, plain)
+    monkeypatch.setattr(csv_reader, "BLOCK_BYTES", 128)
+    assert np.array_equal(read_score_table(saved(BOB + "".join(lines))).people, plain)

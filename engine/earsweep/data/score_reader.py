@@ -109,9 +109,6 @@ class ScoreReader(CsvReader):
         }
 
     def from_table(self, table: Any, block: bytes, filled: np.ndarray) -> list[np.ndarray] | None:
-        # `from_rows` numbers subjects in another order, and a file's seeded intervals depend on the numbers.
-        if not filled.all() and b'"' in block and b"\r\r\n" not in block:
-            return None
         scores, *classes = (column.combine_chunks() for column in table.columns)
         columns = [scores.to_numpy(zero_copy_only=False)]
         for column in classes:

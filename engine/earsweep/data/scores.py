@@ -95,6 +95,21 @@ def read_score_lists(genuine: Any, impostor: Any) -> Scores:
     return _usable(np.concatenate(parts), is_genuine, None, names)
 
 
+def _renumber(blocks: list[list[np.ndarray]], names: list[str]) -> list[str]:
+    """Number the subjects as they appear in the first column and then in the second. Return their names.
+
+    Seeded intervals depend on the numbers, which the reader gives in an order that depends on its blocks.
+    """
+    import pyarrow as pa
+
+    order = pa.chunked_array([block[column] for column in (1, 2) for block in blocks]).unique().to_numpy()
+    numbers = np.zeros(len(names), np.int32)
+    numbers[order] = np.arange(len(order))
+    for block in blocks:
+        block[1:] = map(numbers.take, block[1:])
+    return [names[number] for number in order]
+
+
 def read_score_table(path: Path) -> Scores:
     """Read a file of both classes: a table with a header, or one of bob's score files."""
     decimals = Decimals()
@@ -103,11 +118,11 @@ def read_score_table(path: Path) -> Scores:
     decimals.require_unambiguous()
     if not blocks:
         raise EarsweepError(f"{path}: holds no scores. Write one line for each comparison.")
+    names = _renumber(blocks, [*reader.subjects]) if reader.subjects else []
     values, *classes = map(np.concatenate, zip(*blocks, strict=True))
     del blocks
     if len(classes) == 1:
         return _usable(values, classes[0] == 1, None, [str(path)] * 2)
-    names = [*reader.subjects]
     probes, references = (np.bincount(column, minlength=len(names)) > 0 for column in classes)
     only = [*compress(names, references & ~probes)], [*compress(names, probes & ~references)]
     require_same_spelling(f"{path}: its references", only[0], "its probes", only[1])
