@@ -1,152 +1,125 @@
-"""What the commands return."""
+"""What the commands return. The API reference shows each field with the comment at the end of its line."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from earsweep.core.size import Size
-from earsweep.store.overlap import TrainingOverlap as TrainingOverlap
-from earsweep.store.rows import Difference as Difference
-from earsweep.store.rows import Fusion as Fusion
-from earsweep.store.rows import Group as Group
-from earsweep.store.rows import Row as Row
-from earsweep.store.rows import Skipped as Skipped
-from earsweep.store.rows import SystemMetrics as SystemMetrics
-from earsweep.store.rows import Threshold as Threshold
-from earsweep.store.rows import UercGroup as UercGroup
+from earsweep.store.overlap import TrainingOverlap
+from earsweep.store.rows import Difference, Fusion, Group, Row, Skipped, SystemMetrics, Threshold, UercGroup
 
 
 @dataclass(frozen=True)
 class SweepResult:
-    """The result of `sweep` and `demo`, with one row of metrics for each layer and norm.
+    """The result of `sweep` and `demo`, with one row of metrics for each layer and norm."""
 
-    `rows_reused` counts the rows that an earlier run had finished. `seconds` gives the time of each stage,
-    and the `total`. `eer_nested` is that of the best row, when it is chosen on other people than it is
-    measured on. `groups` holds the lines of `groups.csv`.
-    """
-
-    out: Path
+    out: Path  # the output folder
     rows: list[Row]  # in execution order, as in results.csv
-    rows_reused: int
-    images: int
-    skipped: list[Skipped]
-    seconds: dict[str, float]
-    eer_nested: float | None = None
-    groups: list[Group] = field(default_factory=list)
-    training: TrainingOverlap = field(default_factory=TrainingOverlap)
+    rows_reused: int  # how many of them an earlier command had finished
+    images: int  # how many were measured
+    skipped: list[Skipped]  # the files that could not be used
+    seconds: dict[str, float]  # of each stage, and the `total`
+    eer_nested: float | None = None  # the EER of the best row, when it is chosen on other people
+    groups: list[Group] = field(default_factory=list)  # the best row's, with `by`
+    training: TrainingOverlap = field(default_factory=TrainingOverlap)  # people whom the model learned from
 
 
 @dataclass(frozen=True)
 class ExtractResult:
-    """The result of `extract`.
+    """The result of `extract`."""
 
-    `images_reused` counts the images that an earlier run had stored. `bytes` is the size of all activations.
-    """
-
-    out: Path
-    layers: list[str]
+    out: Path  # the feature store
+    layers: list[str]  # the names of the stored layers
     images: int
-    images_reused: int
-    skipped: list[Skipped]
-    bytes: int
-    seconds: dict[str, float]
+    images_reused: int  # how many of them an earlier command had stored
+    skipped: list[Skipped]  # the files that could not be used
+    bytes: int  # the size of all activations
+    seconds: dict[str, float]  # of each stage, and the `total`
 
 
 @dataclass(frozen=True)
 class PictureResult:
-    """The result of `segment` and `warp`, which write one picture per image.
+    """The result of `segment` and `warp`, which write one picture per image."""
 
-    `kind` says in words what the pictures are. `fallbacks` lists the images whose mask or map needed a
-    substitute or a repair.
-    """
-
-    out: Path
-    kind: str
+    out: Path  # the output folder
+    kind: str  # what the pictures are, in words
     images: int
-    images_reused: int
-    skipped: list[Skipped]
-    fallbacks: list[tuple[str, str]]  # path, reason
-    seconds: dict[str, float]
+    images_reused: int  # how many of them an earlier command had finished
+    skipped: list[Skipped]  # the files that could not be used
+    fallbacks: list[tuple[str, str]]  # path and reason, where a mask or map needed a substitute or a repair
+    seconds: dict[str, float]  # of each stage, and the `total`
     held_out_hull_iou: float | None = None  # of a distilled network against its teacher
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """The result of `--dry-run`. It assumes that every listed image is usable.
-
-    `passes` counts the passes through the network, and `split_rows` the rows that are too wide to score in
-    one piece. `batch` is in images. Memory and disk space are in bytes.
-    """
+    """The result of `--dry-run`, in which memory is in bytes. It assumes that every image is usable."""
 
     images: int
     layers: int
     rows: int  # still to compute
-    pairs: int
-    passes: int
-    split_rows: int
-    batch: int
-    memory_budget: int
-    memory_peak: int  # of what the budget covers: activations and scores
-    memory_pixels: int
+    pairs: int  # that each row compares
+    passes: int  # of the images through the network
+    split_rows: int  # the rows that are too wide to score in one piece
+    batch: int  # in images
+    memory_budget: int  # for activations and scores
+    memory_peak: int  # the most of that budget that is used
+    memory_pixels: int  # for the decoded images
     memory_total: int  # the peak on the compute device, with everything
-    disk: int
-    seconds: dict[str, float]
+    disk: int  # bytes to be written
+    seconds: dict[str, float]  # of each stage, and the `total`
 
 
 @dataclass(frozen=True)
 class Inspection:
-    """The result of `inspect`. `genuine` and `impostor` count the protocol's pairs."""
+    """The result of `inspect`."""
 
-    layout: str
+    layout: str  # how DATA was read, such as a manifest
     images: int
     subjects: int
-    genuine: int
-    impostor: int
-    skipped: list[Skipped]
+    genuine: int  # the protocol's genuine pairs
+    impostor: int  # the protocol's impostor pairs
+    skipped: list[Skipped]  # the files that could not be used
     duplicates: list[list[str]]  # groups of paths whose images have the same pixels
     duplicates_across: list[list[str]]  # those of them that span several subjects
-    columns: list[str]
-    images_per_subject: dict[str, int]  # the keys are least, median and most, as for the next two
-    width: dict[str, int]
-    height: dict[str, int]
-    sheet: Path | None
+    columns: list[str]  # the labels that each image has
+    images_per_subject: dict[str, int]  # the `least`, the `median` and the `most`
+    width: dict[str, int]  # in pixels, with the same keys
+    height: dict[str, int]  # in pixels, with the same keys
+    sheet: Path | None  # the contact sheet, if one was written
     two_sided_subjects: int = 0  # subjects that have both left and right images
 
 
 @dataclass(frozen=True)
 class LayerInfo:
-    """One layer, as `layers` lists it.
+    """One layer, as `layers` lists it."""
 
-    `shape` is that of one image's activations. `learnables` counts the parameters needed to compute the
-    layer, and `depth` is its position in execution order.
-    """
-
-    name: str
-    kind: str
-    shape: tuple[int, ...]
-    learnables: int
+    name: str  # as `--layers` takes it
+    kind: str  # the module's class, or the operation
+    shape: tuple[int, ...]  # of one image's activations
+    learnables: int  # the parameters that are needed to compute it
     channels: int
-    depth: int
+    depth: int  # its position in execution order
 
 
 @dataclass(frozen=True)
 class Check:
-    """One back end in the result of `doctor`. `present` says whether it is installed."""
+    """One back end in the result of `doctor`."""
 
     name: str
-    present: bool
-    ok: bool | None  # None if it was not run
-    detail: str
+    present: bool  # whether it is installed
+    ok: bool | None  # whether it passed its check; None if that was not run
+    detail: str  # the measured error, the fault, or how to install it
 
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """The result of `doctor`. `ok` is False if any check that ran has failed."""
+    """The result of `doctor`."""
 
-    ok: bool
-    device: str
-    hardware: dict[str, Any]
-    versions: dict[str, str]
+    ok: bool  # False if any check that ran has failed
+    device: str  # the one that was checked
+    hardware: dict[str, Any]  # the CPU, its threads and the GPU
+    versions: dict[str, str]  # of earsweep and its libraries
     checks: list[Check]
     driver: str | None = None  # the version of NVIDIA's driver
     cuda: str | None = None  # the newest CUDA version that the driver runs
@@ -155,186 +128,154 @@ class Diagnosis:
 
 @dataclass(frozen=True)
 class Benchmark:
-    """The result of `bench`. `images_per_second` is keyed by stage, and `peak_memory` is in bytes."""
+    """The result of `bench`."""
 
-    hardware: dict[str, Any]
-    versions: dict[str, str]
-    backends: dict[str, str]
-    settings: dict[str, Any]
-    images_per_second: dict[str, float]
-    pairs_per_second: float
+    hardware: dict[str, Any]  # the CPU, its threads and the GPU
+    versions: dict[str, str]  # of earsweep and its libraries
+    backends: dict[str, str]  # the device, the decoder, and the kernel that ran each operation
+    settings: dict[str, Any]  # the model, the data and the sizes that were timed
+    images_per_second: dict[str, float]  # by stage
+    pairs_per_second: float  # scored and tallied
     scoring_tflops: float  # the upper triangle's operations over the time of products and tallies
     product_tflops: float  # the same over the time of the products alone
     dense_tflops: float  # one large plain product, in the same run
-    peak_memory: dict[str, int]
+    peak_memory: dict[str, int]  # bytes on the `host` and on the `gpu`
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The result of `evaluate`. Rates are fractions, and `genuine` and `impostor` count scores.
+    """The result of `evaluate` for scores or templates. Rates are fractions.
 
-    `eer_rocch` is the EER of the ROC's convex hull, and `fnmr_at_1e_3` the FNMR at an FMR of 0.001. The
-    `_low` and `_high` fields bound 95% bootstrap intervals. A metric is None where the scores are too few for
-    it, or name no people to resample.
-
-    At `threshold_at_eer` the FMR and FNMR are closest. A pair matches when its score is at least that, or its
-    distance at most that. `failed` counts the comparisons with no score, which are non-matches among
-    those, and `skipped` lists the templates that could not be used.
+    A metric is None where the scores are too few for it, or name no people to resample. A pair matches when
+    its score is at least the threshold, or its distance at most that.
     """
 
     eer: float
-    auc: float
-    eer_rocch: float
-    cllr: float
-    min_cllr: float
-    d_prime: float | None
-    fnmr_at_1e_2: float | None
-    fnmr_at_1e_3: float | None
-    fnmr_at_1e_4: float | None
-    fnmr_at_1e_5: float | None
-    eer_low: float | None
-    eer_high: float | None
-    auc_low: float | None
-    auc_high: float | None
-    genuine: int
-    impostor: int
-    threshold_at_eer: float | None = None
-    failed: int = 0
-    skipped: list[Skipped] = field(default_factory=list, hash=False)
-    fnmr_at_1e_6: float | None = None
-    rank1: float | None = None
-    rank5: float | None = None
-    groups: list[Group] = field(default_factory=list, hash=False)
-    training: TrainingOverlap = field(default_factory=TrainingOverlap)
+    auc: float  # the area under the ROC
+    eer_rocch: float  # the EER of the ROC's convex hull
+    cllr: float  # the cost in bits of reading the scores as natural-log likelihood ratios
+    min_cllr: float  # the same after the best monotonic calibration
+    d_prime: float | None  # the distance between the two classes' mean scores, in deviations
+    fnmr_at_1e_2: float | None  # the FNMR at an FMR of 1%
+    fnmr_at_1e_3: float | None  # the FNMR at an FMR of 0.1%
+    fnmr_at_1e_4: float | None  # the FNMR at an FMR of 0.01%
+    fnmr_at_1e_5: float | None  # the FNMR at an FMR of 0.001%
+    eer_low: float | None  # the lower end of the EER's 95% interval, from resampling people
+    eer_high: float | None  # its upper end
+    auc_low: float | None  # the lower end of the AUC's interval
+    auc_high: float | None  # its upper end
+    genuine: int  # the number of genuine comparisons
+    impostor: int  # the number of impostor comparisons
+    threshold_at_eer: float | None = None  # where the FMR and the FNMR are closest
+    failed: int = 0  # how many of those comparisons have no score, and count as non-matches
+    skipped: list[Skipped] = field(default_factory=list, hash=False)  # the unusable templates
+    fnmr_at_1e_6: float | None = None  # the FNMR at an FMR of 0.0001%
+    rank1: float | None = None  # of templates: the share whose own subject ranks first
+    rank5: float | None = None  # the share whose own subject is among the first five
+    groups: list[Group] = field(default_factory=list, hash=False)  # with `by`
+    training: TrainingOverlap = field(default_factory=TrainingOverlap)  # people whom the model learned from
 
 
 @dataclass(frozen=True)
 class UercEvaluation:
-    """The result of `evaluate` with the protocol `uerc2023`. All figures are fractions.
+    """The result of `evaluate` with the protocol `uerc2023`, as fractions that follow the challenge's kit."""
 
-    The first four are those of all subjects together, as is the last of `groups`. `gini` is the Gini
-    coefficient of the groups' EERs, and `ranking` the challenge's score, where lower is better. Those two
-    are None without annotations.
-    """
-
-    auc: float
+    auc: float  # of all subjects together, as are the next three
     eer: float
-    fnmr_at_1e_2: float
-    rank1: float
-    gini: float | None
-    ranking: float | None
-    groups: list[UercGroup] = field(hash=False)
-    skipped: list[Skipped] = field(hash=False)
-    training: TrainingOverlap = field(default_factory=TrainingOverlap)
+    fnmr_at_1e_2: float  # the FNMR at an FMR of 1%
+    rank1: float  # the share of images whose own subject ranks first
+    gini: float | None  # the Gini coefficient of the groups' EERs; None without annotations
+    ranking: float | None  # the challenge's score, where lower is better; None without annotations
+    groups: list[UercGroup] = field(hash=False)  # the last is that of all subjects
+    skipped: list[Skipped] = field(hash=False)  # the unusable templates
+    training: TrainingOverlap = field(default_factory=TrainingOverlap)  # people whom the model learned from
 
 
 @dataclass(frozen=True)
 class Identification:
-    """The result of `evaluate` with a gallery. A probe is `mated` if its subject is among the `subjects`.
+    """The result of `evaluate` with a gallery. Rates are fractions, and None where the probes are too few."""
 
-    `cmc` is the share of mated probes within rank 1, 2 and so on, up to 100. `fnir_at_fpir_1e_2` is the share
-    that are not found first when 1% of the strangers are accepted. A metric is None for too few probes.
-    `skipped` lists the templates that could not be used, and the probes that are in the gallery themselves.
-    """
-
-    rank1: float | None
-    rank5: float | None
-    cmc: list[float] = field(hash=False)
-    fnir_at_fpir_1e_1: float | None
-    fnir_at_fpir_1e_2: float | None
-    fnir_at_fpir_1e_3: float | None
-    mated: int
-    non_mated: int
-    subjects: int
-    entries: int
-    skipped: list[Skipped] = field(hash=False)
-    training: TrainingOverlap = field(default_factory=TrainingOverlap)
+    rank1: float | None  # the share of mated probes whose own subject ranks first
+    rank5: float | None  # the share whose own subject is among the first five
+    cmc: list[float] = field(hash=False)  # the same for rank 1, 2 and so on, up to 100
+    fnir_at_fpir_1e_1: float | None  # the share not found first, when 10% of non-mated probes are accepted
+    fnir_at_fpir_1e_2: float | None  # the same at 1%
+    fnir_at_fpir_1e_3: float | None  # the same at 0.1%
+    mated: int  # the number of probes whose subject is in the gallery
+    non_mated: int  # the number of other probes
+    subjects: int  # in the gallery
+    entries: int  # the gallery's templates
+    skipped: list[Skipped] = field(hash=False)  # unusable templates, and probes that are in the gallery
+    training: TrainingOverlap = field(default_factory=TrainingOverlap)  # people whom the model learned from
 
 
 @dataclass(frozen=True)
 class FusionResult:
-    """The result of `fuse`. `top` holds the best of the `combinations` that were tried.
+    """The result of `fuse`."""
 
-    `eer_in_sample` is fitted, selected and measured on the same pairs, so it is optimistic. `eer_nested` is
-    measured on people that the choice never saw, and is None if they are too few for folds. `exact` is False
-    if the EERs come from a sample of the pairs.
-    """
-
-    out: Path
-    top: list[Fusion]
-    combinations: int
-    eer_in_sample: float
-    eer_nested: float | None
-    exact: bool
-    timings: dict[str, float]
-    eer_nested_single: float | None = None  # the same for one row, in the same folds
+    out: Path  # the output folder
+    top: list[Fusion]  # the best combinations
+    combinations: int  # how many were tried
+    eer_in_sample: float  # fitted, chosen and measured on the same pairs, and so optimistic
+    eer_nested: float | None  # on people that the choice never saw; None if they are too few for folds
+    exact: bool  # False if the EERs come from a sample of the pairs
+    timings: dict[str, float]  # seconds of each stage
+    eer_nested_single: float | None = None  # the nested EER of the best single row, in the same folds
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """The result of `compare`: the lines of `systems.csv` and `differences.csv`.
+    """The result of `compare`. A run, a layer without its norm, or a fusion is tested by its nested EER."""
 
-    A run, a layer without its norm, or a fusion is tested by its nested EER.
-    """
-
-    out: Path
-    systems: list[SystemMetrics]
-    differences: list[Difference]
+    out: Path  # the output folder
+    systems: list[SystemMetrics]  # the lines of systems.csv
+    differences: list[Difference]  # the lines of differences.csv, one for each two systems
 
 
 @dataclass(frozen=True)
 class Audit:
-    """The result of `audit`. `counts` has the probable findings of each kind, which its CSV files list.
+    """The result of `audit`. Its EERs are those of the audit's own templates."""
 
-    `eer` is that of the audit's own templates on `all` images, `without_duplicates`, and on the `cleaned`
-    manifest, which has `kept` images.
-    """
-
-    out: Path
+    out: Path  # the output folder
     images: int
     subjects: int
-    counts: dict[str, int]
-    kept: int
-    eer: dict[str, float | None]
-    skipped: list[Skipped]
+    counts: dict[str, int]  # the probable findings of each kind, which the CSV files list
+    kept: int  # the number of images in cleaned.csv
+    eer: dict[str, float | None]  # on `all` images, `without_duplicates`, and on the `cleaned` set
+    skipped: list[Skipped]  # the files that could not be used
 
 
 @dataclass(frozen=True)
 class FitResult:
-    """The result of `fit`. `values` is the length of a template. A threshold is None for too few pairs."""
+    """The result of `fit`."""
 
-    out: Path
+    out: Path  # the encoder's folder
     encoder: str  # the encoder's fingerprint
     images: int
     subjects: int
-    values: int
-    held_out: dict[str, Any] | None  # metrics; `on` says whose scores they come from
-    thresholds: dict[str, float | None]  # by FMR
-    skipped: list[Skipped]
-    seconds: dict[str, float]
-    card: dict[str, Any] | None = None  # parameters, and one image's operations and latency_ms
+    values: int  # the length of a template
+    held_out: dict[str, Any] | None  # `eer`, `auc` and the numbers of pairs; `on` says whose they are
+    thresholds: dict[str, float | None]  # by FMR; None where the pairs are too few
+    skipped: list[Skipped]  # the files that could not be used
+    seconds: dict[str, float]  # of each stage, and the `total`
+    card: dict[str, Any] | None = None  # `parameters`, and one image's `operations` and `latency_ms`
 
 
 @dataclass(frozen=True)
 class EmbedResult:
-    """The result of `embed`.
+    """The result of `embed`."""
 
-    `encoder` is the encoder's fingerprint, and `values` the length of a template. `images_reused` counts the
-    images that an earlier run had embedded, and `images_dropped` those of its file that DATA no longer has.
-    `precision` names what the network computed in, with commas between if the templates differ in that.
-    """
-
-    out: Path
-    encoder: str
+    out: Path  # the template file
+    encoder: str  # the encoder's fingerprint
     images: int
-    images_reused: int
-    values: int
+    images_reused: int  # how many of them an earlier command had embedded
+    values: int  # the length of a template
     bytes: int  # per template
-    skipped: list[Skipped]
-    seconds: dict[str, float]
-    precision: str = "fp32"
-    decoder: str = "auto"
-    images_dropped: int = 0
+    skipped: list[Skipped]  # the files that could not be used
+    seconds: dict[str, float]  # of each stage, and the `total`
+    precision: str = "fp32"  # what the network computed in; several, with commas, if templates differ
+    decoder: str = "auto"  # the one that read the images
+    images_dropped: int = 0  # those of the earlier file that DATA no longer has
 
 
 @dataclass(frozen=True)
@@ -354,7 +295,7 @@ class Match:
     tie, and "unknown (enrolled)" for a member of that name.
     """
 
-    probe: str
+    probe: str  # its path
     matched: bool | None  # None without a threshold, and for a zero template, which has no candidates
     decision: str | None
     candidates: list[Candidate]  # the best first
@@ -364,60 +305,57 @@ class Match:
 
 @dataclass(frozen=True)
 class Calibration:
-    """The result of `calibrate`: some of its file's thresholds, by rate. None means too few people.
+    """The result of `calibrate`: some of its file's thresholds. None means too few people."""
 
-    Those of `fpir` are for a gallery of `gallery_size` subjects with one image each.
-    """
-
-    out: Path
+    out: Path  # the calibration file
     encoder: str  # the encoder's fingerprint
     images: int
     subjects: int
-    people: int
-    fmr: dict[str, Threshold | None]
-    fpir: dict[str, Threshold | None]
-    gallery_size: int
-    training: TrainingOverlap = field(default_factory=TrainingOverlap)
+    people: int  # fewer than the subjects where a person has several, such as two ears
+    fmr: dict[str, Threshold | None]  # by the FMR of one comparison
+    fpir: dict[str, Threshold | None]  # by the FPIR of one search
+    gallery_size: int  # the subjects, with one image each, of the gallery that `fpir` is for
+    training: TrainingOverlap = field(default_factory=TrainingOverlap)  # people whom the model learned from
 
 
 @dataclass(frozen=True)
 class EnrolResult:
-    """The result of `enrol`. `added` counts templates, and `removed` entries. The rest is the gallery now."""
+    """The result of `enrol`."""
 
     gallery: Path
-    added: int
-    removed: int
-    entries: int
-    subjects: int
+    added: int  # templates
+    removed: int  # entries
+    entries: int  # in the gallery afterwards
+    subjects: int  # in the gallery afterwards
     skipped: list[Skipped]  # already enrolled, or unusable
 
 
 @dataclass(frozen=True)
 class ExportResult:
-    """The result of `export`. `bytes` is the size of the ONNX file."""
+    """The result of `export`."""
 
-    out: Path
+    out: Path  # the ONNX file
     sizes: list[Size]  # of each input, in pixels: one side, or height and width
-    bytes: int
+    bytes: int  # its size
     cosine: float  # the minimum between onnxruntime's templates and ours, on synthetic ears
 
 
 @dataclass(frozen=True)
 class Training:
-    """One seed's training. `model` is the path of its best checkpoint."""
+    """One seed's training."""
 
-    model: Path
+    model: Path  # its best checkpoint
     seed: int
     epoch: int  # the best epoch, which `model` holds
     eer: float | None  # on the held-out people
-    auc: float | None
-    encoder: FitResult | None = None  # with `fit`
+    auc: float | None  # on the same people
+    encoder: FitResult | None = None  # the encoder that `fit=True` made of it
 
 
 @dataclass(frozen=True)
 class TrainResult:
     """The result of `train`."""
 
-    out: Path
+    out: Path  # the output folder
     trainings: list[Training]  # one for each seed
-    seconds: dict[str, float]
+    seconds: dict[str, float]  # of each stage, and the `total`
