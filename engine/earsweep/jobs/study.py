@@ -43,32 +43,38 @@ def study(settings: StudySettings, progress: Progress) -> Path:
     folder = StudyFolder(settings.out)
     handcrafted = [name for name in settings.handcrafted if name != "none"]
     runs = {model: f"runs/{_folder_name(model)}" for model in (*handcrafted, *settings.cnns, *settings.vits)}
-
-    def fused(name: str, models: Sequence[str], limit: int | str | None = None, **more: Any) -> str:
-        log.info("Fusing %s.", name)
-        out = f"fusions/{name}"
-        paths = tuple(folder.path / runs[model] for model in models)
-        total, per_run = (None, _shallow_limits(paths[1])) if limit == "shallow" else (limit, ())
-        given = {"runs": paths, "norms": (settings.fuse_norm,), "max_learnables": total, **more}
-        fuse(FuseSettings.taken_from(settings, out=folder.path / out, **given), progress, per_run)
-        return out
-
     with folder.claim({}, settings.overwrite):
         for model, out in runs.items():
             log.info("Sweeping %s.", model)
             unset = _NETWORK_ONLY if model in handcrafted else {}
             sweep(SweepSettings.taken_from(settings, model=model, out=folder.path / out, **unset), progress)
-
-        fusions = []
-        joining = tuple(folder.path / runs[model] for model in handcrafted)
-        limits = dict.fromkeys((None, settings.max_learnables or ("shallow" if settings.shallow else None)))
-        for limit, pair in product(limits, product(settings.cnns, settings.vits)):
-            name = _folder_name(*pair) + ("-shallow" if limit == "shallow" else "-small" if limit else "")
-            entry = {"models": pair, "limit": limit, "alone": fused(name, pair, limit)}
-            if joining:
-                entry["joined"] = fused(f"{name}+handcrafted", pair, limit, with_=joining, join_last=True)
-            fusions.append(entry)
-        together = fused("handcrafted", handcrafted) if len(handcrafted) > 1 else None
+        fusions, together = _fuse_runs(settings, runs, handcrafted, progress)
         outcome = {"runs": runs, "fusions": fusions, "handcrafted": together}
         folder.update(settings=settings.plain(), **outcome, complete=True)
         return write_study_report(folder)
+
+
+def _fuse_runs(
+    settings: StudySettings, runs: dict[str, str], handcrafted: list[str], progress: Progress
+) -> tuple[list[dict[str, Any]], str | None]:
+    """Return the fusions of each CNN with each ViT, and the folder of the handcrafted features' fusion."""
+
+    def fused(name: str, models: Sequence[str], limit: int | str | None = None, **more: Any) -> str:
+        log.info("Fusing %s.", name)
+        out = f"fusions/{name}"
+        paths = tuple(settings.out / runs[model] for model in models)
+        total, per_run = (None, _shallow_limits(paths[1])) if limit == "shallow" else (limit, ())
+        given = {"runs": paths, "norms": (settings.fuse_norm,), "max_learnables": total, **more}
+        fuse(FuseSettings.taken_from(settings, out=settings.out / out, **given), progress, per_run)
+        return out
+
+    fusions = []
+    joining = tuple(settings.out / runs[model] for model in handcrafted)
+    limits = dict.fromkeys((None, settings.max_learnables or ("shallow" if settings.shallow else None)))
+    for limit, pair in product(limits, product(settings.cnns, settings.vits)):
+        name = _folder_name(*pair) + ("-shallow" if limit == "shallow" else "-small" if limit else "")
+        entry = {"models": pair, "limit": limit, "alone": fused(name, pair, limit)}
+        if joining:
+            entry["joined"] = fused(f"{name}+handcrafted", pair, limit, with_=joining, join_last=True)
+        fusions.append(entry)
+    return fusions, fused("handcrafted", handcrafted) if len(handcrafted) > 1 else None
