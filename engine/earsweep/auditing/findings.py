@@ -8,15 +8,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
-from earsweep.auditing.duplicates import Copy
-from earsweep.auditing.labels import Suspect, can_judge
-from earsweep.auditing.people import SamePerson
+from earsweep.allpairs.single_row import score_templates
+from earsweep.auditing.duplicates import Copy, find_copies, thumbnails
+from earsweep.auditing.labels import Suspect, can_judge, find_suspects
+from earsweep.auditing.people import SamePerson, find_same_people, to_join
+from earsweep.auditing.sets import AuditedSets
 from earsweep.data.manifest import PATH_COLUMNS
 from earsweep.data.member_paths import home_of
 from earsweep.data.pair_lists import components
+from earsweep.data.pairs import AllPairs
 from earsweep.data.samples import Samples, split_eye
 from earsweep.data.table import clean_path
+from earsweep.evaluation.curve import Roc
+from earsweep.imaging.pixels import Reader
 
 Line = dict[str, Any]  # with its `finding`, which is not written
 
@@ -45,32 +51,42 @@ def _edges(found: Iterable[Copy | SamePerson]) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Findings:
-    """All that was found. Rows and subjects count on from those of `samples` into those of `against`."""
+    """All that was found, by the rows and subjects of `sets`."""
 
-    samples: Samples
-    against: Samples | None
+    sets: AuditedSets
     templates: np.ndarray
-    areas: Sequence[int]  # of each image, in pixels
     copies: Sequence[Copy]
     suspects: Sequence[Suspect]
     people: Sequence[SamePerson]
 
-    def _column(self, name: str) -> list[str]:
-        return [cell for each in (self.samples, self.against) if each for cell in each.columns[name]]
+    @classmethod
+    def search(cls, sets: AuditedSets, templates: np.ndarray, reader: Reader) -> "Findings":
+        """Look for copies, wrong labels and subjects that are one person. `templates` have unit length."""
+        samples, digests = sets.samples, [each.digest for each in sets.facts]
+        grey = thumbnails(sets.joined, reader)
+        copies = find_copies(digests, grey, templates, sets.subjects, reader.device, reader.progress)
+        suspects = find_suspects(templates[: len(samples)], samples.subjects)
+        persons = dict(zip(samples.columns["subject"], samples.persons, strict=True))
+        people = to_join(find_same_people(templates, sets.subjects, len(persons)), list(persons.values()))
+        return cls(sets, templates, copies, suspects, people)
 
-    @cached_property
+    @property
+    def samples(self) -> Samples:
+        return self.sets.samples
+
+    @property
     def subjects(self) -> np.ndarray:
-        return joined_subjects(self.samples, self.against)
+        return self.sets.subjects
 
     @cached_property
     def _is_training(self) -> np.ndarray:
         """Mark the images of `against`, or without it those whose `split` is not a test set."""
-        if self.against:
+        if self.sets.against:
             return np.arange(len(self.subjects)) >= len(self.samples)
         splits = self.samples.values("split") if "split" in self.samples.columns else [""] * len(self.samples)
         return np.array([bool(split) and "test" not in split.lower() for split in splits])
 
-    def _likest(self, subject: int, rows: Sequence[int] | np.ndarray, without: int = -1) -> list[int]:
+    def _most_similar(self, subject: int, rows: Sequence[int] | np.ndarray, without: int = -1) -> list[int]:
         """Choose the subject's images that are most like these."""
         own = np.setdiff1d(np.flatnonzero(self.subjects == subject), [without])
         return own[np.argsort(-self.templates[own] @ self.templates[rows].mean(0))[:SHOWN]].tolist()
@@ -79,16 +95,20 @@ class Findings:
         """Choose the images that show a finding."""
         match line["finding"]:
             case Suspect(row, other):
-                return [row, *self._likest(self.subjects[row], [row], row), *self._likest(other, [row])]
+                return [
+                    row,
+                    *self._most_similar(self.subjects[row], [row], row),
+                    *self._most_similar(other, [row]),
+                ]
             case SamePerson(a, b):
-                first = self._likest(a, np.flatnonzero(self.subjects == b))
-                return first + self._likest(b, first)
+                first = self._most_similar(a, np.flatnonzero(self.subjects == b))
+                return first + self._most_similar(b, first)
             case found:
                 return list(found[:2])
 
     def _labelled_overlap(self) -> list[tuple[int, int]]:
         """Pair each subject of a test split with itself in training, or else with its person's other ear."""
-        if self.against:
+        if self.sets.against:
             return []
         rows = list(zip(self.subjects.tolist(), self.samples.persons, self._is_training, strict=True))
         trained = {person: subject for subject, person, is_training in rows if is_training}
@@ -104,7 +124,7 @@ class Findings:
     @cached_property
     def lines(self) -> dict[str, list[Line]]:
         """The lines of each file, by the keys of `HEADERS`."""
-        paths, names = self._column("path"), self._column("subject")
+        paths, names = self.sets.column("path"), self.sets.column("subject")
         first = np.unique(self.subjects, return_index=True)[1]  # each subject's first row
         lines: dict[str, list[Line]] = {name: [] for name in HEADERS}
 
@@ -123,18 +143,8 @@ class Findings:
             add_overlap(copy, "image", paths, a, b)
             if b < len(self.samples):
                 kind = "exact" if copy.is_exact else "near"
-                add(
-                    "duplicates",
-                    copy,
-                    paths[a],
-                    paths[b],
-                    names[a],
-                    names[b],
-                    kind,
-                    copy.is_mirrored,
-                    copy.rotation,
-                    copy.similarity,
-                )
+                ends = paths[a], paths[b], names[a], names[b]
+                add("duplicates", copy, *ends, kind, copy.is_mirrored, copy.rotation, copy.similarity)
         for each in self.suspects:
             scores = each.own_score, each.other_score
             add("mislabelled", each, paths[each.row], names[each.row], names[first[each.other]], *scores)
@@ -200,7 +210,8 @@ class Findings:
         count = len(self.samples)
         edges = _edges(self.copies)
         photographs = components(count, edges[(edges[:, 1] < count) & ~np.isin(edges, removed).any(1)])
-        order = np.lexsort((-np.asarray(self.areas[:count]), self._is_rotated[:count], photographs))
+        areas = np.array([each.width * each.height for each in self.sets.facts[:count]])
+        order = np.lexsort((-areas, self._is_rotated[:count], photographs))
         largest = np.setdiff1d(order[np.unique(photographs[order], return_index=True)[1]], removed)
         is_disputed = np.isin(photographs, photographs[subjects != subjects[photographs]])
         return np.isin(np.arange(count), largest) & ~is_disputed
@@ -228,6 +239,26 @@ class Findings:
             & ~np.isin(self.samples.subjects, trained)
         )
 
+    def measure(self, trained: set[str], device: torch.device) -> tuple[dict[str, int], dict[str, Roc]]:
+        """Return the size of the whole set and of its cleaner forms, and the ROC of each that has one.
+
+        The ROCs leave out the `trained` people.
+        """
+        is_new = ~np.isin(self.samples.persons, [*trained])
+        subjects = self.samples.subjects
+        forms = {
+            "all": (subjects, np.ones(len(subjects), bool)),
+            "without_duplicates": (subjects, self.without_duplicates(subjects)),
+            "cleaned": (self.merged_subjects, self.cleaned),
+        }
+        sizes, curves = {}, {}
+        for name, (labels, kept) in forms.items():
+            sizes[name] = int(kept.sum())
+            pairs = AllPairs(labels, np.flatnonzero(kept & is_new))
+            if pairs.count(True) and pairs.count(False):
+                curves[name] = score_templates(self.templates, pairs, device).roc
+        return sizes, curves
+
     def manifest(self, folder: Path) -> Iterator[list[str]]:
         """Yield the header and the lines of a manifest in `folder` that lists the cleaned set."""
         samples = self.samples
@@ -248,12 +279,3 @@ class Findings:
                 # With ./ in front, no path starts like a formula and gets an apostrophe.
                 cells[name] = "./" + Path(os.path.relpath(end / clean_path(cells[name]), start)).as_posix()
             yield list(cells.values())
-
-
-def joined_subjects(samples: Samples, against: Samples | None) -> np.ndarray:
-    """Number the subjects of both sets. One name in both may be two people, and so gets two numbers."""
-    return (
-        np.r_[samples.subjects, against.subjects + samples.subjects.max() + 1]
-        if against
-        else samples.subjects
-    )

@@ -10,9 +10,8 @@ from earsweep.jobs.results import Comparison
 from earsweep.reporting.comparison_page import write_comparison_report
 from earsweep.settings.evaluation import CompareSettings
 from earsweep.store.fingerprint import fingerprint
-from earsweep.store.rows import Difference, SystemMetrics
-from earsweep.store.summaries import ComparisonFolder
-from earsweep.systems.compared import read_systems
+from earsweep.store.measurements import ComparisonFolder
+from earsweep.systems.compared import read_systems, save_comparison
 
 log = logging.getLogger(__name__)
 
@@ -25,17 +24,15 @@ def compare(settings: CompareSettings, progress: Progress) -> Comparison:
         systems, trials = read_systems(settings, device, progress)
     for notice in (notice for system in systems for notice in system.notices):
         log.warning("%s", notice)
-    with folder.claim(
-        {"scores_fingerprint": fingerprint(each.scores for each in systems)}, settings.overwrite
-    ):
+    identity = {"scores_fingerprint": fingerprint(each.scores for each in systems)}
+    with folder.claim(identity, settings.overwrite):
         people = trials.columns["person"]
         folds = person_folds(people)[trials.pairs]
         lines, differences = compare_systems(systems, trials.people, trials.genuine, folds)
-        folder.save_lines("systems", SystemMetrics, lines)
-        folder.save_lines("differences", Difference, differences)
+        save_comparison(folder, systems, lines, differences)
         folder.update(
             settings=settings.plain(), images=len(people), people=len(set(people)), **provenance(device)
         )
-        write_comparison_report(folder, systems, lines, differences)
+        write_comparison_report(folder)
         folder.update(complete=True)
     return Comparison(folder.path, lines, differences)

@@ -6,29 +6,18 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
-from earsweep.evaluation.comparison import System
 from earsweep.reporting import plots
 from earsweep.reporting.figures import Draw, Plot
 from earsweep.reporting.page import Page, Section, record_facts
 from earsweep.reporting.sweep_page import curve_plot
 from earsweep.reporting.tables import Table
+from earsweep.store.measurements import ComparisonFolder
 from earsweep.store.rows import Difference, SystemMetrics
-from earsweep.store.summaries import ComparisonFolder
 
 LEVEL = 0.05
 _KEYS = ("system", "eer", "eer_low", "eer_high", "auc", "auc_low", "auc_high", "eer_nested", "rank1")
-_MORE_KEYS = (
-    "system",
-    "fnmr_at_1e_2",
-    "fnmr_at_1e_3",
-    "fnmr_at_1e_4",
-    "rank5",
-    "learnables",
-    "values",
-    "source",
-)
+_FNMR_KEYS = ("fnmr_at_1e_2", "fnmr_at_1e_3", "fnmr_at_1e_4")
+_MORE_KEYS = ("system", *_FNMR_KEYS, "rank5", "learnables", "values", "source")
 
 
 def _better(difference: Difference) -> str | None:
@@ -38,7 +27,7 @@ def _better(difference: Difference) -> str | None:
     return difference.a if difference.difference < 0 else difference.b
 
 
-def verdict(difference: Difference) -> str:
+def _verdict(difference: Difference) -> str:
     """Say in words what a test found, after the correction."""
     if difference.p_holm is None:
         return "too few people"
@@ -75,31 +64,26 @@ def _size_panels(lines: Sequence[SystemMetrics]) -> list[Draw]:
     return panels
 
 
-def write_comparison_report(
-    folder: ComparisonFolder,
-    systems: Sequence[System],
-    lines: Sequence[SystemMetrics],
-    differences: Sequence[Difference],
-) -> Path:
-    """Write the `report.html` of `compare`, with its tables and plots, and return its path."""
-    record = folder.record()
-    rows = [*map(asdict, lines)]
-    tests = [asdict(each) | {"verdict": verdict(each)} for each in differences]
+def write_comparison_report(folder: ComparisonFolder) -> Path:
+    """Write the `report.html` of `compare` from what the folder stores, and return its path."""
+    record, data = folder.record(), folder.report_data()
+    rows = data["systems"]
+    lines = [SystemMetrics(**row) for row in rows]
+    differences = [Difference(**row) for row in data["differences"]]
+    tests = [asdict(each) | {"verdict": _verdict(each)} for each in differences]
     note = (
         "A difference is A's EER minus B's. Its 95% interval and p-value come from resampling people, in the "
         "same way for both. Holm's correction allows for the number of comparisons, and decides the verdict."
     )
-    if chosen := [each.name for each in systems if each.by_fold is not None]:
+    if chosen := data["chosen"]:
         note += (
             f" Chosen on these pairs: {', '.join(chosen)}. Such a system counts with its nested EER, and the "
             "other is measured on the same folds of people. So the EER column gives another difference."
         )
     counts = f"{record['images']:,} images of {record['people']:,} people. All systems share the same pairs."
-    curves = [curve_plot({each.name: (each.fmr, each.fnmr) for each in systems})]
-    # Every system is listed, so that each keeps its colour.
-    cmc = {each.name: (np.arange(len(each.cmc)) + 1, 100 * each.cmc) for each in systems}
-    if any(len(each.cmc) for each in systems):
-        curves.append(Plot("cmc", [partial(plots.lines, cmc, "Rank", "Identified (%)", title="CMC")]))
+    curves = [curve_plot(data["roc"])]
+    if any(data["cmc"].values()):  # every system is listed, so that each keeps its colour
+        curves.append(Plot("cmc", [partial(plots.cmc_curves, data["cmc"])]))
     sections = [
         Section("Systems", [counts, Table("systems", rows, _KEYS)]),
         Section("Differences", [Table("differences", tests, labels=2), note]),
@@ -108,6 +92,5 @@ def write_comparison_report(
     if panels := _size_panels(lines):
         sections.append(Section("Accuracy against size", [Plot("size", panels)]))
     sections.append(Section("More metrics", [Table("systems-more", rows, _MORE_KEYS)], folded=True))
-    lead = _answer(lines, differences)
-    notices = [notice for each in systems for notice in each.notices]
+    lead, notices = _answer(lines, differences), data["notices"]
     return Page("Comparison of systems", lead, notices, sections, record_facts(record)).write(folder.path)

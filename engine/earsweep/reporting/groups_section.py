@@ -1,32 +1,19 @@
-"""The groups of `--by`, as `groups.csv` and as sections of a page."""
+"""The groups of `--by`, as sections of a page."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from earsweep.core.errors import EarsweepError
 from earsweep.evaluation.groups import DEFAULT_FMR, MIN_PAIRS, within_groups
 from earsweep.evaluation.identification import MIN_ERRORS
 from earsweep.reporting.page import Section
 from earsweep.reporting.tables import Table
 from earsweep.store.folder import OutputFolder
+from earsweep.store.groups import save_groups
 from earsweep.store.rows import Group
 
-_KEYS = (
-    "value",
-    "genuine",
-    "impostor",
-    "eer",
-    "eer_low",
-    "eer_high",
-    "auc",
-    "auc_low",
-    "auc_high",
-    "fmr",
-    "fnmr",
-    "false_matches",
-    "false_non_matches",
-)
+_FIGURES = ("genuine", "impostor", "eer", "eer_low", "eer_high", "auc", "auc_low", "auc_high")
+_KEYS = ("value", *_FIGURES, "fmr", "fnmr", "false_matches", "false_non_matches")
 
 
 def write_groups(
@@ -34,9 +21,12 @@ def write_groups(
 ) -> list[Section]:
     """Write `groups.csv` if there are groups, and return a section for each column."""
     if groups:
-        if (file := folder.path / "groups.csv").exists() and not folder.has_own_groups():
-            raise EarsweepError(f"{file}: is a file of yours, and --by writes one of that name. Move it.")
-        folder.save_lines("groups", Group, within_groups(groups))
+        save_groups(folder, within_groups(groups))
+    return group_sections(groups, fmr, subject)
+
+
+def group_sections(groups: Sequence[Group], fmr: float | None, subject: str) -> list[Section]:
+    """Return a section for each column. Its title starts with `subject`."""
     sections, fmr = [], fmr or DEFAULT_FMR
     for column in dict.fromkeys(group.column for group in groups):
         own = [group for group in groups if group.column == column]

@@ -1,8 +1,9 @@
-"""The hardest pairs of a row, as pictures inside a page."""
+"""Images as pictures inside a page, such as the hardest pairs of a row."""
 
 import base64
 import io
-from collections.abc import Sequence
+import logging
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from earsweep.imaging.image import UnusableImage, read_image
 from earsweep.reporting.page import Gallery
 from earsweep.store.run import TrialTable
 
+log = logging.getLogger(__name__)
+
 SHOWN = 8
 
 
@@ -29,14 +32,36 @@ def pictures(data: Path, paths: Sequence[str], bit_depth: int | None) -> dict[st
         members = find_members(files.values())
         for path, file in files.items():
             with suppress(UnusableImage):
-                found[path] = file_picture(members.get(file, file), bit_depth)
+                found[path] = _data_url(members.get(file, file), bit_depth)
     return found
 
 
-def file_picture(file: File, bit_depth: int | None) -> str:
+def _data_url(file: File, bit_depth: int | None) -> str:
     small = ImageOps.pad(read_image(file, bit_depth), (120, 150), color="white")
     small.save(jpeg := io.BytesIO(), "JPEG", quality=85)
     return "data:image/jpeg;base64," + base64.b64encode(jpeg.getvalue()).decode()
+
+
+def stored_galleries(
+    folder: Path, shown: Mapping[str, Sequence[tuple[str, Sequence[str]]]], bit_depth: int | None = None
+) -> list[Gallery]:
+    """Make a gallery for each title, from captions with their images' paths relative to `folder`.
+
+    An entry with an image that cannot be read is left out, with a warning.
+    """
+    paths = {path for entries in shown.values() for _, own in entries for path in own}
+    found = pictures(folder, list(paths), bit_depth)
+    if gone := paths - found.keys():
+        text = "%d image(s) cannot be read, such as %s, so the report's pictures leave them out."
+        log.warning(text, len(gone), folder / min(gone))
+    galleries = (
+        Gallery(
+            title,
+            [(caption, *map(found.__getitem__, own)) for caption, own in entries if gone.isdisjoint(own)],
+        )
+        for title, entries in shown.items()
+    )
+    return [gallery for gallery in galleries if gallery.entries]
 
 
 def hardest_pairs(
@@ -58,11 +83,7 @@ def hardest_pairs(
                 seen |= {a, b}
                 candidates.append((f"{scores[number]:.4g}\n{a}\n{b}", a, b))
         pairs: list[tuple[str, str, str]] = []
-        for count in (
-            SHOWN,
-            4 * SHOWN,
-            len(candidates),
-        ):  # the others are read only if some of the first are gone
+        for count in (SHOWN, 4 * SHOWN, len(candidates)):  # more are read only if some are gone
             if len(pairs) < SHOWN:
                 tried, candidates = candidates[:count], candidates[count:]
                 found = pictures(data, [path for _, *ends in tried for path in ends], bit_depth)

@@ -20,7 +20,7 @@ MAX_LABEL = 44  # characters
 MAX_STAGE_NAMES = 6
 _DET_TICKS = np.array([0.001, 0.01, 0.1, 1, 5, 20, 50, 80, 95, 99])  # per cent
 
-Curves = Mapping[str, tuple[np.ndarray, np.ndarray]]  # label -> FMR and FNMR
+Curves = Mapping[str, Sequence[Any]]  # by label, the FMR and the FNMR, as arrays or lists
 
 
 def _legend(axes: Axes, **options: Any) -> None:
@@ -151,8 +151,9 @@ def eer_against_size(
 
 def roc_curves(curves: Curves, axes: Axes) -> None:
     """Draw the share of genuine pairs that match against the FMR, on a logarithmic axis."""
-    lowest = max(min(0.01, *(fmr[fmr > 0].min() for fmr, _ in curves.values())), 1e-6)
-    for label, (fmr, fnmr) in curves.items():
+    rates = {label: np.array(curve) for label, curve in curves.items()}
+    lowest = max(min(0.01, *(fmr[fmr > 0].min() for fmr, _ in rates.values())), 1e-6)
+    for label, (fmr, fnmr) in rates.items():
         axes.plot(100 * fmr.clip(lowest / 10), 100 * (1 - fnmr), label=label)
     _log_axis(axes)
     axes.set(xlabel="FMR (%)", ylabel="1 - FNMR (%)", xlim=(100 * lowest, 100), ylim=(0, 101), title="ROC")
@@ -164,7 +165,7 @@ def det_curves(curves: Curves, axes: Axes) -> None:
     lowest = np.array([0.01, 0.05])
     for label, rates in curves.items():
         axes.plot(*ndtri(np.clip(rates, 1e-9, 1 - 1e-9)), label=label)
-        lowest = np.minimum(lowest, [rate[rate > 0].min() for rate in rates])
+        lowest = np.minimum(lowest, [rate[rate > 0].min() for rate in np.array(rates)])
     lowest = np.maximum(lowest, [1e-5, 1e-4])
     for axis, low in zip((axes.xaxis, axes.yaxis), lowest, strict=True):
         ticks = _DET_TICKS[100 * low <= _DET_TICKS]
@@ -183,12 +184,23 @@ def fnir_against_fpir(points: Sequence[Mapping[str, float]], axes: Axes) -> None
     axes.set(xlabel="FPIR (%)", ylabel="FNIR (%)", ylim=(0, None), title="Open-set identification")
 
 
-def histograms(scores: np.ndarray, genuine: np.ndarray, label: str, axes: Axes) -> None:
+def bin_scores(scores: np.ndarray, genuine: np.ndarray) -> dict[str, list[float]]:
+    """Return the `edges` of the bins that span nearly all scores, and each class's per cent in them."""
     ends = [np.quantile(scores[mask].astype(float), [0.0005, 0.9995]) for mask in (genuine, ~genuine)]
     edges = np.linspace(np.min(ends), max(np.max(ends), np.min(ends) + 1e-6), 61)
+    bins = {"edges": edges.tolist()}
     for name, mask in (("impostor", ~genuine), ("genuine", genuine)):
-        shares = 100 * np.histogram(scores[mask], edges)[0] / mask.sum()
-        axes.stairs(shares, edges, fill=True, alpha=0.55, label=name)
+        bins[name] = (100 * np.histogram(scores[mask], edges)[0] / mask.sum()).tolist()
+    return bins
+
+
+def histograms(scores: np.ndarray, genuine: np.ndarray, label: str, axes: Axes) -> None:
+    binned_histograms(bin_scores(scores, genuine), label, axes)
+
+
+def binned_histograms(bins: Mapping[str, Sequence[float]], label: str, axes: Axes) -> None:
+    for name in ("impostor", "genuine"):
+        axes.stairs(bins[name], bins["edges"], fill=True, alpha=0.55, label=name)
     axes.set(xlabel=textwrap.fill(label, MAX_LABEL), ylabel="Share of the class (%)", title="Scores")
     _legend(axes)
 
@@ -200,6 +212,12 @@ def lines(series: Mapping[str, tuple[Any, Any]], across: str, up: str, axes: Axe
     axes.set(ylabel=up, title=title)
     _depth_axis(axes, across)
     _legend(axes)
+
+
+def cmc_curves(curves: Mapping[str, Any], axes: Axes) -> None:
+    """Draw each label's shares of probes within rank 1, 2 and so on."""
+    series = {label: (np.arange(len(cmc)) + 1, 100 * np.array(cmc)) for label, cmc in curves.items()}
+    lines(series, "Rank", "Identified (%)", axes, "CMC")
 
 
 def heat_map(eer: np.ndarray, depths: Sequence[Sequence[int]], names: Sequence[str], axes: Axes) -> None:

@@ -1,4 +1,4 @@
-"""Read the systems of `compare`, and put their scores on one trial list."""
+"""Read the systems of `compare`, put their scores on one trial list, and store what was found."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -22,10 +22,12 @@ from earsweep.evaluation.comparison import System
 from earsweep.evaluation.fusion import person_folds
 from earsweep.pipeline.corrections import corrected_columns
 from earsweep.pipeline.templates import LabelledTemplates, for_measuring, load_templates
+from earsweep.reporting.privacy import path_hider
 from earsweep.settings.evaluation import CompareSettings
 from earsweep.settings.shared import ProtocolSettings
+from earsweep.store.measurements import ComparisonFolder
 from earsweep.store.overlap import TrainingOverlap
-from earsweep.store.rows import Skipped
+from earsweep.store.rows import Difference, Skipped, SystemMetrics
 from earsweep.store.run import RunFolder, TrialTable, find_row
 from earsweep.store.summaries import FusionFolder
 from earsweep.store.templates import is_template_file
@@ -194,16 +196,9 @@ def _from_templates(
     curve = scored.roc
     metrics = {"eer": curve.eer, "auc": curve.auc, **scored.metrics, **scored.ranks, "exact": True}
     size = {"learnables": file.file.about.get("parameters"), "values": file.file.templates.shape[1]}
-    about = size | {"source": Path(file.samples.source).name}
-    return System(
-        name,
-        metrics | about,
-        scored.trial_scores,
-        curve.fmr,
-        curve.fnmr,
-        scored.cmc,
-        file.training.notices(name),
-    )
+    metrics |= size | {"source": Path(file.samples.source).name}
+    curves = curve.fmr, curve.fnmr, scored.cmc
+    return System(name, metrics, scored.trial_scores, *curves, file.training.notices(name))
 
 
 def _stored_systems(sources: Sequence[_Source]) -> tuple[dict[str, System], RunFolder]:
@@ -265,3 +260,24 @@ def read_systems(
         scorer = RowScorer.of_templates(file.file.floats(file.rows[rows[name]]), device, settings.memory)
         systems[name] = _from_templates(name, file, scorer, protocol, progress)
     return [systems[source.name] for source in sources], trials
+
+
+def save_comparison(
+    folder: ComparisonFolder,
+    systems: Sequence[System],
+    lines: Sequence[SystemMetrics],
+    differences: Sequence[Difference],
+) -> None:
+    """Write the two tables, and what the report is drawn from."""
+    folder.save_lines("systems", SystemMetrics, lines)
+    folder.save_lines("differences", Difference, differences)
+    without_folders = path_hider([])  # a source may name a checkpoint by its path
+    data = {
+        "systems": [asdict(line) | {"source": without_folders(line.source)} for line in lines],
+        "differences": [*map(asdict, differences)],
+        "roc": {each.name: [each.fmr.tolist(), each.fnmr.tolist()] for each in systems},
+        "cmc": {each.name: each.cmc.tolist() for each in systems},
+        "chosen": [each.name for each in systems if each.by_fold is not None],
+        "notices": [notice for each in systems for notice in each.notices],
+    }
+    folder.save_report_data(data)
