@@ -196,9 +196,9 @@ def _from_templates(
     curve = scored.roc
     metrics = {"eer": curve.eer, "auc": curve.auc, **scored.metrics, **scored.ranks, "exact": True}
     size = {"learnables": file.file.about.get("parameters"), "values": file.file.templates.shape[1]}
-    metrics |= size | {"source": Path(file.samples.source).name}
+    about = size | {"source": Path(file.samples.source).name}
     curves = curve.fmr, curve.fnmr, scored.cmc
-    return System(name, metrics, scored.trial_scores, *curves, file.training.notices(name))
+    return System(name, metrics | about, scored.trial_scores, *curves, file.training.notices(name))
 
 
 def _stored_systems(sources: Sequence[_Source]) -> tuple[dict[str, System], RunFolder]:
