@@ -52,6 +52,18 @@ def test_the_curve_drops_each_pair_with_a_dropped_image():
     assert [curve[share] for share in (0, 0.05, 0.15, 0.2, 0.5)] == pytest.approx([0.5, 1 / 3, 1 / 3, 0, 0])
 
 
+def test_the_reports_curve_is_the_fnmr_of_the_pairs_that_remain(encoder, spoilt, tmp_path):
+    path = earsweep.embed(spoilt, encoder=encoder, out=tmp_path / "t.npz").out
+    result = earsweep.evaluate(path, include_training=True, out=tmp_path / "a")
+    file = read_templates(path)
+    subjects, quality, values = np.array(file.subjects), file.columns["quality"], file.floats()
+    a, b = np.nonzero(np.triu(subjects[:, None] == subjects, 1))
+    rejected = (values[a] * values[b]).sum(1) < result.threshold_at_eer - 1e-6
+    for point in read_csv(tmp_path / "a/tables/discard.csv"):
+        kept = np.minimum(quality[a], quality[b]) >= float(point["min_quality"])
+        assert float(point["fnmr"]) == pytest.approx(rejected[kept].mean())
+
+
 @pytest.mark.plots
 def test_the_report_has_the_curve_and_the_worst_images(encoder, spoilt, tmp_path):
     file = earsweep.embed(spoilt, encoder=encoder, out=tmp_path / "sub/t.npz").out

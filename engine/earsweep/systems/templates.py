@@ -96,7 +96,8 @@ def measure_pairs(settings: EvaluateSettings, progress: Progress) -> Measured:
     def report_data(folder: EvaluationFolder) -> Record:
         data = verification_curves(curve, values, trials.genuine) | {"groups": [*map(asdict, groups)]}
         if np.isfinite(quality := templates.file.column("quality")[templates.rows]).all():
-            data["discard"] = error_versus_discard(quality, trials.pairs[trials.genuine], genuine < threshold)
+            rejected = values[trials.genuine] < threshold  # `genuine` may have been sorted
+            data["discard"] = error_versus_discard(quality, trials.pairs[trials.genuine], rejected)
             data["worst"] = _worst_images(templates, quality, settings, folder)
         return data
 
