@@ -1,8 +1,5 @@
 """How often a system that was chosen from many rows is called different from an equal one, at the 5% level.
 
-Usage: python bench/chosen.py [--trials 200] [--people 40] [--images 5] [--rows 100]
-                              [--shared X] [--advantage X]
-
 All rows see the same images, and have `--shared` of their variance in common. `--advantage` adds signal to
 one row of the first run. Prints the share of trials that each test rejects.
 """

@@ -1,6 +1,13 @@
 """Time each stage against its peers in the same run, and print JSON. A peer that is absent is left out.
 
-Install the peers in an environment of their own: docs/performance.md says how.
+The peers need an environment of their own. bob.measure pins NumPy 1 but runs on NumPy 2, so earsweep goes in
+second, and pip's complaint can be ignored:
+
+    python -m venv peers && peers/bin/pip install pyeer bob.measure
+    peers/bin/pip install . faiss-cpu torchlens
+    peers/bin/python bench/speed/stages.py --without pyeer
+
+FAISS is several times slower on a CPU that its own OpenBLAS does not know. Set OPENBLAS_CORETYPE there.
 """
 
 import argparse
@@ -115,7 +122,7 @@ def in_turns(work: Work, repeats: int) -> dict[str, dict[str, object]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--scores", type=int, default=50_000_000)
     parser.add_argument("--without", nargs="*", default=[], help="peers to leave out; pyeer takes minutes")
     parser.add_argument("--plain-malloc", action="store_true", help="as in a Python program, not the command")

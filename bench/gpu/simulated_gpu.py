@@ -1,6 +1,6 @@
 """Run an earsweep command on the test suite's simulated GPU, and print its counts to standard error.
 
-    python bench/simulated_gpu.py sweep ears --model resnet18.a1_in1k --size 112 --device cuda --out run
+    python bench/gpu/simulated_gpu.py sweep ears --model resnet18.a1_in1k --size 112 --device cuda --out run
 
 The figures are those that the GPU path computes. The time means nothing. Workers simulate a GPU each, and
 their counts are left out. A script in place of COMMAND, such as bench/gpu_check, runs on it with no counts.
@@ -11,7 +11,7 @@ import os
 import sys
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 MAX_MEMORY = 80 * 10**9
 
 

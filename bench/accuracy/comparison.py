@@ -1,6 +1,4 @@
-"""How often `compare` calls two equally good systems different, at the 5% level.
-
-Usage: python bench/paired.py [--trials 500] [--people 40] [--images 5]
+"""How often `compare` calls two equally good systems different, at the 5% level. Prints JSON.
 
 Both systems see the same images. Each has its own view of every person, and its own noise.
 """

@@ -12,7 +12,7 @@ from pathlib import Path
 from time import perf_counter
 
 import numpy as np
-from compare import timed
+from _timing import timed
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_curve
 

@@ -22,17 +22,8 @@ def profile(data: Path, decoder: str) -> tuple[int, float, float]:
     """Return the number of images, the seconds with the GIL, and those of them outside imports."""
     with tempfile.TemporaryDirectory() as scratch:
         samples = Path(scratch, "samples.txt")
-        spy = [
-            Path(sys.executable).with_name("py-spy"),
-            "record",
-            "--gil",
-            "-r",
-            RATE,
-            "-f",
-            "raw",
-            "-o",
-            samples,
-        ]
+        spy = [Path(sys.executable).with_name("py-spy"), "record", "--gil"]
+        spy += ["-r", RATE, "-f", "raw", "-o", samples]
         job = [sys.executable, "-m", "earsweep", "embed", data, *JOB, "--decoder", decoder, "--json"]
         command = [*spy, "--", *job, "--out", Path(scratch, "templates.npz")]
         printed = subprocess.run([*map(str, command)], capture_output=True, text=True).stdout

@@ -1,4 +1,4 @@
-"""Time `embed --model` on a CPU against `plain_embed.py`, from a folder, a tar, a zip and S3. Prints JSON.
+"""Time `embed --model` on a CPU against a plain script, from a folder, a tar, a zip and S3. Prints JSON.
 
 All are whole commands. The S3 server is moto's, on loopback. Exits with 1 if `embed` is slower from any
 source, or if its templates differ by more than 0.001.
@@ -45,7 +45,7 @@ def main() -> None:
         store.mkdir("ears")
         store.put_file(sources["tar"], "ears/set.tar")
         sources = {"folder": args.data, **sources, "s3": "s3://ears/set.tar"}
-        script = Path(__file__).with_name("plain_embed.py")
+        script = Path(__file__).with_name("_plain_embed.py")
         plain, expected = timed(Path(scratch, "plain.npz"), script, args.data, "--model", args.model)
         found = {}
         for kind, data in sources.items():

@@ -1,4 +1,4 @@
-"""Time `earsweep sweep` against `plain.py`, whole command against whole command, and compare figures.
+"""Time `earsweep sweep` against a plain script, whole command against whole command, and compare figures.
 
 The job is 28 layers of ResNet-18's last four blocks at 112 px, under the `channel` norm.
 Prints JSON, and exits with 1 if the two disagree.
@@ -7,12 +7,11 @@ Prints JSON, and exits with 1 if the two disagree.
 import argparse
 import json
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
-from typing import Any
+
+from _timing import timed
 
 from earsweep.data.synthetic import write_ears
 
@@ -22,12 +21,6 @@ LAYERS = [
     for part in ("conv1", "bn1", "act1", "conv2", "bn2", "add", "act2")
 ]
 MAX_DIFFERENCE = 0.002
-
-
-def timed(*arguments: object) -> tuple[float, Any]:
-    start = time.perf_counter()
-    done = subprocess.run([sys.executable, *map(str, arguments)], stdout=subprocess.PIPE, check=True)
-    return time.perf_counter() - start, json.loads(done.stdout)
 
 
 def main() -> None:
@@ -44,21 +37,9 @@ def main() -> None:
         job += ["--device", args.device, *["--random-weights"] * args.random_weights]
         rounds = []
         for _ in range(args.repeats):  # in turns, so that a slow spell of the machine hits both
-            plain, theirs = timed(Path(__file__).with_name("plain.py"), *job)
-            sweep = [
-                "-m",
-                "earsweep",
-                "sweep",
-                *job,
-                "--norms",
-                "channel",
-                "--orient",
-                "none",
-                "--out",
-                out,
-                "--overwrite",
-            ]
-            seconds, ours = timed(*sweep, "--json")
+            plain, theirs = timed(Path(__file__).with_name("_plain_sweep.py"), *job)
+            sweep = ["-m", "earsweep", "sweep", *job, "--norms", "channel", "--orient", "none"]
+            seconds, ours = timed(*sweep, "--out", out, "--overwrite", "--json")
             rounds.append({"plain": plain, "earsweep": seconds, "stages": ours["seconds"]})
         record = json.loads((out / "run.json").read_text())
 

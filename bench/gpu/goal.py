@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import timm
 import torch
-from cost_model import modelled
+from _cost_model import modelled
 
 import earsweep
 from earsweep.core.memory import parse_bytes

@@ -1,18 +1,16 @@
 """Time `sweep` on synthetic templates of UERC 2026's size, against NumPy's products of the same pairs.
 
-Usage: python bench/large.py FOLDER [--images 248655] [--subjects 1310] [--memory 6GB] [--workers 2]
-
 Subjects differ in size, and the scores overlap about as those of real ears do, so few are easy to count.
+Prints JSON.
 """
 
 import argparse
 import json
-import subprocess
-import sys
 import time
 from pathlib import Path
 
 import numpy as np
+from _timing import timed
 
 VALUES = 512
 TILE = 4096
@@ -41,10 +39,7 @@ def product_seconds(values: np.ndarray) -> float:
 
 
 def sweep(file: Path, out: Path, *flags: str) -> dict[str, object]:
-    command = [sys.executable, "-m", "earsweep", "sweep", file, "--out", out, "--overwrite", "--json", *flags]
-    start = time.perf_counter()
-    result = json.loads(subprocess.check_output(list(map(str, command))))
-    seconds = time.perf_counter() - start
+    seconds, result = timed("-m", "earsweep", "sweep", file, "--out", out, "--overwrite", "--json", *flags)
     peak = json.loads((out / "run.json").read_text())["peak_memory"]
     return {"seconds": seconds, "stages": result["seconds"], "peak_memory": peak, "row": result["rows"][0]}
 

@@ -1,6 +1,6 @@
 """Plant duplicates and wrong labels in a copy of a set, and count those that `audit` lists first.
 
-Usage: python bench/audit.py DATA FOLDER [--planted 50] [--first 150] [--seed 0]
+DATA is left as it is: the copies, a manifest and the audit go into FOLDER. Prints JSON.
 """
 
 import argparse

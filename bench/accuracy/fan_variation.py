@@ -1,12 +1,10 @@
-"""How much the fan varies within a person, from the folders that `warp` wrote.
-
-Usage: python bench/fan_variation.py CANVASES...
+"""How much the fan varies within a person, from the folders that `warp` wrote. Prints JSON.
 
 Each gets `person.jpg`, with one person's canvases side by side. The AUC is that of the canvases' own pixels.
 """
 
+import argparse
 import json
-import sys
 from pathlib import Path
 
 import cv2
@@ -47,5 +45,12 @@ def variation(folder: Path) -> dict[str, float]:
     }
 
 
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("canvases", type=Path, nargs="+")
+    found = {str(folder): variation(folder) for folder in parser.parse_args().canvases}
+    print(json.dumps(found, indent=1, default=float))
+
+
 if __name__ == "__main__":
-    print(json.dumps({name: variation(Path(name)) for name in sys.argv[1:]}, indent=1, default=float))
+    main()

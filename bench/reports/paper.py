@@ -1,10 +1,9 @@
 """Compile every figure and table of some reports as an IEEEtran paper, and list what does not fit.
 
-Usage: python bench/paper.py FOLDER REPORT_FOLDER...
-
 It needs pdflatex with IEEEtran and booktabs. It exits with 1 if anything does not fit.
 """
 
+import argparse
 import json
 import re
 import shutil
@@ -50,8 +49,14 @@ def compile_paper(folder: Path, reports: list[Path]) -> dict[str, object]:
     return {"figures": suffixes.count(".pdf"), "tables": suffixes.count(".tex"), "faults": faults}
 
 
-if __name__ == "__main__":
-    if len(sys.argv) < 3:
-        sys.exit(__doc__)
-    print(json.dumps(found := compile_paper(Path(sys.argv[1]), list(map(Path, sys.argv[2:]))), indent=1))
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="where the paper is written")
+    parser.add_argument("reports", type=Path, nargs="+", help="folders that hold a report")
+    found = compile_paper(**vars(parser.parse_args()))
+    print(json.dumps(found, indent=1))
     sys.exit(bool(found["faults"]))
+
+
+if __name__ == "__main__":
+    main()

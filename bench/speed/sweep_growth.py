@@ -8,7 +8,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from compare import timed
+from _timing import timed
 
 from earsweep.data.reading import read_samples
 from earsweep.store.atomic import write_csv

@@ -16,22 +16,13 @@ from pathlib import Path
 
 import psutil
 
-JOB = (
-    "--model",
-    "test_resnet",
-    "--random-weights",
-    "--size",
-    "32",
-    "--batch",
-    "256",
-    "--shard-rows",
-    "10000",
-)
+JOB = ("--model", "test_resnet", "--random-weights", "--size", "32", "--batch", "256")
 
 
 def embed(data: Path, out: Path, *flags: str, limit: float = float("inf")) -> dict[str, float]:
     """Run the command, and kill it after `limit` seconds."""
-    command = [sys.executable, "-m", "earsweep", "embed", data, *JOB, "--out", out, "--json", *flags]
+    command = [sys.executable, "-m", "earsweep", "embed", data, *JOB, "--shard-rows", "10000"]
+    command += ["--out", out, "--json", *flags]
     start, peak = time.perf_counter(), 0
     with psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as job:
         while job.poll() is None and time.perf_counter() - start < limit:

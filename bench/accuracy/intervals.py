@@ -1,5 +1,6 @@
-"""How often the 95% intervals cover the truth, over 200 simulated sets. Prints JSON."""
+"""How often the 95% intervals cover the truth, over simulated sets. Prints JSON."""
 
+import argparse
 import json
 import sys
 
@@ -7,8 +8,6 @@ import numpy as np
 
 from earsweep.evaluation.intervals import Bootstrap, with_intervals
 from earsweep.evaluation.metrics import all_metrics
-
-SETS = 200
 
 
 def templates(random: np.random.Generator, people: int, images: int) -> np.ndarray:
@@ -26,19 +25,22 @@ def simulated_set(random: np.random.Generator, people: int, images: int) -> tupl
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sets", type=int, default=200, help="of each size")
+    sets = parser.parse_args().sets
     random = np.random.default_rng(0)
     a, b = templates(random, 2_000_000, 2).transpose(1, 0, 2)
     truth, coverage = all_metrics((a * b).sum(1), [(a[1:] * b[:-1]).sum(1)])[1], {}
     for people, images in ((30, 8), (80, 4)):
         covered = {"eer": 0, "auc": 0}
-        for _ in range(SETS):
+        for _ in range(sets):
             owners, genuine, scores = simulated_set(random, people, images)
             curve = all_metrics(scores[genuine], [scores[~genuine]])[0]
             ends = with_intervals(curve.eer, curve.auc, Bootstrap(owners, genuine)(scores))
             for name in covered:
                 covered[name] += ends[f"{name}_low"] <= truth[name] <= ends[f"{name}_high"]
         coverage[f"{people} people x {images} images"] = {
-            name: count / SETS for name, count in covered.items()
+            name: count / sets for name, count in covered.items()
         }
     print(json.dumps({"true_eer": truth["eer"], "coverage": coverage}))
     sys.exit(not all(0.9 <= found["eer"] <= 0.98 for found in coverage.values()))

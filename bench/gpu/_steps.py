@@ -19,7 +19,7 @@ from agreement import distance
 
 from earsweep.data.synthetic import write_ears
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 OK, SLOW, FAILED = "ok", "SLOW", "FAILED"
 MIN_COSINE = 0.9995  # of a template with the CPU's, which allows for the decoder beside the precision
 EARSWEEP = ("-m", "earsweep")
@@ -119,7 +119,7 @@ def sweep(run: Run) -> Outcome:
 
 def embed(run: Run) -> Outcome:
     small = ["--model", "test_resnet", "--size", 32, "--images", 128, "--batch", 32]
-    found, met = run.json("bench/embed_gpu.py", *run.sized([], small))
+    found, met = run.json("bench/gpu/embed_rate.py", *run.sized([], small))
     lines = [
         f"{decoder}: {each['images_per_second']:,.0f} images/s in {each['precision']}, {each['share']:.0%} "
         f"of the bare network (target: 90%); cosine with the CPU {each['least_cosine']:.5f}"
@@ -131,7 +131,7 @@ def embed(run: Run) -> Outcome:
 
 def goal(run: Run) -> Outcome:
     found, met = run.json(
-        "bench/goal.py", *run.sized([], ["--model", "test_resnet", "--size", 32, "--images", 32])
+        "bench/gpu/goal.py", *run.sized([], ["--model", "test_resnet", "--size", 32, "--images", 32])
     )
     stages = ", ".join(f"{name} {seconds:.0f}" for name, seconds in found["stages"].items())
     job = f"{found['rows']} rows of {found['images']:,} images in {found['passes']} pass(es)"
@@ -141,17 +141,8 @@ def goal(run: Run) -> Outcome:
 
 def scoring(run: Run) -> Outcome:
     with tempfile.TemporaryDirectory() as scratch:
-        small = [
-            write_ears(Path(scratch), 2, 4),
-            "--size",
-            32,
-            "--images",
-            64,
-            "--values",
-            20_000,
-            "--dense",
-            64,
-        ]
+        small = [write_ears(Path(scratch), 2, 4), "--size", 32]
+        small += ["--images", 64, "--values", 20_000, "--dense", 64]
         job = run.sized(["--model", "resnet50", "--size", 224, "--precision", "fp16"], small)
         found, _ = run.json(*EARSWEEP, "bench", *job, "--device", "cuda", "--json")
     share = found["scoring_tflops"] / found["dense_tflops"]
@@ -161,13 +152,13 @@ def scoring(run: Run) -> Outcome:
 
 
 def fan(run: Run) -> Outcome:
-    found, met = run.json("bench/fan.py", "--device", "cuda", *run.sized([], ["--images", 8]))
+    found, met = run.json("bench/speed/fan.py", "--device", "cuda", *run.sized([], ["--images", 8]))
     rates = found["canvases_per_second"]
     return OK if met else SLOW, f"{rates['triton']:,.0f} canvases/s, and {rates['kornia']:,.0f} with kornia"
 
 
 def handcrafted(run: Run) -> Outcome:
-    found, met = run.json("bench/handcrafted.py", "--device", "cuda", *run.sized([], ["--images", 4]))
+    found, met = run.json("bench/speed/handcrafted.py", "--device", "cuda", *run.sized([], ["--images", 4]))
     rates, seconds = found["images_per_second"], found["chi_square"]["seconds"]
     return (
         OK if met else SLOW,
@@ -180,7 +171,7 @@ def plain(run: Run) -> Outcome:
     with tempfile.TemporaryDirectory() as scratch:
         data = write_ears(Path(scratch), *((4, 3) if run.small else (164, 6)))
         job = [data, "--device", "cuda", "--random-weights", "--repeats", 1]
-        found, agree = run.json("bench/compare.py", *job)
+        found, agree = run.json("bench/speed/sweep.py", *job)
     text = f"{found['speed_up']:.1f} times as fast as a plain script on {found['images']} images"
     return OK if agree else FAILED, f"{text}, and within {found['largest_difference']:.2g} of it"
 
