@@ -18,7 +18,7 @@ _MODEL = (
 
 
 class FitSettings(shared.FolderSettings, shared.SkipSettings, shared.ImageSettings, topic="Model"):
-    """Learn an encoder of small templates from images, with or without subjects.
+    """Learn an encoder of 1 KB templates from images, with or without subjects.
 
     Example: earsweep fit ears --out encoder
     """
@@ -29,8 +29,14 @@ class FitSettings(shared.FolderSettings, shared.SkipSettings, shared.ImageSettin
     )
     weights: Path | None = setting(parse.path, "FILE", shared.WEIGHTS, None)
     size: Size | None = setting(parse.image_size, "N|HxW", f"{SIZE} Default: each model's own.", None)
-    layers: tuple[str, ...] | None = setting(parse.names, "A,B,GLOB*", "Default: a few middle layers.", None)
-    values: int = setting(parse.size, "N", "Maximum template length.", 512)
+    layers: tuple[str, ...] | None = setting(
+        parse.names,
+        "A,B,GLOB*",
+        "Each name applies to the models that have it. Default: three residual sums; for a fine-tuned "
+        "checkpoint, up to four before its last block; for another checkpoint, its embedding.",
+        None,
+    )
+    values: int = setting(parse.size, "N", "Maximum template length. Few images give fewer.", 512)
     from_: Path | None = setting(parse.path, "RUN", "Reproduce the scores of this sweep or fusion.", None)
     best: int = setting(parse.count, "N", "With --from a sweep: average the scores of its best N rows.", 1)
     seed: int = setting(parse.whole, "N", "Seed of the folds, or of the augmented views.", 0)
@@ -73,7 +79,7 @@ class EncoderSettings(shared.WeightsSettings, topic="Encoder"):
 class EmbedSettings(
     EncoderSettings, shared.BatchSettings, shared.ClusterSettings, shared.ImageSettings, topic="Templates"
 ):
-    """Write one template per image.
+    """Write one template per image, with its quality. With --model it needs no encoder.
 
     Example: earsweep embed ears --model resnet18.a1_in1k --out templates.npz
     """
@@ -88,7 +94,11 @@ class EmbedSettings(
     out: Path | None = setting(parse.path, "FILE", "A name that ends in .npz, .zarr, .parquet or .mat.", None)
     dry_run: bool = setting(parse.switch, "", shared.DRY_RUN, False)
     update: bool = setting(
-        parse.switch, "", "Embed only what is new or changed, and drop what is gone.", False
+        parse.switch,
+        "",
+        "Embed only what is new or changed, and drop what is gone. The file keeps its --dtype and "
+        "--shard-rows; give the other flags again.",
+        False,
     )
     shard_rows: int | None = setting(
         parse.count, "N", "Write a folder of Parquet files of N rows each, as it goes.", None
@@ -96,7 +106,8 @@ class EmbedSettings(
     dtype: str | None = setting(
         choice("fp16", "fp32", "int8"),
         "TYPE",
-        "Store as fp16, fp32 or int8. Default: fp16, or fp32 for a sweep's narrow row.",
+        "Store as fp16, fp32 or int8. Default: fp16, or fp32 for a sweep's uncentred row of up to 16,384 "
+        "values.",
         None,
     )
     min_quality: float | None = setting(parse.number, "Q", "Skip and list images of lower quality.", None)
@@ -142,8 +153,10 @@ class EnrolSettings(Settings, topic="Gallery"):
     outputs = ("gallery",)
     templates: Path | None = setting(parse.path, "TEMPLATES", "The templates to add.", None, positional=True)
     gallery: Path = setting(parse.path, "FILE", "The template file to change. It is made if it is absent.")
-    pool: bool = setting(parse.switch, "", "From now on, keep one template per subject and side.", False)
-    remove: tuple[str, ...] = setting(parse.texts, "SUBJECT", "Remove this subject. May be repeated.", ())
+    pool: bool = setting(parse.switch, "", "From now on, keep one mean template per subject and side.", False)
+    remove: tuple[str, ...] = setting(
+        parse.texts, "SUBJECT", "Remove this subject, or with TEMPLATES replace it. May be repeated.", ()
+    )
     subject: str | None = setting(str, "NAME", "Enrol all the templates as this subject.", None)
     labels: Path | None = setting(parse.path, "CSV", _LABELS, None)
 
@@ -168,7 +181,13 @@ class MatchSettings(shared.OverwriteSettings, shared.DeviceSettings, topic="Deci
     probes: Path = setting(parse.path, "PROBES", "A template file of the same encoder.", positional=True)
     top: int = setting(parse.count, "K", "Candidates to list per probe.", 5)
     calibration: Path | None = setting(parse.path, "FILE", "Decide with what `calibrate` wrote.", None)
-    fmr: float | None = setting(parse.ratio, "X", "Decide at this FMR per comparison.", None)
+    fmr: float | None = setting(
+        parse.ratio,
+        "X",
+        "Decide at this FMR per comparison. Without --calibration, it is the encoder's threshold for 1e-2, "
+        "1e-3 or 1e-4.",
+        None,
+    )
     fpir: float | None = setting(
         parse.ratio, "X", "With --calibration: accept this share of strangers. Default: 0.01.", None
     )
@@ -185,7 +204,7 @@ class MatchSettings(shared.OverwriteSettings, shared.DeviceSettings, topic="Deci
 
 
 class ExportSettings(EncoderSettings, shared.OverwriteSettings, topic="Encoder"):
-    """Write an encoder, a checkpoint or a model as ONNX, from resized 8-bit pixels to the template.
+    """Write an encoder, a checkpoint or a model as ONNX, for systems without PyTorch.
 
     Example: earsweep export encoder --out encoder.onnx
     """

@@ -23,7 +23,12 @@ from earsweep.settings.sweeping import ScoreSettings
 
 
 class SearchSettings(FolderSettings, topic="Fusion"):
-    max_learnables: int | None = setting(parse.learnables, "N", "Parameter limit of a fusion, as 2M.", None)
+    max_learnables: int | None = setting(
+        parse.learnables,
+        "N",
+        "Parameter limit of a fusion, as 2M. Two layers of one network count as the deeper one.",
+        None,
+    )
     quick: bool = setting(switch, "", "Use the stored sample of pairs, and do not score all again.", False)
 
 
@@ -34,8 +39,15 @@ class FuseSettings(SearchSettings, DeviceSettings, topic="Fusion"):
     """
 
     runs: tuple[Path, ...] = setting(parse.paths, "RUN...", "Folders that `sweep` wrote.", positional=True)
-    with_: tuple[Path, ...] = setting(parse.paths, "RUN...", "Runs whose best row joins every fusion.", ())
-    join_last: bool = setting(switch, "", "Choose the layers first, and add --with to the best only.", False)
+    with_: tuple[Path, ...] = setting(
+        parse.paths, "RUN...", "Runs whose best row joins every fusion. Give it last.", ()
+    )
+    join_last: bool = setting(
+        switch,
+        "",
+        "Choose the layers first, and add --with to the best only, as the layer-sweep paper does.",
+        False,
+    )
     norms: tuple[str, ...] | None = setting(parse.norms, "A,B", "Use only rows with these norms.", None)
     memory: int | None = setting(parse.byte_count, "SIZE", "Budget for scoring all pairs again.", None)
 
@@ -49,7 +61,7 @@ class EvaluateSettings(
     DeviceSettings,
     topic="Scores",
 ):
-    """Compute the EER, the AUC and other metrics of scores or of templates, or ranks in a gallery.
+    """Compute the metrics of any system's scores or templates, or a gallery's ranks and FNIR against FPIR.
 
     Example: earsweep evaluate --genuine genuine.txt --impostor impostor.txt --out runs/theirs
     """
@@ -107,7 +119,7 @@ class CompareSettings(FolderSettings, MeasureSettings, ProtocolSettings, DeviceS
     systems: tuple[str, ...] = setting(
         parse.locations,
         "SYSTEM...",
-        "A run, RUN:LAYER:NORM, a fusion or a template file, each with an optional NAME= in front.",
+        "A run (its best row), RUN:LAYER:NORM, a fusion or a template file. NAME= in front names it.",
         positional=True,
     )
     labels: Path | None = setting(parse.path, "CSV", "A manifest or a list of paths for the templates.", None)
@@ -120,6 +132,8 @@ class CompareSettings(FolderSettings, MeasureSettings, ProtocolSettings, DeviceS
 
 class AuditSettings(DataSettings, FolderSettings, DecodeSettings, topic="Audit"):
     """Find duplicates, probably wrong labels, subjects that are one person, and overlap with a training set.
+
+    It also writes a cleaned manifest.
 
     Example: earsweep audit ears --against training-ears --out runs/audit
     """
@@ -165,7 +179,11 @@ class StudySettings(SearchSettings, ScoreSettings, topic="Model"):
     handcrafted: tuple[str, ...] = setting(parse.names, "A,B", "Added to each best fusion.", HANDCRAFTED)
     fuse_norm: str = setting(parse.choice(*NORMS), "NORM", "The norm of the tables and fusions.", "channel")
     shallow: bool = setting(
-        switch, "", "Also fuse early layers only, unless --max-learnables is given.", False
+        switch,
+        "",
+        "Also fuse early layers, as in the lower half of Table III: up to 200,000 learnables of the CNN, "
+        "and the first half of the ViT. --max-learnables sets one limit for both instead.",
+        False,
     )
 
     def __post_init__(self) -> None:

@@ -27,7 +27,7 @@ class Keywords(TypedDict, total=False):
 
 class WeightsKeywords(Keywords, total=False):
     random_weights: bool | None
-    """Use random weights, which need no download."""
+    """Use seeded random weights, which need no download. The results say so."""
 
 
 class DeviceKeywords(Keywords, total=False):
@@ -52,24 +52,25 @@ class ProtocolKeywords(Keywords, total=False):
 
 class DataKeywords(Keywords, total=False):
     where: Names | Mapping[str, object] | Sequence[tuple[str, str]] | None
-    """Keep only these samples. May be repeated."""
+    """Keep only these samples. May be repeated: values of one column are alternatives."""
     min_sessions: int | None
     """Keep only subjects with this many sessions."""
     one_per: Names | None
     """Keep the first sample of each combination of these columns."""
     expect: Names | Mapping[str, object] | Sequence[tuple[str, str]] | None
-    """Warn unless the filters leave images=N or subjects=N."""
+    """Warn unless the filters leave images=N or subjects=N, counted before decoding."""
     strict: bool | None
     """Stop at the first unusable file, instead of listing it."""
     bit_depth: int | None
-    """The bits in use in 16-bit images, such as 12."""
+    """The bits in use in 16-bit images. Default: 16, and an error if they seem fewer."""
     subject_pattern: str | None
-    """Take the subject from this pattern's first group in each relative path."""
+    """Take the subject from this pattern's first group in each relative path. Named groups become
+    columns. Default: the layout's rule."""
 
 
 class OverwriteKeywords(Keywords, total=False):
     overwrite: bool | None
-    """Replace the output of an earlier command."""
+    """Replace what an earlier command left in --out."""
 
 
 class InspectKeywords(ProtocolKeywords, DataKeywords, OverwriteKeywords, total=False):
@@ -84,7 +85,7 @@ class FolderKeywords(OverwriteKeywords, total=False):
 
 class DecodeKeywords(WeightsKeywords, DeviceKeywords, total=False):
     decoder: str | None
-    """Decode with dali or pillow. Default: auto."""
+    """Decode with auto, dali or pillow. Default: auto."""
 
 
 class AuditKeywords(DataKeywords, FolderKeywords, DecodeKeywords, total=False):
@@ -98,7 +99,7 @@ class AuditKeywords(DataKeywords, FolderKeywords, DecodeKeywords, total=False):
 
 class LayersKeywords(WeightsKeywords, total=False):
     weights: Location | None
-    """Your own weights for a timm architecture: .pth, .pt, .bin or .safetensors."""
+    """Weights for a timm architecture, in place of the pretrained ones: .pth, .pt, .bin or .safetensors."""
     size: int | str | tuple[int, int] | None
     """The model's input in pixels: one side, or height x width. Default: the model's own."""
 
@@ -110,16 +111,17 @@ class DryRunKeywords(OverwriteKeywords, total=False):
 
 class LabelKeywords(Keywords, total=False):
     labels: Location | None
-    """A manifest or a list of paths for the templates."""
+    """A manifest or a list of paths for the templates. Default: the file's own labels."""
     templates: Location | ArrayLike | None
     """The templates, one per row. From Python, an array."""
     subjects: Location | ArrayLike | None
-    """One subject per line. From Python, a sequence."""
+    """One subject per line, or a .npy. From Python, a sequence."""
 
 
 class BatchKeywords(DecodeKeywords, total=False):
     batch: int | None
-    """Images per forward pass. Default: what suits the device."""
+    """Images per forward pass. It is halved if memory runs out. Default: for `embed`, 256 on a GPU and 8
+    on a CPU; otherwise by --memory."""
 
 
 class RunningKeywords(BatchKeywords, total=False):
@@ -132,16 +134,17 @@ class RunningKeywords(BatchKeywords, total=False):
     std: str | Sequence[float] | None
     """Normalisation standard deviation. Default: the model's."""
     memory: int | str | None
-    """Budget for activations and scores, as 4GB. Default: most of what is free."""
+    """Budget for activations and scores on the device, as 4GB. Default: 60% of a host's free memory, or
+    85% of a GPU's."""
 
 
 class NetworkKeywords(RunningKeywords, total=False):
     model: Model | None
     """A timm name, a hub id (OWNER/REPO, hf-hub:REPO or hf:REPO), a checkpoint, lbp, hog or sift."""
     weights: Location | None
-    """Your own weights for a timm architecture: .pth, .pt, .bin or .safetensors."""
+    """Weights for a timm architecture, in place of the pretrained ones: .pth, .pt, .bin or .safetensors."""
     layers: Names | None
-    """Layers to take. Default: all."""
+    """Layers to take. `*` crosses dots. Default: all."""
 
 
 class GroupKeywords(Keywords, total=False):
@@ -185,11 +188,13 @@ class SegmenterKeywords(DecodeKeywords, total=False):
 
 class ImageKeywords(SegmenterKeywords, DataKeywords, OverwriteKeywords, total=False):
     map: str | None
-    """The ear's outline: segmentation, landmark, union, intersection. Default: what is given."""
+    """The ear's outline: segmentation, landmark, union, intersection. Default: what is given; with both,
+    union for a fan and segmentation for mask."""
     masks: Location | None
-    """One PNG mask per image. Default: run `segment`."""
+    """One mask per image. Default: the manifest's `mask` column, or else run `segment`."""
     landmarks: Location | None
-    """One .txt or .pts file per image, or a TorchScript or ONNX model."""
+    """One .txt or .pts file per image, or a TorchScript or ONNX model. Default: the manifest's
+    `landmarks` column."""
     align: str | None
     """How to align each image: resize, eye, mask, fan, axis-fan. Default: resize."""
     orient: str | None
@@ -237,16 +242,16 @@ class ExtractKeywords(DryRunKeywords, NetworkKeywords, FeatureKeywords, total=Fa
 
 class SearchKeywords(FolderKeywords, total=False):
     max_learnables: int | str | None
-    """Parameter limit of a fusion, as 2M."""
+    """Parameter limit of a fusion, as 2M. Two layers of one network count as the deeper one."""
     quick: bool | None
     """Use the stored sample of pairs, and do not score all again."""
 
 
 class FuseKeywords(SearchKeywords, DeviceKeywords, total=False):
     with_: Location | Sequence[Location] | None
-    """Runs whose best row joins every fusion."""
+    """Runs whose best row joins every fusion. Give it last."""
     join_last: bool | None
-    """Choose the layers first, and add --with to the best only."""
+    """Choose the layers first, and add --with to the best only, as the layer-sweep paper does."""
     norms: Names | None
     """Use only rows with these norms."""
     memory: int | str | None
@@ -263,7 +268,8 @@ class StudyKeywords(SearchKeywords, ScoreKeywords, total=False):
     fuse_norm: str | None
     """The norm of the tables and fusions. Default: channel."""
     shallow: bool | None
-    """Also fuse early layers only, unless --max-learnables is given."""
+    """Also fuse early layers, as in the lower half of Table III: up to 200,000 learnables of the CNN,
+    and the first half of the ViT. --max-learnables sets one limit for both instead."""
 
 
 class EvaluateKeywords(
@@ -323,13 +329,14 @@ class FitKeywords(FolderKeywords, SkipKeywords, ImageKeywords, total=False):
     model: Model | Sequence[Model] | None
     """A network; may be repeated. Default: resnet50.a1_in1k at 160 px."""
     weights: Location | None
-    """Your own weights for a timm architecture: .pth, .pt, .bin or .safetensors."""
+    """Weights for a timm architecture, in place of the pretrained ones: .pth, .pt, .bin or .safetensors."""
     size: int | str | tuple[int, int] | None
     """The model's input in pixels: one side, or height x width. Default: each model's own."""
     layers: Names | None
-    """Default: a few middle layers."""
+    """Each name applies to the models that have it. Default: three residual sums; for a fine-tuned
+    checkpoint, up to four before its last block; for another checkpoint, its embedding."""
     values: int | None
-    """Maximum template length. Default: 512."""
+    """Maximum template length. Few images give fewer. Default: 512."""
     from_: Location | None
     """Reproduce the scores of this sweep or fusion."""
     best: int | None
@@ -346,7 +353,7 @@ class EncoderKeywords(WeightsKeywords, total=False):
     """A network to use as it is, in place of an encoder. Its pooled output is the template. With an
     encoder, from Python only: the modules that it was fitted on."""
     weights: Location | None
-    """Your own weights for a timm architecture: .pth, .pt, .bin or .safetensors."""
+    """Weights for a timm architecture, in place of the pretrained ones: .pth, .pt, .bin or .safetensors."""
     size: int | str | tuple[int, int] | None
     """The model's input in pixels: one side, or height x width. Default: the model's own."""
     layers: Names | None
@@ -365,11 +372,13 @@ class EmbedKeywords(EncoderKeywords, BatchKeywords, ClusterKeywords, ImageKeywor
     out: Location | None
     """A name that ends in .npz, .zarr, .parquet or .mat."""
     update: bool | None
-    """Embed only what is new or changed, and drop what is gone."""
+    """Embed only what is new or changed, and drop what is gone. The file keeps its --dtype and --shard-
+    rows; give the other flags again."""
     shard_rows: int | None
     """Write a folder of Parquet files of N rows each, as it goes."""
     dtype: str | None
-    """Store as fp16, fp32 or int8. Default: fp16, or fp32 for a sweep's narrow row."""
+    """Store as fp16, fp32 or int8. Default: fp16, or fp32 for a sweep's uncentred row of up to 16,384
+    values."""
     min_quality: float | None
     """Skip and list images of lower quality."""
     precision: str | None
@@ -393,9 +402,9 @@ class EnrolKeywords(Keywords, total=False):
     gallery: Required[Location]
     """The template file to change. It is made if it is absent."""
     pool: bool | None
-    """From now on, keep one template per subject and side."""
+    """From now on, keep one mean template per subject and side."""
     remove: str | Sequence[str] | None
-    """Remove this subject. May be repeated."""
+    """Remove this subject, or with TEMPLATES replace it. May be repeated."""
     subject: Location | None
     """Enrol all the templates as this subject."""
     labels: Location | None
@@ -408,7 +417,8 @@ class MatchKeywords(OverwriteKeywords, DeviceKeywords, total=False):
     calibration: Location | None
     """Decide with what `calibrate` wrote."""
     fmr: float | None
-    """Decide at this FMR per comparison."""
+    """Decide at this FMR per comparison. Without --calibration, it is the encoder's threshold for 1e-2,
+    1e-3 or 1e-4."""
     fpir: float | None
     """With --calibration: accept this share of strangers. Default: 0.01."""
     threshold: float | None
@@ -443,40 +453,44 @@ class RecipeKeywords(FolderKeywords, SkipKeywords, ImageKeywords, total=False):
     recipe: str | None
     """fine-tune, which is the default for a pretrained model, or paw-vit, which is that of the ViTs."""
     size: int | str | tuple[int, int] | None
-    """The model's input in pixels: one side, or height x width. Default: the recipe's."""
+    """The model's input in pixels: one side, or height x width. Default: a checkpoint's own; 112 for
+    paw-vit, the ViTs, fans and eyes; else 96x64."""
     epochs: int | None
-    """Number of epochs. Default: the recipe's."""
+    """Number of epochs. Default: 16; paw-vit: 100."""
     batch: int | None
-    """Batch size, over all processes. Default: the recipe's."""
+    """Batch size, over all processes. Default: 64; paw-vit: 128."""
     learning_rate: float | None
-    """AdamW's peak rate. Default: the recipe's."""
+    """AdamW's peak rate. Default: 1.6% of the median weight matrix's root mean square; paw-vit: 3e-4;
+    from random weights: 1e-3."""
     weight_decay: float | None
-    """AdamW's weight decay. Default: the recipe's."""
+    """AdamW's weight decay. Default: 0.05; paw-vit: 0.1."""
     scale: float | None
-    """CosFace's scale s. Default: the recipe's."""
+    """CosFace's scale s. Default: 10; paw-vit: 64."""
     margin: float | None
-    """CosFace's margin m. Default: the recipe's."""
+    """CosFace's margin m. Default: 0.1; paw-vit: 0.4."""
     class_share: float | None
-    """Share of the classes in a softmax. Default: the recipe's."""
+    """Fill a batch's classes up at random to this share of all. Default: 1; paw-vit: 0.3."""
     part_share: float | None
-    """Share of the loss that is taken on parts of a middle layer. Default: the recipe's."""
+    """Share of the loss that is taken on parts of a middle layer. Default: 0.5; 0 for paw-vit, the ViTs
+    and an IResNet."""
     augment: Names | None
-    """none, or any of turn, recolour, degrade, mirror, shift, colour, erase. Default: the recipe's."""
+    """none, or any of turn, recolour, degrade, mirror, shift, colour, erase. Default: the first four;
+    paw-vit: none."""
     validation: float | None
     """Share of the people who are held out. Default: 0.1."""
     leave_out: str | None
-    """Leave out the subjects with these numbers."""
+    """Leave out the subjects whose names end in these numbers."""
     seed: int | None
     """Seed of the first training. Default: 0."""
     repeats: int | None
-    """Number of trainings, each with the next seed. Default: 1."""
+    """Number of trainings, each with the next seed, in seed-1/ and so on. Default: 1."""
 
 
 class TrainKeywords(RecipeKeywords, total=False):
     arch: Location | None
     """vit-t, vit-s, vit-b, vit-l, or a MODEL to fine-tune. Default: vit-t."""
     weights: Location | None
-    """Your own weights for a timm architecture: .pth, .pt, .bin or .safetensors."""
+    """Weights for a timm architecture, in place of the pretrained ones: .pth, .pt, .bin or .safetensors."""
     teacher: Location | None
     """A checkpoint whose features to learn as well."""
     fit: bool | None

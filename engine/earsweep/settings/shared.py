@@ -17,18 +17,18 @@ DATA = (
     "A folder, tar or zip with one folder per subject, or a manifest CSV with the columns path and subject."
 )
 SIZE = "The model's input in pixels: one side, or height x width."
-WEIGHTS = "Your own weights for a timm architecture: .pth, .pt, .bin or .safetensors."
+WEIGHTS = "Weights for a timm architecture, in place of the pretrained ones: .pth, .pt, .bin or .safetensors."
 ORIENT = "Mirror images so that all ears face one way: none, labels (by the `side` column) or auto."
 ALIGN = f"How to align each image: {', '.join(ALIGNMENTS)}."
 MEAN = "Normalisation mean, for pixels in 0..1. Default: the model's."
 STD = "Normalisation standard deviation. Default: the model's."
-DRY_RUN = "Only estimate time, memory and disk space."
+DRY_RUN = "Print the plan with its time, memory and disk space, and write nothing."
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 MAPS = ("segmentation", "landmark", "union", "intersection")
 
 
 class OverwriteSettings(Settings):
-    overwrite: bool = setting(switch, "", "Replace the output of an earlier command.", False)
+    overwrite: bool = setting(switch, "", "Replace what an earlier command left in --out.", False)
 
 
 class FolderSettings(OverwriteSettings):
@@ -56,21 +56,33 @@ class PageSettings(GroupSettings, topic="Output"):
 class DataSettings(Settings, topic="Data"):
     data: Path = setting(parse.path, "DATA", DATA, positional=True)
     where: tuple[tuple[str, str], ...] = setting(
-        parse.conditions, "COLUMN=VALUE", "Keep only these samples. May be repeated.", ()
+        parse.conditions,
+        "COLUMN=VALUE",
+        "Keep only these samples. May be repeated: values of one column are alternatives.",
+        (),
     )
     min_sessions: int | None = setting(parse.count, "N", "Keep only subjects with this many sessions.", None)
     one_per: tuple[str, ...] | None = setting(
         parse.columns, "COLUMN,...", "Keep the first sample of each combination of these columns.", None
     )
     expect: tuple[tuple[str, str], ...] = setting(
-        parse.conditions, "COUNT=N", "Warn unless the filters leave images=N or subjects=N.", ()
+        parse.conditions,
+        "COUNT=N",
+        "Warn unless the filters leave images=N or subjects=N, counted before decoding.",
+        (),
     )
     strict: bool = setting(switch, "", "Stop at the first unusable file, instead of listing it.", False)
-    bit_depth: int | None = setting(parse.count, "N", "The bits in use in 16-bit images, such as 12.", None)
+    bit_depth: int | None = setting(
+        parse.count,
+        "N",
+        "The bits in use in 16-bit images. Default: 16, and an error if they seem fewer.",
+        None,
+    )
     subject_pattern: str | None = setting(
         parse.pattern,
         "REGEX",
-        "Take the subject from this pattern's first group in each relative path.",
+        "Take the subject from this pattern's first group in each relative path. Named groups become "
+        "columns. Default: the layout's rule.",
         None,
     )
 
@@ -91,9 +103,16 @@ class MeasureSettings(SkipSettings, topic="Data"):
 
 
 class LabelSettings(Settings, topic="Data"):
-    labels: Path | None = setting(parse.path, "CSV", "A manifest or a list of paths for the templates.", None)
+    labels: Path | None = setting(
+        parse.path,
+        "CSV",
+        "A manifest or a list of paths for the templates. Default: the file's own labels.",
+        None,
+    )
     templates: Any = setting(parse.array, "FILE", "The templates, one per row. From Python, an array.", None)
-    subjects: Any = setting(parse.array, "FILE", "One subject per line. From Python, a sequence.", None)
+    subjects: Any = setting(
+        parse.array, "FILE", "One subject per line, or a .npy. From Python, a sequence.", None
+    )
 
 
 class ProtocolSettings(Settings, topic="Data"):
@@ -121,11 +140,15 @@ class ClusterSettings(DeviceSettings, topic="Hardware"):
 
 
 class WeightsSettings(Settings, topic="Model"):
-    random_weights: bool = setting(switch, "", "Use random weights, which need no download.", False)
+    random_weights: bool = setting(
+        switch, "", "Use seeded random weights, which need no download. The results say so.", False
+    )
 
 
 class DecodeSettings(WeightsSettings, DeviceSettings, topic="Hardware"):
-    decoder: str = setting(choice("auto", "dali", "pillow"), "NAME", "Decode with dali or pillow.", "auto")
+    decoder: str = setting(
+        choice("auto", "dali", "pillow"), "NAME", "Decode with auto, dali or pillow.", "auto"
+    )
 
 
 class SegmenterSettings(DecodeSettings, topic="Masks and landmarks"):
@@ -145,13 +168,24 @@ class SegmenterSettings(DecodeSettings, topic="Masks and landmarks"):
 
 class MapSettings(SegmenterSettings, topic="Masks and landmarks"):
     map: str | None = setting(
-        choice(*MAPS), "KIND", f"The ear's outline: {', '.join(MAPS)}. Default: what is given.", None
+        choice(*MAPS),
+        "KIND",
+        f"The ear's outline: {', '.join(MAPS)}. Default: what is given; with both, union for a fan and "
+        "segmentation for mask.",
+        None,
     )
     masks: Path | None = setting(
-        parse.path, "FOLDER", "One PNG mask per image. Default: run `segment`.", None
+        parse.path,
+        "FOLDER",
+        "One mask per image. Default: the manifest's `mask` column, or else run `segment`.",
+        None,
     )
     landmarks: Path | None = setting(
-        parse.path, "FOLDER|MODEL", "One .txt or .pts file per image, or a TorchScript or ONNX model.", None
+        parse.path,
+        "FOLDER|MODEL",
+        "One .txt or .pts file per image, or a TorchScript or ONNX model. Default: the manifest's "
+        "`landmarks` column.",
+        None,
     )
 
 
@@ -172,7 +206,11 @@ class ImageSettings(AlignSettings, DataSettings, OverwriteSettings):
 
 class BatchSettings(DecodeSettings, topic="Hardware"):
     batch: int | None = setting(
-        parse.count, "N", "Images per forward pass. Default: what suits the device.", None
+        parse.count,
+        "N",
+        "Images per forward pass. It is halved if memory runs out. Default: for `embed`, 256 on a GPU and 8 "
+        "on a CPU; otherwise by --memory.",
+        None,
     )
 
 
@@ -189,7 +227,8 @@ class RunningSettings(BatchSettings, topic="Model"):
     memory: int | None = setting(
         parse.byte_count,
         "SIZE",
-        "Budget for activations and scores, as 4GB. Default: most of what is free.",
+        "Budget for activations and scores on the device, as 4GB. Default: 60% of a host's free memory, or "
+        "85% of a GPU's.",
         None,
     )
 
@@ -197,7 +236,9 @@ class RunningSettings(BatchSettings, topic="Model"):
 class NetworkSettings(RunningSettings, topic="Model"):
     model: Any = setting(parse.model, "MODEL", MODEL, None)
     weights: Path | None = setting(parse.path, "FILE", WEIGHTS, None)
-    layers: tuple[str, ...] | None = setting(parse.names, "A,B,GLOB*", "Layers to take. Default: all.", None)
+    layers: tuple[str, ...] | None = setting(
+        parse.names, "A,B,GLOB*", "Layers to take. `*` crosses dots. Default: all.", None
+    )
 
 
 class HandcraftedSettings(Settings, topic="HOG and SIFT"):

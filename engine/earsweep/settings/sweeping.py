@@ -14,7 +14,7 @@ from earsweep.settings.shared import ALIGN, ALIGNMENTS, DATA, MODEL, SIZE
 
 
 class InspectSettings(shared.ProtocolSettings, shared.DataSettings, shared.OverwriteSettings, topic="Output"):
-    """Count a set's images, subjects and pairs, and list unusable and duplicate files.
+    """Show a set's layout, counts and image sizes, and list unusable and duplicate files.
 
     Example: earsweep inspect ears --sheet sheet.jpg
     """
@@ -23,7 +23,7 @@ class InspectSettings(shared.ProtocolSettings, shared.DataSettings, shared.Overw
 
 
 class LayersSettings(shared.WeightsSettings, topic="Model"):
-    """List a model's layers in execution order, with their shapes and parameter counts.
+    """List a model's layers in execution order, with shapes and learnables. Downloads no timm weights.
 
     Example: earsweep layers resnet18.a1_in1k --size 112
     """
@@ -82,7 +82,11 @@ class SweepSettings(
     """
 
     data: Path = setting(
-        parse.array, "DATA", f"{DATA} Or a feature store, a template file or a .npy.", None, positional=True
+        parse.array,
+        "DATA",
+        f"{DATA} Or a feature store, which brings its own model and settings, a template file or a .npy.",
+        None,
+        positional=True,
     )
     screen: bool = setting(switch, "", "Drop weak layers on samples, and score the rest on all pairs.", False)
     keep: int = setting(parse.count, "N", "With --screen: layers per norm to score on all pairs.", 3)
@@ -158,14 +162,16 @@ class DemoSettings(shared.WeightsSettings, shared.DeviceSettings):
 
 
 class DoctorSettings(shared.DeviceSettings):
-    """List the installed back ends, and check each kernel against plain torch on this hardware.
+    """Name the driver and the extra that fits it, and check each installed back end on this hardware.
+
+    It exits with 1 if a check fails.
 
     Example: earsweep doctor --device cuda
     """
 
 
 class BenchSettings(shared.NetworkSettings, topic="Workload"):
-    """Measure the speed of each stage on this hardware.
+    """Measure each stage's images/s, the pairs/s and the peak memory, and name the hardware.
 
     Example: earsweep bench ears --model resnet50 --size 224
     """

@@ -20,7 +20,6 @@ from earsweep.settings.shared import (
 PAPER_ROWS = ("resize", "mask", *MAPS)
 PAPER_ARCHS = ("vit-t", "vit-s", "vit-b", "vit-l")
 AUGMENTATIONS = ("turn", "recolour", "degrade", "mirror", "shift", "colour", "erase")
-_OWN = "Default: the recipe's."
 
 
 class RecipeSettings(FolderSettings, SkipSettings, ImageSettings, topic="Training"):
@@ -30,29 +29,55 @@ class RecipeSettings(FolderSettings, SkipSettings, ImageSettings, topic="Trainin
         "fine-tune, which is the default for a pretrained model, or paw-vit, which is that of the ViTs.",
         None,
     )
-    size: Size | None = setting(parse.image_size, "N|HxW", f"{SIZE} {_OWN}", None)
-    epochs: int | None = setting(parse.count, "N", f"Number of epochs. {_OWN}", None)
-    batch: int | None = setting(parse.count, "N", f"Batch size, over all processes. {_OWN}", None)
-    learning_rate: float | None = setting(parse.positive, "X", f"AdamW's peak rate. {_OWN}", None)
-    weight_decay: float | None = setting(parse.share, "X", f"AdamW's weight decay. {_OWN}", None)
-    scale: float | None = setting(parse.positive, "X", f"CosFace's scale s. {_OWN}", None)
-    margin: float | None = setting(parse.share, "X", f"CosFace's margin m. {_OWN}", None)
-    class_share: float | None = setting(parse.ratio, "X", f"Share of the classes in a softmax. {_OWN}", None)
+    size: Size | None = setting(
+        parse.image_size,
+        "N|HxW",
+        f"{SIZE} Default: a checkpoint's own; 112 for paw-vit, the ViTs, fans and eyes; else 96x64.",
+        None,
+    )
+    epochs: int | None = setting(parse.count, "N", "Number of epochs. Default: 16; paw-vit: 100.", None)
+    batch: int | None = setting(
+        parse.count, "N", "Batch size, over all processes. Default: 64; paw-vit: 128.", None
+    )
+    learning_rate: float | None = setting(
+        parse.positive,
+        "X",
+        "AdamW's peak rate. Default: 1.6% of the median weight matrix's root mean square; paw-vit: 3e-4; "
+        "from random weights: 1e-3.",
+        None,
+    )
+    weight_decay: float | None = setting(
+        parse.share, "X", "AdamW's weight decay. Default: 0.05; paw-vit: 0.1.", None
+    )
+    scale: float | None = setting(parse.positive, "X", "CosFace's scale s. Default: 10; paw-vit: 64.", None)
+    margin: float | None = setting(parse.share, "X", "CosFace's margin m. Default: 0.1; paw-vit: 0.4.", None)
+    class_share: float | None = setting(
+        parse.ratio,
+        "X",
+        "Fill a batch's classes up at random to this share of all. Default: 1; paw-vit: 0.3.",
+        None,
+    )
     part_share: float | None = setting(
-        parse.share, "X", f"Share of the loss that is taken on parts of a middle layer. {_OWN}", None
+        parse.share,
+        "X",
+        "Share of the loss that is taken on parts of a middle layer. Default: 0.5; 0 for paw-vit, the ViTs "
+        "and an IResNet.",
+        None,
     )
     augment: tuple[str, ...] | None = setting(
         parse.choices(*AUGMENTATIONS, "none"),
         "A,B",
-        f"none, or any of {', '.join(AUGMENTATIONS)}. {_OWN}",
+        f"none, or any of {', '.join(AUGMENTATIONS)}. Default: the first four; paw-vit: none.",
         None,
     )
     validation: float = setting(parse.share, "X", "Share of the people who are held out.", 0.1)
     leave_out: str | None = setting(
-        parse.number_range, "A-B", "Leave out the subjects with these numbers.", None
+        parse.number_range, "A-B", "Leave out the subjects whose names end in these numbers.", None
     )
     seed: int = setting(parse.whole, "N", "Seed of the first training.", 0)
-    repeats: int = setting(parse.count, "N", "Number of trainings, each with the next seed.", 1)
+    repeats: int = setting(
+        parse.count, "N", "Number of trainings, each with the next seed, in seed-1/ and so on.", 1
+    )
 
 
 class TrainSettings(RecipeSettings, topic="Model"):
