@@ -135,7 +135,10 @@ def evaluate(  # type: ignore[misc]
 
 
 def eer(genuine: ArrayLike, impostor: ArrayLike) -> float:
-    """Return the exact EER of genuine and impostor similarity scores. It is much faster than `evaluate`."""
+    """Return the exact EER of genuine and impostor similarity scores. It is much faster than `evaluate`.
+
+    Higher means more alike, so negate distances. NaN is a non-match.
+    """
     from earsweep.evaluation.eer import checked_eer
 
     return checked_eer(genuine, impostor)

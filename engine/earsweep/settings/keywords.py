@@ -460,8 +460,8 @@ class RecipeKeywords(FolderKeywords, SkipKeywords, ImageKeywords, total=False):
     batch: int | None
     """Batch size, over all processes. Default: 64; paw-vit: 128."""
     learning_rate: float | None
-    """AdamW's peak rate. Default: 1.6% of the median weight matrix's root mean square; paw-vit: 3e-4;
-    from random weights: 1e-3."""
+    """AdamW's peak rate. Default: 0.016 times the median weight matrix's root mean square; paw-vit:
+    3e-4; from random weights: 1e-3."""
     weight_decay: float | None
     """AdamW's weight decay. Default: 0.05; paw-vit: 0.1."""
     scale: float | None

@@ -42,7 +42,7 @@ class RecipeSettings(FolderSettings, SkipSettings, ImageSettings, topic="Trainin
     learning_rate: float | None = setting(
         parse.positive,
         "X",
-        "AdamW's peak rate. Default: 1.6% of the median weight matrix's root mean square; paw-vit: 3e-4; "
+        "AdamW's peak rate. Default: 0.016 times the median weight matrix's root mean square; paw-vit: 3e-4; "
         "from random weights: 1e-3.",
         None,
     )
