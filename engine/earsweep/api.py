@@ -242,7 +242,7 @@ def layers(model: kw.Model, **settings: Unpack[kw.LayersKeywords]) -> list[resul
 
 
 def report(run: Location, **settings: Unpack[kw.ReportKeywords]) -> Path:
-    """Write a run's report.html again. Returns its path."""
+    """Write the report of any command again from its output folder. Returns its path."""
     return perform("report", {"run": run, **settings})
 
 

@@ -144,7 +144,9 @@ class WarpSettings(PictureSettings, shared.ImageSettings):
 
 
 class ReportSettings(shared.PageSettings, shared.DeviceSettings):
-    """Write a run's report.html again, also for a sweep that is not finished.
+    """Write the report of any command again from its output folder, also for an unfinished sweep.
+
+    Pictures need the images; --by and --fmr need a sweep.
 
     Example: earsweep report runs/resnet18 --no-pictures
     """
