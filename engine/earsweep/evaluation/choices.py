@@ -1,6 +1,5 @@
 """Repeat a stored run's or fusion's choice for each fold of people, without that fold."""
 
-import json
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -39,8 +38,7 @@ def run_leaders(
 
 def fusion_runs(fusion: FusionFolder) -> list[RunFolder]:
     """List the run that each row of a combination comes from."""
-    terms = json.loads((fusion.path / "weights.json").read_bytes())["rows"]
-    return [RunFolder(fusion.path / term["run"]) for term in terms]
+    return [RunFolder(term.run) for term in fusion.weights()[0]]
 
 
 def fusion_by_fold(fusion: FusionFolder, trials: TrialTable) -> list[np.ndarray]:

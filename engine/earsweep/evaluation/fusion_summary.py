@@ -12,11 +12,11 @@ from earsweep.evaluation.fusion import TOP_ROWS, Ranking, ScoreTable
 from earsweep.evaluation.intervals import interval, paired_test
 from earsweep.evaluation.metrics import all_metrics
 from earsweep.evaluation.nested import Choice, Folds, mean_eer
-from earsweep.store.atomic import write_arrays, write_json
+from earsweep.store.atomic import write_arrays
 from earsweep.store.folder import Record
 from earsweep.store.overlap import TrainingOverlap
 from earsweep.store.rows import Fusion
-from earsweep.store.summaries import FusionFolder
+from earsweep.store.summaries import FusionFolder, WeightedRow
 
 REFITTED = 20  # the best combinations get an `eer` with weights from other people
 
@@ -70,12 +70,8 @@ def summarise_fusion(
     write_arrays(folder.path / "search.npz", **searched, **of_best)
     *factors, offset = columns.raw(combinations[best], weights[best]).tolist()
     parts = [pool.candidates[index] for index in combinations[best]]
-    terms = [
-        {"run": folder.relative(one.run.path), "number": one.number, "row": one.row.label, "weight": factor}
-        for one, factor in zip(parts, factors, strict=True)
-    ]
-    header = {"format": "earsweep fusion weights", "format_version": 1}
-    write_json(folder.path / "weights.json", header | {"offset": offset, "rows": terms})
+    terms = zip(parts, factors, strict=True)
+    folder.save_weights([WeightedRow(a.run.path, a.number, a.row.label, w) for a, w in terms], offset)
     return {
         **_nested(pool, columns, folds, winners, singles),
         "eer_in_sample": curve.eer,

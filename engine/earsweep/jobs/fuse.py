@@ -71,7 +71,7 @@ def fuse(settings: FuseSettings, progress: Progress, run_limits: Sequence[int] =
             write_fusion_report(folder)
             folder.update(complete=True)
         record = folder.record()
-    keys = ("combinations", "eer_in_sample", "eer_nested", "exact", "timings")
+    keys = ("combinations", "eer_in_sample", "eer_nested", "eer_nested_single", "exact", "timings")
     stored = {key: record[key] for key in keys}
     top = [Fusion(**row) for row in record["top"]]
-    return FusionResult(folder.path, top, **stored, eer_nested_single=record.get("eer_nested_single"))
+    return FusionResult(folder.path, top, **stored)

@@ -1,12 +1,23 @@
 """The output folders of `fuse`, `evaluate`, `compare`, `audit` and `study`."""
 
-from typing import ClassVar
+import json
+from pathlib import Path
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from earsweep.core.errors import EarsweepError, first_line
-from earsweep.store.atomic import read_arrays
-from earsweep.store.folder import REPORT, OutputFolder
+from earsweep.core.errors import EarsweepError, first_line, require_regular
+from earsweep.store.atomic import read_arrays, write_json
+from earsweep.store.folder import REPORT, OutputFolder, Record
+
+
+class WeightedRow(NamedTuple):
+    """One term of a fusion, whose log likelihood ratio is an offset plus each `weight` times its score."""
+
+    run: Path
+    number: int  # of the row in that run
+    row: str  # its label
+    weight: float
 
 
 class FusionFolder(OutputFolder):
@@ -15,13 +26,37 @@ class FusionFolder(OutputFolder):
     format = "earsweep fusion"
     contents = ("fusion.csv", "weights.json", "search.npz", *REPORT)
 
+    def _unwrap(self, record: Record) -> Record:
+        """Older fusions were not compared with the best single row."""
+        return {"eer_nested_single": None, "nested_gain": None} | record if "folds" in record else record
+
+    def _damaged(self, error: Exception) -> EarsweepError:
+        cause = f"is unfinished or damaged ({first_line(error)})"
+        return EarsweepError(f"{self.path}: {cause}. Run `fuse` with --overwrite.")
+
+    def save_weights(self, rows: list[WeightedRow], offset: float) -> None:
+        terms = [row._asdict() | {"run": self.relative(row.run)} for row in rows]
+        header = {"format": "earsweep fusion weights", "format_version": 1}
+        write_json(self.path / "weights.json", header | {"offset": offset, "rows": terms})
+
+    def weights(self) -> tuple[list[WeightedRow], float]:
+        """Read the best fusion's rows and its offset from `weights.json`."""
+        require_regular(file := self.path / "weights.json")
+        try:
+            stored = json.loads(file.read_bytes())
+            terms = [
+                (self.path / t["run"], t["number"], t["row"], float(t["weight"])) for t in stored["rows"]
+            ]
+            return [WeightedRow(*term) for term in terms], float(stored["offset"])
+        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+            raise self._damaged(error) from error
+
     def search(self) -> dict[str, np.ndarray]:
         """Read the arrays of `search.npz`."""
         try:
             return read_arrays(self.path / "search.npz")
         except Exception as error:  # zipfile and NumPy raise many kinds, depending on the damage
-            cause = f"is unfinished or damaged ({first_line(error)})"
-            raise EarsweepError(f"{self.path}: {cause}. Run `fuse` with --overwrite.") from error
+            raise self._damaged(error) from error
 
 
 class EvaluationFolder(OutputFolder):
