@@ -11,6 +11,7 @@ from earsweep.data import trials
 from earsweep.jobs.fuse import fuse
 from earsweep.settings.evaluation import FuseSettings
 from earsweep.store.run import RunFolder
+from earsweep.store.summaries import FusionFolder
 from tests.support import TinyNet, call, plain_metrics, read_csv
 
 pytestmark = pytest.mark.quick
@@ -62,6 +63,13 @@ def test_the_saved_weights_give_the_reported_figure(runs, tmp_path):
         len(record["folds"]) == 5
         and "Nested EER" in call("fuse", *runs[:2], "--with", *runs[2:], "--out", out).stdout
     )
+
+
+@pytest.mark.parametrize("text", ["{", "[]", '{"offset": 0, "rows": [{"run": "a"}]}'])
+def test_damaged_weights_are_named(tmp_path, text):
+    (tmp_path / "weights.json").write_text(text)
+    with pytest.raises(EarsweepError, match="damaged"):
+        FusionFolder(tmp_path).weights()
 
 
 def test_one_run_fuses_its_own_rows_within_a_limit(runs, tmp_path):

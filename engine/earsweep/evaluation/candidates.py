@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from math import inf, prod
+from pathlib import Path
 
 import numpy as np
 
@@ -12,7 +13,8 @@ from earsweep.core.norms import NORMS
 from earsweep.data.protocols import protocol_text
 from earsweep.evaluation.fusion import FOLDS, person_folds
 from earsweep.evaluation.nested import SearchSpace
-from earsweep.settings.evaluation import FuseSettings
+from earsweep.store.fingerprint import fingerprint
+from earsweep.store.folder import Record
 from earsweep.store.rows import Row
 from earsweep.store.run import RunFolder, TrialTable
 from earsweep.store.screening import fold_finalists
@@ -50,10 +52,18 @@ def _difference(ours: TrialTable, theirs: TrialTable) -> str | None:
 class CandidatePool:
     """The rows of all runs to fuse, in one group per run. The runs must share their trial list."""
 
-    def __init__(self, settings: FuseSettings, run_limits: Sequence[int] = ()) -> None:
-        self._settings = settings
+    def __init__(
+        self,
+        runs: Sequence[Path],
+        joining: Sequence[Path],  # the best row of each of these runs joins every combination
+        norms: Sequence[str] | None,
+        max_learnables: int | None,  # of a combination
+        run_limits: Sequence[int] = (),  # the most learnables of a row, for each of the first runs
+    ) -> None:
+        self._searched = len(runs)
+        self._max_learnables = max_learnables
         self.candidates: list[Candidate] = []
-        self.runs = [RunFolder(path) for path in (*settings.runs, *settings.with_)]
+        self.runs = [RunFolder(path) for path in (*runs, *joining)]
         self.record = self.runs[0].record()  # its counts of images and pairs hold for all runs
         self.pairs = self.record["genuine"] + self.record["impostor"]
         self.trials = self.runs[0].trials()
@@ -66,21 +76,21 @@ class CandidatePool:
                     f"{self.runs[0].path} and {run.path} cannot be fused: {difference}{note}. "
                     "Sweep both over the same DATA, with the same filters and --protocol."
                 )
-        self._by_run = [self._add(run, limit) for run, limit in zip_longest(self.runs, run_limits)]
+        self.folds = person_folds(self.trials.columns["person"])
+        self._by_run = [self._add(run, norms, limit) for run, limit in zip_longest(self.runs, run_limits)]
         self.allowed = np.stack([candidate.allowed for candidate in self.candidates], 1)
-        self.groups = self._groups(FOLDS)
         self._learnables = np.array([candidate.row.learnables for candidate in self.candidates])
         _, self._networks = np.unique([each.network for each in self.candidates], return_inverse=True)
 
-    def _add(self, run: RunFolder, limit: int | None) -> np.ndarray:
+    def _add(self, run: RunFolder, norms: Sequence[str] | None, limit: int | None) -> np.ndarray:
         """Add a run's rows with the chosen norms and at most `limit` learnables. Returns their indices."""
         first = len(self.candidates)
         identity = run.identity()
         saved = run.all_rows()
-        screened = fold_finalists(run, person_folds(self.trials.columns["person"]))
+        screened = fold_finalists(run, self.folds)
         extra = screened.extra if screened else {}
         for number, (row, stored) in enumerate(saved):
-            wanted = row.norm not in NORMS or row.norm in (self._settings.norms or NORMS)
+            wanted = row.norm not in NORMS or row.norm in (norms or NORMS)
             scores = extra.get(number, stored.trial_scores)
             if wanted and (limit is None or row.learnables <= limit) and len(scores):
                 in_folds = screened.allowed[:, number] if screened else np.ones(FOLDS, bool)
@@ -92,13 +102,22 @@ class CandidatePool:
                 raise EarsweepError(
                     f"{run.path}: has no row of at most {limit:,} learnables. Leave out --shallow."
                 )
-            norms = ", ".join(identity.norms)
-            raise EarsweepError(f"{run.path}: has no row with those --norms; it has {norms}.")
+            known = ", ".join(identity.norms)
+            raise EarsweepError(f"{run.path}: has no row with those --norms; it has {known}.")
         return np.arange(first, len(self.candidates))
 
     def _groups(self, fold: int) -> list[np.ndarray]:
         """List each run's rows that a fold may be given. `FOLDS` stands for the whole set."""
         return [rows[self.allowed[fold, rows]] for rows in self._by_run]
+
+    def identity(self) -> Record:
+        """Return what a fusion of these rows depends on."""
+        return {
+            "scores_fingerprint": fingerprint(candidate.scores for candidate in self.candidates),
+            "people_fingerprint": fingerprint([self.trials.people]),
+            "rows_per_run": [len(rows) for rows in self._groups(FOLDS)],
+            "joining": len(self.runs) - self._searched,
+        }
 
     def learnables(self, combinations: np.ndarray) -> np.ndarray:
         """Count each combination's parameters. Two layers of one network cost as much as the deeper."""
@@ -108,21 +127,21 @@ class CandidatePool:
     def singles(self) -> Iterator[tuple[int, np.ndarray]]:
         """Yield the rows that could stand in a fusion's place, with their scores."""
         for index, candidate in enumerate(self.candidates):
-            if not candidate.row.flat and candidate.row.learnables <= (self._settings.max_learnables or inf):
+            if not candidate.row.flat and candidate.row.learnables <= (self._max_learnables or inf):
                 yield index, candidate.scores
 
     def label(self, combination: Sequence[int] | np.ndarray) -> str:
         return "+".join(self.candidates[index].row.label for index in combination)
 
-    def space(self) -> SearchSpace:
+    def space(self, join_last: bool) -> SearchSpace:
         """List the combinations to try: one row from each run, or any two rows of a single run."""
         differing = (self.allowed != self.allowed[FOLDS]).any(1)
-        by_fold = {fold: self._space(self._groups(fold)) for fold in np.flatnonzero(differing).tolist()}
-        return replace(self._space(self.groups), by_fold=by_fold)
+        by_fold = {fold: self._space(fold, join_last) for fold in np.flatnonzero(differing).tolist()}
+        return replace(self._space(FOLDS, join_last), by_fold=by_fold)
 
-    def _space(self, by_run: Sequence[np.ndarray]) -> SearchSpace:
-        settings = self._settings
-        groups, joining = by_run[: len(settings.runs)], by_run[len(settings.runs) :]
+    def _space(self, fold: int, join_last: bool) -> SearchSpace:
+        by_run = self._groups(fold)
+        groups, joining = by_run[: self._searched], by_run[self._searched :]
         sizes = list(map(len, groups))
         count = prod(sizes) if len(sizes) > 1 else sizes[0] * (sizes[0] - 1) // 2
         if count > MAX_COMBINATIONS:
@@ -136,11 +155,11 @@ class CandidatePool:
             combinations = np.stack(np.meshgrid(*groups, indexing="ij"), -1).reshape(-1, len(groups))
         if combinations.shape[1] + len(joining) < 2:
             raise EarsweepError(f"{self.runs[0].path}: has one row, so there is nothing to fuse. Add a run.")
-        if (limit := settings.max_learnables) is not None:
+        if (limit := self._max_learnables) is not None:
             # Which row joins depends on the fold, so each group counts with its largest.
             largest = np.array([rows[self._learnables[rows].argmax()] for rows in joining], np.int64)
             learnables = self.learnables(np.hstack([combinations, np.tile(largest, (len(combinations), 1))]))
             if (smallest := learnables.min()) > limit:
                 raise EarsweepError(f"--max-learnables {limit}: the smallest combination has {smallest:,}.")
             combinations = combinations[learnables <= limit]
-        return SearchSpace(combinations, joining, settings.join_last)
+        return SearchSpace(combinations, joining, join_last)

@@ -67,6 +67,6 @@ def fusion_by_fold(fusion: FusionFolder, trials: TrialTable) -> list[np.ndarray]
     for index, own in enumerate(parts):
         columns = ScoreTable.of(own, trials.genuine, torch.device("cpu"))
         split, combination = Folds(columns, folds[trials.pairs], trials.genuine), np.arange(len(own))
-        training, _ = split.tables(split.usable[index])
+        training, _ = split.tables([*split.masks][index])
         fused.append(columns.fused(combination, training.logistic(combination[None])[0]))
     return fused

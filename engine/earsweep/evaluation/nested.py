@@ -107,16 +107,6 @@ def measure_leaders(
     return choices
 
 
-def choose_single(
-    rows: Iterable[tuple[int, np.ndarray]],
-    folds: np.ndarray,
-    genuine: np.ndarray,
-    allowed: np.ndarray | None = None,
-) -> list[Choice]:
-    """For each fold, choose a row on the other folds as `fold_leaders` does, and measure it on this one."""
-    return measure_leaders(fold_leaders(rows, folds, genuine, allowed), folds, genuine)
-
-
 def mean_eer(choices: Sequence[Choice]) -> float | None:
     return float(np.mean([choice.eer for choice in choices])) if choices else None
 
@@ -128,7 +118,6 @@ class Folds:
         self._columns = columns
         self._genuine = genuine
         self.masks = fold_masks(folds, genuine)
-        self.usable = list(self.masks)
 
     def tables(self, fold: int) -> list[ScoreTable]:
         """Select the trials to choose on, and those to measure on."""
@@ -137,7 +126,7 @@ class Folds:
     def choose(self, space: SearchSpace, advance: Advance = ignore) -> list[Choice]:
         """For each fold, search on the other folds and measure the winner on this one."""
         choices = []
-        for fold in self.usable:
+        for fold in self.masks:
             training, held_out = self.tables(fold)
             ranking = space.by_fold.get(fold, space).search(training, advance)
             best = ranking.order[:1]
@@ -149,7 +138,7 @@ class Folds:
     def refit(self, combinations: np.ndarray) -> list[list[Choice]]:
         """For each combination and fold, fit weights on the other folds and measure them on this one."""
         by_fold = []
-        for fold in self.usable:
+        for fold in self.masks:
             training, held_out = self.tables(fold)
             weights = training.logistic(combinations)
             eers = held_out.eer(combinations, weights).tolist()

@@ -12,7 +12,6 @@ from earsweep.data.table import read_text
 from earsweep.gallery.lookup import GallerySize, fmr_threshold, fpir_threshold, is_beyond
 from earsweep.gallery.misfit import TYPICAL_FMR, require_fit
 from earsweep.gallery.pooling import pooled_entries
-from earsweep.settings.encoding import MatchSettings
 from earsweep.store.calibration import CalibrationFile, parse_calibration
 from earsweep.store.overlap import TrainingOverlap
 from earsweep.store.rows import Threshold
@@ -36,20 +35,15 @@ def gallery_size(gallery: TemplateFile) -> GallerySize:
 
 
 def _calibrated(
-    gallery: TemplateFile, calibration: CalibrationFile, path: Path, fmr: float | None, fpir: float | None
+    gallery: TemplateFile, calibration: CalibrationFile, path: Path, fmr: float | None, fpir: float
 ) -> Threshold:
     size = gallery_size(gallery)
-    if fpir:
-        asked = f"--fpir {fpir:g} in a gallery of {size.subjects:,} subjects"
-        found = fpir_threshold(calibration, fpir, size)
-    else:
-        assert fmr
-        asked = f"--fmr {fmr:g}"
-        found = fmr_threshold(calibration, fmr, size)
+    asked = f"--fmr {fmr:g}" if fmr else f"--fpir {fpir:g} in a gallery of {size.subjects:,} subjects"
+    found = fmr_threshold(calibration, fmr, size) if fmr else fpir_threshold(calibration, fpir, size)
     if found is None:
         cause = f"its {calibration.images:,} images of {calibration.people:,} people are too few for {asked}"
         raise EarsweepError(f"{path}: {cause}. Calibrate on more people, or allow a higher rate.")
-    if is_beyond(calibration, size if fpir else replace(size, subjects=1)):
+    if is_beyond(calibration, replace(size, subjects=1) if fmr else size):
         log.warning(
             "The gallery is larger than the calibration's, so the threshold is extrapolated strictly."
         )
@@ -78,7 +72,8 @@ def _longest(file: TemplateFile) -> float:
     return max(float(np.linalg.norm(part, axis=1).max()) for part in parts)
 
 
-def _require_reachable(threshold: float, gallery: TemplateFile, probes: TemplateFile) -> None:
+def require_reachable(threshold: float, gallery: TemplateFile, probes: TemplateFile) -> None:
+    """Raise if a threshold lies beyond all scores that these templates can give."""
     if abs(threshold) > 1 and abs(threshold) > _longest(gallery) * _longest(probes):
         raise EarsweepError(
             f"--threshold {threshold:g}: scores are cosines, from -1 to 1, and higher means more alike. "
@@ -86,25 +81,24 @@ def _require_reachable(threshold: float, gallery: TemplateFile, probes: Template
         )
 
 
-def choose_threshold(gallery: TemplateFile, probes: TemplateFile, settings: MatchSettings) -> float | None:
-    """Return `--threshold`, or the calibration's, or the encoder's for `--fmr`, or else None."""
-    if settings.threshold is not None:
-        _require_reachable(settings.threshold, gallery, probes)
-        return settings.threshold
-    fmr, typical = settings.fmr, None
-    if path := settings.calibration:
+def choose_threshold(
+    gallery: TemplateFile, gallery_path: Path, path: Path | None, fmr: float | None, fpir: float | None
+) -> float | None:
+    """Return the threshold of the calibration at `path`, or the encoder's for `--fmr`, or else None."""
+    typical = None
+    if path:
         calibration = parse_calibration(read_text(path, MAX_TEXT_BYTES), path)
-        require_same_origin(path, calibration.origin, settings.gallery, gallery.origin)
+        require_same_origin(path, calibration.origin, gallery_path, gallery.origin)
         for notice in TrainingOverlap(included=calibration.training_included).notices(path):
             log.warning("%s", notice)
-        found = _calibrated(gallery, calibration, path, fmr, None if fmr else settings.fpir or DEFAULT_FPIR)
+        found = _calibrated(gallery, calibration, path, fmr, fpir or DEFAULT_FPIR)
         typical = fmr_threshold(calibration, TYPICAL_FMR, GallerySize(1, 1))
     elif fmr:
-        found = _encoders_own(gallery, settings.gallery, fmr)
+        found = _encoders_own(gallery, gallery_path, fmr)
     else:
         log.warning("Candidates are listed, and no decisions are made. %s", _GIVE)
         return None
-    require_fit(gallery, settings.gallery, found, not fmr, typical)
+    require_fit(gallery, gallery_path, found, not fmr, typical)
     if fmr and fmr * len(gallery.paths) > 0.1:
         text = "An FMR holds per comparison, and strangers get %s tries here. --fpir limits their share."
         log.warning(text, f"{len(gallery.paths):,}")

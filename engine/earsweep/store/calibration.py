@@ -47,31 +47,28 @@ def _thresholds(rows: list[dict[str, Any]]) -> list[Threshold]:
     return sorted(found, key=lambda row: -row.rate)
 
 
+def _gallery_thresholds(stored: dict[str, Any]) -> GalleryThresholds:
+    size = int(stored["subjects"]), float(stored["images"]), stored["pooled"]
+    return GalleryThresholds(*size, _thresholds(stored["thresholds"]))
+
+
+def _migrated(stored: dict[str, Any]) -> dict[str, Any]:
+    """Older calibrations do not count the images of people whom the encoder learned from."""
+    return {"training_included": 0} | stored
+
+
 def parse_calibration(text: str, path: Path) -> CalibrationFile:
     """Validate the text of a calibration file."""
     try:
-        stored = json.loads(text)
+        stored = _migrated(json.loads(text))
         if stored["format"] != FORMAT:
             raise ValueError(f"it is an {stored['format']}")
         require_readable(path, stored["format_version"], VERSION)
         steps = [name for name in ("align", "orient") if name in stored]
         origin = {name: stored[name] for name in ("encoder", "values", *steps)}
-        images, subjects, people = (int(stored[name]) for name in ("images", "subjects", "people"))
-        fpir = [
-            GalleryThresholds(
-                int(c["subjects"]), float(c["images"]), c["pooled"], _thresholds(c["thresholds"])
-            )
-            for c in stored["fpir"]
-        ]
-        return CalibrationFile(
-            origin,
-            images,
-            subjects,
-            people,
-            _thresholds(stored["fmr"]),
-            fpir,
-            int(stored.get("training_included", 0)),
-        )
+        counts = {name: int(stored[name]) for name in ("images", "subjects", "people", "training_included")}
+        fpir = [_gallery_thresholds(each) for each in stored["fpir"]]
+        return CalibrationFile(origin, fmr=_thresholds(stored["fmr"]), fpir=fpir, **counts)
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         cause = f"is no calibration ({type(error).__name__}: {first_line(error)})"
         raise EarsweepError(f"{path}: {cause}. Use the file as `calibrate` wrote it.") from error

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,7 +28,8 @@ class FusionFolder(OutputFolder):
 
     def _unwrap(self, record: Record) -> Record:
         """Older fusions were not compared with the best single row."""
-        return {"eer_nested_single": None, "nested_gain": None} | record if "folds" in record else record
+        added = ("eer_nested_single", "nested_gain") if "folds" in record else ()
+        return record | {key: record.get(key) for key in added}
 
     def _damaged(self, error: Exception) -> EarsweepError:
         cause = f"is unfinished or damaged ({first_line(error)})"
@@ -71,14 +72,8 @@ class ComparisonFolder(OutputFolder):
 
 class AuditFolder(OutputFolder):
     format = "earsweep audit"
-    contents: ClassVar[tuple[str, ...]] = (
-        "duplicates.csv",
-        "mislabelled.csv",
-        "same_person.csv",
-        "overlap.csv",
-        "cleaned.csv",
-    )
-    contents += ("audit-data.npz", "audit-against.npz", *REPORT)
+    _lists = ("duplicates.csv", "mislabelled.csv", "same_person.csv", "overlap.csv", "cleaned.csv")
+    contents = (*_lists, "audit-data.npz", "audit-against.npz", *REPORT)
 
 
 class StudyFolder(OutputFolder):
