@@ -93,7 +93,7 @@ def test_groups_share_one_threshold_and_count_all_pairs(
 ):
     if is_sampled:
         request.getfixturevalue("sampled")
-        monkeypatch.setattr(groups, "MAX_RUNGS", 2**14)
+        monkeypatch.setattr(groups, "MAX_CANDIDATES", 2**14)
     given = {"labels": population.labels, "by": column, "fmr": fmr, "device": device, **masks}
     expected = list(plain_groups(population, column, fmr, kept_by(population, **masks)))
     for command in (earsweep.evaluate, earsweep.sweep):
@@ -105,7 +105,7 @@ def test_groups_share_one_threshold_and_count_all_pairs(
 @pytest.mark.parametrize("misled", [(1, 2), (2**30, 2**30 + 1)])
 def test_a_misleading_sample_only_costs_rounds(population, sampled, monkeypatch, tmp_path, misled):
     monkeypatch.setattr(groups, "_likely_range", lambda *_: misled)
-    monkeypatch.setattr(groups, "MAX_RUNGS", 2**14)
+    monkeypatch.setattr(groups, "MAX_CANDIDATES", 2**14)
     earsweep.evaluate(population.file, labels=population.labels, by="gender", fmr=0.01, out=tmp_path / "out")
     expected = list(plain_groups(population, "gender", 0.01, kept_by(population)))
     np.testing.assert_allclose(written_groups(tmp_path / "out"), expected, atol=1e-9)

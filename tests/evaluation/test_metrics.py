@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,7 @@ from earsweep import EarsweepError
 from earsweep.evaluation import curve, eer, intervals, sorted_scores
 from earsweep.evaluation.intervals import Bootstrap, paired_test
 from earsweep.evaluation.metrics import all_metrics, sorted_parts
+from earsweep.evaluation.rates import allowed_false_matches, lowest_threshold
 from tests.support import REFERENCE, plain_metrics
 
 pytestmark = pytest.mark.quick
@@ -61,7 +64,7 @@ def test_figures_agree_with_scikit_learn(seed, tmp_path):
 
 @pytest.mark.parametrize("seed", range(36))
 def test_sorted_scores_give_what_a_tally_gives(seed, monkeypatch):
-    monkeypatch.setattr(sorted_scores, "BLOCK", [2, 50, 700][seed % 3])
+    monkeypatch.setattr(sorted_scores, "IN_CACHE", [2, 50, 700][seed % 3])
     genuine, scores = drawn(seed)
     expected_roc, expected = all_metrics(scores[genuine], [scores[~genuine]])
     roc, found = sorted_scores.SortedScores(scores[genuine], scores[~genuine]).measure()
@@ -142,6 +145,27 @@ def test_the_eer_alone_is_exact(seed, sample, monkeypatch):
     )
     with pytest.raises(FloatingPointError):
         eer.exact_eer(scores[genuine], np.r_[scores[~genuine], np.nan])
+
+
+@pytest.mark.parametrize("one_round", [False, True])
+@pytest.mark.parametrize("total", [1, 2, 16, 17, 24, 25, 26, 1000])
+def test_the_eer_rank_is_found_wherever_it_lies(total, one_round, device):
+    """In row k, all impostors lie between the genuine ranks k - 1 and k. Products would overflow int64."""
+    impostors, expected = 2**62, np.arange(total)[:, None]
+    for convert in (np.asarray, partial(torch.as_tensor, device=device)):
+        up_to = partial(lambda first, ranks: (ranks >= first) * impostors, convert(expected))
+        found = eer.eer_rank(convert(np.zeros((total, total))), up_to, impostors, one_round)
+        assert found.tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_threshold_keeps_to_its_fmr_and_no_lower_one_does(seed):
+    impostor = np.sort(drawn(seed)[1]).astype(np.float32)
+    for percent in (1, 29, 99):
+        allowed = allowed_false_matches(percent / 100, len(impostor))
+        threshold = lowest_threshold(impostor, allowed)
+        assert allowed == percent * len(impostor) // 100 and threshold.dtype == np.float32
+        assert (impostor >= threshold).sum() <= allowed < (impostor >= np.nextafter(threshold, -np.inf)).sum()
 
 
 @pytest.mark.parametrize("kind", [list, np.float16, np.int32, torch.tensor, np.atleast_2d])

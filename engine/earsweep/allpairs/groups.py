@@ -1,8 +1,8 @@
 """`--by` on all pairs: each group's counts at the threshold that gives an FMR on the whole protocol.
 
 That threshold lies just above one impostor score, and the impostor scores are never stored. So they are
-counted against a ladder of candidate values: every fp32 value of the range that the trial list suggests, or
-else a coarser ladder that the next round refines. Each pair is scored once per round, in its group or across
+counted against candidate values: every fp32 value of the range that the trial list suggests, or else a
+coarser grid that the next round refines. Each pair is scored once per round, in its group or across
 groups, so the threshold and the groups' rates rest on the very same scores.
 """
 
@@ -24,13 +24,12 @@ from earsweep.evaluation.curve import Roc
 from earsweep.evaluation.groups import (
     DEFAULT_FMR,
     GroupCounts,
-    allowed_false_matches,
     count_trials,
     group_codes,
     group_lines,
     without_rough_rates,
 )
-from earsweep.evaluation.identification import MIN_ERRORS
+from earsweep.evaluation.rates import MIN_ERRORS, allowed_false_matches, lowest_threshold
 from earsweep.scoring.backend import Backend
 from earsweep.scoring.tally import ScoreCounter
 from earsweep.scoring.tiles import Tile
@@ -39,8 +38,8 @@ from earsweep.store.run import TrialTable
 
 log = logging.getLogger(__name__)
 
-MAX_RUNGS = 2**23  # of the ladders of all groups together
-MIN_RUNGS = 64
+MAX_CANDIDATES = 2**23  # in one round, for all groups together
+MIN_CANDIDATES = 64
 DEVIATIONS = 5  # of the trial list's estimate, to either side
 _HIGHEST = 0x7F7FFFFF  # the ordinal of the largest fp32
 
@@ -51,46 +50,51 @@ def _ordinal(value: np.floating) -> int:
 
 
 def _values(ordinals: np.ndarray) -> np.ndarray:
-    return np.abs(ordinals).astype(np.int32).view(np.float32) * np.where(ordinals < 0, -1, 1).astype(
-        np.float32
-    )
+    return np.copysign(np.abs(ordinals).astype(np.int32).view(np.float32), ordinals, dtype=np.float32)
 
 
 class _Counted(NamedTuple):
-    """Scores of one group, by rung."""
+    """How many scores of one group lie below or up to each candidate value."""
 
+    genuine: int
+    impostor: int
     genuine_up_to: np.ndarray
     impostor_below: np.ndarray
     impostor_up_to: np.ndarray
     curve: Roc | None
 
+    def just_above(self, index: int, curve: Roc | None) -> GroupCounts:
+        errors = int(self.genuine_up_to[index]), self.impostor - int(self.impostor_up_to[index])
+        return GroupCounts(self.genuine, self.impostor, *errors, curve)
 
-class _Ladder:
-    """A reducer that counts both classes against the rungs, and leaves the scores as they are."""
 
-    def __init__(self, rungs: Tensor, backend: Backend) -> None:
-        self._genuine, self._impostor = ScoreCounter(rungs, backend), ScoreCounter(rungs, backend)
+class _CandidateCounter:
+    """A reducer that counts both classes against the candidate values, and leaves the scores as they are."""
+
+    def __init__(self, candidates: Tensor, backend: Backend) -> None:
+        self.genuine, self.impostor = ScoreCounter(candidates, backend), ScoreCounter(candidates, backend)
 
     def add(self, tile: Tile, scores: Tensor) -> None:
-        self._genuine.add(scores.index_select(0, tile.genuine))
+        self.genuine.add(scores.index_select(0, tile.genuine))
         tile.blank(impostor := scores.index_fill(0, tile.genuine, -torch.inf), -torch.inf)
-        self._impostor.add(impostor)
-
-    def counted(self, curve: Roc | None) -> _Counted:
-        genuine, below, up_to = to_host(self._genuine.totals()[1], *self._impostor.totals()[:2])
-        return _Counted(genuine, below, up_to, curve)
+        self.impostor.add(impostor)
 
 
-def _count_part(scorer: RowScorer, part: Protocol, rungs: np.ndarray, with_curve: bool) -> _Counted:
+def _count_part(scorer: RowScorer, part: Protocol, candidates: np.ndarray, with_curve: bool) -> _Counted:
+    sizes = part.count(True), part.count(False)
+
     def count(executor: Executor) -> _Counted:
-        ladder = _Ladder(to_device(rungs, scorer.backend.device), executor.backend)
-        if with_curve and part.count(True) and part.count(False):
-            return ladder.counted(executor.measure_with(ladder).roc)
-        executor.reduce_into({scorer.item: ladder})
-        return ladder.counted(None)
+        counter = _CandidateCounter(to_device(candidates, scorer.backend.device), executor.backend)
+        curve = None
+        if with_curve and all(sizes):
+            curve = executor.measure_with(counter).roc
+        else:
+            executor.reduce_into({scorer.item: counter})
+        genuine, below, up_to = to_host(counter.genuine.totals()[1], *counter.impostor.totals()[:2])
+        return _Counted(*sizes, genuine, below, up_to, curve)
 
-    none = np.zeros(len(rungs), np.int64)
-    return scorer.run(part, count) if part.total else _Counted(none, none, none, None)
+    none = np.zeros(len(candidates), np.int64)
+    return scorer.run(part, count) if part.total else _Counted(0, 0, none, none, none, None)
 
 
 def _likely_range(impostor: np.ndarray, fmr: float) -> tuple[int, int]:
@@ -109,7 +113,7 @@ def _count_all(
     fmr: float,
     sample: np.ndarray,
     progress: Progress,
-) -> tuple[np.float32, list[GroupCounts]]:
+) -> tuple[float, list[GroupCounts]]:
     """As `count_trials`, on all pairs. `sample` holds some of the impostor scores."""
     protocol = listed(protocol) if isinstance(protocol, FirstSecond) else protocol
     groups = range(codes.max() + 2)
@@ -121,31 +125,25 @@ def _count_all(
 
     must_reject = protocol.count(False) - allowed_false_matches(fmr, protocol.count(False))
     low, high = _likely_range(sample, fmr)
-    first: list[GroupCounts] = []
+    curves: list[Roc | None] = []  # from the first round
     while True:
-        size = min(high - low + 1, max(MIN_RUNGS, MAX_RUNGS // max(len(groups), 4)))
+        size = min(high - low + 1, max(MIN_CANDIDATES, MAX_CANDIDATES // max(len(groups), 4)))
         ordinals = np.linspace(low, high, size).round().astype(np.int64)
-        rungs, found, sizes = _values(ordinals), [], []
+        candidates, found = _values(ordinals), []
         with progress.task("Counting groups", protocol.total) as advance:
             for pairs in map(part, groups):
-                found.append(_count_part(scorer, pairs, rungs, with_curve=not first))
-                sizes.append(GroupCounts(pairs.count(True), pairs.count(False), 0, 0, found[-1].curve))
+                found.append(_count_part(scorer, pairs, candidates, with_curve=not curves))
                 advance(pairs.total)
-        first = first or sizes
-        rung = int(np.searchsorted(sum(each.impostor_up_to for each in found), must_reject))
-        if rung == size and high == _HIGHEST:
+        curves = curves or [each.curve for each in found]
+        index = int(np.searchsorted(sum(each.impostor_up_to for each in found), must_reject))
+        if index == size and high == _HIGHEST:
             raise FloatingPointError("a score is NaN")
-        if rung < size and sum(each.impostor_below[rung] for each in found) < must_reject:
+        if index < size and sum(each.impostor_below[index] for each in found) < must_reject:
             break
-        low = ordinals[rung - 1] + 1 if rung else -_HIGHEST
-        high = ordinals[rung] if rung < size else _HIGHEST
-    return rungs[rung], [
-        own._replace(
-            false_non_matches=int(each.genuine_up_to[rung]),
-            false_matches=own.impostor - int(each.impostor_up_to[rung]),
-        )
-        for own, each in zip(first, found, strict=True)
-    ]
+        low = ordinals[index - 1] + 1 if index else -_HIGHEST
+        high = ordinals[index] if index < size else _HIGHEST
+    threshold = float(lowest_threshold(candidates[: index + 1], 0))  # the last of these is an impostor score
+    return threshold, [each.just_above(index, curve) for each, curve in zip(found, curves, strict=True)]
 
 
 def measure_groups(

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from earsweep.evaluation.fold_bootstrap import FoldBootstrap, NestedEer, nested_test
-from earsweep.evaluation.intervals import MIN_PEOPLE, RESAMPLES, Bootstrap, paired_test, with_intervals
+from earsweep.evaluation.intervals import RESAMPLES, bootstrap, paired_test, with_intervals
 from earsweep.evaluation.nested import fold_masks
 from earsweep.store.rows import Difference, SystemMetrics
 
@@ -59,8 +59,8 @@ def compare_systems(
     """
     pairs = list(combinations(range(len(systems)), 2))
     count = min(max(RESAMPLES, RESAMPLES_PER_TEST * len(pairs)), MAX_RESAMPLES)
-    resampler = Bootstrap(people, genuine, count)
-    deltas = [resampler(each.scores) for each in systems] if resampler.people >= MIN_PEOPLE else []
+    resampler = bootstrap(people, genuine, count)
+    deltas = [resampler(each.scores) for each in systems] if resampler else []
     nested = _nested_eers(systems, people, genuine, folds, count)
     lines = []
     for index, (system, own) in enumerate(zip_longest(systems, deltas)):

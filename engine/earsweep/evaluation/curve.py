@@ -10,14 +10,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from earsweep.evaluation.eer import eer_of_curve
+from earsweep.evaluation.eer import IN_CACHE, eer_of_curve
+from earsweep.evaluation.rates import FMR_POWERS, MIN_ERRORS, allowed_false_matches
 
 Metrics = dict[str, float | None]
 
-FMR_POWERS = (2, 3, 4, 5, 6)
 MAX_POINTS = 2000
 _PER_GRID = (MAX_POINTS // 2 - 2) // 3  # scores kept by each of three grids, beside the EER point and ends
-_IN_CACHE = 2**16
 
 
 @dataclass(frozen=True)
@@ -102,7 +101,7 @@ def lower_hull(points: np.ndarray) -> np.ndarray:
 
 def rejected_at_fmrs(impostors: int) -> np.ndarray:
     """Return how many impostor scores must be rejected to keep to each FMR of `FMR_POWERS`."""
-    return np.array([impostors - impostors // 10**power for power in FMR_POWERS])
+    return impostors - np.array([allowed_false_matches(f"1e-{power}", impostors) for power in FMR_POWERS])
 
 
 def metrics_of(hull: np.ndarray, moments: np.ndarray, missed: np.ndarray) -> Metrics:
@@ -125,7 +124,7 @@ def metrics_of(hull: np.ndarray, moments: np.ndarray, missed: np.ndarray) -> Met
         "d_prime": float((means[0] - means[1]) / np.sqrt(spread)) if 0 < spread < np.inf else None,
     }
     for power, count in zip(FMR_POWERS, missed.tolist(), strict=True):
-        metrics[f"fnmr_at_1e_{power}"] = count / total if impostors >= 10 * 10**power else None
+        metrics[f"fnmr_at_1e_{power}"] = count / total if impostors >= MIN_ERRORS * 10**power else None
     return metrics
 
 
@@ -133,8 +132,8 @@ def cllr(genuine: np.ndarray, impostor: np.ndarray) -> float:
     """Compute the Cllr of scores that are natural-log likelihood ratios."""
     cost = 0.0
     for sign, scores in ((-1, genuine), (1, impostor)):
-        for start in range(0, len(scores), _IN_CACHE):
-            part = sign * scores[start : start + _IN_CACHE].astype(float, copy=False)
+        for start in range(0, len(scores), IN_CACHE):
+            part = sign * scores[start : start + IN_CACHE].astype(float, copy=False)
             softplus = np.log1p(np.exp(-abs(part))) + part.clip(min=0)  # several times faster than logaddexp
             cost += (softplus / len(scores)).sum() / 2
     return float(cost / np.log(2))

@@ -1,13 +1,15 @@
-"""The EER. `eer_of_curve` defines it, and everything that reports an EER calls that function.
+"""The EER: `eer_rank` finds the two ROC points around it, and `eer_of_curve` interpolates between them.
 
-The other functions only find the two ROC points around it, each in the fastest way for its input. They
-import torch late, so that score files are evaluated without it.
+torch is imported late, so that score files are evaluated without it.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Literal
+from importlib import import_module
+from math import isqrt
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -21,7 +23,8 @@ if TYPE_CHECKING:
 
 SAMPLE = 2**17  # impostor scores that locate the EER point roughly
 MARGIN = 0.005  # of FMR + FNMR, to either side; over three times a sample's standard error
-_IN_CACHE = 2**16
+IN_CACHE = 2**16  # scores that are handled at once
+_FEW_RANKS = 16  # one round over so many is cheaper than two
 SIDES: tuple[Literal["left", "right"], ...] = ("left", "right")  # a threshold at a score, and just above it
 
 
@@ -38,39 +41,64 @@ def eer_of_curve(fmr: np.ndarray, fnmr: np.ndarray) -> np.ndarray:  # [..., poin
     return low + first / np.where(first > second, first - second, np.inf) * (high - low)
 
 
+def eer_rank(genuine: Any, up_to: Callable[[Any], Any], impostors: int, one_round: bool = False) -> Any:
+    """Find the rank of the first genuine score just above which the FNMR has reached the FMR, as [..., 1].
+
+    Args:
+        genuine: [..., G] ascending scores, as a NumPy array or a tensor. The host waits for no tensor.
+        up_to: Counts the impostor scores under or equal to the genuine scores of some ranks.
+        one_round: Try all ranks at once. Otherwise a coarse and a fine round each try sqrt(G) of them.
+    """
+    xp, total = np if isinstance(genuine, np.ndarray) else import_module("torch"), genuine.shape[-1]
+
+    def too_low(ranks: Any) -> Any:
+        # (rank + 1) / total < 1 - rejected / impostors, multiplied out in float64, as int64 could overflow.
+        rank, rejected = (xp.asarray(each, dtype=xp.float64) for each in (ranks, up_to(ranks)))
+        return (rank * impostors + rejected * total < float((total - 1) * impostors)).sum(-1)[..., None]
+
+    if one_round or total <= _FEW_RANKS:
+        return too_low(xp.arange(total, device=genuine.device))
+    step = isqrt(total) + 1
+    offsets = xp.arange(step, device=genuine.device)
+    start = step * too_low((step * offsets + step - 1).clip(max=total - 1))
+    return start + too_low((start + offsets).clip(max=total - 1))
+
+
+def _eer_at(rejected: np.ndarray, total: int, impostors: int) -> np.ndarray:
+    """Compute the EER from [..., 4] counts: the genuine, then impostor scores below and up to its score."""
+    return eer_of_curve((impostors - rejected[..., 2:]) / impostors, rejected[..., :2] / total)
+
+
 def sorted_eer(genuine: Tensor, impostor: Tensor) -> np.ndarray:  # [B, G] and [B, I], ascending -> [B]
-    """Compute each row's exact EER, by bisection for the genuine score at the EER point."""
+    """Compute each row's exact EER, with one host wait."""
     import torch
 
-    total, impostors = genuine.shape[1], impostor.shape[1]
-    low = torch.zeros(len(genuine), 1, dtype=torch.int64, device=genuine.device)
-    high = low + total - 1
-    for _ in range(total.bit_length()):
-        middle = (low + high) // 2
-        accepted = impostors - torch.searchsorted(impostor, genuine.gather(1, middle), side="right")
-        crossed = (middle + 1) * impostors >= accepted * total
-        low, high = torch.where(crossed, low, middle + 1), torch.where(crossed, middle, high)
-    score = genuine.gather(1, high)
+    def up_to(ranks: Tensor) -> Tensor:
+        return torch.searchsorted(impostor, genuine.gather(1, ranks.expand(len(genuine), -1)), side="right")
+
+    score = genuine.gather(1, eer_rank(genuine, up_to, impostor.shape[1]))
     rejected = [torch.searchsorted(each, score, side=side) for each in (genuine, impostor) for side in SIDES]
-    counts = torch.cat(rejected, 1).cpu().numpy()
-    return eer_of_curve((impostors - counts[:, 2:]) / impostors, counts[:, :2] / total)
+    return _eer_at(torch.cat(rejected, 1).cpu().numpy(), genuine.shape[1], impostor.shape[1])
 
 
-def _split(impostor: np.ndarray, low: float, high: float) -> tuple[int, np.ndarray]:
-    """Count the scores under `low`, and return those from `low` to `high` in ascending order."""
+def _window(impostor: np.ndarray, low: float, high: float) -> Callable[..., np.ndarray]:
+    """Return the scores' `searchsorted`, which is right from `low` to `high`. Only that range is sorted."""
     from earsweep_kernels.threads import in_threads
 
     def scan(part: np.ndarray) -> tuple[int, np.ndarray]:
         under, inside = 0, []
-        for start in range(0, len(part), _IN_CACHE):
-            scores = part[start : start + _IN_CACHE]
+        for start in range(0, len(part), IN_CACHE):
+            scores = part[start : start + IN_CACHE]
             below = scores < low
             under += int(np.count_nonzero(below))
             inside.append(scores[~(below | (scores > high))])  # a NaN stays
         return under, np.concatenate(inside)
 
     counts, parts = zip(*in_threads(scan, np.array_split(impostor, -(-len(impostor) // 2**22))), strict=True)
-    return sum(counts), np.sort(np.concatenate(parts))
+    inside = np.sort(np.concatenate(parts))
+    if np.isnan(inside[-1:]).any():
+        raise FloatingPointError("a score is NaN")
+    return lambda values, side: sum(counts) + inside.searchsorted(values, side)
 
 
 def exact_eer(genuine: np.ndarray, impostor: np.ndarray) -> float:
@@ -79,23 +107,22 @@ def exact_eer(genuine: np.ndarray, impostor: np.ndarray) -> float:
     A sample locates the EER point roughly. One pass then counts the impostor scores below that range, and
     only the few inside it are sorted.
     """
-    ordered = np.sort(genuine)
+    ordered, last = np.sort(genuine), len(genuine) - 1
+    if np.isnan(ordered[last]):
+        raise FloatingPointError("a score is NaN")
+
+    def rank_by(search: Callable[..., np.ndarray], impostors: int, margin: Any = 0) -> np.ndarray:
+        return eer_rank(ordered, lambda at: search(ordered[at], "right") + margin * impostors, impostors)
+
     sample = np.sort(impostor[:: -(-len(impostor) // SAMPLE)])
-    total, impostors = len(ordered), len(impostor)
-    guess = np.arange(1, total + 1) / total + np.searchsorted(sample, ordered, "right") / len(sample) - 1
-    first, last = np.searchsorted(guess, [-MARGIN, MARGIN]).clip(1, total) - [1, 0]
-    for start, stop in ((first, min(last + 1, total)), (0, total)):  # the second, if the sample misled
-        under, inside = _split(impostor, ordered[start], ordered[stop - 1])
-        if np.isnan(ordered[-1]) or np.isnan(inside[-1:]).any():
-            raise FloatingPointError("a score is NaN")
-        accepted = impostors - under - np.searchsorted(inside, ordered[start:stop], "right")
-        crossed = np.arange(start + 1, stop + 1) * impostors >= accepted * total
-        if crossed[-1] and (start == 0 or not crossed[0]):
+    likely = rank_by(sample.searchsorted, len(sample), np.array([[MARGIN], [-MARGIN]])).ravel() - [1, 0]
+    for low, high in (likely.clip(0, last), (0, last)):  # the second, if the sample misled
+        search = _window(impostor, ordered[low], ordered[high])
+        rank = rank_by(search, len(impostor)).item()
+        if rank <= high and (low < rank or low == 0):
             break
-    score = ordered[start + crossed.argmax()]
-    fnmr = np.array([np.searchsorted(ordered, score, side) for side in SIDES]) / total
-    rejected = under + np.array([np.searchsorted(inside, score, side) for side in SIDES])
-    return float(eer_of_curve((impostors - rejected) / impostors, fnmr))
+    rejected = [count(ordered[rank], side) for count in (ordered.searchsorted, search) for side in SIDES]
+    return float(_eer_at(np.array(rejected), len(ordered), len(impostor)))
 
 
 def checked_eer(genuine: ArrayLike, impostor: ArrayLike) -> float:
@@ -111,7 +138,5 @@ def checked_eer(genuine: ArrayLike, impostor: ArrayLike) -> float:
     for name, scores in classes.items():
         if np.isnan(scores).all():
             raise EarsweepError(f"{name}: every score is NaN. An EER needs both classes.")
-    joined = failed_lowest(
-        np.concatenate([*classes.values()], dtype=float).clip(-1e300, 1e300)
-    )  # and no infinity
-    return exact_eer(*np.split(joined, [len(classes["genuine"])]))
+    finite = np.concatenate([*classes.values()], dtype=float).clip(-1e300, 1e300)
+    return exact_eer(*np.split(failed_lowest(finite), [len(classes["genuine"])]))

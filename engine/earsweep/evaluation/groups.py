@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +10,9 @@ import numpy as np
 from earsweep.core.errors import EarsweepError
 from earsweep.data.protocols import column_values
 from earsweep.evaluation.curve import Roc
-from earsweep.evaluation.identification import MIN_ERRORS
 from earsweep.evaluation.intervals import bootstrap, with_intervals
 from earsweep.evaluation.metrics import count_scores
+from earsweep.evaluation.rates import MIN_ERRORS, allowed_false_matches, lowest_threshold
 from earsweep.evaluation.roc import roc
 from earsweep.store.rows import Group
 from earsweep.store.run import TrialTable
@@ -37,10 +36,6 @@ def within_groups(lines: Sequence[Group]) -> list[Group]:
     return [line for line in lines if line.group not in (ACROSS, "")]
 
 
-def allowed_false_matches(fmr: float, impostors: int) -> int:
-    return int(Fraction(str(fmr)) * impostors)  # in floats, 0.29 x 100 is below 29
-
-
 def group_codes(trials: TrialTable, column: str) -> tuple[list[str], np.ndarray]:
     """Return the groups' names, and each sample's group."""
     if column not in trials.columns:
@@ -59,25 +54,24 @@ def trials_by_group(trials: TrialTable, codes: np.ndarray) -> list[np.ndarray]:
 
 def count_trials(
     scores: np.ndarray, trials: TrialTable, codes: np.ndarray, fmr: float
-) -> tuple[np.float32, list[GroupCounts]]:
-    """Count each of `trials_by_group`. Also returns the highest score that the threshold rejects."""
+) -> tuple[float, list[GroupCounts]]:
+    """Return the threshold at an FMR, and the counts of each of `trials_by_group`."""
     impostor = np.sort(scores[~trials.genuine])
-    rejected = impostor[-1 - allowed_false_matches(fmr, len(impostor))]
+    threshold = lowest_threshold(impostor, allowed_false_matches(fmr, len(impostor)))
     counts = []
     for chosen in trials_by_group(trials, codes):
         own, others = scores[chosen][trials.genuine[chosen]], scores[chosen][~trials.genuine[chosen]]
         curve = roc(count_scores(own, [others])) if len(own) and len(others) else None
-        errors = int((own <= rejected).sum()), int((others > rejected).sum())
+        errors = int((own < threshold).sum()), int((others >= threshold).sum())
         counts.append(GroupCounts(len(own), len(others), *errors, curve))
-    return rejected, counts
+    return float(threshold), counts
 
 
 def group_lines(
-    column: str, rejected: np.float32, counts: Sequence[GroupCounts], scores: np.ndarray, trials: TrialTable
+    column: str, threshold: float, counts: Sequence[GroupCounts], scores: np.ndarray, trials: TrialTable
 ) -> list[Group]:
     """Turn the counts into rates, with intervals from the trial list. The last line may be `ACROSS`."""
     names, codes = group_codes(trials, column)
-    threshold = float(np.nextafter(rejected, np.float32(np.inf)))
     people = trials.people
     lines = []
     for name, own, chosen in zip([*names, ACROSS], counts, trials_by_group(trials, codes), strict=True):

@@ -5,8 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
+from earsweep.evaluation.rates import MIN_ERRORS, allowed_false_matches, lowest_threshold
+
 FPIR_POWERS = (1, 2, 3)
-MIN_ERRORS = 10  # a rate is measured only where that many errors are expected
 
 
 @dataclass(frozen=True)
@@ -32,22 +33,18 @@ class Searches:
         found = len(self._first) - np.searchsorted(self._first, thresholds)
         return 1 - rejected / len(self.stranger_scores), 1 - found / len(self.ranks)
 
-    def lowest_thresholds(self, allowed: np.ndarray) -> np.ndarray:
-        """Return the lowest thresholds that accept at most these numbers of strangers."""
-        return np.nextafter(self.stranger_scores[::-1][allowed], np.float32("inf"))
-
     def fnir_at_fpir(self, power: int) -> float | None:
         """Return the FNIR at an FPIR of 10^-power, or None if the probes are too few."""
-        allowed = len(self.stranger_scores) // 10**power
+        allowed = allowed_false_matches(f"1e-{power}", len(self.stranger_scores))
         if allowed < MIN_ERRORS or not len(self.ranks):
             return None
-        return self.rates(self.lowest_thresholds(np.array([allowed])))[1].item()
+        return self.rates(lowest_threshold(self.stranger_scores, allowed))[1].item()
 
     def curve(self, points: int = 500) -> list[dict[str, float]]:
         """Return points of FNIR against FPIR, evenly spaced in the logarithm of the FPIR."""
         if not (count := len(self.stranger_scores)) or not len(self.ranks):
             return []
         allowed = np.geomspace(1, count, points).round().astype(int) - 1
-        thresholds = np.unique([*self.lowest_thresholds(allowed), self.stranger_scores[0]])
+        thresholds = np.unique([*lowest_threshold(self.stranger_scores, allowed), self.stranger_scores[0]])
         columns = np.transpose([thresholds, *self.rates(thresholds)]).tolist()
         return [dict(zip(("threshold", "fpir", "fnir"), point, strict=True)) for point in columns]

@@ -100,9 +100,9 @@ def with_intervals(eer: float, auc: float, resampled: BootstrapDeltas | None) ->
     return dict(zip(("eer_low", "eer_high", "auc_low", "auc_high"), ends, strict=True))
 
 
-def bootstrap(people: np.ndarray, genuine: np.ndarray) -> Bootstrap | None:
+def bootstrap(people: np.ndarray, genuine: np.ndarray, resamples: int = RESAMPLES) -> Bootstrap | None:
     """Make a `Bootstrap`, or return None if there are too few people to resample."""
-    resampler = Bootstrap(people, genuine)
+    resampler = Bootstrap(people, genuine, resamples)
     return resampler if resampler.people >= MIN_PEOPLE else None
 
 

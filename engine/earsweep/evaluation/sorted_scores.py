@@ -1,16 +1,14 @@
 """The ROC and the metrics of scores in host memory, by sorting both classes, with NumPy alone."""
 
 import os
-from bisect import bisect_left
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 
 from earsweep.evaluation import curve
 from earsweep.evaluation.curve import Metrics, Roc
-from earsweep.evaluation.eer import SIDES
-
-BLOCK = 2**16  # scores that are handled at once, within the cache
+from earsweep.evaluation.eer import IN_CACHE, SIDES, eer_rank
 
 
 class SortedScores:
@@ -21,24 +19,24 @@ class SortedScores:
         self._impostor = impostor
         with ThreadPoolExecutor(2) as pool:
             list(pool.map(np.ndarray.sort, (genuine, impostor)))
-
-    def _rates(self, thresholds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the FMR and FNMR at each threshold."""
-        accepted = len(self._impostor) - self._impostor.searchsorted(thresholds)
-        return accepted / len(self._impostor), self._genuine.searchsorted(thresholds) / len(self._genuine)
+        up_to = partial(impostor.searchsorted, side="right")
+        self._at_eer = eer_rank(genuine, lambda ranks: up_to(genuine[ranks]), len(impostor))
 
     def threshold_at_eer(self) -> float:
         """Find the score that, as a threshold, brings the FMR and FNMR closest together."""
-        around = []
-        for scores in (self._genuine, self._impostor):
-            first = bisect_left(scores, True, key=lambda score: np.less_equal(*self._rates(score)))
-            around.append(scores[max(first - 1, 0) : first + 1])
-        thresholds = np.unique(np.concatenate(around))
-        return curve.closest_threshold(thresholds, *self._rates(thresholds))
+        genuine, impostor = classes = self._genuine, self._impostor
+        (score,) = genuine[self._at_eer]
+        # The two rates cross just above this score, or earlier, where the FMR falls to the FNMR below it.
+        allowed = int(genuine.searchsorted(score)) * len(impostor) // len(genuine)
+        last = min(score, impostor[-1 - allowed])
+        higher = (each[each.searchsorted(last, "right") :][:1] for each in classes)
+        thresholds = np.unique(np.concatenate([[last], *higher]))
+        fmr = (len(impostor) - impostor.searchsorted(thresholds)) / len(impostor)
+        return curve.closest_threshold(thresholds, fmr, genuine.searchsorted(thresholds) / len(genuine))
 
     def _tally(self, start: int) -> tuple[float, np.ndarray]:
         """Return a block of genuine scores' part of the AUC's numerator, and its candidates for the hull."""
-        block = self._genuine[start : start + BLOCK]
+        block = self._genuine[start : start + IN_CACHE]
         low, high = self._impostor.searchsorted(block[0]), self._impostor.searchsorted(block[-1], "right")
         window = self._impostor[low:high]
         below = window.searchsorted(block)
@@ -52,8 +50,8 @@ class SortedScores:
         """Return the mean and the mean square. For precision, the genuine median is subtracted."""
         sums = np.zeros(2)
         with np.errstate(over="ignore", invalid="ignore"):
-            for start in range(0, len(scores), BLOCK):
-                centred = scores[start : start + BLOCK] - self._genuine[len(self._genuine) // 2]
+            for start in range(0, len(scores), IN_CACHE):
+                centred = scores[start : start + IN_CACHE] - self._genuine[len(self._genuine) // 2]
                 sums += centred.sum(), np.square(centred, out=centred).sum()
         return sums / len(scores)
 
@@ -64,14 +62,9 @@ class SortedScores:
     def _roc(self, wins: float) -> Roc:
         genuine, impostor = self._genuine, self._impostor
         total, impostors = len(genuine), len(impostor)
-
-        def crossed(rank: int) -> bool:
-            accepted = impostors - int(impostor.searchsorted(genuine[rank], "right"))
-            return (rank + 1) * impostors >= accepted * total
-
         kept = curve.kept_points(total, impostors)
         spread = np.r_[kept[0], self._missed(kept[1])] if kept else np.arange(total)
-        scores = genuine.take(np.r_[bisect_left(range(total), True, key=crossed), spread], mode="clip")
+        scores = genuine.take(np.r_[self._at_eer, spread], mode="clip")
         counts = [each.searchsorted(scores, side) for each in (genuine, impostor) for side in SIDES]
         return curve.roc_of(np.stack([scores, *counts, np.full(len(scores), wins)]), total, impostors)
 
@@ -81,7 +74,7 @@ class SortedScores:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             cllr = pool.submit(curve.cllr, self._genuine, self._impostor)
             moments = pool.map(self._moments, (self._genuine, self._impostor))
-            wins, points = zip(*pool.map(self._tally, range(0, total, BLOCK)), strict=True)
+            wins, points = zip(*pool.map(self._tally, range(0, total, IN_CACHE)), strict=True)
         hull = curve.lower_hull(np.vstack([(0, 0), *points, (impostors, total)]))
         missed = self._missed(curve.rejected_at_fmrs(impostors))
         with np.errstate(over="ignore", invalid="ignore"):  # huge scores have no d', and no fp32 thresholds

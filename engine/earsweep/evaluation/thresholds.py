@@ -5,12 +5,11 @@ from typing import Any
 import numpy as np
 
 from earsweep.evaluation.metrics import count_scores
+from earsweep.evaluation.rates import MIN_ERRORS, THRESHOLD_FMRS, allowed_false_matches, lowest_threshold
 from earsweep.evaluation.roc import roc
 
 Scores = tuple[np.ndarray, np.ndarray]  # genuine and impostor
 HeldOut = list[Scores]  # of each fold
-
-FMR_POWERS = (2, 3, 4)
 
 
 def pair_scores(templates: np.ndarray, subjects: np.ndarray, unit: bool = True) -> Scores:
@@ -36,6 +35,7 @@ def held_out_metrics(folds: HeldOut) -> dict[str, Any]:
 
 def thresholds(folds: HeldOut) -> dict[str, float | None]:
     """Find the lowest threshold that keeps to each FMR. It is None with under 10 / FMR impostor pairs."""
-    impostor = np.sort(np.concatenate([np.empty(0, np.float32), *(scores for _, scores in folds)]))[::-1]
-    allowed = {f"1e-{power}": len(impostor) // 10**power for power in FMR_POWERS}  # false matches
-    return {fmr: float(np.nextafter(impostor[n], np.inf)) if n >= 10 else None for fmr, n in allowed.items()}
+    impostor = np.sort(np.concatenate([np.empty(0, np.float32), *(scores for _, scores in folds)]))
+    allowed = {fmr: allowed_false_matches(fmr, len(impostor)) for fmr in THRESHOLD_FMRS}
+    found = {fmr: float(lowest_threshold(impostor, n)) for fmr, n in allowed.items() if n >= MIN_ERRORS}
+    return dict.fromkeys(allowed) | found

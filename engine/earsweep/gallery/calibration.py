@@ -10,8 +10,8 @@ from scipy import sparse
 from scipy.special import stdtrit
 
 from earsweep.core.progress import Advance, Progress
-from earsweep.evaluation.identification import MIN_ERRORS
 from earsweep.evaluation.intervals import LEVEL
+from earsweep.evaluation.rates import MIN_ERRORS, lowest_threshold
 from earsweep.evaluation.thresholds import pair_scores
 from earsweep.gallery.pooling import pool
 from earsweep.pipeline.templates import LabelledTemplates
@@ -39,11 +39,10 @@ def candidate_thresholds(templates: LabelledTemplates, rates: Sequence[float]) -
     top = 1.001 * max(1.0, np.linalg.norm(values, axis=1).max() ** 2)
     if not len(scores):
         return np.linspace(-top, top, GRID_POINTS, dtype=np.float32)
-    allowed = np.r_[
-        0, np.geomspace(1, max(1, 0.6 * len(scores)), GRID_POINTS), np.multiply(rates, len(scores))
-    ]
-    rejected = scores[::-1][(allowed + 1e-6).astype(int).clip(max=len(scores) - 1)]
-    above = np.r_[scores, top][np.searchsorted(scores, rejected, "right")]
+    spread = np.geomspace(1, max(1, 0.6 * len(scores)), GRID_POINTS)
+    allowed = (np.r_[0, spread, np.multiply(rates, len(scores))] + 1e-6).astype(int)
+    first = scores.searchsorted(lowest_threshold(scores, allowed.clip(max=len(scores) - 1)))
+    rejected, above = scores[first - 1], np.r_[scores, top][first]
     # Beyond the sample's best scores lie those of all pairs, and of pooled templates.
     beyond = np.linspace(scores[-min(100, len(scores))], top, GRID_POINTS // 3)
     return np.unique(np.r_[(rejected + above) / 2, beyond].astype(np.float32))
@@ -58,7 +57,7 @@ def acceptance_chances(others: int, size: int) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class _Errors:
+class _FalseAccepts:
     """The false accepts of each cluster of people as probes, at each candidate threshold."""
 
     accepted: np.ndarray  # [clusters, thresholds]
@@ -91,12 +90,12 @@ class _Errors:
         return [Threshold(rate, *(lowest(curve, rate) for curve in curves)) for rate in kept]
 
 
-def _steps(largest: int) -> list[int]:
+def _geometric_steps(largest: int) -> list[int]:
     """Return 1, 2, 3, 4, 6, 8, 11, 16 and so on, and `largest`."""
     return sorted({min(largest, round(2 ** (step / 2))) for step in range(2 * largest.bit_length() + 1)})
 
 
-class _Site:
+class _Calibrator:
     """A site's labelled templates, ready to be searched in galleries that are drawn from them."""
 
     def __init__(self, templates: LabelledTemplates, rates: Sequence[float], device: torch.device) -> None:
@@ -131,15 +130,15 @@ class _Site:
             impostors += summing @ part[:, 0]
             genuine += part[:, 1].sum(0)
         trials = self._clusters @ (len(self._subjects) - self._sizes[self._subjects])
-        found = _Errors(impostors, trials).thresholds(self._grid, self._rates, trials.sum() / 2)
+        found = _FalseAccepts(impostors, trials).thresholds(self._grid, self._rates, trials.sum() / 2)
         if not (mates := int(self._sizes @ (self._sizes - 1))):
             return found
         accepted = dict(zip(self._grid.tolist(), genuine.tolist(), strict=True))
         return [replace(row, fnmr=1 - accepted[row.threshold] / mates) for row in found]
 
-    def kinds(self) -> list[tuple[np.ndarray, bool]]:
+    def galleries(self) -> list[tuple[np.ndarray, bool]]:
         """List the galleries of all subjects to draw from: their images, and whether those are pooled."""
-        depths = _steps(min(MAX_IMAGES_PER_SUBJECT, int(np.quantile(self._sizes, 0.75))))
+        depths = _geometric_steps(min(MAX_IMAGES_PER_SUBJECT, int(np.quantile(self._sizes, 0.75))))
         images = [self._order[self._places < depth] for depth in depths]
         return [(each, False) for each in images] + [(each, True) for each in images]
 
@@ -154,7 +153,7 @@ class _Site:
             )
             subjects = Subjects(np.arange(len(gallery)), self._subjects)
         others = len(self._sizes) - 1
-        chances = {size: acceptance_chances(others, size) for size in _steps(others)}
+        chances = {size: acceptance_chances(others, size) for size in _geometric_steps(others)}
         accepted = {size: np.zeros((self._clusters.shape[0], len(self._grid))) for size in chances}
         reducer = partial(SubjectsAccepting, subjects, self._grid, self._device)
         parts = search(gallery, self._all, reducer, self._device, advance, subjects.edges)
@@ -166,7 +165,7 @@ class _Site:
             # Each stranger meets others / size galleries that share no subject, and a pair counts once.
             searches = len(self._subjects) * others / size / 2
             rates = sorted({*self._rates, min(MIN_ERRORS / searches, 0.5)}, reverse=True)
-            errors = _Errors(counts, self._clusters.sum(1))
+            errors = _FalseAccepts(counts, self._clusters.sum(1))
             thresholds = errors.thresholds(self._grid, rates, searches, for_new_people=True)
             found.append(GalleryThresholds(size, len(images) / len(self._sizes), pooled, thresholds))
         return found
@@ -176,12 +175,12 @@ def measure_thresholds(
     templates: LabelledTemplates, asked: Sequence[float], device: torch.device, progress: Progress
 ) -> CalibrationFile:
     """Calibrate on templates of two people or more, at the usual rates and those that are `asked` for."""
-    site = _Site(templates, sorted({*RATES, *asked}, reverse=True), device)
+    calibrator = _Calibrator(templates, sorted({*RATES, *asked}, reverse=True), device)
     count = len(templates.samples)
     subjects = int(templates.samples.subjects.max()) + 1
-    kinds = site.kinds()
-    entries = count + sum(subjects if pooled else len(images) for images, pooled in kinds)
+    galleries = calibrator.galleries()
+    entries = count + sum(subjects if pooled else len(images) for images, pooled in galleries)
     with progress.task("Calibrating", count * entries) as advance:
-        fmr = site.fmr(advance)
-        fpir = [each for images, pooled in kinds for each in site.fpir(images, pooled, advance)]
-    return CalibrationFile(templates.file.origin, count, subjects, site.people, fmr, fpir)
+        fmr = calibrator.fmr(advance)
+        fpir = [each for images, pooled in galleries for each in calibrator.fpir(images, pooled, advance)]
+    return CalibrationFile(templates.file.origin, count, subjects, calibrator.people, fmr, fpir)

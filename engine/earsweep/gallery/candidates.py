@@ -29,12 +29,12 @@ def best_entries(
     tied = np.zeros(len(scores), bool)
     searched = np.arange(len(scores))
     while True:
-        is_level = (scores >= scores[:, :1] - TIE) & (probes.peaks[searched, None] > 0)
-        for own in np.flatnonzero(is_level.sum(1) > 1):
-            level = rows[own, is_level[own]].tolist()
-            tied[searched[own]] = len({gallery.subjects[row] or row for row in level}) > 1
+        is_top = (scores >= scores[:, :1] - TIE) & (probes.peaks[searched, None] > 0)
+        for own in np.flatnonzero(is_top.sum(1) > 1):
+            entries_at_top = rows[own, is_top[own]].tolist()
+            tied[searched[own]] = len({gallery.subjects[row] or row for row in entries_at_top}) > 1
         # Where one subject's entries fill the list at one score, another's may lie just beyond it.
-        searched = searched[is_level[:, -1] & ~tied[searched]]
+        searched = searched[is_top[:, -1] & ~tied[searched]]
         if not len(searched) or scores.shape[1] == entries:
             return *listed, tied.tolist()
         scores, rows = best(searched, 8 * scores.shape[1])

@@ -109,11 +109,9 @@ def _edited_arrays(stored: Arrays, edit: _Edit) -> Arrays:
 def _as_column(cells: np.ndarray) -> Any:
     import pyarrow as pa
 
-    return (
-        pa.array(cells)
-        if cells.ndim == 1
-        else pa.FixedSizeListArray.from_arrays(cells.ravel(), cells.shape[1])
-    )
+    if cells.ndim == 1:
+        return pa.array(cells)
+    return pa.FixedSizeListArray.from_arrays(cells.ravel(), cells.shape[1])
 
 
 def _appended_column(stored: Any, new: np.ndarray) -> Any:

@@ -92,10 +92,8 @@ class Gallery:
     def of_templates(cls, path: Path, templates: LabelledTemplates) -> "Gallery":
         """Take the usable rows of a file that is to be enrolled, with their subjects and sides."""
         file = templates.file
-        about = {"scale": 1} | {
-            key: file.about[key] for key in _KEPT if key in file.about and file.is_from_embed
-        }
-        file = take_entries(replace(file, about=about), templates.rows.tolist())
+        about = {key: file.about[key] for key in _KEPT if key in file.about and file.is_from_embed}
+        file = take_entries(replace(file, about={"scale": 1} | about), templates.rows.tolist())
         columns = dict(file.columns)
         if sides := templates.samples.columns.get("side"):
             columns["sides"] = np.array([SIDES.get(side.lower(), "") for side in sides])
@@ -122,9 +120,8 @@ class Gallery:
         return [row for row, subject in enumerate(self.file.subjects) if subject not in names]
 
     def take(self, rows: list[int]) -> "Gallery":
-        return (
-            self if len(rows) == len(self.file.paths) else replace(self, file=take_entries(self.file, rows))
-        )
+        is_all = len(rows) == len(self.file.paths)
+        return self if is_all else replace(self, file=take_entries(self.file, rows))
 
     def stored_as(self, gallery: "Gallery") -> "Gallery":
         """Convert these templates to another gallery's dtype and scale."""

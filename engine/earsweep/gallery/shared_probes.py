@@ -7,7 +7,7 @@ import torch
 
 from earsweep.core.batches import split_rows
 from earsweep.data.samples import evenly_spaced
-from earsweep.gallery.pooling import template_digests
+from earsweep.gallery.pooling import pooled_entries, template_digests
 from earsweep.pipeline.templates import LabelledTemplates
 from earsweep.scoring.gallery_reducers import BestEntries
 from earsweep.scoring.search import Selection, search
@@ -22,8 +22,7 @@ _AT_ONCE = 2**12
 
 def _by_digest(gallery: LabelledTemplates, probes: LabelledTemplates) -> np.ndarray:
     """Mark the probes whose image file is enrolled, or whose template went into a pooled entry."""
-    pools = gallery.file.about.get("pooled", ()) if gallery.file.is_from_embed else ()
-    pooled = {member for entry in pools for member in entry["members"]}
+    pooled = {member for entry in pooled_entries(gallery.file) or () for member in entry["members"]}
     known = {*pooled, *gallery.file.column("digests")[gallery.rows].tolist()} - {""}
     found = np.array([digest in known for digest in probes.file.column("digests")[probes.rows].tolist()])
     if pooled:

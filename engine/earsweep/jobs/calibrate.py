@@ -7,6 +7,7 @@ from earsweep.core.device import use_device
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.evaluation.intervals import MIN_PEOPLE
+from earsweep.evaluation.rates import THRESHOLD_FMRS
 from earsweep.gallery.calibration import measure_thresholds
 from earsweep.gallery.lookup import GallerySize, fmr_threshold, fpir_threshold
 from earsweep.jobs.results import Calibration
@@ -17,7 +18,7 @@ from earsweep.store.calibration import write_calibration
 
 log = logging.getLogger(__name__)
 
-SHOWN_FMRS, SHOWN_FPIRS = (1e-2, 1e-3, 1e-4), (1e-1, 1e-2)
+SHOWN_FPIRS = (1e-1, 1e-2)
 
 
 def calibrate(settings: CalibrateSettings, progress: Progress) -> Calibration:
@@ -35,7 +36,7 @@ def calibrate(settings: CalibrateSettings, progress: Progress) -> Calibration:
         write_calibration(settings.out, replace(file, training_included=templates.training.included))
 
     size = GallerySize(settings.gallery_size or file.subjects - 1, 1)
-    fmrs = [settings.fmr] if settings.fmr else SHOWN_FMRS
+    fmrs = [settings.fmr] if settings.fmr else map(float, THRESHOLD_FMRS)
     fpirs = [settings.fpir] if settings.fpir else SHOWN_FPIRS
     fmr = {f"{rate:g}": fmr_threshold(file, rate, size) for rate in fmrs}
     fpir = {f"{rate:g}": fpir_threshold(file, rate, size) for rate in fpirs}
@@ -43,15 +44,5 @@ def calibrate(settings: CalibrateSettings, progress: Progress) -> Calibration:
         if missing := [rate for rate, threshold in found.items() if threshold is None]:
             text = "%s images of %s people are too few for an %s of %s."
             log.warning(text, f"{file.images:,}", f"{file.people:,}", name, " or ".join(missing))
-    encoder = templates.file.encoder
-    return Calibration(
-        settings.out,
-        encoder,
-        file.images,
-        file.subjects,
-        file.people,
-        fmr,
-        fpir,
-        size.subjects,
-        templates.training,
-    )
+    about = templates.file.encoder, file.images, file.subjects, file.people
+    return Calibration(settings.out, *about, fmr, fpir, size.subjects, templates.training)

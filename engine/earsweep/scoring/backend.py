@@ -13,7 +13,7 @@ from earsweep.core.device import multiprocessors
 from earsweep.core.ops import choose_op, passes_check
 from earsweep_kernels.chi_square import chi_square_terms
 from earsweep_kernels.pack import pack_torch
-from earsweep_kernels.product import MAX_PRODUCT_ERROR, Product, product_torch, tile_error
+from earsweep_kernels.product import MAX_PRODUCT_ERROR, Product, product_blas, product_torch, tile_error
 from earsweep_kernels.sort import sort_torch
 from earsweep_kernels.tally import Tally, tally_torch
 
@@ -33,6 +33,11 @@ class Backend:
     centre: Callable[[Tensor, Tensor], None] | None = None  # subtracts and packs in one go
     terms: Callable[[Tensor, Tensor], Tensor] | None = torch.mul  # the terms that `product` sums
     multiprocessors: int = 132  # of a GPU; this is an H100's
+
+    @property
+    def interleaved_product(self) -> Product:
+        """The product to take in turn with torch's ops, whose threads would spin against those of BLAS."""
+        return product_torch if self.product is product_blas else self.product
 
     def names(self) -> dict[str, str]:
         """Name the implementation of each op, for the run record and for messages."""

@@ -9,7 +9,6 @@ from earsweep.data.pairs import ListedPairs
 from earsweep.data.trials import Trials
 from earsweep.scoring.backend import Backend
 from earsweep.scoring.tiles import Templates
-from earsweep_kernels.product import product_blas, product_torch
 
 
 class ListTile:
@@ -54,12 +53,8 @@ class ListTile:
         if self._backend.pairwise:
             out += self._backend.pairwise(templates.values, templates.values, self._positions)
             return
-        product = self._backend.product
-        parts = [templates.values]
-        if self._gathers:
-            # BLAS's threads and torch's, taking turns every millisecond, would spin against each other.
-            product = product_torch if product is product_blas else product
-            parts = [*templates.values.split(tuning.PATCH_VALUES, 1)]
+        product = self._backend.interleaved_product if self._gathers else self._backend.product
+        parts = templates.values.split(tuning.PATCH_VALUES, 1) if self._gathers else [templates.values]
         for rows, columns, picks, entries in self._patches:
             for index, part in enumerate(parts):
                 a, b = (part[s] if isinstance(s, slice) else part.index_select(0, s) for s in (rows, columns))

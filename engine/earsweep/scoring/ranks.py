@@ -21,12 +21,28 @@ MAX_RANKS = 100
 PER_PROBE = 12  # bytes: its best genuine score, and its count
 
 
-class SubjectRuns:
-    """Where each subject's images lie among the positions."""
+class RankLayout:
+    """Where each subject's images lie among the positions, and which subjects the edges of tiles cut."""
 
-    def __init__(self, protocol: AllPairs, device: torch.device) -> None:
+    def __init__(self, protocol: AllPairs, blocks: Sequence[Block], device: torch.device) -> None:
+        self.protocol = protocol
         self.edges = np.r_[0, np.unique(protocol.ends)]
         self._device = device
+        self.probes: dict[int, range] = {}  # of each cut subject: those that meet it in parts
+        for block in blocks:
+            for gallery, probes in ((block.rows, block.columns), (block.columns, block.rows)):
+                for subject in self.cut_by(gallery):
+                    known = self.probes.get(subject, probes)
+                    self.probes[subject] = range(min(known.start, probes.start), max(known.stop, probes.stop))
+
+    @classmethod
+    def of(cls, protocol: Protocol, blocks: Sequence[Block], device: torch.device) -> "RankLayout | None":
+        """Return None for a protocol in which a probe does not meet every subject."""
+        return None if isinstance(protocol, FirstSecond | ListedPairs) else cls(protocol, blocks, device)
+
+    @property
+    def bytes(self) -> int:
+        return PER_PROBE * len(self.protocol.order) + sum(map(len, self.probes.values()))
 
     def within(self, span: range) -> range:
         """Return the subjects that have images in the span."""
@@ -46,29 +62,6 @@ class SubjectRuns:
             subjects = self.within(gallery)
             edges = self.edges[subjects.start : subjects.stop + 1].clip(gallery.start, gallery.stop)
             yield gallery, probes, choose_op("segment max", self._device)(matrix, edges - gallery.start, axis)
-
-
-class RankLayout:
-    """What the ranks of all rows of a plan share."""
-
-    def __init__(self, protocol: AllPairs, blocks: Sequence[Block], device: torch.device) -> None:
-        self.protocol = protocol
-        self.runs = SubjectRuns(protocol, device)
-        self.probes: dict[int, range] = {}  # of each cut subject: those that meet it in parts
-        for block in blocks:
-            for gallery, probes in ((block.rows, block.columns), (block.columns, block.rows)):
-                for subject in self.runs.cut_by(gallery):
-                    known = self.probes.get(subject, probes)
-                    self.probes[subject] = range(min(known.start, probes.start), max(known.stop, probes.stop))
-
-    @classmethod
-    def of(cls, protocol: Protocol, blocks: Sequence[Block], device: torch.device) -> "RankLayout | None":
-        """Return None for a protocol in which a probe does not meet every subject."""
-        return None if isinstance(protocol, FirstSecond | ListedPairs) else cls(protocol, blocks, device)
-
-    @property
-    def bytes(self) -> int:
-        return PER_PROBE * len(self.protocol.order) + sum(map(len, self.probes.values()))
 
 
 class Ranks:
@@ -91,12 +84,12 @@ class Ranks:
 
     def add(self, tile: Tile, scores: Tensor) -> None:
         """Take a tile in which all but the impostor scores are -inf."""
-        runs = self._layout.runs
-        for gallery, probes, best in runs.best(tile, scores):
+        layout = self._layout
+        for gallery, probes, best in layout.best(tile, scores):
             beats = best >= self.own[probes.start : probes.stop]
-            for subject in runs.cut_by(gallery):
-                row = beats[subject - runs.within(gallery).start]
-                start = probes.start - self._layout.probes[subject].start
+            for subject in layout.cut_by(gallery):
+                row = beats[subject - layout.within(gallery).start]
+                start = probes.start - layout.probes[subject].start
                 self._flags[subject].narrow(0, start, len(probes)).logical_or_(row)
                 row.zero_()
             self.rivals[probes.start : probes.stop].add_(beats.sum(0, dtype=torch.int32))

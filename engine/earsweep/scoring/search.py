@@ -16,7 +16,6 @@ from earsweep.core.device import to_device
 from earsweep.core.progress import Advance, ignore
 from earsweep.scoring.backend import check_product, choose_backend
 from earsweep.store.templates import TemplateFile
-from earsweep_kernels.product import product_blas, product_torch
 
 GROUP = 64  # a tile's width is a multiple of this
 
@@ -91,8 +90,6 @@ def search(
     height = min(len(probes), tuning.MATCH_PROBES(device))
     longest = max(map(len, spans))
     backend = check_product(backend, [(height, longest)], {dtype: gallery.file.templates.shape[1]})
-    # BLAS's threads would spin against torch's, which convert and reduce between the products.
-    product = product_torch if backend.product is product_blas else backend.product
 
     def run(part: range) -> Result:
         held = probes.load(part, dtype, device)
@@ -104,7 +101,7 @@ def search(
             for rows in split_rows(range(len(part)), height):
                 tile = GalleryTile(slice(rows.start, rows.stop), span)
                 scores = buffer[: len(rows) * width].view(len(rows), width)
-                product(held[tile.probes], entries, scores[:, : len(span)], False)
+                backend.interleaved_product(held[tile.probes], entries, scores[:, : len(span)], False)
                 scores[:, len(span) :].fill_(-torch.inf)
                 reducer.add(tile, scores)
                 advance(len(rows) * len(span))

@@ -18,7 +18,6 @@ from earsweep.data.pairs import AllPairs, FirstSecond, positions_of_pairs
 from earsweep.data.trials import Trials
 from earsweep.scoring.backend import Backend
 from earsweep.scoring.grid import Block, CrossBlock, aligned
-from earsweep_kernels.product import product_blas, product_torch
 
 
 @dataclass(frozen=True)
@@ -167,8 +166,7 @@ class CrossTile:
         sides = (templates.positions.searchsorted(side) for side in (self._firsts, self._seconds))
         rows, columns = (to_device(side, out.device) for side in sides)
         matrix = out.view(len(rows), -1)[:, : len(columns)]
-        # BLAS's threads and torch's, taking turns every millisecond, would spin against each other.
-        product = product_torch if self._backend.product is product_blas else self._backend.product
+        product = self._backend.interleaved_product
         for number, part in enumerate(templates.values.split(tuning.PATCH_VALUES, 1)):
             product(part.index_select(0, rows), part.index_select(0, columns), matrix, add or number > 0)
 
