@@ -45,7 +45,8 @@ def test_both_directions_give_each_probe_the_whole_gallery(run, tmp_path):
 
 
 def test_bob_measure_finds_our_rank_1(run, tmp_path):
-    measure = pytest.importorskip("bob.measure")
+    from bob import measure  # the Makefile installs it, since its pins keep it out of the extras
+
     probes = by_probe(earsweep.scores(run.out, both_directions=True, out=tmp_path / "s.csv"))
     assert measure.recognition_rate(probes) == pytest.approx(run.rows[0].rank1)
     assert measure.cmc(probes)[0] == pytest.approx(run.rows[0].rank1)

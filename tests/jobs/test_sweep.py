@@ -13,7 +13,7 @@ from earsweep import EarsweepError
 from earsweep.allpairs import executor
 from earsweep.core.norms import NORMS
 from earsweep.store.run import RunFolder
-from tests.support import REFERENCE, TinyNet, metrics, plain_images, plain_metrics, plain_scores, read_csv
+from tests.support import ROOT, TinyNet, metrics, plain_images, plain_metrics, plain_scores, read_csv
 
 
 @pytest.mark.parametrize("memory", ["1GB", "300kB"])
@@ -180,9 +180,9 @@ def test_progress_ends_at_its_total(ears, job):
 @pytest.mark.parametrize("route", ["images", "store"])
 @pytest.mark.parametrize("decoder", ["pillow", "dali"])
 def test_real_ears_give_the_reference_figures(tmp_path, decoder, route, memory):
-    data, reference = os.environ.get("EARSWEEP_EARVN_6"), REFERENCE / "earvn-6-resnet18.csv"
-    if not data or not reference.exists():
-        pytest.skip("needs the reference figures, and EARSWEEP_EARVN_6 set to that slice of EarVN1.0")
+    if not (data := os.environ.get("EARSWEEP_EARVN_6")):
+        pytest.skip("needs EARSWEEP_EARVN_6, the slice of EarVN1.0 that tests/reference/README.md describes")
+    reference = ROOT / "tests" / "reference" / "earvn-6-resnet18.csv"
     expected = {
         (row["layer"], row["norm"]): (float(row["eer"]), float(row["auc"])) for row in read_csv(reference)
     }
