@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from math import isqrt
 from typing import TYPE_CHECKING, Any, Literal
@@ -49,17 +50,18 @@ def eer_rank(genuine: Any, up_to: Callable[[Any], Any], impostors: int, one_roun
         up_to: Counts the impostor scores under or equal to the genuine scores of some ranks.
         one_round: Try all ranks at once. Otherwise a coarse and a fine round each try sqrt(G) of them.
     """
-    xp, total = np if isinstance(genuine, np.ndarray) else import_module("torch"), genuine.shape[-1]
+    total, is_numpy = genuine.shape[-1], isinstance(genuine, np.ndarray)
+    arange = np.arange if is_numpy else partial(import_module("torch").arange, device=genuine.device)
 
     def too_low(ranks: Any) -> Any:
         # (rank + 1) / total < 1 - rejected / impostors, multiplied out in float64, as int64 could overflow.
-        rank, rejected = (xp.asarray(each, dtype=xp.float64) for each in (ranks, up_to(ranks)))
+        rank, rejected = (each.astype(float) if is_numpy else each.double() for each in (ranks, up_to(ranks)))
         return (rank * impostors + rejected * total < float((total - 1) * impostors)).sum(-1)[..., None]
 
     if one_round or total <= _FEW_RANKS:
-        return too_low(xp.arange(total, device=genuine.device))
+        return too_low(arange(total))
     step = isqrt(total) + 1
-    offsets = xp.arange(step, device=genuine.device)
+    offsets = arange(step)
     start = step * too_low((step * offsets + step - 1).clip(max=total - 1))
     return start + too_low((start + offsets).clip(max=total - 1))
 
@@ -81,7 +83,7 @@ def sorted_eer(genuine: Tensor, impostor: Tensor) -> np.ndarray:  # [B, G] and [
     return _eer_at(torch.cat(rejected, 1).cpu().numpy(), genuine.shape[1], impostor.shape[1])
 
 
-def _window(impostor: np.ndarray, low: float, high: float) -> Callable[..., np.ndarray]:
+def _window(impostor: np.ndarray, low: float, high: float) -> Callable[..., Any]:
     """Return the scores' `searchsorted`, which is right from `low` to `high`. Only that range is sorted."""
     from earsweep_kernels.threads import in_threads
 
