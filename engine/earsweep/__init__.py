@@ -10,11 +10,12 @@ from earsweep.core.progress import Progress
 from earsweep.core.version import VERSION as __version__
 from earsweep.encoder.public import Encoder
 from earsweep.jobs.results import (
-    Audit, Benchmark, Calibration, Candidate, Check, Comparison, Diagnosis, Difference, EmbedResult,
-    EnrolResult, Estimate, Evaluation, ExportResult, ExtractResult, FitResult, Fusion, FusionResult, Group,
-    Identification, Inspection, LayerInfo, Match, PictureResult, Row, Skipped, SweepResult, SystemMetrics,
-    Threshold, TrainResult, Training, TrainingOverlap, UercEvaluation, UercGroup,
+    Audit, Benchmark, Calibration, Candidate, Check, Comparison, Diagnosis, EmbedResult, EnrolResult,
+    Estimate, Evaluation, ExportResult, ExtractResult, FitResult, FusionResult, Identification, Inspection,
+    LayerInfo, Match, PictureResult, SweepResult, TrainResult, Training, UercEvaluation,
 )
+from earsweep.store.overlap import TrainingOverlap
+from earsweep.store.rows import Difference, Fusion, Group, Row, Skipped, SystemMetrics, Threshold, UercGroup
 
 __all__ = [
     "Audit", "Benchmark", "Calibration", "Candidate", "Check", "Comparison", "Diagnosis", "Difference",

@@ -11,7 +11,8 @@ import earsweep
 from earsweep.alignment import orient
 from earsweep.core.progress import Progress
 from earsweep.data.synthetic import draw_ear
-from earsweep.features.models import WeightsUnavailable, load_network
+from earsweep.features.hub import WeightsUnavailable
+from earsweep.features.models import load_network
 from tests.support import SMALL_FIT, metrics, need_weights, save
 
 

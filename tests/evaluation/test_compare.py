@@ -147,16 +147,16 @@ def test_systems_on_other_images_or_pairs_are_refused_by_name(population, tmp_pa
 
 
 def test_equal_systems_are_seldom_told_apart_and_a_better_one_mostly(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "bench")
-    from paired import p_value
+    monkeypatch.syspath_prepend(ROOT / "bench/accuracy")
+    from comparison import p_value
 
     assert sum(p_value(seed, 20, 4, 0.5) < 0.05 for seed in range(40)) <= 5
     assert sum(p_value(seed, 20, 4, 0.5, advantage=0.6) < 0.05 for seed in range(10)) >= 8
 
 
 def test_the_luckiest_of_many_equal_rows_is_seldom_called_better_and_a_better_row_mostly(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "bench")
-    from chosen import p_values
+    monkeypatch.syspath_prepend(ROOT / "bench/accuracy")
+    from nested_comparison import p_values
 
     def rejected(seeds, people, advantage):
         found = [p_values(seed, people, 5, 50, 0.0, advantage) for seed in range(seeds)]

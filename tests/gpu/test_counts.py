@@ -108,8 +108,8 @@ def test_derived_layers_save_passes_and_keep_their_scores(
 
 @pytest.fixture
 def goal(monkeypatch, capsys):
-    """Runs bench/goal.py in this process, and gives what it prints."""
-    monkeypatch.syspath_prepend(ROOT / "bench")
+    """Runs bench/gpu/goal.py in this process, and gives what it prints."""
+    monkeypatch.syspath_prepend(ROOT / "bench/gpu")
     import goal
 
     def run(*arguments):

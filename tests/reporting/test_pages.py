@@ -132,7 +132,7 @@ def test_the_papers_config_gives_its_tables_and_figures(ears, tmp_path):
     runs = sorted(tmp_path.glob("runs/*"))
     compared = earsweep.compare(runs[1:], f"{NASTY[5:] * 2}={runs[0]}", out=tmp_path / "compared").out
     reports = tmp_path, compared, runs[-1], *tmp_path.glob("fusions/*+handcrafted")
-    done = python(ROOT / "bench/paper.py", tmp_path / "paper", *reports)
+    done = python(ROOT / "bench/reports/paper.py", tmp_path / "paper", *reports)
     found = json.loads(done.stdout)
     assert found["faults"] == [] and min(found["figures"], found["tables"]) > 12
 

@@ -11,8 +11,8 @@ from torch.nn import functional
 
 from earsweep.core.errors import EarsweepError, first_line, require_regular
 from earsweep.core.progress import Progress
-from earsweep.features.models import IMAGENET_MEAN, IMAGENET_STD, load_network
-from earsweep.features.network import Network
+from earsweep.features.models import load_network
+from earsweep.features.network import IMAGENET_MEAN, IMAGENET_STD, Network
 from earsweep.store.atomic import atomic_write
 
 FORMAT, VERSION = "earsweep segmenter", 1

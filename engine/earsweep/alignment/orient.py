@@ -19,7 +19,8 @@ from earsweep.core.progress import Advance, Progress
 from earsweep.core.size import Size, height_width
 from earsweep.data.samples import SIDES, Samples, evenly_spaced
 from earsweep.features.capture import TracedNetwork
-from earsweep.features.models import WeightsUnavailable, load_network
+from earsweep.features.hub import WeightsUnavailable
+from earsweep.features.models import load_network
 from earsweep.features.network import Network
 from earsweep.features.truncated import TruncatedModel
 from earsweep.scoring.cosine import Cosine

@@ -14,8 +14,8 @@ from earsweep.core import tuning
 from earsweep.core.batches import map_batches
 from earsweep.core.device import move_module, to_device
 from earsweep.core.errors import EarsweepError
+from earsweep.core.paths import with_root
 from earsweep.core.progress import Progress
-from earsweep.data.absolute_paths import with_root
 from earsweep.data.samples import Samples, evenly_spaced
 from earsweep.encoder.whitening import SampleBasis
 from earsweep.features.capture import TracedNetwork

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from earsweep.auditing.findings import HEADERS, Findings, Line
-from earsweep.data.absolute_paths import without_root
+from earsweep.core.paths import without_root
 from earsweep.data.samples import evenly_spaced
 from earsweep.evaluation.curve import Roc
 from earsweep.store.atomic import write_csv

@@ -13,8 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from earsweep.core.errors import EarsweepError, suggest
-from earsweep.core.paths import shared_folder
-from earsweep.data.absolute_paths import is_absolute
+from earsweep.core.paths import is_absolute, shared_folder
 from earsweep.data.csv_reader import Header
 from earsweep.data.labels import class_of
 from earsweep.data.samples import Samples

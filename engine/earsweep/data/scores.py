@@ -9,9 +9,9 @@ import numpy as np
 
 from earsweep.core.errors import EarsweepError, first_line
 from earsweep.data.csv_reader import require_size
+from earsweep.data.labels import require_same_spelling
 from earsweep.data.score_forms import list_form, table_form
 from earsweep.data.score_reader import Decimals, ScoreReader
-from earsweep.data.subject_spelling import require_same_spelling
 
 
 @dataclass(frozen=True)

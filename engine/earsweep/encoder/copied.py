@@ -1,11 +1,10 @@
 """`fit --from`: templates whose inner product is the weighted mean of the scores of a sweep's rows."""
 
-import json
 from dataclasses import replace
 
 import numpy as np
 
-from earsweep.core.errors import EarsweepError, first_line, require_regular
+from earsweep.core.errors import EarsweepError
 from earsweep.core.norms import NORMS
 from earsweep.core.timing import Stopwatch
 from earsweep.encoder.graph import Branch
@@ -26,22 +25,19 @@ from earsweep.store.summaries import FusionFolder
 def _weighted_rows(settings: FitSettings) -> tuple[list[tuple[RunFolder, Row, float]], float | None]:
     """Return the run, row and weight of each row that `--from` names, and the offset if it names a fusion."""
     assert settings.from_
-    if FusionFolder(settings.from_).find_record() is None:
+    fusion = FusionFolder(settings.from_)
+    if fusion.find_record() is None:
         run = RunFolder(settings.from_)
         return [(run, row, 1.0) for row in best_rows([row for row, _ in run.all_rows()], settings.best)], None
-    require_regular(settings.from_ / "weights.json")
-    try:
-        saved = json.loads((settings.from_ / "weights.json").read_bytes())
-        runs = [RunFolder(settings.from_ / part["run"]) for part in saved["rows"]]
-        parts = []
-        for run, part in zip(runs, saved["rows"], strict=True):
-            row = next(row for row, _ in run.all_rows() if row.label == part["row"])
-            parts.append((run, row, part["weight"]))
-        return parts, saved["offset"]
-    except (ValueError, KeyError, StopIteration) as error:
-        raise EarsweepError(
-            f"{settings.from_}: no longer fits its runs ({first_line(error)}). Run `fuse` again."
-        ) from error
+    terms, offset = fusion.weights()
+    parts = []
+    for term in terms:
+        run = RunFolder(term.run)
+        if not (found := [row for row, _ in run.all_rows() if row.label == term.row]):
+            cause = f"no longer fits its runs ({run.path} has no row {term.row})"
+            raise EarsweepError(f"{fusion.path}: {cause}. Run `fuse` again.")
+        parts.append((run, found[0], term.weight))
+    return parts, offset
 
 
 class CopiedProjection(Projection):

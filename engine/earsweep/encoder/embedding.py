@@ -16,8 +16,8 @@ from earsweep.core import limits, tuning
 from earsweep.core.batches import prefetch_map, split_rows
 from earsweep.core.device import move_module
 from earsweep.core.errors import EarsweepError
+from earsweep.core.paths import without_root
 from earsweep.core.progress import Progress
-from earsweep.data.absolute_paths import without_root
 from earsweep.data.reading import read_data
 from earsweep.data.samples import evenly_spaced, short_digests
 from earsweep.encoder.from_model import chosen_encoder

@@ -9,7 +9,8 @@ from earsweep.evaluation.eer import exact_eer
 from earsweep.evaluation.intervals import MIN_PEOPLE, RESAMPLES, Bootstrap, paired_test
 
 # Each fold helps to choose for the others, so their errors go together. Among equal rows that doubles the
-# variance of their mean, and resamples with fixed choices do not see it. bench/chosen.py measures the result.
+# variance of their mean, and resamples with fixed choices do not see it.
+# bench/accuracy/nested_comparison.py measures the result.
 CHOICE_SPREAD = 2**0.5
 
 

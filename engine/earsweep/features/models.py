@@ -10,14 +10,12 @@ from torch import nn
 from earsweep.core.errors import EarsweepError
 from earsweep.core.size import Size, as_size
 from earsweep.features.checkpoint import FORMAT, checkpoint_network, read_checkpoint
-from earsweep.features.hub import WeightsUnavailable, is_timm_repo
+from earsweep.features.hub import is_timm_repo
 from earsweep.features.network import DEFAULT_SIZE, IMAGENET_MEAN, IMAGENET_STD, Network
 from earsweep.features.stated import Colours, stated_normalisation
 from earsweep.features.timm_models import is_timm_name, timm_network
 from earsweep.features.transformers_models import transformers_network
 from earsweep.features.weights import read_tensors
-
-__all__ = ["DEFAULT_SIZE", "IMAGENET_MEAN", "IMAGENET_STD", "WeightsUnavailable", "load_network"]
 
 _FILE_SUFFIXES = (".pt", ".pth", ".bin", ".safetensors")
 

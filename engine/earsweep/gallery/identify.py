@@ -7,7 +7,7 @@ import torch
 
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
-from earsweep.data.subject_spelling import require_same_spelling
+from earsweep.data.labels import require_same_spelling
 from earsweep.evaluation.identification import Searches
 from earsweep.gallery.shared_probes import shared_probes
 from earsweep.pipeline.templates import LabelledTemplates

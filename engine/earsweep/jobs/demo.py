@@ -6,7 +6,7 @@ from dataclasses import replace
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.data.synthetic import write_ears
-from earsweep.features.models import WeightsUnavailable
+from earsweep.features.hub import WeightsUnavailable
 from earsweep.jobs.results import Estimate, SweepResult
 from earsweep.jobs.sweep import sweep
 from earsweep.settings.sweeping import DemoSettings, SweepSettings

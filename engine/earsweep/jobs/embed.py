@@ -14,7 +14,7 @@ from earsweep.jobs.results import EmbedResult, Estimate
 from earsweep.pipeline.preprocess import log_uncertain_sides, warn_of_problems
 from earsweep.settings.encoding import EmbedSettings
 from earsweep.store.atomic import lock_output
-from earsweep.store.templates import require_library
+from earsweep.store.templates import require_template_suffix
 
 TIMED_IMAGES = 256  # for `--dry-run`
 
@@ -22,7 +22,7 @@ TIMED_IMAGES = 256  # for `--dry-run`
 def embed(settings: EmbedSettings, progress: Progress) -> EmbedResult | Estimate:
     """Write one template per image to a file, and resume where an earlier run stopped."""
     if settings.out:
-        require_library(settings.out)
+        require_template_suffix(settings.out)
     with use_device(settings.device) as device:
         watch = Stopwatch(torch.device("cpu"))  # the host's time, as the stream's stages run at once
         with watch.stage("setup"):

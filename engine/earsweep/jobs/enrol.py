@@ -5,7 +5,7 @@ from pathlib import Path, PurePosixPath
 
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
-from earsweep.data.subject_spelling import require_same_spelling
+from earsweep.data.labels import require_same_spelling
 from earsweep.data.table import clean_labels
 from earsweep.gallery.editing import delete_gallery, edit_gallery
 from earsweep.gallery.enrolment import ALREADY, OWN_ABOUT, Gallery
@@ -14,7 +14,12 @@ from earsweep.pipeline.templates import load_templates
 from earsweep.settings.encoding import EnrolSettings
 from earsweep.store.atomic import lock_output
 from earsweep.store.rows import Skipped
-from earsweep.store.templates import read_templates, require_library, require_same_origin, write_templates
+from earsweep.store.templates import (
+    read_templates,
+    require_same_origin,
+    require_template_suffix,
+    write_templates,
+)
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +52,7 @@ def _require_successors(
 def enrol(settings: EnrolSettings, progress: Progress) -> EnrolResult:
     """Change a gallery at one stroke. A second writer waits its turn."""
     path, remove = settings.gallery, clean_labels(settings.remove)
-    require_library(path)
+    require_template_suffix(path)
     new, skipped, offered = _read_new(settings) if settings.templates else (None, [], set())
     with lock_output(path, wait=True):
         if exists := path.exists():

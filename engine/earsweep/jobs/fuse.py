@@ -8,10 +8,11 @@ from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch
 from earsweep.evaluation.candidates import CandidatePool
 from earsweep.evaluation.fusion_search import FusionSearch
-from earsweep.jobs.results import Fusion, FusionResult
+from earsweep.jobs.results import FusionResult
 from earsweep.pipeline.corrections import corrected_columns
 from earsweep.reporting.fusion_page import write_fusion_report
 from earsweep.settings.evaluation import FuseSettings
+from earsweep.store.rows import Fusion
 from earsweep.store.summaries import FusionFolder
 from earsweep.sweeping.rescore import rescore_candidates
 

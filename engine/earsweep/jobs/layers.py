@@ -4,7 +4,8 @@ from earsweep.core.errors import EarsweepError
 from earsweep.core.norms import HANDCRAFTED
 from earsweep.core.progress import Progress
 from earsweep.features.handcrafted import Handcrafted
-from earsweep.features.models import DEFAULT_SIZE, IMAGENET_MEAN, IMAGENET_STD, load_network, model_source
+from earsweep.features.models import load_network, model_source
+from earsweep.features.network import DEFAULT_SIZE, IMAGENET_MEAN, IMAGENET_STD
 from earsweep.features.trace import trace
 from earsweep.jobs.results import LayerInfo
 from earsweep.settings.sweeping import LayersSettings

@@ -20,8 +20,8 @@ from earsweep.data.samples import Samples
 from earsweep.features.capture import StoreSource, TracedNetwork
 from earsweep.features.handcrafted import Handcrafted
 from earsweep.features.layer import Layer, LayerSource, Model, select_layers
-from earsweep.features.models import DEFAULT_SIZE, load_network
-from earsweep.features.network import Network, TrainingFacts
+from earsweep.features.models import load_network
+from earsweep.features.network import DEFAULT_SIZE, Network, TrainingFacts
 from earsweep.imaging.pixels import Pixels, pixel_bytes, pixel_device
 from earsweep.pipeline.exclusions import (
     filtered_people_with,

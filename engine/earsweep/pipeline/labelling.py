@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from earsweep.core.errors import EarsweepError, first_line, require_regular, suggest
-from earsweep.data.absolute_paths import with_root
+from earsweep.core.paths import with_root
 from earsweep.data.label_files import labels_header, read_labels, read_subject_list
 from earsweep.data.labels import known_subjects
 from earsweep.data.layouts import label_images

@@ -90,7 +90,7 @@ def _answer(record: Mapping[str, Any], fused: Sequence[Row]) -> str:
             "There are too few people to say what it is worth on new ones, so add more before you publish."
         )
     answer = f"{best}. On new people, a fusion chosen in this way has an EER of {record['eer_nested']:.2%}."
-    if not (gain := record.get("nested_gain")):
+    if not (gain := record["nested_gain"]):
         return answer
     single = f"the best single layer's {record['eer_nested_single']:.2%}"
     if gain["p"] >= 0.05:
@@ -107,7 +107,7 @@ def write_fusion_report(folder: FusionFolder) -> Path:
     best = record["best"]
     low, high = record["eer_nested_interval"] or (None, None)
     headline = {"eer_nested": record["eer_nested"], "eer_low": low, "eer_high": high}
-    headline |= {"eer_nested_single": record.get("eer_nested_single")}
+    headline |= {"eer_nested_single": record["eer_nested_single"]}
     headline |= {"cllr_nested": record["cllr_nested"], "eer_in_sample": record["eer_in_sample"]}
     fused = [rows[index] for index in best["rows"]]
     weights = [
@@ -121,7 +121,7 @@ def write_fusion_report(folder: FusionFolder) -> Path:
         "that the other folds chose. Its 95% interval resamples people, and allows for the choice. "
         "The in-sample EER fits, selects and tests on the same pairs, as the layer-sweep paper does.",
     ]
-    if gain := record.get("nested_gain"):
+    if gain := record["nested_gain"]:
         gap, low, high = (100 * gain[key] for key in ("gap", "low", "high"))
         result.append(
             f"Against the best single row, chosen in the same folds, the fusion gains {gap:.2f} "

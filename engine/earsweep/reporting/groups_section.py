@@ -4,25 +4,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from earsweep.evaluation.groups import DEFAULT_FMR, MIN_PAIRS, within_groups
-from earsweep.evaluation.identification import MIN_ERRORS
+from earsweep.evaluation.groups import DEFAULT_FMR, MIN_PAIRS
+from earsweep.evaluation.rates import MIN_ERRORS
 from earsweep.reporting.page import Section
 from earsweep.reporting.tables import Table
-from earsweep.store.folder import OutputFolder
-from earsweep.store.groups import save_groups
 from earsweep.store.rows import Group
 
 _FIGURES = ("genuine", "impostor", "eer", "eer_low", "eer_high", "auc", "auc_low", "auc_high")
 _KEYS = ("value", *_FIGURES, "fmr", "fnmr", "false_matches", "false_non_matches")
-
-
-def write_groups(
-    folder: OutputFolder, groups: Sequence[Group], fmr: float | None, subject: str
-) -> list[Section]:
-    """Write `groups.csv` if there are groups, and return a section for each column."""
-    if groups:
-        save_groups(folder, within_groups(groups))
-    return group_sections(groups, fmr, subject)
 
 
 def group_sections(groups: Sequence[Group], fmr: float | None, subject: str) -> list[Section]:

@@ -4,9 +4,10 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields, is_dataclass, replace
 from functools import partial
-from itertools import takewhile
 from pathlib import PurePath
 from typing import Any
+
+from earsweep.core.paths import last_part, shared_folder
 
 _WEIGHTS = r"\.(?:pt|pth|bin|safetensors|onnx)\b"
 # A URL, a drive, a home, a parent, a network share or the root
@@ -52,9 +53,7 @@ def _last_names(setting: str, value: Any) -> dict[str, str]:
         texts = [_SYSTEM.sub(r"\1", text, count=1) for text in texts]
     elif setting in _MODELS:
         texts = [text for text in texts if not _HUB_ID.fullmatch(text)]
-    last = {
-        text: "~" if _HOME.fullmatch(text) else re.split(r"[/\\]", text.rstrip("/\\"))[-1] for text in texts
-    }
+    last = {text: "~" if _HOME.fullmatch(text) else last_part(text) for text in texts}
     names = list(last.values())
     return {
         spelling: name if names.count(name) == 1 else f"{name} ({number})"
@@ -98,7 +97,5 @@ def map_texts(change: Callable[[str], str], value: Any) -> Any:
 
 def without_shared_folder(captions: Sequence[str]) -> list[str]:
     """Cut off the folders that all absolute paths share. What is left still tells the images apart."""
-    paths = [re.findall(r".*?[/\\]", folders) for text in captions for folders in _FOLDERS.findall(text)]
-    levels = takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))
-    shared = sum(len(names[0]) for names in levels)
+    shared = len(shared_folder(folders for text in captions for folders in _FOLDERS.findall(text)))
     return [_FOLDERS.sub(lambda found: found[0][shared:], text) for text in captions]

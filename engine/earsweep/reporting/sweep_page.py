@@ -14,7 +14,7 @@ from earsweep.core.size import format_size
 from earsweep.data.protocols import protocol_text
 from earsweep.reporting import figures, plots
 from earsweep.reporting.figures import Plot
-from earsweep.reporting.groups_section import write_groups
+from earsweep.reporting.groups_section import group_sections
 from earsweep.reporting.page import Page, Section, record_facts
 from earsweep.reporting.pairs import hardest_pairs
 from earsweep.reporting.sweep_answer import sweep_answer
@@ -121,8 +121,8 @@ def _curves_section(best: Sequence[Row], stored: Sequence[RowScores], trials: Tr
     curves = {name: (scores.fmr, scores.fnmr) for name, scores in named.items()}
     label = f"Score of {next(iter(named))}"
     panels = [partial(plots.histograms, stored[0].trial_scores, trials.genuine, label)]
-    if cmc := {name: (np.arange(len(s.cmc)) + 1, 100 * s.cmc) for name, s in named.items() if len(s.cmc)}:
-        panels.append(partial(plots.lines, cmc, "Rank", "Identified (%)", title="CMC"))
+    if cmc := {name: s.cmc for name, s in named.items() if len(s.cmc)}:
+        panels.append(partial(plots.cmc_curves, cmc))
     return Section("Curves", [curve_plot(curves), Plot("scores", panels)])
 
 
@@ -149,7 +149,7 @@ def write_sweep_report(
     sections = [Section("Best rows", top), *(_nested_section(record) if len(rows) == record["rows"] else [])]
     sections += [_depth_section(rows)] if len({row.depth for row in rows}) > 1 else []
     sections.append(_curves_section(best, stored, trials))
-    sections += write_groups(run, groups, fmr, "The best row")
+    sections += group_sections(groups, fmr, "The best row")
     data = run.setting_path("data")
     if pictures and (galleries := hardest_pairs(stored[0].trial_scores, trials, data, identity.bit_depth)):
         note = f"Of the best row, among {basis}. --no-pictures leaves them out."

@@ -75,10 +75,11 @@ class RunFolder(OutputFolder):
     # The first two methods are all that knows what earlier releases stored.
 
     def migrated(self, record: Record) -> Record:
-        """A run whose settings lack these two kept all training images, and allowed any unusable ones."""
+        """Give a run each setting that did not exist yet, with the value that describes how it was made."""
         if "settings" not in record:
             return record
-        return record | {"settings": {"include_training": True, "max_skipped": 1} | record["settings"]}
+        later = {"include_training": True, "max_skipped": 1, "by": [], "fmr": None, "no_pictures": False}
+        return record | {"settings": record["settings"] | later | record["settings"]}  # in the stored order
 
     def pairs_fingerprint(self, current: str, of_list: Callable[[], str]) -> str:
         """Return `current`, unless this is a run of `first-second` that holds the same pairs' as a list."""

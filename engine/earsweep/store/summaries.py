@@ -1,4 +1,4 @@
-"""The output folders of `fuse`, `evaluate`, `compare`, `audit` and `study`."""
+"""The output folders of `fuse` and `study`."""
 
 import json
 from pathlib import Path
@@ -26,7 +26,7 @@ class FusionFolder(OutputFolder):
     format = "earsweep fusion"
     contents = ("fusion.csv", "weights.json", "search.npz", *REPORT)
 
-    def _unwrap(self, record: Record) -> Record:
+    def migrated(self, record: Record) -> Record:
         """Older fusions were not compared with the best single row."""
         added = ("eer_nested_single", "nested_gain") if "folds" in record else ()
         return record | {key: record.get(key) for key in added}
@@ -58,22 +58,6 @@ class FusionFolder(OutputFolder):
             return read_arrays(self.path / "search.npz")
         except Exception as error:  # zipfile and NumPy raise many kinds, depending on the damage
             raise self._damaged(error) from error
-
-
-class EvaluationFolder(OutputFolder):
-    format = "earsweep evaluation"
-    contents = ("skipped.csv", *REPORT)
-
-
-class ComparisonFolder(OutputFolder):
-    format = "earsweep comparison"
-    contents = ("systems.csv", "differences.csv", *REPORT)
-
-
-class AuditFolder(OutputFolder):
-    format = "earsweep audit"
-    _lists = ("duplicates.csv", "mislabelled.csv", "same_person.csv", "overlap.csv", "cleaned.csv")
-    contents = (*_lists, "audit-data.npz", "audit-against.npz", *REPORT)
 
 
 class StudyFolder(OutputFolder):

@@ -136,7 +136,7 @@ def is_template_file(path: Path) -> bool:
     return path.suffix.lower() in (*READERS, *_UNREADABLE)
 
 
-def require_library(path: Path) -> None:
+def require_template_suffix(path: Path) -> None:
     """Raise if no template file can be written under this name. Call this before any long work."""
     if path.suffix.lower() not in SUFFIXES:
         raise EarsweepError(f"{path}: a template file's name ends in {', '.join(SUFFIXES)}.")

@@ -15,7 +15,7 @@ from earsweep.data.pairs import Protocol
 from earsweep.evaluation.choices import run_leaders
 from earsweep.evaluation.fold_bootstrap import FoldBootstrap, nested_test
 from earsweep.evaluation.fusion import person_folds
-from earsweep.evaluation.groups import DEFAULT_FMR, without_rough_rates
+from earsweep.evaluation.groups import DEFAULT_FMR, within_groups, without_rough_rates
 from earsweep.evaluation.intervals import interval
 from earsweep.evaluation.nested import fold_masks, mean_eer, measure_leaders, scores_differ
 from earsweep.evaluation.top_rows import top_row_metrics
@@ -23,6 +23,7 @@ from earsweep.pipeline.corrections import corrected_columns
 from earsweep.reporting.sweep_page import write_sweep_report
 from earsweep.settings.sweeping import ReportSettings
 from earsweep.store.folder import Record
+from earsweep.store.groups import save_groups
 from earsweep.store.rows import Group, Row, best_rows
 from earsweep.store.run import RunFolder
 from earsweep.store.screening import lacks_fold_finalists
@@ -111,7 +112,9 @@ def summarise(
     if is_finished := len(rows) == run.record()["rows"]:
         _record_nested(run, rows)
     _record_leaders(run, rows, run.record()["paired_test"] if is_finished else None)
-    return _record_groups(run, rows, by, fmr, loaded_spec, progress)
+    if groups := _record_groups(run, rows, by, fmr, loaded_spec, progress):
+        save_groups(run, within_groups(groups))
+    return groups
 
 
 def rebuild_sweep_report(settings: ReportSettings, progress: Progress) -> Path:
@@ -121,8 +124,8 @@ def rebuild_sweep_report(settings: ReportSettings, progress: Progress) -> Path:
     if not (rows := run.finished_rows(record.get("rows", 0))):
         raise EarsweepError(f"{run.path}: has no finished row yet. Run its `sweep` command again.")
     given = record["settings"]
-    pictures = not (settings.no_pictures or given.get("no_pictures"))
-    by, fmr = settings.by or given.get("by", ()), settings.fmr or given.get("fmr")
+    pictures = not (settings.no_pictures or given["no_pictures"])
+    by, fmr = settings.by or given["by"], settings.fmr or given["fmr"]
     with run.locked(), ExitStack() as stack:
 
         def loaded_spec() -> LoadedSpec | None:

@@ -10,8 +10,8 @@ import torch
 
 from earsweep.allpairs.single_row import RowScorer
 from earsweep.core.errors import EarsweepError
+from earsweep.core.paths import with_root
 from earsweep.core.progress import Progress
-from earsweep.data.absolute_paths import with_root
 from earsweep.data.pair_lists import NAMED
 from earsweep.data.pairs import ListedPairs, Protocol
 from earsweep.data.protocols import protocol_text, usable_protocol

@@ -11,8 +11,8 @@ from earsweep.allpairs.groups import measure_groups
 from earsweep.allpairs.single_row import RowScorer
 from earsweep.core.device import use_device
 from earsweep.core.errors import EarsweepError
+from earsweep.core.paths import without_root
 from earsweep.core.progress import Progress
-from earsweep.data.absolute_paths import without_root
 from earsweep.data.member_paths import home_of
 from earsweep.data.protocols import usable_protocol
 from earsweep.data.trials import trial_list
