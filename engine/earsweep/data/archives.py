@@ -16,19 +16,17 @@ import numpy as np
 from earsweep.core import limits
 from earsweep.core.errors import EarsweepError, first_line
 from earsweep.core.parallel import available_cores, map_ahead
-from earsweep.data.listing import Listing, Parts
+from earsweep.data.listing import Listing, Parts, list_images
 from earsweep.data.members import EXTENT, LOCAL_HEADER, Archive, Extent, Members, unpack
 from earsweep.data.remote import RemoteFile
 from earsweep.data.suffixes import COMPRESSED_TARS
 from earsweep.data.trees import Link, Tree
 
 Location = Path | RemoteFile
-Entry = Extent | str  # text says why the member is not read
 
 MIN_SHARDS_FOR_PROCESSES = 8
 REMOTE_LISTERS = 8  # threads, which mostly wait
 
-_DANGLING = "a link to a file that is not in its archive"
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")  # gzip, bzip2, xz and zstd
 _ENCRYPTED, _UTF8 = 0x1, 0x800  # bits of a zip member's flags
 _LONGEST_HEADER = LOCAL_HEADER.size + 2 * 0xFFFF
@@ -44,11 +42,12 @@ def _compressed(location: Location) -> EarsweepError:
     return EarsweepError(f"{location}: is a compressed tar, which cannot be read in place. {remedy}")
 
 
-def _within_limit(extent: Extent) -> Entry:
+def _within_limit(extent: Extent) -> Extent | str:
+    """Return the extent, or why its member is not read."""
     return limits.excess(max(extent.size, extent.packed), limits.MAX_IMAGE_BYTES) or extent
 
 
-def _add_tar(tree: Tree[Entry], file: BinaryIO, location: Location) -> None:
+def _add_tar(tree: Tree, file: BinaryIO, location: Location) -> None:
     end = 0
     try:
         with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as tar:
@@ -92,7 +91,7 @@ def _zip_name(info: zipfile.ZipInfo) -> str:
     return name
 
 
-def _add_zip(tree: Tree[Entry], file: BinaryIO, location: Location) -> None:
+def _add_zip(tree: Tree, file: BinaryIO, location: Location) -> None:
     try:
         with zipfile.ZipFile(file) as archive:
             infos, index_start = archive.infolist(), archive.start_dir
@@ -130,11 +129,12 @@ def list_archive(location: Location, limit: int) -> tuple[Listing, Members]:
     if name.endswith(COMPRESSED_TARS):
         raise _compressed(location)
     archive = Archive.at(location)
-    tree: Tree[Entry] = Tree(_DANGLING)
+    tree = Tree()
     with archive.opened() as file:
         (_add_zip if name.endswith(".zip") else _add_tar)(tree, file, location)
+    root = location if isinstance(location, Path) else str(location)
     try:
-        listing, entries, _ = tree.walk(location if isinstance(location, Path) else str(location), limit)
+        listing, entries, _ = list_images(root, [], tree.read_folder, limit)
     except RecursionError as error:
         raise _damaged(location, "its folders nest too deeply") from error
     if not listing:

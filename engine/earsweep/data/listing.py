@@ -1,17 +1,20 @@
 """The paths of a set's images, grouped by folder, and the rules for which are listed and in what order."""
 
 import re
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from earsweep.core.errors import EarsweepError
 from earsweep.data.suffixes import image_suffixes, is_archive
 from earsweep.store.pictures import MARKER, SHEET
 
 Parts = tuple[str, ...]  # a path below the root
+# Takes a folder's path, and its real path, which has no links. Returns its names, and each subfolder's real
+# path. The names may be the keys of a dictionary, whose values say more about each file.
+FolderReader = Callable[[Parts, Any], tuple[Collection[str], Mapping[str, Any]]]
 
 _CLUTTER = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN", SHEET})
 _DIGITS = re.compile(r"(\d+)")
@@ -94,12 +97,12 @@ def natural_order(names: Iterable[str]) -> list[str]:
     return [names[index] for index in sorted(range(len(names)), key=keys.__getitem__)]
 
 
-def is_output(names: Container[str]) -> bool:
+def _is_output(names: Container[str]) -> bool:
     """Tell by its contents whether a folder holds masks, canvases or plots that were written into the set."""
     return MARKER in names or ("run.json" in names and "figures" in names)
 
 
-def split_folder(
+def _split_folder(
     names: Iterable[str], subfolders: Container[str]
 ) -> Iterator[tuple[list[str], list[str], str]]:
     """Go through a folder in natural order, without clutter.
@@ -118,3 +121,35 @@ def split_folder(
         elif is_archive(name):
             archives.append(name)
     yield images, archives, ""
+
+
+def _walk(
+    read_folder: FolderReader, parts: Parts, above: list[Any]
+) -> Iterator[tuple[Parts, Collection[str], list[str], list[str]]]:
+    """Yield folders with their names, images and archives. `above` has the real paths down to this one's."""
+    names, subfolders = read_folder(parts, above[-1])
+    if parts and _is_output(names):
+        return
+    for images, archives, name in _split_folder(names, subfolders):
+        yield parts, names, images, archives
+        if name and subfolders[name] not in above:
+            yield from _walk(read_folder, (*parts, name), [*above, subfolders[name]])
+
+
+def list_images(
+    root: Path | str, real_root: Any, read_folder: FolderReader, limit: int
+) -> tuple[Listing, list[Any], list[Parts]]:
+    """Return the images below `root`, any values that `read_folder` has for them, and the archives.
+
+    Symbolic links are followed, except into a loop.
+    """
+    listing = Listing(root)
+    values: list[Any] = []
+    shards: list[Parts] = []
+    for parts, names, images, archives in _walk(read_folder, (), [real_root]):
+        listing.add(parts, images)
+        listing.require_within(limit)
+        if isinstance(names, dict):
+            values += map(names.get, images)
+        shards += [(*parts, archive) for archive in archives]
+    return listing, values, shards

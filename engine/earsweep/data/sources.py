@@ -1,6 +1,7 @@
 """List the images of a folder, an archive or a folder of shards, on disk or behind a URL."""
 
 import logging
+import os
 import posixpath
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -10,11 +11,10 @@ from pathlib import Path
 from earsweep.core import limits
 from earsweep.core.errors import EarsweepError
 from earsweep.data.archives import Location, list_archive, list_shards
-from earsweep.data.files import File, Files
-from earsweep.data.folders import list_folder
+from earsweep.data.files import Files
 from earsweep.data.layouts import USE_MANIFEST
-from earsweep.data.listing import Listing, Parts
-from earsweep.data.members import Member, Members
+from earsweep.data.listing import Listing, Parts, list_images
+from earsweep.data.members import Member
 from earsweep.data.remote import RemoteFile, files_below
 from earsweep.data.trees import Tree
 
@@ -32,22 +32,36 @@ def _suits_processes(location: Location) -> bool:
     return isinstance(location, Path) or location.store.suits_processes
 
 
-def _member_files(location: Location, listing: Listing, members: Members) -> tuple[Listing, Files]:
-    return listing, Files(Member._make, members, _suits_processes(location))
+def _read_folder(root: Path, parts: Parts, real: str) -> tuple[list[str], dict[str, str]]:
+    """Return the names in a folder on disk, and the real path of each subfolder: a `FolderReader`."""
+    names, subfolders = [], {}
+    with os.scandir("/".join((str(root), *parts))) as entries:
+        for entry in entries:
+            names.append(entry.name)
+            if entry.is_dir():
+                below = f"{real.rstrip('/')}/{entry.name}"
+                subfolders[entry.name] = os.path.realpath(entry) if entry.is_symlink() else below
+    return names, subfolders
 
 
-def _list_remote(folder: RemoteFile, limit: int) -> tuple[Listing, Sequence[Parts], Callable[[str], File]]:
-    tree = Tree("")  # a leaf says why the file is not read
+def _list_folder(folder: Location, limit: int) -> tuple[Listing, list[Parts], Callable[[str], Location]]:
+    """Return the images and the archives below a folder, and a function that finds the file of a path."""
+    if isinstance(folder, Path):
+        real = os.path.realpath(folder)
+        listing, _, shards = list_images(folder, real, partial(_read_folder, folder), limit)
+        return listing, shards, folder.joinpath
+    tree = Tree()
     for path, size in files_below(folder):
         tree.add(path, limits.excess(size, limits.MAX_IMAGE_BYTES) or "")
-    listing, leaves, shards = tree.walk(folder.store.url.rstrip("/"), limit)
+    listing, leaves, shards = list_images(folder.store.url.rstrip("/"), [], tree.read_folder, limit)
     problems = {path: problem for path, problem in zip(listing.paths, leaves, strict=True) if problem}
     return listing, shards, partial(_remote_file, folder, problems)
 
 
 def archive_images(archive: Location, limit: int) -> tuple[Listing, Files]:
     """Return the images of one archive, and their files."""
-    return _member_files(archive, *list_archive(archive, limit))
+    listing, members = list_archive(archive, limit)
+    return listing, Files(Member._make, members, _suits_processes(archive))
 
 
 def _stems(images: Listing) -> list[tuple[str, str]]:
@@ -72,16 +86,8 @@ def _require_unpacked(loose: Listing, archives: Sequence[tuple[Parts, Location]]
 
 def folder_images(folder: Location, limit: int) -> tuple[Listing, Files]:
     """Return the images below a folder and their files. If it has none, they are those of its archives."""
-    shards: Sequence[Parts]
-    locate: Callable[[str], File]
-    below: Callable[[str], Location]
-    if isinstance(folder, Path):
-        listing, shards = list_folder(folder, limit)
-        locate = below = folder.joinpath
-    else:
-        listing, shards, locate = _list_remote(folder, limit)
-        below = folder.below
-    located = [(parts, below("/".join(parts))) for parts in shards]
+    listing, shards, locate = _list_folder(folder, limit)
+    located = [(parts, locate("/".join(parts))) for parts in shards]
     if listing:
         if shards:
             _require_unpacked(listing, located, limit)
@@ -91,4 +97,5 @@ def folder_images(folder: Location, limit: int) -> tuple[Listing, Files]:
     if not shards:
         remedy = USE_MANIFEST if isinstance(folder, Path) else "Check the URL."
         raise EarsweepError(f"{listing.root}: holds no images, such as .jpg or .png. {remedy}")
-    return _member_files(folder, *list_shards(listing.root, located, limit))
+    listing, members = list_shards(listing.root, located, limit)
+    return listing, Files(Member._make, members, _suits_processes(folder))
