@@ -1,5 +1,6 @@
 """The scores of other systems, from files or from memory."""
 
+import sys
 from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
@@ -22,20 +23,22 @@ class Scores:
     source: str = ""  # for messages
 
 
-def _without_tensors(given: Any) -> Any:
-    """Turn a tensor, or a list of them, into NumPy, which knows no gradient, no GPU and no bf16."""
-    if isinstance(given, list | tuple) and given and hasattr(given[0], "detach"):
-        return [*map(_without_tensors, given)]
-    if not hasattr(given, "detach"):
-        return given
-    is_narrow = given.is_floating_point() and given.element_size() < 4
-    return (given.float() if is_narrow else given).detach().cpu().numpy()
+def as_array(value: Any) -> np.ndarray:
+    """Convert a tensor of any device and precision, a list of tensors or anything array-like to NumPy."""
+    if (torch := sys.modules.get("torch")) is None:  # then nobody can have made a tensor
+        return np.asarray(value)
+    if isinstance(value, torch.Tensor):
+        is_narrow = value.is_floating_point() and value.element_size() < 4  # NumPy has no bf16
+        return (value.float() if is_narrow else value).detach().cpu().numpy()
+    if isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor):
+        return np.array([*map(as_array, value)])
+    return np.asarray(value)
 
 
 def flat_scores(name: str, given: Any) -> np.ndarray:
     """Check that an array, a tensor or a list of any shape holds numbers, and flatten it. None is NaN."""
     try:
-        scores = np.asarray(_without_tensors(given))
+        scores = as_array(given)
         scores = scores.astype(float) if scores.dtype == object else scores
     except (ValueError, TypeError, RuntimeError) as error:  # ragged lists, and tensors that NumPy cannot read
         raise EarsweepError(f"{name}: not an array of scores ({first_line(error)}).") from error
