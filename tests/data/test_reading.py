@@ -148,7 +148,7 @@ def test_rows_and_line_numbers_do_not_depend_on_where_blocks_end(tmp_path, monke
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_a_manifest_one_line_over_the_limit_is_refused_before_it_is_parsed(tmp_path, monkeypatch, end):
     monkeypatch.setattr(limits, "MAX_IMAGES", 3)
-    monkeypatch.setattr(tables, "HEAD_BYTES", 23)
+    monkeypatch.setattr(csv_reader, "HEAD_BYTES", 23)
     text = "Title\n\npath,subject\na,1\n\nb,1\nc,1\n".replace("\n", end)
     (tmp_path / "set.csv").write_bytes(text.encode())
     assert len(read_samples(tmp_path / "set.csv")) == 3

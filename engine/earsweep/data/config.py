@@ -13,6 +13,7 @@ from earsweep.settings.parse import column_name, switch
 
 
 def _parts(node: yaml.Node) -> list[yaml.Node]:
+    """Return a mapping's keys and values, a list's items, or else the node itself."""
     if isinstance(node, yaml.MappingNode):
         return [part for pair in node.value for part in pair]
     return node.value if isinstance(node, yaml.SequenceNode) else [node]
@@ -20,6 +21,7 @@ def _parts(node: yaml.Node) -> list[yaml.Node]:
 
 def read_config(path: Path) -> tuple[str, dict[str, Any]]:
     """Return the command (`sweep` by default) and its settings by flag name. Values stay text."""
+    # `safe_load` would read the layer 4.10 as 4.1 and the subject 010 as 8, and let a repeated key pass.
     try:
         document = yaml.compose(read_text(path, MAX_TEXT_BYTES), yaml.SafeLoader)
     except (yaml.YAMLError, RecursionError) as error:

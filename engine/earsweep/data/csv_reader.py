@@ -9,7 +9,7 @@ import io
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
-from itertools import chain
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -74,11 +74,17 @@ def read_blocks(path: Path, size: int, lines_above: int = 0) -> Iterator[bytes]:
             yield block
 
 
-def filled_lines(block: bytes) -> np.ndarray:
+def _filled_lines(block: bytes) -> np.ndarray:
     """Mark the lines of a block that are not empty."""
     ended = block if block.endswith((b"\n", b"\r")) else block + b"\n"
     text = np.frombuffer(ended.replace(b"\r\n", b"\n"), np.uint8)
     return np.diff(np.flatnonzero((text == ord("\n")) | (text == ord("\r"))), prepend=-1) > 1
+
+
+def has_more_lines(path: Path, header: Header, limit: int) -> bool:
+    """Return whether more than `limit` lines that are not empty lie below the header."""
+    counts = (np.count_nonzero(_filled_lines(block)) for block in read_blocks(path, HEAD_BYTES, header.line))
+    return any(total > limit for total in accumulate(counts))
 
 
 def _ends_in_quotes(block: bytes, separator: str) -> bool:
@@ -118,7 +124,7 @@ class CsvReader:
         return {"column_types": {str(index): "string" for index in range(len(self.header.names))}}
 
     def _parse(self, block: bytes) -> "tuple[bytes, Any, pa.Table | None]":
-        """Return the block, its `filled_lines`, and its table if each of those lines is one whole row."""
+        """Return the block, its `_filled_lines`, and its table if each of those lines is one whole row."""
         import pyarrow as pa
         from pyarrow import csv as arrow
 
@@ -135,7 +141,7 @@ class CsvReader:
             )
             feeds = np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n"))
             is_plain = feeds == len(table) and block.endswith(b"\n")
-            filled = np.ones(feeds, bool) if is_plain else filled_lines(block)
+            filled = np.ones(feeds, bool) if is_plain else _filled_lines(block)
             is_open = has_quotes and _ends_in_quotes(block, self.header.separator)
             if np.count_nonzero(filled) == len(table) and not is_open:
                 return block, filled, table

@@ -39,8 +39,7 @@ def _ubipr(images: Listing, level: int) -> Rows:
     """`C12_S1_I3.jpg` beside its annotation."""
     if not all(ubipr.NAME.fullmatch(name) for _, name in images):
         return []
-    columns = ubipr.ubipr_columns([Path(images.root, path) for path in images.paths])
-    return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
+    return [ubipr.image_cells(Path(images.root, path)) for path in images.paths]
 
 
 def _uerc(images: Listing, level: int) -> Rows:

@@ -10,22 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from earsweep.core.errors import EarsweepError
-from earsweep.data.csv_reader import Header
+from earsweep.data.csv_reader import Header, has_more_lines
 from earsweep.data.files import File, Files
 from earsweep.data.labels import placeholders
 from earsweep.data.member_paths import ARCHIVE_IN_PATH, find_members
 from earsweep.data.members import Member
 from earsweep.data.samples import SIDES, Samples
-from earsweep.data.table import (
-    as_list,
-    clean_labels,
-    clean_path,
-    clean_paths,
-    has_columns,
-    has_more_lines,
-    read_batches,
-    require_header,
-)
+from earsweep.data.table import as_list, clean_labels, clean_path, clean_paths, find_header, read_batches
 
 PATH_COLUMNS = ("path", "mask", "landmarks")
 # A column that is most likely the subject by another name.
@@ -122,21 +113,18 @@ def _listed_files(folder: Path, cells: Sequence[str]) -> Files:
     return Files(partial(_listed_file, folder), entries)
 
 
-def _names_subjects(manifest: Path) -> bool:
-    """Tell whether a manifest has the column `subject`. Another name for it must not pass for no labels."""
-    if has_columns(manifest, ("path", "subject")):
-        return True
-    for name in filter(LIKE_SUBJECT.fullmatch, require_header(manifest, ("path",)).names):
-        cause = f"has no header with the columns path and subject, but a column `{name}`"
-        remedy = "Rename that to `subject`, or remove it if it does not tell who is shown."
-        raise EarsweepError(f"{manifest}: {cause}. {remedy}")
-    return False
-
-
 def read_manifest(manifest: Path, labelled: bool | None, limit: int) -> Samples:
     """Read a manifest with all its columns. Relative paths start from the manifest's folder."""
-    labelled = _names_subjects(manifest) if labelled is None else labelled
-    required = ("path", "subject") if labelled else ("path",)
-    columns, place = read_columns(manifest, require_header(manifest, required), required, limit)
+    needs_subjects = find_header(manifest, ("path", "subject")) if labelled is None else labelled
+    required = ("path", "subject") if needs_subjects else ("path",)
+    if not (header := find_header(manifest, required)):
+        remedy = f"Start it with the line: {','.join(required)}"
+        raise EarsweepError(f"{manifest}: has no header with the columns {' and '.join(required)}. {remedy}")
+    if labelled is None and not needs_subjects:  # another name for `subject` must not pass for no labels
+        for name in filter(LIKE_SUBJECT.fullmatch, header.names):
+            cause = f"has no header with the columns path and subject, but a column `{name}`"
+            remedy = "Rename that to `subject`, or remove it if it does not tell who is shown."
+            raise EarsweepError(f"{manifest}: {cause}. {remedy}")
+    columns, place = read_columns(manifest, header, required, limit)
     samples = manifest_samples(manifest, "manifest", columns, place)
     return replace(samples, files=_listed_files(manifest.parent, columns["path"]))

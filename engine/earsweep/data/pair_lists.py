@@ -47,9 +47,10 @@ _FORMS = {
     (False, True, True): ("genuine", *_PATHS),
     (True, True, False): (*_PATHS, "genuine"),
 }
-_WRITE = (
+_WRITE_PAIR = (
     "Write two paths a line, with or without a 1 or 0 before or after them, or add the header path_a,path_b."
 )
+_WRITE_LABEL = "Write 1 for genuine and 0 for impostor."
 _SUGGESTED_FROM = 50_000  # paths; finding the nearest among more takes too long
 
 
@@ -116,8 +117,8 @@ def _header(file: Path) -> Header:
             if (names := _column_names(cells)) and (names != _LFW or not names_images):
                 return Header(above, separator, names)
         if _names_image(line):  # a pair that cannot be read must not pass for a title
-            raise EarsweepError(f"{file}, line {above + 1}: is no pair. {_WRITE}")
-    raise EarsweepError(f"{file}: lists no pair. {_WRITE}")
+            raise EarsweepError(f"{file}, line {above + 1}: is no pair. {_WRITE_PAIR}")
+    raise EarsweepError(f"{file}: lists no pair. {_WRITE_PAIR}")
 
 
 def _sample_finder(samples: Samples, by_stem: bool) -> Callable[[str], int | None]:
@@ -184,8 +185,8 @@ def _read_labels(file: Path, lines: np.ndarray, cells: list[str]) -> np.ndarray:
     values = {"": _UNLABELLED}
     for cell in filter(None, dict.fromkeys(cells)):
         if (genuine := class_of(cell)) is None:
-            remedy = "Write 1 for genuine and 0 for impostor."
-            raise EarsweepError(f"{file}, line {lines[cells.index(cell)]}: `{cell}` is no label. {remedy}")
+            line = lines[cells.index(cell)]
+            raise EarsweepError(f"{file}, line {line}: `{cell}` is no label. {_WRITE_LABEL}")
         values[cell] = genuine
     return np.array(list(map(values.get, cells)), np.int8)
 
@@ -237,16 +238,14 @@ def with_listed_subjects(samples: Samples, protocol: str) -> Samples:
 
     Images that genuine pairs connect are one subject, which is named after the first of them.
     """
-    if any(samples.columns["subject"]) or not has_labels(protocol):
+    if samples.has_subjects or not has_labels(protocol):
         return samples
     batches = list(_batches(protocol, samples))
     genuine = [np.empty((0, 2), np.int64)]
     for batch in batches:
         for line in batch.lines[batch.labels == _UNLABELLED][:1]:
             cause = f"has no label, and {samples.source} has no subjects"
-            raise EarsweepError(
-                f"{batch.file}, line {line}: {cause}. Write 1 for genuine and 0 for impostor."
-            )
+            raise EarsweepError(f"{batch.file}, line {line}: {cause}. {_WRITE_LABEL}")
         genuine.append(batch.pairs[batch.labels == 1])
     subjects = [samples.paths[row] for row in components(len(samples), np.concatenate(genuine)).tolist()]
     labelled = replace(samples, columns={**samples.columns, "subject": subjects})

@@ -62,17 +62,15 @@ def read_protocol(
 def usable_protocol(settings: ProtocolSettings, samples: Samples) -> Protocol:
     """Return the pairs that the settings name. Raise unless they have both classes."""
     protocol = read_protocol(settings.protocol, samples, settings.same, settings.different)
-    require_both_classes(
-        protocol, protocol_text(settings.protocol, settings.same, settings.different), samples
-    )
+    name = protocol_text(settings.protocol, settings.same, settings.different)
+    require_both_classes(protocol, name, samples)
     return protocol
 
 
 def protocol_text(name: str, same: Sequence[str] | None, different: Sequence[str] | None) -> str:
     """Name a protocol with its masks, as in `all-pairs, same side`."""
-    masks = [f"same {column}" for column in same or ()] + [
-        f"different {column}" for column in different or ()
-    ]
+    masks = [f"same {column}" for column in same or ()]
+    masks += [f"different {column}" for column in different or ()]
     return ", ".join([name, *masks])
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -115,16 +116,16 @@ def read_data(settings: DataSettings, labelled: bool | None = True, *, limit: in
 
     If DATA has no subjects and `--protocol` is a list with labels, the subjects follow from those.
     """
-    listed = isinstance(settings, ProtocolSettings) and has_labels(protocol := settings.protocol)
-    samples = read_samples(
-        settings.data, False if listed else labelled, settings.subject_pattern, limit=limit
-    )
-    if listed and _lacks_subjects(samples):
-        blank = replace(samples, columns={**samples.columns, "subject": [""] * len(samples)})
-        samples = with_listed_subjects(blank, protocol)
-    elif listed and labelled is not False and not all(samples.columns["subject"]):
-        samples = read_samples(settings.data, labelled, settings.subject_pattern, limit=limit)
-    elif listed and labelled is not False:
-        samples = _with_known_subjects(samples, required=True)
+    read = partial(read_samples, settings.data, pattern=settings.subject_pattern, limit=limit)
+    if isinstance(settings, ProtocolSettings) and has_labels(settings.protocol):
+        samples = read(False)
+        if _lacks_subjects(samples):
+            blank = replace(samples, columns={**samples.columns, "subject": [""] * len(samples)})
+            samples = with_listed_subjects(blank, settings.protocol)
+        elif labelled is not False:
+            is_complete = all(samples.columns["subject"])
+            samples = _with_known_subjects(samples, required=True) if is_complete else read(labelled)
+    else:
+        samples = read(labelled)
     has_filters = settings.where or settings.one_per or settings.min_sessions or settings.expect
     return samples.only(samples.matching(settings)) if has_filters else samples

@@ -20,7 +20,7 @@ class Store(NamedTuple):
     """The file system behind a URL."""
 
     url: str
-    visit: bytes  # random, so that no reading of DATA takes over the connection of an earlier one
+    nonce: bytes  # random, so that no reading of DATA takes over the connection of an earlier one
     options: bytes  # fsspec's configuration, pickled, since a reader process lacks what a program has set
 
     @property
@@ -62,11 +62,8 @@ class RemoteFile(NamedTuple):
         return (self.path.partition("?")[0] if is_web else self.path).rstrip("/").rpartition("/")[2]
 
     def __str__(self) -> str:
-        return (
-            self.path
-            if "://" in self.path
-            else f"{self.store.url.partition('://')[0]}://{self.path.lstrip('/')}"
-        )
+        protocol = self.store.url.partition("://")[0]
+        return self.path if "://" in self.path else f"{protocol}://{self.path.lstrip('/')}"
 
     def below(self, path: str) -> "RemoteFile":
         return RemoteFile(self.store, f"{self.path.rstrip('/')}/{path}")

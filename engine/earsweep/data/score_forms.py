@@ -1,4 +1,4 @@
-"""The forms of score files, told from their first lines. What is ambiguous there is an error."""
+"""The formats of score files, detected from their first lines. What is ambiguous there is an error."""
 
 import logging
 import re
@@ -95,7 +95,7 @@ def _headers(lines: list[str]) -> Iterator[tuple[int, str, tuple[str, ...]]]:
             yield number, separator, tuple(map(column_name, cells))
 
 
-def _labelled(path: Path, lines: list[str]) -> Form | None:
+def _labelled_form(path: Path, lines: list[str]) -> Form | None:
     """Find a header that names the score and the class."""
     for columns in _CLASS_COLUMNS:
         for number, separator, names in _headers(lines):
@@ -113,7 +113,13 @@ def _rows(lines: list[str], form: Form) -> Rows:
     return [fields for line in lines[form.start :] if (fields := split_fields(line, form.separator))]
 
 
-def _headed_csv(path: Path, lines: list[str]) -> Form | None:
+def _row_above(lines: list[str], form: Form) -> list[str]:
+    """Return the fields of the line above the first score, if there is one for each column."""
+    above = split_fields(lines[form.start - 1], form.separator) if form.start else []
+    return above if len(above) == form.width else []
+
+
+def _csv_form(path: Path, lines: list[str]) -> Form | None:
     """Find a header of several columns above a list. It settles that `1,90` is two cells, and not 1.90."""
     if re.fullmatch(r"[,;\t|]0", lines[0].rstrip()):  # pandas, for a series without a name
         return Form(1, lines[0][0], 2, 1, (), ("", "0"))
@@ -131,9 +137,8 @@ def _headed_csv(path: Path, lines: list[str]) -> Form | None:
             continue
         if separator == "," and ", " in line and "score" not in names and ", " not in lines[-1]:
             continue  # a title in words, above decimal commas
-        if (fits and (names[-1] or _named_score(path, names) is not None)) or (
-            "score" in names and names[-1]
-        ):
+        fits_as_header = fits and (names[-1] or _named_score(path, names) is not None)
+        if fits_as_header or ("score" in names and names[-1]):
             return Form(number, separator, len(names), len(names) - 1, (), names)
     return None
 
@@ -151,7 +156,7 @@ def _is_title(fields: list[str], below: Rows) -> bool:
     return len(below) >= 5 and int(fields[-1]) > 1 and not any(row[-1].isdecimal() for row in below)
 
 
-def _bare(lines: list[str], separator: str) -> Form | None:
+def _headerless_form(lines: list[str], separator: str) -> Form | None:
     """Find the first row of scores below any title, if the separator fits. The score is the last column."""
     split = {number: fields for number, line in enumerate(lines) if (fields := split_fields(line, separator))}
     rows = [*split.values()]
@@ -218,7 +223,7 @@ def _unnamed_score(path: Path, form: Form, rows: Rows) -> int:
     return last
 
 
-def _require_one_reading(path: Path, cells: list[str], first_line: bool) -> None:
+def _require_unambiguous_column(path: Path, cells: list[str], first_line: bool) -> None:
     """Raise if a list with no header starts with what may be pandas' header, or counts its lines."""
     if first_line and cells[0] == "0" and cells[1:] and "0" not in cells[1:]:
         doubt = f"{path}, line 1: `0` may be a score, or the header that pandas writes."
@@ -248,12 +253,8 @@ def _require_no_gaps(path: Path, lines: list[str], start: int) -> None:
 
 def _require_no_row_above(path: Path, form: Form, lines: list[str]) -> None:
     """Raise if what passed for a header or a title is a row with a faulty score, going by its names."""
-    above = split_fields(lines[form.start - 1], form.separator) if form.start else []
-    if (
-        len(above) != form.width
-        or form.width < 2
-        or _named_score(path, [*map(column_name, above)]) is not None
-    ):
+    above = _row_above(lines, form)
+    if len(above) < 2 or _named_score(path, [*map(column_name, above)]) is not None:
         return
     if above[form.score] and any(row[0] == above[0] != "" for row in _rows(lines, form)):
         cause = f"the score `{above[form.score][:80]}` is no number"
@@ -262,16 +263,16 @@ def _require_no_row_above(path: Path, form: Form, lines: list[str]) -> None:
         )
 
 
-def _bare_forms(lines: list[str]) -> Iterator[Form]:
-    return filter(None, (_bare(lines, separator) for separator in _SEPARATORS))
+def _headerless_forms(lines: list[str]) -> Iterator[Form]:
+    return filter(None, (_headerless_form(lines, separator) for separator in _SEPARATORS))
 
 
 def list_form(path: Path, lines: list[str]) -> Form:
     """Tell the form of a list of one class's scores from its first lines."""
-    if (form := _labelled(path, lines)) and (form.is_csv or "score" in form.header):
+    if (form := _labelled_form(path, lines)) and (form.is_csv or "score" in form.header):
         remedy = "Give it as SCORES, without --genuine and --impostor."
         raise EarsweepError(f"{path}: has a column that tells genuine from impostor. {remedy}")
-    if not (form := _headed_csv(path, lines) or next(_bare_forms(lines), None)):
+    if not (form := _csv_form(path, lines) or next(_headerless_forms(lines), None)):
         remedy = "Write one number per line, or start a CSV with a header that names its `score` column."
         raise EarsweepError(f"{path}: holds no scores. {remedy}")
     _require_no_row_above(path, form, lines)
@@ -282,7 +283,7 @@ def list_form(path: Path, lines: list[str]) -> Form:
     if form.width == 1:
         _require_no_gaps(path, lines, form.start)
         if score is None:
-            _require_one_reading(path, [fields[0] for fields in rows], first_line=not form.start)
+            _require_unambiguous_column(path, [fields[0] for fields in rows], first_line=not form.start)
     if score is None:
         score = _unnamed_score(path, form, rows)
     if form.header and form.header[score] in _NO_SCORE_NAMES:
@@ -297,8 +298,7 @@ def _fits_bob(form: Form, lines: list[str]) -> bool:
     """Tell whether a file has bob's columns. One with a header of other columns only looks so."""
     if form.score + 1 not in _BOB_COLUMNS:
         return False
-    above = split_fields(lines[form.start - 1], form.separator) if form.start else []
-    if len(above) == form.width and all(above) and not _is_score(above[-1]):
+    if (above := _row_above(lines, form)) and all(above) and not _is_score(above[-1]):
         *names, last = map(column_name, above)
         if "score" in names or last in _NO_SCORE_NAMES or (form.is_csv and not _SCORE_NAME.fullmatch(last)):
             return False
@@ -309,9 +309,9 @@ def _fits_bob(form: Form, lines: list[str]) -> bool:
 
 def table_form(path: Path, lines: list[str]) -> Form:
     """Tell the form of a file of both classes: one with a header, or bob's two, four or five columns."""
-    if labelled := _labelled(path, lines):
+    if labelled := _labelled_form(path, lines):
         return labelled
-    form = next((form for form in _bare_forms(lines) if form.score), None)
+    form = next((form for form in _headerless_forms(lines) if form.score), None)
     if not (form and _fits_bob(form, lines)):
         raise EarsweepError(
             f"{path}: has no header with the columns score and genuine, and is none of bob's score files. "

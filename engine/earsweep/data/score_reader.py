@@ -17,7 +17,7 @@ from earsweep.data.score_forms import NO_SCORE, NUMBER, Form, is_row, split_fiel
 from earsweep.data.table import clean_label
 from earsweep.store.templates import READABLE
 
-_FORM_BYTES = 2**16  # from which the form is told
+_FORM_BYTES = 2**16  # from which the form is detected
 
 _CONTROL = re.compile(rb"[\x00-\x08]")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")
@@ -67,15 +67,15 @@ def _require_text(path: Path) -> None:
 
 
 class ScoreReader(CsvReader):
-    """Reads one file, whose form `tell_form` finds in its first lines.
+    """Reads one file, whose form `find_form` detects in its first lines.
 
     A batch is a list of arrays: the scores, NaN where one failed, then the labels or two subjects' numbers.
     """
 
-    def __init__(self, path: Path, tell_form: Callable[[Path, list[str]], Form], decimals: Decimals) -> None:
+    def __init__(self, path: Path, find_form: Callable[[Path, list[str]], Form], decimals: Decimals) -> None:
         _require_text(path)
         head = decode(next(read_blocks(path, _FORM_BYTES), b""), path)
-        self._form = form = tell_form(path, head.removesuffix("\n").split("\n"))
+        self._form = form = find_form(path, head.removesuffix("\n").split("\n"))
         separator = form.separator if form.width > 1 else ";"  # pyarrow trims the spaces around a lone number
         super().__init__(path, Header(form.start, separator, [""] * form.width))
         self._decimals = decimals

@@ -9,18 +9,8 @@ RAW_SUFFIXES = frozenset(
     {".3fr", ".arw", ".cr2", ".cr3", ".crw", ".dcr", ".dng", ".erf", ".iiq", ".kdc", ".mef", ".mos", ".mrw"}
     | {".nef", ".nrw", ".orf", ".pef", ".raf", ".raw", ".rw2", ".rwl", ".sr2", ".srf", ".srw", ".x3f"}
 )
-COMPRESSED_TARS = (
-    ".tar.gz",
-    ".tgz",
-    ".tar.bz2",
-    ".tbz",
-    ".tbz2",
-    ".tar.xz",
-    ".txz",
-    ".tar.zst",
-    ".tzst",
-    ".tar.lz4",
-)
+_SHORT_COMPRESSED_TARS = (".tgz", ".tbz", ".tbz2", ".txz", ".tzst")
+COMPRESSED_TARS = (".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst", ".tar.lz4", *_SHORT_COMPRESSED_TARS)
 # Formats that Pillow lists, but that hold documents, video or arrays. IPTC can wrap an EPS.
 NOT_PICTURES = frozenset({"BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF"})
 # Pictures that must not be passed over in silence, even where Pillow lists no reader.

@@ -6,7 +6,6 @@ import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from functools import cache, reduce
-from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,15 +13,7 @@ import numpy as np
 
 from earsweep.core.errors import EarsweepError
 from earsweep.core.limits import MAX_TABLE_BYTES
-from earsweep.data.csv_reader import (
-    HEAD_BYTES,
-    CsvReader,
-    Header,
-    decode,
-    filled_lines,
-    read_blocks,
-    require_size,
-)
+from earsweep.data.csv_reader import HEAD_BYTES, CsvReader, Header, decode, read_blocks, require_size
 from earsweep.settings.parse import column_name
 
 if TYPE_CHECKING:
@@ -129,20 +120,6 @@ def has_columns(path: Path, names: Sequence[str]) -> bool:
     return find_header(path, names) is not None
 
 
-def require_header(path: Path, required: Sequence[str]) -> Header:
-    """Like `find_header`, but raise if there is none."""
-    if header := find_header(path, required):
-        return header
-    remedy = f"Start it with the line: {','.join(required)}"
-    raise EarsweepError(f"{path}: has no header with the columns {' and '.join(required)}. {remedy}")
-
-
-def has_more_lines(path: Path, header: Header, limit: int) -> bool:
-    """Return whether more than `limit` lines that are not empty lie below the header."""
-    counts = (np.count_nonzero(filled_lines(block)) for block in read_blocks(path, HEAD_BYTES, header.line))
-    return any(total > limit for total in accumulate(counts))
-
-
 def _blank(column: "pa.Array") -> np.ndarray:
     import pyarrow.compute as pc
 
@@ -192,11 +169,10 @@ def read_batches(
             if (row := pc.index(pc.match_substring(columns[name], "\n"), True).as_py()) >= 0:
                 cause = f"`{name}` runs over lines"
                 raise reader.error(lines[row], f"{cause}; close its quote or remove the line.")
+        if not kept.all():
+            columns = {name: column.filter(kept) for name, column in columns.items()}
         if kept.any():
-            yield (
-                lines[kept],
-                columns if kept.all() else {name: c.filter(kept) for name, c in columns.items()},
-            )
+            yield lines[kept], columns
 
 
 def as_list(column: "pa.Array") -> list[str]:

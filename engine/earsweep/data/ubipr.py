@@ -5,8 +5,6 @@ The eye's names start with its side, L or R. In a point, X is the row and Y the 
 """
 
 import re
-from collections.abc import Sequence
-from contextlib import suppress
 from math import dist
 from pathlib import Path
 
@@ -19,20 +17,17 @@ _COPIED = dict(distance="CamDist", pose="PoseAngle", gaze="GazeAngle", gender="G
 _ANNOTATED = ("side", "x", "y", "corner_distance", *_COPIED)
 
 
-def ubipr_columns(files: Sequence[Path]) -> dict[str, list[str]]:
-    """Return the columns from the file names and annotations. A faulty annotation leaves blanks.
+def image_cells(file: Path) -> dict[str, str]:
+    """Return an image's cells from its name and its annotation. A faulty annotation leaves blanks.
 
     Each eye is a subject, and eyes 2k - 1 and 2k belong to one person.
     """
-    columns: dict[str, list[str]] = {name: [] for name in ("subject", "person", "session", *_ANNOTATED)}
-    for file in files:
-        eye, session = map(int, NAME.findall(file.name)[0])
-        row = {"subject": str(eye), "person": str((eye + 1) // 2), "session": str(session)}
-        with suppress(OSError, ValueError, LookupError):
-            row |= _annotation(file.with_suffix(".txt"))
-        for name, values in columns.items():
-            values.append(row.get(name, ""))
-    return columns
+    eye, session = map(int, NAME.findall(file.name)[0])
+    cells = {"subject": str(eye), "person": str((eye + 1) // 2), "session": str(session)}
+    try:
+        return cells | _annotation(file.with_suffix(".txt"))
+    except (OSError, ValueError, LookupError):
+        return cells | dict.fromkeys(_ANNOTATED, "")
 
 
 def _annotation(file: Path) -> dict[str, str]:
@@ -53,4 +48,4 @@ def _annotation(file: Path) -> dict[str, str]:
     x, y = point("IrisCenter")
     corners = dist(point("CornerIn"), point("CornerOut"))
     copied = {column: fields[name] for column, name in _COPIED.items()}
-    return copied | {"side": side, "x": f"{x:g}", "y": f"{y:g}", "corner_distance": f"{corners:g}"}
+    return {"side": side, "x": f"{x:g}", "y": f"{y:g}", "corner_distance": f"{corners:g}"} | copied
