@@ -111,3 +111,13 @@ def test_only_a_setting_that_takes_urls_keeps_one(own_ears):
     assert read_samples(own_ears.as_uri()).source == own_ears
     with pytest.raises(ValueError, match="only the DATA of `embed`"):
         parse.path("s3://ears/a")
+
+
+@pytest.mark.parametrize(
+    ("data", "message"), [(b"PK\5\6" + bytes(18), "holds no images"), (b"PK", "File is not a zip file")]
+)
+def test_a_very_short_zip_is_explained_as_on_disk(bucket, data, message):
+    system, url = bucket
+    system.pipe_file(f"{url}/short.zip", data)
+    with pytest.raises(EarsweepError, match=message):
+        read_samples(f"{url}/short.zip")

@@ -149,4 +149,10 @@ def open_remote(file: RemoteFile, size: int | None) -> BinaryIO:
         def _fetch_range(self, start: int, end: int) -> bytes:
             return fetch([(file, range(start, end))])[0]
 
+        def seek(self, loc: int, whence: int = 0) -> int:
+            try:
+                return super().seek(loc, whence)
+            except ValueError as error:  # zipfile tells a short file by an OSError, as a file on disk raises
+                raise OSError(error) from error
+
     return Fetched(None, file.path, block_size=BLOCK, size=size)
