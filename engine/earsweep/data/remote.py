@@ -20,7 +20,7 @@ class Store(NamedTuple):
     """The file system behind a URL."""
 
     url: str
-    visit: bytes  # random, so that no reading of DATA takes over the connection of an earlier one
+    nonce: bytes  # random, so that no reading of DATA takes over the connection of an earlier one
     options: bytes  # fsspec's configuration, pickled, since a reader process lacks what a program has set
 
     @property
@@ -62,11 +62,8 @@ class RemoteFile(NamedTuple):
         return (self.path.partition("?")[0] if is_web else self.path).rstrip("/").rpartition("/")[2]
 
     def __str__(self) -> str:
-        return (
-            self.path
-            if "://" in self.path
-            else f"{self.store.url.partition('://')[0]}://{self.path.lstrip('/')}"
-        )
+        protocol = self.store.url.partition("://")[0]
+        return self.path if "://" in self.path else f"{protocol}://{self.path.lstrip('/')}"
 
     def below(self, path: str) -> "RemoteFile":
         return RemoteFile(self.store, f"{self.path.rstrip('/')}/{path}")
@@ -151,5 +148,11 @@ def open_remote(file: RemoteFile, size: int | None) -> BinaryIO:
     class Fetched(AbstractBufferedFile):
         def _fetch_range(self, start: int, end: int) -> bytes:
             return fetch([(file, range(start, end))])[0]
+
+        def seek(self, loc: int, whence: int = 0) -> int:
+            try:
+                return super().seek(loc, whence)
+            except ValueError as error:  # zipfile tells a short file by an OSError, as a file on disk raises
+                raise OSError(error) from error
 
     return Fetched(None, file.path, block_size=BLOCK, size=size)
