@@ -45,9 +45,7 @@ class Keywords(TypedDict, total=False):
 # What a parser accepts from Python. For any other parser, that is the field's own type.
 ACCEPTED = {
     parse.path: "Location",
-    parse.path_or_url: "Location",
     parse.paths: "Location | Sequence[Location]",
-    parse.locations: "Location | Sequence[Location]",
     parse.texts: "str | Sequence[str]",
     parse.array: "Location | ArrayLike",
     parse.image_size: "int | str | tuple[int, int]",
@@ -101,7 +99,7 @@ def classes(settings: type[Settings], done: set[type]) -> Iterator[str]:
     header = f"class {names[0]}({', '.join(names[1:]) or 'Keywords'}, total=False):\n"
     body = ""
     for name, kind in own.items():
-        text = "\n    ".join(textwrap.wrap(helps[name], 98))
+        text = "\n    ".join(textwrap.wrap(helps[name], 100, break_on_hyphens=False))
         body += f'    {name}: {kind}\n    """{text}"""\n'
     yield header + (body or '    """No keywords beyond those of its bases."""\n')
 

@@ -7,16 +7,30 @@ from pathlib import Path
 from typing import Any, ClassVar, Self, dataclass_transform
 
 from earsweep.core.errors import EarsweepError, first_line, suggest
-from earsweep.settings.parse import Parser, array
+from earsweep.settings import parse
+from earsweep.settings.parse import Parser
 
 IN_MEMORY = "array in memory"  # stands for an array in messages and in stored settings
 
 
-def setting(parse: Parser, metavar: str, text: str, default: Any = MISSING, positional: bool = False) -> Any:
-    """Declare a field with its parser, its placeholder in `--help` and its help text."""
-    return field(
-        default=default, metadata={"parse": parse, "metavar": metavar, "help": text, "positional": positional}
-    )
+def _field(parser: Parser, metavar: str, text: str, default: Any, positional: bool) -> Any:
+    metadata = {"parse": parser, "metavar": metavar, "help": text, "positional": positional}
+    return field(default=default, metadata=metadata)
+
+
+def setting(parser: Parser, metavar: str, text: str, default: Any = None, required: bool = False) -> Any:
+    """Declare a flag that takes a value, with its parser, its placeholder in `--help` and its help text."""
+    return _field(parser, metavar, text, MISSING if required else default, positional=False)
+
+
+def argument(parser: Parser, metavar: str, text: str, default: Any = MISSING) -> Any:
+    """Declare a positional argument, which is required unless it has a default."""
+    return _field(parser, metavar, text, default, positional=True)
+
+
+def switch(text: str) -> Any:
+    """Declare a flag that takes no value, and is off unless it is given."""
+    return setting(parse.switch, "", text, False)
 
 
 def option(name: str) -> str:
@@ -103,6 +117,6 @@ class Settings:
 
         given = dict(vars(self))
         for entry in fields(self):
-            if entry.metadata["parse"] is array and not isinstance(given[entry.name], Path | None):
+            if entry.metadata["parse"] is parse.array and not isinstance(given[entry.name], Path | None):
                 given[entry.name] = IN_MEMORY
         return {name.rstrip("_"): simple(value) for name, value in given.items()}

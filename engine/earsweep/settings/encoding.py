@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from earsweep.core.errors import EarsweepError
 from earsweep.core.size import Size
 from earsweep.settings import parse, shared
-from earsweep.settings.base import Settings, setting
+from earsweep.settings.base import Settings, argument, setting, switch
 from earsweep.settings.parse import choice
 from earsweep.settings.shared import ORIENT, SIZE
 
@@ -23,21 +23,20 @@ class FitSettings(shared.FolderSettings, shared.SkipSettings, shared.ImageSettin
     Example: earsweep fit ears --out encoder
     """
 
-    orient: str | None = setting(choice("none", "labels", "auto"), "HOW", f"{ORIENT} Default: auto.", None)
+    orient: str | None = setting(choice("none", "labels", "auto"), "HOW", f"{ORIENT} Default: auto.")
     model: tuple[Any, ...] = setting(
         parse.models, "MODEL", "A network; may be repeated. Default: resnet50.a1_in1k at 160 px.", ()
     )
-    weights: Path | None = setting(parse.path, "FILE", shared.WEIGHTS, None)
-    size: Size | None = setting(parse.image_size, "N|HxW", f"{SIZE} Default: each model's own.", None)
+    weights: Path | None = setting(parse.path, "FILE", shared.WEIGHTS)
+    size: Size | None = setting(parse.image_size, "N|HxW", f"{SIZE} Default: each model's own.")
     layers: tuple[str, ...] | None = setting(
         parse.names,
         "A,B,GLOB*",
         "Each name applies to the models that have it. Default: three residual sums; for a fine-tuned "
         "checkpoint, up to four before its last block; for another checkpoint, its embedding.",
-        None,
     )
     values: int = setting(parse.size, "N", "Maximum template length. Few images give fewer.", 512)
-    from_: Path | None = setting(parse.path, "RUN", "Reproduce the scores of this sweep or fusion.", None)
+    from_: Path | None = setting(parse.path, "RUN", "Reproduce the scores of this sweep or fusion.")
     best: int = setting(parse.count, "N", "With --from a sweep: average the scores of its best N rows.", 1)
     seed: int = setting(parse.whole, "N", "Seed of the folds, or of the augmented views.", 0)
     turn: float | None = setting(
@@ -45,7 +44,6 @@ class FitSettings(shared.FolderSettings, shared.SkipSettings, shared.ImageSettin
         "DEGREES",
         "Average each image turned this far each way, at twice the operations. Default: 12 for a checkpoint "
         "that was trained with mirror images, or else 0.",
-        None,
     )
 
 
@@ -55,14 +53,14 @@ class EncoderSettings(shared.WeightsSettings, topic="Encoder"):
     if TYPE_CHECKING:  # it is a flag of one command, and the argument of the other
         encoder: Path | None = None
     model: tuple[Any, ...] = setting(parse.models, "MODEL", _MODEL, ())
-    weights: Path | None = setting(parse.path, "FILE", shared.WEIGHTS, None)
-    size: Size | None = setting(parse.image_size, "N|HxW", f"{SIZE} Default: the model's own.", None)
+    weights: Path | None = setting(parse.path, "FILE", shared.WEIGHTS)
+    size: Size | None = setting(parse.image_size, "N|HxW", f"{SIZE} Default: the model's own.")
     layers: tuple[str, ...] | None = setting(
-        parse.names, "LAYER", "Take this layer of --model, as a sweep's row does.", None
+        parse.names, "LAYER", "Take this layer of --model, as a sweep's row does."
     )
-    norms: tuple[str, ...] | None = setting(parse.norms, "NORM", "That row's norm. Default: channel.", None)
-    mean: tuple[float, ...] | None = setting(parse.colour, "R,G,B", shared.MEAN, None)
-    std: tuple[float, ...] | None = setting(parse.deviation, "R,G,B", shared.STD, None)
+    norms: tuple[str, ...] | None = setting(parse.norms, "NORM", "That row's norm. Default: channel.")
+    mean: tuple[float, ...] | None = setting(parse.colour, "R,G,B", shared.MEAN)
+    std: tuple[float, ...] | None = setting(parse.deviation, "R,G,B", shared.STD)
 
     def __post_init__(self) -> None:
         if self.encoder is None and len(self.model) != 1:
@@ -84,38 +82,32 @@ class EmbedSettings(
     Example: earsweep embed ears --model resnet18.a1_in1k --out templates.npz
     """
 
-    data: Any = setting(
+    data: Any = argument(
         parse.path_or_url,
         "DATA",
         "A folder, a manifest CSV, one image, a tar or zip file, a folder of tar shards, or a URL.",
-        positional=True,
     )
-    encoder: Path | None = setting(parse.path, "ENCODER", "The folder that `fit` wrote.", None)
-    out: Path | None = setting(parse.path, "FILE", "A name that ends in .npz, .zarr, .parquet or .mat.", None)
-    dry_run: bool = setting(parse.switch, "", shared.DRY_RUN, False)
-    update: bool = setting(
-        parse.switch,
-        "",
+    encoder: Path | None = setting(parse.path, "ENCODER", "The folder that `fit` wrote.")
+    out: Path | None = setting(parse.path, "FILE", "A name that ends in .npz, .zarr, .parquet or .mat.")
+    dry_run: bool = switch(shared.DRY_RUN)
+    update: bool = switch(
         "Embed only what is new or changed, and drop what is gone. The file keeps its --dtype and "
-        "--shard-rows; give the other flags again.",
-        False,
+        "--shard-rows; give the other flags again."
     )
     shard_rows: int | None = setting(
-        parse.count, "N", "Write a folder of Parquet files of N rows each, as it goes.", None
+        parse.count, "N", "Write a folder of Parquet files of N rows each, as it goes."
     )
     dtype: str | None = setting(
         choice("fp16", "fp32", "int8"),
         "TYPE",
         "Store as fp16, fp32 or int8. Default: fp16, or fp32 for a sweep's uncentred row of up to 16,384 "
         "values.",
-        None,
     )
-    min_quality: float | None = setting(parse.number, "Q", "Skip and list images of lower quality.", None)
+    min_quality: float | None = setting(parse.number, "Q", "Skip and list images of lower quality.")
     precision: str | None = setting(
         choice(*shared.PRECISIONS),
         "|".join(shared.PRECISIONS),
         "What the network computes in. Default: on a GPU the fastest that agrees with fp32, or else fp32.",
-        None,
     )
 
     def __post_init__(self) -> None:
@@ -136,12 +128,14 @@ class CalibrateSettings(
     Example: earsweep calibrate site.npz --out site.json
     """
 
-    templates: Path = setting(parse.path, "TEMPLATES", "A template file with subjects.", positional=True)
-    labels: Path | None = setting(parse.path, "CSV", _LABELS, None)
-    fmr: float | None = setting(parse.ratio, "X", "Show the threshold for this FMR.", None)
-    fpir: float | None = setting(parse.ratio, "X", "Show the threshold for this FPIR.", None)
-    gallery_size: int | None = setting(parse.count, "N", "Show it for a gallery of N subjects.", None)
-    out: Path = setting(parse.path, "FILE", "The .json file to write. It holds every rate and size.")
+    templates: Path = argument(parse.path, "TEMPLATES", "A template file with subjects.")
+    labels: Path | None = setting(parse.path, "CSV", _LABELS)
+    fmr: float | None = setting(parse.ratio, "X", "Show the threshold for this FMR.")
+    fpir: float | None = setting(parse.ratio, "X", "Show the threshold for this FPIR.")
+    gallery_size: int | None = setting(parse.count, "N", "Show it for a gallery of N subjects.")
+    out: Path = setting(
+        parse.path, "FILE", "The .json file to write. It holds every rate and size.", required=True
+    )
 
 
 class EnrolSettings(Settings, topic="Gallery"):
@@ -151,14 +145,16 @@ class EnrolSettings(Settings, topic="Gallery"):
     """
 
     outputs = ("gallery",)
-    templates: Path | None = setting(parse.path, "TEMPLATES", "The templates to add.", None, positional=True)
-    gallery: Path = setting(parse.path, "FILE", "The template file to change. It is made if it is absent.")
-    pool: bool = setting(parse.switch, "", "From now on, keep one mean template per subject and side.", False)
+    templates: Path | None = argument(parse.path, "TEMPLATES", "The templates to add.", None)
+    gallery: Path = setting(
+        parse.path, "FILE", "The template file to change. It is made if it is absent.", required=True
+    )
+    pool: bool = switch("From now on, keep one mean template per subject and side.")
     remove: tuple[str, ...] = setting(
         parse.texts, "SUBJECT", "Remove this subject, or with TEMPLATES replace it. May be repeated.", ()
     )
-    subject: str | None = setting(str, "NAME", "Enrol all the templates as this subject.", None)
-    labels: Path | None = setting(parse.path, "CSV", _LABELS, None)
+    subject: str | None = setting(str, "NAME", "Enrol all the templates as this subject.")
+    labels: Path | None = setting(parse.path, "CSV", _LABELS)
 
     def __post_init__(self) -> None:
         if self.templates is None and (
@@ -177,22 +173,21 @@ class MatchSettings(shared.OverwriteSettings, shared.DeviceSettings, topic="Deci
     Example: earsweep match gallery.npz probes.npz --calibration site.json --fpir 0.01 --out matches.csv
     """
 
-    gallery: Path = setting(parse.path, "GALLERY", "A template file.", positional=True)
-    probes: Path = setting(parse.path, "PROBES", "A template file of the same encoder.", positional=True)
+    gallery: Path = argument(parse.path, "GALLERY", "A template file.")
+    probes: Path = argument(parse.path, "PROBES", "A template file of the same encoder.")
     top: int = setting(parse.count, "K", "Candidates to list per probe.", 5)
-    calibration: Path | None = setting(parse.path, "FILE", "Decide with what `calibrate` wrote.", None)
+    calibration: Path | None = setting(parse.path, "FILE", "Decide with what `calibrate` wrote.")
     fmr: float | None = setting(
         parse.ratio,
         "X",
         "Decide at this FMR per comparison. Without --calibration, it is the encoder's threshold for 1e-2, "
         "1e-3 or 1e-4.",
-        None,
     )
     fpir: float | None = setting(
-        parse.ratio, "X", "With --calibration: accept this share of strangers. Default: 0.01.", None
+        parse.ratio, "X", "With --calibration: accept this share of strangers. Default: 0.01."
     )
-    threshold: float | None = setting(parse.number, "X", "Decide at this cosine similarity instead.", None)
-    out: Path | None = setting(parse.path, "FILE", "Also write the matches to this CSV.", None)
+    threshold: float | None = setting(parse.number, "X", "Decide at this cosine similarity instead.")
+    out: Path | None = setting(parse.path, "FILE", "Also write the matches to this CSV.")
 
     def __post_init__(self) -> None:
         if self.fpir and not self.calibration:
@@ -209,10 +204,8 @@ class ExportSettings(EncoderSettings, shared.OverwriteSettings, topic="Encoder")
     Example: earsweep export encoder --out encoder.onnx
     """
 
-    encoder: Path | None = setting(
-        parse.path, "ENCODER", "An encoder folder or a checkpoint.", None, positional=True
-    )
-    out: Path = setting(parse.path, "FILE", "The .onnx file to write.")
+    encoder: Path | None = argument(parse.path, "ENCODER", "An encoder folder or a checkpoint.", None)
+    out: Path = setting(parse.path, "FILE", "The .onnx file to write.", required=True)
 
 
 class SubmissionSettings(shared.OverwriteSettings, topic="Templates"):
@@ -221,7 +214,5 @@ class SubmissionSettings(shared.OverwriteSettings, topic="Templates"):
     Example: earsweep submission sequestered.npz --out sequestered_features.npy
     """
 
-    templates: Path = setting(
-        parse.path, "TEMPLATES", "The anonymised images' template file.", positional=True
-    )
-    out: Path = setting(parse.path, "FILE", "The .npy file to write.")
+    templates: Path = argument(parse.path, "TEMPLATES", "The anonymised images' template file.")
+    out: Path = setting(parse.path, "FILE", "The .npy file to write.", required=True)

@@ -5,60 +5,44 @@ from typing import Any
 
 from earsweep.core.errors import EarsweepError
 from earsweep.core.norms import HANDCRAFTED, NORMS
-from earsweep.settings import parse
-from earsweep.settings.base import setting
-from earsweep.settings.parse import switch
-from earsweep.settings.shared import (
-    DataSettings,
-    DecodeSettings,
-    DeviceSettings,
-    FolderSettings,
-    GroupSettings,
-    LabelSettings,
-    MeasureSettings,
-    OverwriteSettings,
-    ProtocolSettings,
-)
+from earsweep.settings import parse, shared
+from earsweep.settings.base import argument, setting, switch
 from earsweep.settings.sweeping import ScoreSettings
 
 
-class SearchSettings(FolderSettings, topic="Fusion"):
+class SearchSettings(shared.FolderSettings, topic="Fusion"):
     max_learnables: int | None = setting(
         parse.learnables,
         "N",
         "Parameter limit of a fusion, as 2M. Two layers of one network count as the deeper one.",
-        None,
     )
-    quick: bool = setting(switch, "", "Use the stored sample of pairs, and do not score all again.", False)
+    quick: bool = switch("Use the stored sample of pairs, and do not score all again.")
 
 
-class FuseSettings(SearchSettings, DeviceSettings, topic="Fusion"):
+class FuseSettings(SearchSettings, shared.DeviceSettings, topic="Fusion"):
     """Find the best score fusion of layers from one or more sweeps, and measure it on unseen people.
 
     Example: earsweep fuse runs/resnet18 runs/vit --with runs/hog --out runs/fused
     """
 
-    runs: tuple[Path, ...] = setting(parse.paths, "RUN...", "Folders that `sweep` wrote.", positional=True)
+    runs: tuple[Path, ...] = argument(parse.paths, "RUN...", "Folders that `sweep` wrote.")
     with_: tuple[Path, ...] = setting(
         parse.paths, "RUN...", "Runs whose best row joins every fusion. Give it last.", ()
     )
-    join_last: bool = setting(
-        switch,
-        "",
-        "Choose the layers first, and add --with to the best only, as the layer-sweep paper does.",
-        False,
+    join_last: bool = switch(
+        "Choose the layers first, and add --with to the best only, as the layer-sweep paper does."
     )
-    norms: tuple[str, ...] | None = setting(parse.norms, "A,B", "Use only rows with these norms.", None)
-    memory: int | None = setting(parse.byte_count, "SIZE", "Budget for scoring all pairs again.", None)
+    norms: tuple[str, ...] | None = setting(parse.norms, "A,B", "Use only rows with these norms.")
+    memory: int | None = setting(parse.byte_count, "SIZE", "Budget for scoring all pairs again.")
 
 
 class EvaluateSettings(
-    MeasureSettings,
-    LabelSettings,
-    ProtocolSettings,
-    GroupSettings,
-    OverwriteSettings,
-    DeviceSettings,
+    shared.MeasureSettings,
+    shared.LabelSettings,
+    shared.ProtocolSettings,
+    shared.GroupSettings,
+    shared.OverwriteSettings,
+    shared.DeviceSettings,
     topic="Scores",
 ):
     """Compute the metrics of any system's scores or templates, or a gallery's ranks and FNIR against FPIR.
@@ -66,22 +50,18 @@ class EvaluateSettings(
     Example: earsweep evaluate --genuine genuine.txt --impostor impostor.txt --out runs/theirs
     """
 
-    scores: Any = setting(
-        parse.array,
-        "SCORES",
-        "A CSV of score and genuine, bob's scores, or templates.",
-        None,
-        positional=True,
+    scores: Any = argument(
+        parse.array, "SCORES", "A CSV of score and genuine, bob's scores, or templates.", None
     )
-    genuine: Any = setting(parse.array, "FILE", "Genuine scores, one per line.", None)
-    impostor: Any = setting(parse.array, "FILE", "Impostor scores, one per line.", None)
-    distance: bool = setting(switch, "", "The scores are distances: lower means more alike.", False)
-    gallery: Path | None = setting(parse.path, "FILE", "Measure identification in this template file.", None)
-    probes: Path | None = setting(parse.path, "FILE", "The templates to search for in --gallery.", None)
-    out: Path | None = setting(parse.path, "FOLDER", "Also write a report to this folder.", None)
-    data: Path | None = setting(parse.path, "DATA", "Where the report finds the images, if they moved.", None)
-    memory: int | None = setting(parse.byte_count, "SIZE", "Budget for scoring templates.", None)
-    no_pictures: bool = setting(switch, "", "Write no pictures.html, which shows the worst images.", False)
+    genuine: Any = setting(parse.array, "FILE", "Genuine scores, one per line.")
+    impostor: Any = setting(parse.array, "FILE", "Impostor scores, one per line.")
+    distance: bool = switch("The scores are distances: lower means more alike.")
+    gallery: Path | None = setting(parse.path, "FILE", "Measure identification in this template file.")
+    probes: Path | None = setting(parse.path, "FILE", "The templates to search for in --gallery.")
+    out: Path | None = setting(parse.path, "FOLDER", "Also write a report to this folder.")
+    data: Path | None = setting(parse.path, "DATA", "Where the report finds the images, if they moved.")
+    memory: int | None = setting(parse.byte_count, "SIZE", "Budget for scoring templates.")
+    no_pictures: bool = switch("Write no pictures.html, which shows the worst images.")
 
     def __post_init__(self) -> None:
         sources = sum(
@@ -110,27 +90,32 @@ class EvaluateSettings(
         return [name for name, used in given.items() if used]
 
 
-class CompareSettings(FolderSettings, MeasureSettings, ProtocolSettings, DeviceSettings, topic="Systems"):
+class CompareSettings(
+    shared.FolderSettings,
+    shared.MeasureSettings,
+    shared.ProtocolSettings,
+    shared.DeviceSettings,
+    topic="Systems",
+):
     """Compare systems on the same pairs, with paired intervals and corrected p-values.
 
     Example: earsweep compare runs/resnet18 hog=runs/hog ours=templates.npz --out runs/compared
     """
 
-    systems: tuple[str, ...] = setting(
-        parse.locations,
+    systems: tuple[str, ...] = argument(
+        parse.texts,
         "SYSTEM...",
         "A run (its best row), RUN:LAYER:NORM, a fusion or a template file. NAME= in front names it.",
-        positional=True,
     )
-    labels: Path | None = setting(parse.path, "CSV", "A manifest or a list of paths for the templates.", None)
-    memory: int | None = setting(parse.byte_count, "SIZE", "Budget for scoring templates.", None)
+    labels: Path | None = setting(parse.path, "CSV", "A manifest or a list of paths for the templates.")
+    memory: int | None = setting(parse.byte_count, "SIZE", "Budget for scoring templates.")
 
     def __post_init__(self) -> None:
         if len(self.systems) < 2:
             raise EarsweepError("There is one SYSTEM, and nothing to compare it with. Add another.")
 
 
-class AuditSettings(DataSettings, FolderSettings, DecodeSettings, topic="Audit"):
+class AuditSettings(shared.DataSettings, shared.FolderSettings, shared.DecodeSettings, topic="Audit"):
     """Find duplicates, probably wrong labels, subjects that are one person, and overlap with a training set.
 
     It also writes a cleaned manifest.
@@ -138,30 +123,28 @@ class AuditSettings(DataSettings, FolderSettings, DecodeSettings, topic="Audit")
     Example: earsweep audit ears --against training-ears --out runs/audit
     """
 
-    against: Path | None = setting(
-        parse.path, "DATA", "A training set that must not overlap with DATA.", None
-    )
+    against: Path | None = setting(parse.path, "DATA", "A training set that must not overlap with DATA.")
     encoder: Path | None = setting(
-        parse.path, "ENCODER", "Judge labels with this encoder. Default: a layer of ResNet-18.", None
+        parse.path, "ENCODER", "Judge labels with this encoder. Default: a layer of ResNet-18."
     )
-    no_pictures: bool = setting(switch, "", "Write no pictures.html, which shows the findings.", False)
+    no_pictures: bool = switch("Write no pictures.html, which shows the findings.")
 
 
-class ScoresSettings(OverwriteSettings, DeviceSettings, topic="Run"):
+class ScoresSettings(shared.OverwriteSettings, shared.DeviceSettings, topic="Run"):
     """Write all scores of one layer of a sweep, as bob.bio.base's CSV or as a Zarr matrix.
 
     Example: earsweep scores runs/resnet18 --row layer3.1.act2:channel --out scores.csv
     """
 
-    run: Path = setting(parse.path, "RUN", "The folder that `sweep` wrote.", positional=True)
-    row: str | None = setting(str, "LAYER[:NORM]", "The row to write. Default: the best.", None)
-    out: Path = setting(parse.path, "FILE", "A name that ends in .csv or .zarr.")
-    both_directions: bool = setting(
-        switch, "", "Write each pair twice, once for each image as the probe. bob's rank-1 needs it.", False
+    run: Path = argument(parse.path, "RUN", "The folder that `sweep` wrote.")
+    row: str | None = setting(str, "LAYER[:NORM]", "The row to write. Default: the best.")
+    out: Path = setting(parse.path, "FILE", "A name that ends in .csv or .zarr.", required=True)
+    both_directions: bool = switch(
+        "Write each pair twice, once for each image as the probe. bob's rank-1 needs it."
     )
-    data: Path | None = setting(parse.path, "DATA", "Where the run's data is now, if it has moved.", None)
-    model: Any = setting(parse.model, "MODEL", "The run's model, if its name does not find it.", None)
-    memory: int | None = setting(parse.byte_count, "SIZE", "Budget for activations and scores.", None)
+    data: Path | None = setting(parse.path, "DATA", "Where the run's data is now, if it has moved.")
+    model: Any = setting(parse.model, "MODEL", "The run's model, if its name does not find it.")
+    memory: int | None = setting(parse.byte_count, "SIZE", "Budget for activations and scores.")
 
     def __post_init__(self) -> None:
         if self.both_directions and self.out.suffix.lower() == ".zarr":
@@ -174,16 +157,13 @@ class StudySettings(SearchSettings, ScoreSettings, topic="Model"):
     Example: earsweep study ears --cnns resnet18.a1_in1k --vits hf:facebook/dinov2-small --out runs/study
     """
 
-    cnns: tuple[str, ...] = setting(parse.names, "MODEL,...", "The CNNs to sweep.")
-    vits: tuple[str, ...] = setting(parse.names, "MODEL,...", "The ViTs to sweep.")
+    cnns: tuple[str, ...] = setting(parse.names, "MODEL,...", "The CNNs to sweep.", required=True)
+    vits: tuple[str, ...] = setting(parse.names, "MODEL,...", "The ViTs to sweep.", required=True)
     handcrafted: tuple[str, ...] = setting(parse.names, "A,B", "Added to each best fusion.", HANDCRAFTED)
     fuse_norm: str = setting(parse.choice(*NORMS), "NORM", "The norm of the tables and fusions.", "channel")
-    shallow: bool = setting(
-        switch,
-        "",
+    shallow: bool = switch(
         "Also fuse early layers, as in the lower half of Table III: up to 200,000 learnables of the CNN, "
-        "and the first half of the ViT. --max-learnables sets one limit for both instead.",
-        False,
+        "and the first half of the ViT. --max-learnables sets one limit for both instead."
     )
 
     def __post_init__(self) -> None:

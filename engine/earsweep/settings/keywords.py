@@ -64,8 +64,8 @@ class DataKeywords(Keywords, total=False):
     bit_depth: int | None
     """The bits in use in 16-bit images. Default: 16, and an error if they seem fewer."""
     subject_pattern: str | None
-    """Take the subject from this pattern's first group in each relative path. Named groups become
-    columns. Default: the layout's rule."""
+    """Take the subject from this pattern's first group in each relative path. Named groups become columns.
+    Default: the layout's rule."""
 
 
 class OverwriteKeywords(Keywords, total=False):
@@ -178,8 +178,7 @@ class ClusterKeywords(DeviceKeywords, total=False):
 
 class SegmenterKeywords(DecodeKeywords, total=False):
     segmenter: Location | None
-    """hf:REPO of SAM 2, or a TorchScript, ONNX or distilled file. Default: hf:facebook/sam2.1-hiera-
-    tiny."""
+    """hf:REPO of SAM 2, or a TorchScript, ONNX or distilled file. Default: hf:facebook/sam2.1-hiera-tiny."""
     distil: int | None
     """Segment N images, and distil a fast network for the rest."""
     input_size: int | None
@@ -193,13 +192,13 @@ class ImageKeywords(SegmenterKeywords, DataKeywords, OverwriteKeywords, total=Fa
     masks: Location | None
     """One mask per image. Default: the manifest's `mask` column, or else run `segment`."""
     landmarks: Location | None
-    """One .txt or .pts file per image, or a TorchScript or ONNX model. Default: the manifest's
-    `landmarks` column."""
+    """One .txt or .pts file per image, or a TorchScript or ONNX model. Default: the manifest's `landmarks`
+    column."""
     align: str | None
     """How to align each image: resize, eye, mask, fan, axis-fan. Default: resize."""
     orient: str | None
-    """Mirror images so that all ears face one way: none, labels (by the `side` column) or auto. Default:
-    a trained model's own; else labels if every image has a side, or auto."""
+    """Mirror images so that all ears face one way: none, labels (by the `side` column) or auto. Default: a
+    trained model's own; else labels if every image has a side, or auto."""
     eye_ratio: float | None
     """The eye's radius over the distance of its corners. Default: 0.2."""
 
@@ -268,8 +267,8 @@ class StudyKeywords(SearchKeywords, ScoreKeywords, total=False):
     fuse_norm: str | None
     """The norm of the tables and fusions. Default: channel."""
     shallow: bool | None
-    """Also fuse early layers, as in the lower half of Table III: up to 200,000 learnables of the CNN,
-    and the first half of the ViT. --max-learnables sets one limit for both instead."""
+    """Also fuse early layers, as in the lower half of Table III: up to 200,000 learnables of the CNN, and
+    the first half of the ViT. --max-learnables sets one limit for both instead."""
 
 
 class EvaluateKeywords(
@@ -372,8 +371,8 @@ class EmbedKeywords(EncoderKeywords, BatchKeywords, ClusterKeywords, ImageKeywor
     out: Location | None
     """A name that ends in .npz, .zarr, .parquet or .mat."""
     update: bool | None
-    """Embed only what is new or changed, and drop what is gone. The file keeps its --dtype and --shard-
-    rows; give the other flags again."""
+    """Embed only what is new or changed, and drop what is gone. The file keeps its --dtype and
+    --shard-rows; give the other flags again."""
     shard_rows: int | None
     """Write a folder of Parquet files of N rows each, as it goes."""
     dtype: str | None
@@ -460,8 +459,8 @@ class RecipeKeywords(FolderKeywords, SkipKeywords, ImageKeywords, total=False):
     batch: int | None
     """Batch size, over all processes. Default: 64; paw-vit: 128."""
     learning_rate: float | None
-    """AdamW's peak rate. Default: 0.016 times the median weight matrix's root mean square; paw-vit:
-    3e-4; from random weights: 1e-3."""
+    """AdamW's peak rate. Default: 0.016 times the median weight matrix's root mean square; paw-vit: 3e-4;
+    from random weights: 1e-3."""
     weight_decay: float | None
     """AdamW's weight decay. Default: 0.05; paw-vit: 0.1."""
     scale: float | None

@@ -14,6 +14,8 @@ from earsweep.core.size import Size, as_size
 
 Parser = Callable[[Any], Any]
 
+_TIMES = re.compile("[x\N{MULTIPLICATION SIGN}]")
+
 byte_count = parse_bytes
 
 
@@ -57,11 +59,7 @@ def size(value: Any) -> int:
 
 def image_size(value: Any) -> Size:
     """Read 112, "128x96" or (128, 96), which are height and width."""
-    sides = (
-        value
-        if isinstance(value, list | tuple)
-        else re.split("[x\N{MULTIPLICATION SIGN}]", str(value).lower())
-    )
+    sides = value if isinstance(value, list | tuple) else _TIMES.split(str(value).lower())
     if len(sides) not in (1, 2):
         raise ValueError("expected one side, or height x width as in 128x96")
     return as_size(size(sides[0]), size(sides[-1]))
@@ -82,11 +80,6 @@ def names(value: Any) -> tuple[str, ...]:
 def texts(value: Any) -> tuple[str, ...]:
     """Take one text or several. Unlike in `names`, a comma is part of the text."""
     return tuple(map(str, value if isinstance(value, list | tuple) else [value]))
-
-
-def locations(value: Any) -> tuple[str, ...]:
-    """Take paths that may carry more, such as a name in front."""
-    return texts(value)
 
 
 def choice(*options: str) -> Parser:
@@ -123,8 +116,8 @@ def device(value: Any) -> str:
 def conditions(value: Any) -> tuple[tuple[str, str], ...]:
     if isinstance(value, Mapping):
         value = [f"{column}={wanted}" for column, wanted in value.items()]
-    texts = [value] if isinstance(value, str) else value
-    pairs = [(text if isinstance(text, str) else "=".join(text)).partition("=") for text in texts]
+    given = [value] if isinstance(value, str) else value
+    pairs = [(text if isinstance(text, str) else "=".join(text)).partition("=") for text in given]
     if not all(column.strip() and equals for column, equals, _ in pairs):
         raise ValueError("expected COLUMN=VALUE")
     return tuple(sorted((column_name(c), v.strip()) for c, _, v in pairs))
@@ -209,4 +202,4 @@ rate = _number_if(lambda x: 0 < x < 1, "a number between 0 and 1, such as 1e-3")
 degrees = _number_if(lambda x: 0 <= x <= 45, "degrees from 0 to 45")
 
 # The parsers of flags that may be given more than once.
-REPEATABLE = {conditions, paths, models, texts, locations, many_columns}
+REPEATABLE = {conditions, paths, models, texts, many_columns}

@@ -6,8 +6,8 @@ from typing import Any
 from earsweep.core.errors import EarsweepError
 from earsweep.core.size import Size
 from earsweep.settings import parse
-from earsweep.settings.base import Settings, setting
-from earsweep.settings.parse import choice, switch
+from earsweep.settings.base import Settings, argument, setting, switch
+from earsweep.settings.parse import choice
 
 FANS = ("fan", "axis-fan")
 ALIGNMENTS = ("resize", "eye", "mask", *FANS)
@@ -28,16 +28,16 @@ MAPS = ("segmentation", "landmark", "union", "intersection")
 
 
 class OverwriteSettings(Settings):
-    overwrite: bool = setting(switch, "", "Replace what an earlier command left in --out.", False)
+    overwrite: bool = switch("Replace what an earlier command left in --out.")
 
 
 class FolderSettings(OverwriteSettings):
-    out: Path = setting(parse.path, "FOLDER", OUT)
+    out: Path = setting(parse.path, "FOLDER", OUT, required=True)
 
 
 class DryRunSettings(OverwriteSettings, topic="Output"):
-    out: Path | None = setting(parse.path, "FOLDER", OUT, None)
-    dry_run: bool = setting(switch, "", DRY_RUN, False)
+    out: Path | None = setting(parse.path, "FOLDER", OUT)
+    dry_run: bool = switch(DRY_RUN)
 
     def __post_init__(self) -> None:
         if self.out is None and not self.dry_run:
@@ -46,24 +46,24 @@ class DryRunSettings(OverwriteSettings, topic="Output"):
 
 class GroupSettings(Settings, topic="Output"):
     by: tuple[str, ...] = setting(parse.many_columns, "COLUMN,...", "Measure each group of this column.", ())
-    fmr: float | None = setting(parse.rate, "X", "The FMR of the groups' one threshold. Default: 1e-3.", None)
+    fmr: float | None = setting(parse.rate, "X", "The FMR of the groups' one threshold. Default: 1e-3.")
 
 
 class PageSettings(GroupSettings, topic="Output"):
-    no_pictures: bool = setting(switch, "", "Write no pictures.html, which shows the hardest pairs.", False)
+    no_pictures: bool = switch("Write no pictures.html, which shows the hardest pairs.")
 
 
 class DataSettings(Settings, topic="Data"):
-    data: Path = setting(parse.path, "DATA", DATA, positional=True)
+    data: Path = argument(parse.path, "DATA", DATA)
     where: tuple[tuple[str, str], ...] = setting(
         parse.conditions,
         "COLUMN=VALUE",
         "Keep only these samples. May be repeated: values of one column are alternatives.",
         (),
     )
-    min_sessions: int | None = setting(parse.count, "N", "Keep only subjects with this many sessions.", None)
+    min_sessions: int | None = setting(parse.count, "N", "Keep only subjects with this many sessions.")
     one_per: tuple[str, ...] | None = setting(
-        parse.columns, "COLUMN,...", "Keep the first sample of each combination of these columns.", None
+        parse.columns, "COLUMN,...", "Keep the first sample of each combination of these columns."
     )
     expect: tuple[tuple[str, str], ...] = setting(
         parse.conditions,
@@ -71,19 +71,15 @@ class DataSettings(Settings, topic="Data"):
         "Warn unless the filters leave images=N or subjects=N, counted before decoding.",
         (),
     )
-    strict: bool = setting(switch, "", "Stop at the first unusable file, instead of listing it.", False)
+    strict: bool = switch("Stop at the first unusable file, instead of listing it.")
     bit_depth: int | None = setting(
-        parse.count,
-        "N",
-        "The bits in use in 16-bit images. Default: 16, and an error if they seem fewer.",
-        None,
+        parse.count, "N", "The bits in use in 16-bit images. Default: 16, and an error if they seem fewer."
     )
     subject_pattern: str | None = setting(
         parse.pattern,
         "REGEX",
         "Take the subject from this pattern's first group in each relative path. Named groups become "
         "columns. Default: the layout's rule.",
-        None,
     )
 
 
@@ -97,22 +93,17 @@ class SkipSettings(Settings, topic="Data"):
 
 
 class MeasureSettings(SkipSettings, topic="Data"):
-    include_training: bool = setting(
-        switch, "", "Also measure the people that the model learned from, and mark the result.", False
+    include_training: bool = switch(
+        "Also measure the people that the model learned from, and mark the result."
     )
 
 
 class LabelSettings(Settings, topic="Data"):
     labels: Path | None = setting(
-        parse.path,
-        "CSV",
-        "A manifest or a list of paths for the templates. Default: the file's own labels.",
-        None,
+        parse.path, "CSV", "A manifest or a list of paths for the templates. Default: the file's own labels."
     )
-    templates: Any = setting(parse.array, "FILE", "The templates, one per row. From Python, an array.", None)
-    subjects: Any = setting(
-        parse.array, "FILE", "One subject per line, or a .npy. From Python, a sequence.", None
-    )
+    templates: Any = setting(parse.array, "FILE", "The templates, one per row. From Python, an array.")
+    subjects: Any = setting(parse.array, "FILE", "One subject per line, or a .npy. From Python, a sequence.")
 
 
 class ProtocolSettings(Settings, topic="Data"):
@@ -135,14 +126,12 @@ class DeviceSettings(Settings, topic="Hardware"):
 
 
 class ClusterSettings(DeviceSettings, topic="Hardware"):
-    workers: int | None = setting(parse.count, "N", "Start N local Dask workers, one per GPU.", None)
-    scheduler: str | None = setting(str, "ADDRESS", "Use the workers of this Dask scheduler.", None)
+    workers: int | None = setting(parse.count, "N", "Start N local Dask workers, one per GPU.")
+    scheduler: str | None = setting(str, "ADDRESS", "Use the workers of this Dask scheduler.")
 
 
 class WeightsSettings(Settings, topic="Model"):
-    random_weights: bool = setting(
-        switch, "", "Use seeded random weights, which need no download. The results say so.", False
-    )
+    random_weights: bool = switch("Use seeded random weights, which need no download. The results say so.")
 
 
 class DecodeSettings(WeightsSettings, DeviceSettings, topic="Hardware"):
@@ -159,11 +148,9 @@ class SegmenterSettings(DecodeSettings, topic="Masks and landmarks"):
         "hf:facebook/sam2.1-hiera-tiny",
     )
     distil: int | None = setting(
-        parse.count, "N", "Segment N images, and distil a fast network for the rest.", None
+        parse.count, "N", "Segment N images, and distil a fast network for the rest."
     )
-    input_size: int | None = setting(
-        parse.size, "N", "Input side of a segmenter or landmark model (256).", None
-    )
+    input_size: int | None = setting(parse.size, "N", "Input side of a segmenter or landmark model (256).")
 
 
 class MapSettings(SegmenterSettings, topic="Masks and landmarks"):
@@ -172,30 +159,26 @@ class MapSettings(SegmenterSettings, topic="Masks and landmarks"):
         "KIND",
         f"The ear's outline: {', '.join(MAPS)}. Default: what is given; with both, union for a fan and "
         "segmentation for mask.",
-        None,
     )
     masks: Path | None = setting(
         parse.path,
         "FOLDER",
         "One mask per image. Default: the manifest's `mask` column, or else run `segment`.",
-        None,
     )
     landmarks: Path | None = setting(
         parse.path,
         "FOLDER|MODEL",
         "One .txt or .pts file per image, or a TorchScript or ONNX model. Default: the manifest's "
         "`landmarks` column.",
-        None,
     )
 
 
 class AlignSettings(MapSettings, topic="Alignment"):
-    align: str | None = setting(choice(*ALIGNMENTS), "HOW", f"{ALIGN} Default: resize.", None)
+    align: str | None = setting(choice(*ALIGNMENTS), "HOW", f"{ALIGN} Default: resize.")
     orient: str | None = setting(
         choice("none", "labels", "auto"),
         "HOW",
         f"{ORIENT} Default: a trained model's own; else labels if every image has a side, or auto.",
-        None,
     )
     eye_ratio: float = setting(parse.ratio, "X", "The eye's radius over the distance of its corners.", 0.2)
 
@@ -210,34 +193,29 @@ class BatchSettings(DecodeSettings, topic="Hardware"):
         "N",
         "Images per forward pass. It is halved if memory runs out. Default: for `embed`, 256 on a GPU and 8 "
         "on a CPU; otherwise by --memory.",
-        None,
     )
 
 
 class RunningSettings(BatchSettings, topic="Model"):
-    size: Size | None = setting(parse.image_size, "N|HxW", f"{SIZE} Default: the model's own.", None)
+    size: Size | None = setting(parse.image_size, "N|HxW", f"{SIZE} Default: the model's own.")
     precision: str | None = setting(
-        choice(*PRECISIONS),
-        "|".join(PRECISIONS),
-        "Precision of network and store. Default: fp32.",
-        None,
+        choice(*PRECISIONS), "|".join(PRECISIONS), "Precision of network and store. Default: fp32."
     )
-    mean: tuple[float, ...] | None = setting(parse.colour, "R,G,B", MEAN, None)
-    std: tuple[float, ...] | None = setting(parse.deviation, "R,G,B", STD, None)
+    mean: tuple[float, ...] | None = setting(parse.colour, "R,G,B", MEAN)
+    std: tuple[float, ...] | None = setting(parse.deviation, "R,G,B", STD)
     memory: int | None = setting(
         parse.byte_count,
         "SIZE",
         "Budget for activations and scores on the device, as 4GB. Default: 60% of a host's free memory, or "
         "85% of a GPU's.",
-        None,
     )
 
 
 class NetworkSettings(RunningSettings, topic="Model"):
-    model: Any = setting(parse.model, "MODEL", MODEL, None)
-    weights: Path | None = setting(parse.path, "FILE", WEIGHTS, None)
+    model: Any = setting(parse.model, "MODEL", MODEL)
+    weights: Path | None = setting(parse.path, "FILE", WEIGHTS)
     layers: tuple[str, ...] | None = setting(
-        parse.names, "A,B,GLOB*", "Layers to take. `*` crosses dots. Default: all.", None
+        parse.names, "A,B,GLOB*", "Layers to take. `*` crosses dots. Default: all."
     )
 
 

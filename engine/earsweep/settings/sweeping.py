@@ -8,8 +8,7 @@ from earsweep.core.errors import EarsweepError
 from earsweep.core.norms import NORMS
 from earsweep.core.size import Size
 from earsweep.settings import parse, shared
-from earsweep.settings.base import IN_MEMORY, Settings, option, setting
-from earsweep.settings.parse import switch
+from earsweep.settings.base import IN_MEMORY, Settings, argument, option, setting, switch
 from earsweep.settings.shared import ALIGN, ALIGNMENTS, DATA, MODEL, SIZE
 
 
@@ -19,7 +18,7 @@ class InspectSettings(shared.ProtocolSettings, shared.DataSettings, shared.Overw
     Example: earsweep inspect ears --sheet sheet.jpg
     """
 
-    sheet: Path | None = setting(parse.path, "FILE", "Write a contact sheet, as .jpg or .png.", None)
+    sheet: Path | None = setting(parse.path, "FILE", "Write a contact sheet, as .jpg or .png.")
 
 
 class LayersSettings(shared.WeightsSettings, topic="Model"):
@@ -28,9 +27,9 @@ class LayersSettings(shared.WeightsSettings, topic="Model"):
     Example: earsweep layers resnet18.a1_in1k --size 112
     """
 
-    model: Any = setting(parse.model, "MODEL", MODEL, positional=True)
-    weights: Path | None = setting(parse.path, "FILE", shared.WEIGHTS, None)
-    size: Size | None = setting(parse.image_size, "N|HxW", f"{SIZE} Default: the model's own.", None)
+    model: Any = argument(parse.model, "MODEL", MODEL)
+    weights: Path | None = setting(parse.path, "FILE", shared.WEIGHTS)
+    size: Size | None = setting(parse.image_size, "N|HxW", f"{SIZE} Default: the model's own.")
 
 
 class FeatureSettings(shared.HandcraftedSettings, shared.ClusterSettings, shared.ImageSettings):
@@ -70,7 +69,7 @@ class ScoreSettings(
         f"How to normalise a layer: {', '.join(NORMS)}, or all.",
         ("channel", "spatial-mean"),
     )
-    centre: bool = setting(switch, "", "Subtract the set's mean template, and renormalise.", False)
+    centre: bool = switch("Subtract the set's mean template, and renormalise.")
 
 
 class SweepSettings(
@@ -81,14 +80,13 @@ class SweepSettings(
     Example: earsweep sweep ears --model resnet18.a1_in1k --size 112 --out runs/resnet18
     """
 
-    data: Path = setting(
+    data: Path = argument(
         parse.array,
         "DATA",
         f"{DATA} Or a feature store, which brings its own model and settings, a template file or a .npy.",
         None,
-        positional=True,
     )
-    screen: bool = setting(switch, "", "Drop weak layers on samples, and score the rest on all pairs.", False)
+    screen: bool = switch("Drop weak layers on samples, and score the rest on all pairs.")
     keep: int = setting(parse.count, "N", "With --screen: layers per norm to score on all pairs.", 3)
 
     def __post_init__(self) -> None:
@@ -124,7 +122,7 @@ class SweepSettings(
 
 
 class PictureSettings(shared.DataSettings, shared.FolderSettings):
-    data: Path = setting(parse.path, "DATA", "A folder of images, or a manifest CSV.", positional=True)
+    data: Path = argument(parse.path, "DATA", "A folder of images, or a manifest CSV.")
 
 
 class SegmentSettings(shared.ClusterSettings, shared.SegmenterSettings, PictureSettings):
@@ -151,7 +149,7 @@ class ReportSettings(shared.PageSettings, shared.DeviceSettings):
     Example: earsweep report runs/resnet18 --no-pictures
     """
 
-    run: Path = setting(parse.path, "RUN", "The output folder of an earlier command.", positional=True)
+    run: Path = argument(parse.path, "RUN", "The output folder of an earlier command.")
 
 
 class DemoSettings(shared.WeightsSettings, shared.DeviceSettings):
@@ -178,11 +176,9 @@ class BenchSettings(shared.NetworkSettings, topic="Workload"):
     Example: earsweep bench ears --model resnet50 --size 224
     """
 
-    data: Path | None = setting(parse.path, "DATA", f"{DATA} Default: synthetic ears.", None, positional=True)
+    data: Path | None = argument(parse.path, "DATA", f"{DATA} Default: synthetic ears.", None)
     model: Any = setting(parse.model, "MODEL", f"{MODEL} It runs on random weights.", "resnet18")
     size: Size | None = setting(parse.image_size, "N|HxW", SIZE, 112)
-    images: int | None = setting(parse.count, "N", "Templates to score: 28412 on a GPU, else 4096.", None)
-    values: int | None = setting(parse.count, "N", "Template length: 200704 on a GPU, else 8192.", None)
-    dense: int | None = setting(
-        parse.count, "N", "Side of the dense product: 8192 on a GPU, else 3072.", None
-    )
+    images: int | None = setting(parse.count, "N", "Templates to score: 28412 on a GPU, else 4096.")
+    values: int | None = setting(parse.count, "N", "Template length: 200704 on a GPU, else 8192.")
+    dense: int | None = setting(parse.count, "N", "Side of the dense product: 8192 on a GPU, else 3072.")

@@ -4,75 +4,60 @@ from pathlib import Path
 
 from earsweep.core.errors import EarsweepError
 from earsweep.core.size import Size
-from earsweep.settings import parse
-from earsweep.settings.base import setting
-from earsweep.settings.shared import (
-    FANS,
-    MAPS,
-    SIZE,
-    WEIGHTS,
-    FolderSettings,
-    ImageSettings,
-    MeasureSettings,
-    SkipSettings,
-)
+from earsweep.settings import parse, shared
+from earsweep.settings.base import setting, switch
+from earsweep.settings.shared import FANS, MAPS, SIZE, WEIGHTS
 
 PAPER_ROWS = ("resize", "mask", *MAPS)
 PAPER_ARCHS = ("vit-t", "vit-s", "vit-b", "vit-l")
 AUGMENTATIONS = ("turn", "recolour", "degrade", "mirror", "shift", "colour", "erase")
 
 
-class RecipeSettings(FolderSettings, SkipSettings, ImageSettings, topic="Training"):
+class RecipeSettings(shared.FolderSettings, shared.SkipSettings, shared.ImageSettings, topic="Training"):
     recipe: str | None = setting(
         parse.choice("fine-tune", "paw-vit"),
         "NAME",
         "fine-tune, which is the default for a pretrained model, or paw-vit, which is that of the ViTs.",
-        None,
     )
     size: Size | None = setting(
         parse.image_size,
         "N|HxW",
         f"{SIZE} Default: a checkpoint's own; 112 for paw-vit, the ViTs, fans and eyes; else 96x64.",
-        None,
     )
-    epochs: int | None = setting(parse.count, "N", "Number of epochs. Default: 16; paw-vit: 100.", None)
+    epochs: int | None = setting(parse.count, "N", "Number of epochs. Default: 16; paw-vit: 100.")
     batch: int | None = setting(
-        parse.count, "N", "Batch size, over all processes. Default: 64; paw-vit: 128.", None
+        parse.count, "N", "Batch size, over all processes. Default: 64; paw-vit: 128."
     )
     learning_rate: float | None = setting(
         parse.positive,
         "X",
         "AdamW's peak rate. Default: 0.016 times the median weight matrix's root mean square; paw-vit: 3e-4; "
         "from random weights: 1e-3.",
-        None,
     )
     weight_decay: float | None = setting(
-        parse.share, "X", "AdamW's weight decay. Default: 0.05; paw-vit: 0.1.", None
+        parse.share, "X", "AdamW's weight decay. Default: 0.05; paw-vit: 0.1."
     )
-    scale: float | None = setting(parse.positive, "X", "CosFace's scale s. Default: 10; paw-vit: 64.", None)
-    margin: float | None = setting(parse.share, "X", "CosFace's margin m. Default: 0.1; paw-vit: 0.4.", None)
+    scale: float | None = setting(parse.positive, "X", "CosFace's scale s. Default: 10; paw-vit: 64.")
+    margin: float | None = setting(parse.share, "X", "CosFace's margin m. Default: 0.1; paw-vit: 0.4.")
     class_share: float | None = setting(
         parse.ratio,
         "X",
         "Fill a batch's classes up at random to this share of all. Default: 1; paw-vit: 0.3.",
-        None,
     )
     part_share: float | None = setting(
         parse.share,
         "X",
         "Share of the loss that is taken on parts of a middle layer. Default: 0.5; 0 for paw-vit, the ViTs "
         "and an IResNet.",
-        None,
     )
     augment: tuple[str, ...] | None = setting(
         parse.choices(*AUGMENTATIONS, "none"),
         "A,B",
         f"none, or any of {', '.join(AUGMENTATIONS)}. Default: the first four; paw-vit: none.",
-        None,
     )
     validation: float = setting(parse.share, "X", "Share of the people who are held out.", 0.1)
     leave_out: str | None = setting(
-        parse.number_range, "A-B", "Leave out the subjects whose names end in these numbers.", None
+        parse.number_range, "A-B", "Leave out the subjects whose names end in these numbers."
     )
     seed: int = setting(parse.whole, "N", "Seed of the first training.", 0)
     repeats: int = setting(
@@ -87,14 +72,12 @@ class TrainSettings(RecipeSettings, topic="Model"):
     """
 
     arch: str = setting(str, "NAME", "vit-t, vit-s, vit-b, vit-l, or a MODEL to fine-tune.", "vit-t")
-    weights: Path | None = setting(parse.path, "FILE", WEIGHTS, None)
-    teacher: Path | None = setting(parse.path, "MODEL", "A checkpoint whose features to learn as well.", None)
-    fit: bool = setting(
-        parse.switch, "", "Then fit an encoder on the network, in the folder `encoder`.", False
-    )
+    weights: Path | None = setting(parse.path, "FILE", WEIGHTS)
+    teacher: Path | None = setting(parse.path, "MODEL", "A checkpoint whose features to learn as well.")
+    fit: bool = switch("Then fit an encoder on the network, in the folder `encoder`.")
 
 
-class TableSettings(RecipeSettings, MeasureSettings, topic="Table"):
+class TableSettings(RecipeSettings, shared.MeasureSettings, topic="Table"):
     """Reproduce PaW-ViT's table: train each variant on each preprocessing, and test it on each set.
 
     Example: earsweep table ears --tests others --archs vit-t --rows resize,mask,fan --out runs/table
@@ -107,7 +90,7 @@ class TableSettings(RecipeSettings, MeasureSettings, topic="Table"):
         "Preprocessings: resize, mask, fan, axis-fan, or a fan's map.",
         PAPER_ROWS,
     )
-    tests: tuple[Path, ...] = setting(parse.paths, "DATA...", "The test sets.")
+    tests: tuple[Path, ...] = setting(parse.paths, "DATA...", "The test sets.", required=True)
     test_masks: tuple[Path, ...] = setting(parse.paths, "FOLDER...", "Masks, one folder per test set.", ())
     test_landmarks: tuple[Path, ...] = setting(parse.paths, "FOLDER...", "Landmarks, likewise.", ())
     repeats: int = setting(parse.count, "N", "Trainings of each cell, each with the next seed.", 5)
