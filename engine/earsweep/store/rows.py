@@ -13,29 +13,29 @@ class Row:
     layer: str
     norm: str
     eer: float
-    auc: float
-    genuine: int
-    impostor: int
-    depth: int
-    kind: str
-    learnables: int
-    values: int  # per template
+    auc: float  # the area under the ROC
+    genuine: int  # the number of genuine pairs
+    impostor: int  # the number of impostor pairs
+    depth: int  # the layer's position in execution order
+    kind: str  # the layer's module class, or its operation
+    learnables: int  # the parameters that are needed to compute the layer
+    values: int  # the length of a template
     flat: bool  # the scores differ by no more than rounding, so the metrics mean nothing
-    random_weights: bool
-    align: str
-    orient: str
+    random_weights: bool  # whether the model ran on seeded random weights
+    align: str  # how the images were aligned, as `--align` names it
+    orient: str  # how they were mirrored, as `--orient` names it
     centre: bool  # the templates were centred on the mean of these same images
     exact: bool = True  # whether `genuine` and `impostor` are all the protocol's pairs, or a sample
-    eer_rocch: float | None = None
-    min_cllr: float | None = None
-    d_prime: float | None = None
-    fnmr_at_1e_2: float | None = None
-    fnmr_at_1e_3: float | None = None
-    fnmr_at_1e_4: float | None = None
-    fnmr_at_1e_5: float | None = None
-    rank1: float | None = None
-    rank5: float | None = None
-    fnmr_at_1e_6: float | None = None
+    eer_rocch: float | None = None  # the EER of the ROC's convex hull
+    min_cllr: float | None = None  # the Cllr in bits, after the best monotonic calibration
+    d_prime: float | None = None  # the distance between the two classes' mean scores, in deviations
+    fnmr_at_1e_2: float | None = None  # the FNMR at an FMR of 1%
+    fnmr_at_1e_3: float | None = None  # the FNMR at an FMR of 0.1%
+    fnmr_at_1e_4: float | None = None  # the FNMR at an FMR of 0.01%
+    fnmr_at_1e_5: float | None = None  # the FNMR at an FMR of 0.001%
+    rank1: float | None = None  # the share of images whose own subject ranks first
+    rank5: float | None = None  # the share whose own subject is among the first five
+    fnmr_at_1e_6: float | None = None  # the FNMR at an FMR of 0.0001%
 
     @property
     def label(self) -> str:
@@ -51,12 +51,12 @@ def best_rows(rows: Iterable[Row], count: int) -> list[Row]:
 class Fusion:
     """A line of `fusion.csv`."""
 
-    layers: str
-    learnables: int
-    eer_in_sample: float
+    layers: str  # the fused rows, each as MODEL:LAYER:NORM, joined by +
+    learnables: int  # the parameters that are needed to compute them
+    eer_in_sample: float  # with weights fitted on the same pairs, and so optimistic
     eer: float | None  # with weights fitted on other people
-    exact: bool
-    fit: str  # logistic or fisher
+    exact: bool  # False if the EERs come from a sample of the pairs
+    fit: str  # how the weights were found: logistic (regression) or fisher (discriminant)
 
 
 @dataclass(frozen=True)
@@ -68,20 +68,20 @@ class Group:
 
     column: str
     group: str
-    genuine: int
-    impostor: int
+    genuine: int  # the number of genuine pairs
+    impostor: int  # the number of impostor pairs
     eer: float | None
     fmr: float | None
     fnmr: float | None
     threshold: float | None
-    auc: float | None = None
-    eer_low: float | None = None
-    eer_high: float | None = None
-    auc_low: float | None = None
-    auc_high: float | None = None
+    auc: float | None = None  # the area under the ROC
+    eer_low: float | None = None  # the lower end of the EER's 95% interval, from resampling people
+    eer_high: float | None = None  # its upper end
+    auc_low: float | None = None  # the lower end of the AUC's interval
+    auc_high: float | None = None  # its upper end
     exact: bool = True  # False if the pairs are those of the trial list, which is a sample
     false_matches: int | None = None  # at `threshold`
-    false_non_matches: int | None = None
+    false_non_matches: int | None = None  # at the same threshold
 
 
 @dataclass(frozen=True)
@@ -92,33 +92,33 @@ class UercGroup:
     ethnicity: str
     images: int
     subjects: int
-    auc: float
+    auc: float  # the area under the ROC
     eer: float
-    fnmr_at_1e_2: float
-    rank1: float
+    fnmr_at_1e_2: float  # the FNMR at an FMR of 1%
+    rank1: float  # the share of images whose own subject ranks first
 
 
 @dataclass(frozen=True)
 class SystemMetrics:
     """A line of `systems.csv`. A field is None where the system or the pairs do not give it."""
 
-    system: str
+    system: str  # its name
     eer: float
-    eer_low: float | None
-    eer_high: float | None
-    auc: float
-    auc_low: float | None
-    auc_high: float | None
+    eer_low: float | None  # the lower end of the EER's 95% interval, from resampling people
+    eer_high: float | None  # its upper end
+    auc: float  # the area under the ROC
+    auc_low: float | None  # the lower end of the AUC's interval
+    auc_high: float | None  # its upper end
     eer_nested: float | None  # of a system that was chosen on these pairs: its EER on other people
-    fnmr_at_1e_2: float | None
-    fnmr_at_1e_3: float | None
-    fnmr_at_1e_4: float | None
-    rank1: float | None
-    rank5: float | None
-    learnables: int | None
-    values: int | None  # per template
-    exact: bool
-    source: str
+    fnmr_at_1e_2: float | None  # the FNMR at an FMR of 1%
+    fnmr_at_1e_3: float | None  # the FNMR at an FMR of 0.1%
+    fnmr_at_1e_4: float | None  # the FNMR at an FMR of 0.01%
+    rank1: float | None  # the share of images whose own subject ranks first
+    rank5: float | None  # the share whose own subject is among the first five
+    learnables: int | None  # the parameters that are needed to compute it
+    values: int | None  # the length of a template
+    exact: bool  # False if the metrics come from a sample of the pairs
+    source: str  # its row, its fused rows or its template file
 
 
 @dataclass(frozen=True)
@@ -128,13 +128,13 @@ class Difference:
     If either was chosen on these pairs, it counts with its nested EER, and the other in the same folds.
     """
 
-    a: str
-    b: str
+    a: str  # a system's name
+    b: str  # the other's
     difference: float
-    low: float | None = None
-    high: float | None = None
-    p: float | None = None
-    p_holm: float | None = None  # corrected for the number of comparisons
+    low: float | None = None  # the lower end of the interval
+    high: float | None = None  # its upper end
+    p: float | None = None  # the two-sided p-value of the paired test
+    p_holm: float | None = None  # the same after Holm's correction for the number of comparisons
 
 
 class Skipped(NamedTuple):
@@ -148,7 +148,7 @@ class Skipped(NamedTuple):
 class Threshold:
     """The lowest score that keeps to an error rate. `low` and `high` bound its 95% interval over people."""
 
-    rate: float
+    rate: float  # an FMR or an FPIR
     threshold: float
     low: float
     high: float
