@@ -13,6 +13,7 @@ import earsweep
 from earsweep.features.checkpoint import read_checkpoint
 from earsweep.features.models import load_network
 from earsweep.features.network import TrainingFacts
+from earsweep.store.features import FeatureStore
 from earsweep.store.templates import read_templates
 from earsweep.store.training import TrainingFolder
 from tests.support import load, metrics, read_csv
@@ -38,6 +39,11 @@ def test_a_run_a_store_and_a_checkpoint_give_their_figures():
     for result in (resumed, earsweep.sweep("store.zarr", out="a"), earsweep.sweep("ears", **JOB, out="b")):
         np.testing.assert_allclose(metrics(result), saved, atol=0.01)
     assert earsweep.extract("ears", **JOB, out="store.zarr").images_reused == 18
+
+
+def test_a_store_that_lists_no_trained_people_has_none():
+    assert "trained_people" not in zarr.open_group("store.zarr", mode="r").attrs
+    assert FeatureStore(Path("store.zarr")).finished_record()["trained_people"] == []
 
 
 def test_a_fusion_and_a_score_matrix_open():

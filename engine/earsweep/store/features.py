@@ -39,6 +39,12 @@ class FeatureStore(OutputFolder):
     def _unwrap(self, stored: Record) -> Record:
         return stored["attributes"]
 
+    def migrated(self, record: Record) -> Record:
+        """Older stores do not list the people whom the model learned from."""
+        if record.get("complete"):
+            record.setdefault("trained_people", [])
+        return record
+
     def _open_array(self, name: str, writable: bool = False) -> zarr.Array:
         array = zarr.open_array(self.path / name, mode="r+" if writable else "r", zarr_format=3)
         return array.with_config(WRITE_ALL)
