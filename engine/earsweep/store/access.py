@@ -53,7 +53,7 @@ class Access:
 
 
 def copy_access(old: Path, new: Path) -> None:
-    """Give each part of a folder the access of its namesake in `old`, or else that of its neighbours."""
+    """Give each part of a folder the access of its counterpart in `old`, or else that of its siblings."""
     if (top := Access.of(old)) is None:
         return
     of_files = next((Access.of(file) for file in old.rglob("*") if file.is_file()), None) or top

@@ -54,7 +54,7 @@ def is_partial(name: str) -> bool:
     return bool(_PARTIAL.fullmatch(name))
 
 
-class _WatchedFile(io.FileIO):
+class _ErrorRecordingFile(io.FileIO):
     """A file that remembers why a write failed, since libraries such as torch raise their own error."""
 
     failure: OSError | None = None
@@ -88,7 +88,7 @@ def atomic_write(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = _partial_path(path)
     old = Access.of(path) or _vacated.get(path)
-    raw = _WatchedFile(
+    raw = _ErrorRecordingFile(
         partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600 if old else 0o666)
     )
     try:
@@ -173,7 +173,7 @@ def require_absent(path: Path, overwrite: bool, *suffixes: str) -> None:
         raise EarsweepError(f"{path}: exists. Choose another --out, or add --overwrite.")
 
 
-def _acquired(lock: BaseFileLock, out: Path, wait: bool, hint: str = "") -> BaseFileLock:
+def _acquire(lock: BaseFileLock, out: Path, wait: bool, hint: str = "") -> BaseFileLock:
     try:
         lock.acquire(blocking=False)
     except Timeout:
@@ -193,13 +193,13 @@ def write_lock(lock_file: Path, out: Path, wait: bool = False) -> Iterator[None]
     """
     real_path(lock_file.parent).mkdir(parents=True, exist_ok=True)
     try:
-        lock = _acquired(FileLock(lock_file, fallback_to_soft=False), out, wait)
+        lock = _acquire(FileLock(lock_file, fallback_to_soft=False), out, wait)
     except OSError as error:
         if error.errno not in _NO_FLOCK:
             raise
         holder = f"{lock_file}.holder"
         hint = f" If it was killed on another machine, delete {holder}."
-        lock = _acquired(SoftFileLock(holder), out, wait, hint)
+        lock = _acquire(SoftFileLock(holder), out, wait, hint)
     try:
         yield
     finally:
@@ -289,7 +289,7 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 
 def atomic_remove(path: Path) -> None:
-    """Remove a file or a folder at one stroke. The caller holds `lock_output`."""
+    """Remove a file or a folder atomically. The caller holds `lock_output`."""
     path = real_path(path)
     _remove(path.rename(_partial_path(path)))
 

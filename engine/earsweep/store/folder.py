@@ -57,21 +57,21 @@ class OutputFolder:
         """
         return record
 
-    def _read_marker(self) -> tuple[str, int, Record] | None:
-        """Return the marker file's format, version and record, or None if it is not valid."""
+    def _read_marker(self) -> Record | None:
+        """Return the marker file's record, of whatever format, or None if it is not valid."""
         require_regular(self.path / self.marker)
         try:
             record = self._unwrap(json.loads((self.path / self.marker).read_bytes()))
-            return str(record["format"]), int(record["format_version"]), record
+            return record | {"format": str(record["format"]), "format_version": int(record["format_version"])}
         except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
             return None
 
     def find_record(self) -> Record | None:
         """Return the record, or None if there is no valid marker of this format."""
-        if (marked := self._read_marker()) is None or marked[0] != self.format:
+        if (stored := self._read_marker()) is None or stored["format"] != self.format:
             return None
-        require_readable(self.path, marked[1], self.version)
-        return self.migrated(marked[2])
+        require_readable(self.path, stored["format_version"], self.version)
+        return self.migrated(stored)
 
     def record(self) -> Record:
         """Return the record. Raise if it is missing or damaged."""
@@ -99,8 +99,9 @@ class OutputFolder:
         folders = [name for name in self.contents if (self.path / name).is_dir()]
         if folders and not (self.path / self.marker).exists():  # not even --overwrite may remove those
             raise EarsweepError(f"{self.path}: holds a folder `{folders[0]}` of yours. Choose another --out.")
-        if (marked := self._read_marker()) and marked[0] != self.format:  # it may be this command's own input
-            cause = f"holds an {marked[0]}, not an {self.format}"
+        stored = self._read_marker()
+        if stored and stored["format"] != self.format:  # it may be this command's own input
+            cause = f"holds an {stored['format']}, not an {self.format}"
             raise EarsweepError(f"{self.path}: {cause}. Choose another --out.")
         if overwrite:
             self._require_no_inputs()

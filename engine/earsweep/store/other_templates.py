@@ -1,4 +1,4 @@
-"""Templates as other systems save them: under other names, with further axes, or as what a cosine spoils."""
+"""Templates as other systems save them: under other names, with further axes, or unfit for a cosine."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -65,7 +65,7 @@ def read_content(path: Path) -> Content:
 
 
 def as_matrix(values: np.ndarray) -> np.ndarray:
-    """Drop further axes of length 1, as in [N, 1, D] or [N, D, 1, 1], and make numbers of truth values."""
+    """Drop further axes of length 1, as in [N, 1, D] or [N, D, 1, 1], and convert booleans to int8."""
     if values.ndim > 2:
         long = [length for length in values.shape if length != 1]
         values = values.reshape(long if len(long) > 1 else (len(values), -1))

@@ -72,8 +72,6 @@ class RunFolder(OutputFolder):
     format = "earsweep run"
     contents = ("rows", "trials.npz", "results.csv", "skipped.csv", "fallbacks.csv", *REPORT)
 
-    # The first two methods are all that knows what earlier releases stored.
-
     def migrated(self, record: Record) -> Record:
         """Give a run each setting that did not exist yet, with the value that describes how it was made."""
         if "settings" not in record:
@@ -82,7 +80,7 @@ class RunFolder(OutputFolder):
         return record | {"settings": record["settings"] | later | record["settings"]}  # in the stored order
 
     def pairs_fingerprint(self, current: str, of_list: Callable[[], str]) -> str:
-        """Return `current`, unless this is a run of `first-second` that holds the same pairs' as a list."""
+        """Return `current`, or the stored one if an older `first-second` run hashed its pairs as a list."""
         with suppress(EarsweepError):  # `resumes` says what is wrong with the folder
             stored = self.record()["identity"]
             held = stored.get("pairs_fingerprint")
@@ -95,7 +93,7 @@ class RunFolder(OutputFolder):
 
     def resolved(self, path: str) -> Path:
         """Resolve a path in the run's settings, whatever the current working directory is."""
-        directory = self.record().get("working_directory")
+        directory = self.record().get("working_directory")  # older runs lack it
         return Path(os.path.normpath((self.path.resolve() / directory if directory else Path()) / path))
 
     def setting_path(self, setting: str) -> Path:
@@ -109,7 +107,7 @@ class RunFolder(OutputFolder):
         self.unfinished_file(number).unlink(missing_ok=True)
 
     def unfinished_file(self, number: int) -> Path:
-        return self.path / "rows" / f"{number:05d}.unfinished"
+        return self.row_file(number).with_suffix(".unfinished")
 
     def save_unfinished(self, number: int, state: Mapping[str, np.ndarray]) -> None:
         """Save the counts of the tiles that a row has finished so far."""

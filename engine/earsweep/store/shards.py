@@ -50,24 +50,24 @@ def shard_name(number: int) -> str:
     return f"part-{letter}{digits}.parquet"
 
 
-def _present(folder: Path) -> list[Path]:
+def _on_disk(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if _SHARD.fullmatch(path.name))
 
 
 def is_shard_folder(path: Path) -> bool:
     """Return whether the path is a folder of our shards, even an unfinished or damaged one."""
-    return path.is_dir() and ((path / SHARD_RECORD).exists() or any(map(is_our_parquet, _present(path)[:1])))
+    return path.is_dir() and ((path / SHARD_RECORD).exists() or any(map(is_our_parquet, _on_disk(path)[:1])))
 
 
 def shard_record(path: Path) -> Record | None:
-    """Return the contents of a folder's `_earsweep.json`, or None if it has no such file that is sound."""
+    """Return the contents of a folder's `_earsweep.json`, or None if that file is missing or invalid."""
     require_regular(path / SHARD_RECORD)
     try:
         record = json.loads((path / SHARD_RECORD).read_bytes())
         if record["format"] != FORMAT:
             return None
         require_readable(path, record["format_version"], VERSION)
-        is_sound = (
+        is_valid = (
             isinstance(record["complete"], bool)
             and isinstance(record["about"], dict)
             and record["shard_rows"] > 0
@@ -79,7 +79,7 @@ def shard_record(path: Path) -> Record | None:
         )
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
         return None
-    return record if is_sound else None
+    return record if is_valid else None
 
 
 def _finished_record(path: Path) -> Record:
@@ -106,7 +106,7 @@ def shard_files(path: Path) -> list[Path]:
     return _listed_files(path, _finished_record(path))
 
 
-def _joined(path: Path, record: Record) -> Content:
+def _concatenate(path: Path, record: Record) -> Content:
     total = sum(shard["rows"] for shard in record["shards"])
     templates, start = np.empty(0), 0
     columns: dict[str, list[Any]] = {}
@@ -136,7 +136,7 @@ def read_shards(path: Path) -> Content:
     record = _finished_record(path)
     while True:
         try:
-            return _joined(path, record)
+            return _concatenate(path, record)
         except (EarsweepError, FileNotFoundError):
             before, record = record, _finished_record(path)
             if record == before:  # or else a writer has replaced the folder meanwhile
@@ -160,7 +160,7 @@ def _write_record(folder: Path, shard_rows: int, shards: list[Record], about: Ma
     write_text(folder / SHARD_RECORD, json.dumps(record | {"shards": shards, "about": about}) + "\n")
 
 
-def _fill(
+def _write_blocks(
     folder: Path, blocks: Iterator["TemplateFile"], shard_rows: int, about: Callable[[], Mapping[str, Any]]
 ) -> None:
     """Write each block as it arrives, remove what an earlier run left, and mark the folder complete."""
@@ -173,7 +173,7 @@ def _fill(
                 file.write(data)
         shards.append({"name": path.name, "rows": len(block.paths), "crc32": zlib.crc32(data)})
     names = {shard["name"] for shard in shards}
-    for path in _present(folder):
+    for path in _on_disk(folder):
         if path.name not in names:
             path.unlink()
     _write_record(folder, shard_rows, shards, replace(block, about=about()).stored_about)
@@ -206,15 +206,15 @@ def write_shards(
     if record and not record["complete"]:
         remove_partial_files(path)
         _write_record(path, shard_rows, [], short)
-        _fill(path, filled, shard_rows, about)
+        _write_blocks(path, filled, shard_rows, about)
         return
     has_output = path.is_file() or (path / SHARD_RECORD).exists()
     with atomic_folder(path) as folder:  # so that no folder is ever without its record
         _write_record(folder, shard_rows, [], short)
         if has_output:
-            _fill(folder, filled, shard_rows, about)
+            _write_blocks(folder, filled, shard_rows, about)
     if not has_output:
-        _fill(path, filled, shard_rows, about)
+        _write_blocks(path, filled, shard_rows, about)
 
 
 def rewrite_shards(path: Path, file: "TemplateFile") -> None:

@@ -45,10 +45,11 @@ class FusionFolder(OutputFolder):
         require_regular(file := self.path / "weights.json")
         try:
             stored = json.loads(file.read_bytes())
-            terms = [
-                (self.path / t["run"], t["number"], t["row"], float(t["weight"])) for t in stored["rows"]
+            rows = [
+                WeightedRow(self.path / term["run"], term["number"], term["row"], float(term["weight"]))
+                for term in stored["rows"]
             ]
-            return [WeightedRow(*term) for term in terms], float(stored["offset"])
+            return rows, float(stored["offset"])
         except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
             raise self._damaged(error) from error
 
