@@ -4,7 +4,7 @@ Every module that finishes before the block is patched to return NaN, and the bl
 output. A later module that depended on a skipped one would give NaN, so each cache point is checked first.
 """
 
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -14,10 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from earsweep.core.size import Size, as_size, height_width
+from earsweep.core.size import Size, height_width
 from earsweep.features.layer import Layer
+from earsweep.features.network import Network
 
-Arguments = Mapping[str, Any]  # keywords of the network's `forward`
+_BlockOutputs = dict[nn.Module, tuple[Tensor, list[Tensor]]]  # block -> its output, and the later checksums
 
 
 @dataclass(frozen=True)
@@ -53,15 +54,15 @@ class ActivationCache:
             yield placeholder(_Shape(1, (3, *height_width(size))))
 
 
-def _run_hooked(root: nn.Module, hook: Callable[..., None], images: Tensor, arguments: Arguments) -> None:
+def _run_hooked(network: Network, images: Tensor, hook: Callable[..., None]) -> None:
     """Run one forward pass with a forward hook on every module."""
     with ExitStack() as hooks:
-        for module in root.modules():
+        for module in network.module.modules():
             hooks.enter_context(module.register_forward_hook(hook))
-        root(images, **arguments)
+        network.module(images, **network.arguments)
 
 
-def _finishing_order(root: nn.Module, images: Tensor, arguments: Arguments) -> list[tuple[nn.Module, Any]]:
+def _finishing_order(network: Network, images: Tensor) -> list[tuple[nn.Module, Any]]:
     """Return the modules in the order that their calls return, with their output shapes."""
     finished: list[tuple[nn.Module, Any]] = []
 
@@ -71,16 +72,17 @@ def _finishing_order(root: nn.Module, images: Tensor, arguments: Arguments) -> l
     def note(module: nn.Module, _: Any, result: Any) -> None:
         finished.append((module, tree_map_only(Tensor, shape, result)))
 
-    _run_hooked(root, note, images, arguments)
+    _run_hooked(network, images, note)
     return finished
 
 
 @torch.no_grad()
-def find_cache_points(
-    root: nn.Module, layers: Sequence[Layer], images: Tensor, arguments: Arguments
-) -> list[ActivationCache]:
+def find_cache_points(network: Network, layers: Sequence[Layer]) -> list[ActivationCache]:
     """Find the blocks of a `Sequential` or `ModuleList` whose output is all that later layers need."""
-    order = _finishing_order(root, images, arguments)
+    root = network.module
+    noise = torch.randn(2, 3, *height_width(network.size), generator=torch.Generator().manual_seed(0))
+    images = noise.to(next(root.parameters(), torch.empty(0)))
+    order = _finishing_order(network, images)
     named = {layer.name: layer for layer in layers}
     last = {module: position for position, (module, _) in enumerate(order)}
     calls = [module for module, _ in order]
@@ -94,39 +96,32 @@ def find_cache_points(
         skippable = all(last[module] <= last[block] and "forward" not in vars(module) for module in skipped)
         if skippable and skipped[block] == _Shape(1, named[path].shape):
             found.append(ActivationCache(named[path], block, skipped))
-    full = _Outputs(root, {point.block for point in found})
-    _run_hooked(root, full.note, images, arguments)
-    size = as_size(*images.shape[2:])
-    return [point for point in found if _is_equivalent(point, full, size, arguments)]
+    full = _block_outputs(network, images, {point.block for point in found})
+    return [point for point in found if _is_equivalent(network, point, full)]
 
 
-class _Outputs:
-    """A checksum of each module's output in one forward pass, and the outputs of some blocks."""
+def _block_outputs(network: Network, images: Tensor, blocks: set[nn.Module]) -> _BlockOutputs:
+    """Run one pass. Return each block's output, with a checksum of every module's output after it."""
+    found: _BlockOutputs = {}
 
-    def __init__(self, root: nn.Module, blocks: Container[nn.Module]) -> None:
-        self.root = root
-        self._blocks = blocks
-        self.outputs: dict[nn.Module, Tensor] = {}
-        self._sums: list[Tensor] = []
-        self._ends: dict[nn.Module, int] = {}
-
-    def note(self, module: nn.Module, _: Any, result: Any) -> None:
+    def note(module: nn.Module, _: Any, result: Any) -> None:
         if isinstance(result, Tensor):
-            self._sums.append(result.abs().sum(dtype=torch.float64))
-        if module in self._blocks:
-            self.outputs[module] = result.clone()
-            self._ends[module] = len(self._sums)
+            checksum = result.abs().sum(dtype=torch.float64)
+            for _, checksums in found.values():
+                checksums.append(checksum)
+        if module in blocks:
+            found[module] = result.clone(), []
 
-    def sums_after(self, block: nn.Module) -> Tensor:
-        return torch.stack(self._sums[self._ends[block] :])
+    _run_hooked(network, images, note)
+    return found
 
 
-def _is_equivalent(point: ActivationCache, full: _Outputs, size: Size, arguments: Arguments) -> bool:
+def _is_equivalent(network: Network, point: ActivationCache, full: _BlockOutputs) -> bool:
     """Return whether every later module gives the same output from the cache point as in a full pass."""
-    resumed = _Outputs(full.root, {point.block})
     try:
-        with point.patched(full.outputs[point.block], size) as images:
-            _run_hooked(full.root, resumed.note, images, arguments)
-        return torch.allclose(resumed.sums_after(point.block), full.sums_after(point.block), rtol=1e-5)
+        output, checksums = full[point.block]
+        with point.patched(output, network.size) as images:
+            _, resumed = _block_outputs(network, images, {point.block})[point.block]
+        return torch.allclose(torch.stack(resumed), torch.stack(checksums), rtol=1e-5)
     except Exception:  # the model needs more from a skipped output than its shape
         return False

@@ -13,7 +13,6 @@ from earsweep.core import tuning
 from earsweep.core.device import to_device
 from earsweep.core.errors import EarsweepError
 from earsweep.core.precision import fp32_precision
-from earsweep.core.size import height_width
 from earsweep.features.activation_cache import ActivationCache, find_cache_points
 from earsweep.features.forward_tracer import ForwardTracer, StopForward, TracePoint
 from earsweep.features.layer import Layer, LayerSource, Sink, select_layers
@@ -50,10 +49,7 @@ class TracedNetwork:
     @cached_property
     def cache_points(self) -> dict[Layer, ActivationCache]:
         """The blocks that a pass can start from. They are found lazily, since each costs a trial pass."""
-        weights = next(self.network.module.parameters(), torch.empty(0))
-        noise = torch.randn(2, 3, *height_width(self.size), generator=torch.Generator().manual_seed(0))
-        found = find_cache_points(self.network.module, self.layers, noise.to(weights), self.network.arguments)
-        return {point.layer: point for point in found}
+        return {point.layer: point for point in find_cache_points(self.network, self.layers)}
 
     def block_bytes(self, precision: str) -> dict[Layer, int]:
         """Return the bytes per image of the output at each cache point."""
@@ -91,9 +87,8 @@ class NetworkSource:
         self._device = device
         self.dtype = DTYPES[precision]
         self._fp32_precision = "tf32" if precision == "tf32" and tuning.HAS_TF32(device) else "ieee"
-        # Tensor cores and a CPU's convolutions both want channels-last.
-        self._layout = torch.channels_last if trace.channels_last else torch.contiguous_format
-        arrange_weights(network.module.to(device, self.dtype), self._layout)
+        self._layout = trace.layout
+        arrange_weights(network.module.to(device, self.dtype), trace.layout)
 
     @torch.no_grad()
     def feed(self, layers: Sequence[Layer], samples: np.ndarray, start: int, sink: Sink) -> None:

@@ -47,9 +47,9 @@ class _Builder:
         self._values: dict[fx.Node, Tensor] = {}  # of the constants
         self._constants: dict[int, fx.Node] = {}  # by the id of the recorded tensor
 
-    def add(self, index: int, call: Call, twin: Call) -> None:
+    def add(self, index: int, call: Call, other: Call) -> None:
         """Add one call, unless its result is the same in every pass."""
-        mine, theirs = (call.args, call.kwargs), (twin.args, twin.kwargs)
+        mine, theirs = (call.args, call.kwargs), (other.args, other.kwargs)
         if call.function is None or self._varies(mine, theirs):
             args, kwargs = self._merged(mine, theirs)
             if kwargs.get("device") is not None:

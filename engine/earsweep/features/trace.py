@@ -45,7 +45,7 @@ class Trace:
     layers: list[Layer]  # in execution order, unlisted names included
     locations: Mapping[str, LayerLocation]
     largest: int  # values per image in the largest tensor of the pass
-    channels_last: bool  # whether the model runs in that memory format
+    layout: torch.memory_format  # the one that the model runs in
     derivations: Mapping[int, Derivation]  # by `Layer.tensor`
 
 
@@ -55,6 +55,7 @@ def trace(network: Network) -> Trace:
     shape = (2, height, width, 3)
     noise = torch.randint(256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     pixels = noise[[0, 1, 0]]
+    # Tensor cores and a CPU's convolutions both want channels-last.
     with suppress(Exception):  # some models call `view` on a tensor that they assume to be contiguous
         return _trace(network, pixels, torch.channels_last)
     try:
@@ -74,8 +75,7 @@ def _trace(network: Network, pixels: Tensor, layout: torch.memory_format) -> Tra
     if names := tracer.nondeterministic:
         message = "%s: %d outputs, from `%s` on, differ between two copies of one image and are not layers."
         log.warning(message, network.name, len(names), names[0])
-    channels_last = layout == torch.channels_last
-    return Trace(tracer.layers, tracer.locations, tracer.largest, channels_last, tracer.derivations)
+    return Trace(tracer.layers, tracer.locations, tracer.largest, layout, tracer.derivations)
 
 
 def arrange_weights(module: nn.Module, layout: torch.memory_format) -> None:

@@ -43,7 +43,6 @@ class TruncatedModel(nn.Module):
         self.model = model
         self.layers = list(layers)
         self.precision = "fp32"
-        self._layout = torch.channels_last if model.trace.channels_last else torch.contiguous_format
         with caller_independent(), torch.no_grad(), exclusive_precision("ieee", torch.device("cpu")):
             mean, std = torch.tensor([model.network.mean, model.network.std], dtype=torch.float64)
             width = height_width(model.size)[1]  # a CPU vectorises over a whole row, but not over 3 values
@@ -86,14 +85,14 @@ class TruncatedModel(nn.Module):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Copy what runs, and share the original network."""
         memo.setdefault(id(self.model), self.model)
-        twin = memo[id(self)] = type(self).__new__(type(self))
-        vars(twin).update(copy.deepcopy(vars(self), memo))
-        return twin
+        clone = memo[id(self)] = type(self).__new__(type(self))
+        vars(clone).update(copy.deepcopy(vars(self), memo))
+        return clone
 
     def _normalise(self, pixels: Tensor) -> Tensor:
         images = torch.addcmul(self.shift, pixels.float(), self.scale)
         images = images.flip(3) if self.model.network.bgr else images
-        return images.permute(0, 3, 1, 2).contiguous(memory_format=self._layout)
+        return images.permute(0, 3, 1, 2).contiguous(memory_format=self.model.trace.layout)
 
     def _recorded_or_hooked(self) -> nn.Module:
         module = self.model.network.module
