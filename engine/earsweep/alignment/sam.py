@@ -13,10 +13,10 @@ from torch.nn import functional
 
 from earsweep.alignment.geometry import filled_hull, hull, largest_part
 from earsweep.core import tuning
-from earsweep.core.errors import EarsweepError, missing_extra, require_regular_tree
+from earsweep.core.errors import EarsweepError, require_regular_tree
 from earsweep.features.hub import unavailable
 from earsweep.features.network import IMAGENET_MEAN, IMAGENET_STD, Network
-from earsweep.features.transformers_storage import quiet
+from earsweep.features.transformers_storage import quiet_transformers
 from earsweep_kernels.fan import CANVAS
 from earsweep_kernels.threads import in_threads
 
@@ -33,10 +33,6 @@ class Sam:
     """The `Segmenter` that prompts SAM 2 with boxes."""
 
     def __init__(self, repo: str, size: int | None, device: torch.device) -> None:
-        try:
-            import transformers
-        except ModuleNotFoundError as error:
-            raise missing_extra("transformers, which SAM needs,", "hf") from error
         self._side = size or DEFAULT_SIZE
         self._device = device
         if self._side % 64:
@@ -45,18 +41,18 @@ class Sam:
         self.size = self._side - 2 * self._border
         self.batch = tuning.SAM_BATCH(device)
         require_regular_tree(Path(repo))
-        try:
-            with quiet(transformers):
+        with quiet_transformers("transformers, which SAM needs,") as transformers:
+            try:
                 config = transformers.Sam2Config.from_pretrained(repo)
                 config.prompt_encoder_config.image_size = self._side
                 config.vision_config.backbone_feature_sizes = [[self._side // s] * 2 for s in (4, 8, 16)]
                 model, report = transformers.Sam2Model.from_pretrained(
                     repo, config=config, output_loading_info=True
                 )
-            if report["missing_keys"]:
-                raise ValueError("it is no SAM 2 checkpoint")
-        except Exception as error:  # the hub's client raises many kinds
-            raise unavailable(repo, error, "give --masks") from error
+                if report["missing_keys"]:
+                    raise ValueError("it is no SAM 2 checkpoint")
+            except Exception as error:  # the hub's client raises many kinds
+                raise unavailable(repo, error, "give --masks") from error
         self._network = Network(repo, model.eval(), self._side, IMAGENET_MEAN, IMAGENET_STD)
         self.fingerprint = self._network.fingerprint()
         model.to(device)

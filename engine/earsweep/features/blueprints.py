@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from earsweep.core.errors import EarsweepError, first_line
 from earsweep.core.size import stored_size
-from earsweep.features.network import Blueprint, Network, Preprocessing
+from earsweep.features.network import Blueprint, Network
 from earsweep.features.timm_models import timm_module
 from earsweep.features.transformers_storage import (
     from_saved_names,
@@ -16,7 +16,7 @@ from earsweep.features.transformers_storage import (
     to_saved_names,
     transformers_module,
 )
-from earsweep.features.weights import load_weights, misfit
+from earsweep.features.weights import first_mismatch, load_weights, split_weights
 
 
 def build(blueprint: Blueprint) -> nn.Module:
@@ -45,12 +45,6 @@ def uses_transformers(network: Network) -> bool:
     return _backbone(network.blueprint)[0]["library"] == "transformers"
 
 
-def split_weights(weights: Mapping[str, Tensor], prefix: str) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Return the tensors under a prefix, without it, and the others."""
-    inside = {name.removeprefix(prefix): value for name, value in weights.items() if name.startswith(prefix)}
-    return inside, {name: value for name, value in weights.items() if not name.startswith(prefix)}
-
-
 def stored_weights(network: Network) -> dict[str, Tensor]:
     """Return a network's weights on the CPU, under the names that `rebuild` takes."""
     weights = {name: tensor.detach().cpu() for name, tensor in network.module.state_dict().items()}
@@ -68,7 +62,7 @@ def _current_weights(
     backbone, prefix = _backbone(blueprint)
     if backbone["library"] != "transformers":
         return weights, {}
-    if not misfit(module, weights):
+    if not first_mismatch(module, weights):
         return weights, {name: name for name in weights}
     inside, head = split_weights(weights, prefix)
     current = {prefix + name: tensor for name, tensor in from_saved_names(backbone, inside).items()}
@@ -84,7 +78,6 @@ def rebuild(
     config: Mapping[str, Any],
     weights: Mapping[str, Tensor],
     origin: Path,
-    preprocessing: Preprocessing | None = None,
     module: nn.Module | None = None,
     remedy: str = "Use the model and the library versions that it was made with.",
 ) -> Network:
@@ -94,7 +87,7 @@ def rebuild(
         weights, names = _current_weights(config["blueprint"], module, weights)
         given: dict[str, Any] = {**config, "mean": tuple(config["mean"]), "std": tuple(config["std"])}
         given["size"] = stored_size(config["size"])
-        network = Network(module=module, preprocessing=preprocessing, stored_names=names, **given)
+        network = Network(module=module, stored_names=names, **given)
     except EarsweepError:
         raise
     except Exception as error:  # timm and transformers raise many kinds

@@ -133,7 +133,7 @@ def checkpoint_network(content: Mapping[str, Any], path: Path, size: Size | None
         pattern = f"^{re.escape(prefix)}"
         weights = {re.sub(pattern, "embedding.", name): value for name, value in weights.items()}
     remedy: dict[str, Any] = {} if ours else {"remedy": _OTHER_WEIGHTS}
-    network = rebuild({**config, "name": path.as_posix()}, weights, path, preprocessing, **remedy)
+    network = rebuild({**config, "name": path.as_posix()}, weights, path, **remedy)
     if size not in (None, network.size):
         raise EarsweepError(f"{path}: was trained at {format_size(network.size)} px. Leave out --size.")
-    return replace(network, training=facts)
+    return replace(network, preprocessing=preprocessing, training=facts)

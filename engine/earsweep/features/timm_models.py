@@ -16,7 +16,7 @@ from earsweep.core.size import Size, as_size, format_size, stored_size
 from earsweep.features.hub import cached_revision, hub_config, unavailable
 from earsweep.features.network import Blueprint, Network
 from earsweep.features.stated import stated_size, training_arguments
-from earsweep.features.weights import load_weights, state_dict_of
+from earsweep.features.weights import load_weights, split_weights, state_dict_of
 
 log = logging.getLogger(__name__)
 
@@ -166,7 +166,7 @@ def _with_weights(
         if all(name in weights and weights[name].shape == own[name].shape for name in filter(in_head, own)):
             break
 
-    # Older timm saved buffers that it now computes. Any other tensor of a known part is a misfit.
+    # Older timm saved buffers that it now computes. Any other tensor of a known part is a mismatch.
     computed = dict(module.named_buffers())
     extra = [name for name in weights if name not in own]
     foreign = [name for name in extra if in_head(name) or not hasattr(module, name.split(".")[0])]
@@ -199,11 +199,8 @@ def _without_wrapper(weights: dict[str, Tensor], module: nn.Module, path: Path) 
         raise EarsweepError(f"{path}: holds the network under {copies}. Save the one to use alone.")
     if not prefixes:
         return weights
-    inside = {
-        name.removeprefix(prefixes[0]): weights[name] for name in weights if name.startswith(prefixes[0])
-    }
     log.warning("%s: using only what lies under `%s`.", path, prefixes[0])
-    return inside
+    return split_weights(weights, prefixes[0])[0]
 
 
 def _resampled_positions(weights: Mapping[str, Tensor], module: nn.Module, path: Path) -> dict[str, Tensor]:
@@ -211,7 +208,7 @@ def _resampled_positions(weights: Mapping[str, Tensor], module: nn.Module, path:
     own = module.state_dict()
     names = [name for name in weights if "pos" in name and name in own]
     if names := [name for name in names if weights[name].shape != own[name].shape]:
-        with suppress(Exception):  # the model has no such function, or it fails: the misfit is reported
+        with suppress(Exception):  # the model has no such function, or it fails: the mismatch is reported
             adapted = sys.modules[type(module).__module__].checkpoint_filter_fn(dict(weights), module)
             if all(adapted[name].shape == own[name].shape for name in names):
                 log.warning("%s: resampled `%s` to --size, taking it to be a square's.", path, names[0])
@@ -226,7 +223,7 @@ def _trained_model(content: Mapping[str, Any]) -> str:
 
 
 def _trained_options(content: Mapping[str, Any], architecture: str, path: Path) -> dict[str, Any]:
-    """Return the options with which timm's train.py built the network. No shape betrays them."""
+    """Return the options with which timm's train.py built the network. The weights do not show them."""
     if (name := _trained_model(content)) and name.partition(".")[0] != architecture.partition(".")[0]:
         raise EarsweepError(f"{path}: was trained as {name}, not {architecture}. Give --model {name}.")
     arguments = training_arguments(content)

@@ -13,7 +13,7 @@ from earsweep.core.size import Size, as_size, stored_size
 from earsweep.features.hub import cached_revision, unavailable
 from earsweep.features.image_processor import processor_normalisation
 from earsweep.features.network import DEFAULT_SIZE, Network
-from earsweep.features.transformers_storage import import_transformers, quiet, safe_config
+from earsweep.features.transformers_storage import quiet_transformers, safe_config
 
 
 def transformers_network(name: str, size: Size | None, random_weights: bool, may_guess: bool) -> Network:
@@ -21,12 +21,11 @@ def transformers_network(name: str, size: Size | None, random_weights: bool, may
 
     `may_guess` says that no result depends on its own normalisation.
     """
-    transformers = import_transformers()
     repo = name.removeprefix("hf:")
     require_regular_tree(Path(repo))
     report: Mapping[str, Any] = {"missing_keys": (), "unexpected_keys": ()}
-    try:
-        with quiet(transformers):
+    with quiet_transformers() as transformers:
+        try:
             config = transformers.AutoConfig.from_pretrained(repo, trust_remote_code=False)
             if random_weights:
                 module = transformers.AutoModel.from_config(config, trust_remote_code=False)
@@ -38,8 +37,8 @@ def transformers_network(name: str, size: Size | None, random_weights: bool, may
                     ignore_mismatched_sizes=True,  # so that the report names them
                     trust_remote_code=False,
                 )
-    except Exception as error:
-        raise unavailable(name, error) from error
+        except Exception as error:
+            raise unavailable(name, error) from error
 
     # transformers fills in absent weights at random. A classifier's checkpoint has no pooler: drop it.
     pooler = not any(key.startswith("pooler.") for key in report["missing_keys"])
@@ -55,7 +54,7 @@ def transformers_network(name: str, size: Size | None, random_weights: bool, may
         processor = transformers.ImageProcessingMixin.get_image_processor_dict(repo)[0]
     except OSError:
         processor = {}
-    with quiet(transformers):
+    with quiet_transformers():
         normalisation = processor_normalisation(transformers, repo, processor, may_guess)
     trained = stored_size(getattr(module.config, "image_size", None) or DEFAULT_SIZE)
     size = size or _processor_size(processor) or trained

@@ -13,28 +13,27 @@ from torch import Tensor, nn
 
 from earsweep.core.errors import missing_extra
 from earsweep.features.network import Blueprint
+from earsweep.features.weights import split_weights
 
 _CODE_KEYS = ("auto_map", "implementation", "quantization")  # config keys that load code
 
 
-def import_transformers() -> Any:
-    """Import transformers, or raise an error that says how to install it."""
+@contextmanager
+def quiet_transformers(name: str = "transformers") -> Iterator[Any]:
+    """Yield transformers with no progress bars, and no report of the weights that a backbone leaves unused.
+
+    `name` is what the error calls it if it is not installed.
+    """
     try:
         import transformers
     except ModuleNotFoundError as error:
-        raise missing_extra("transformers", "hf") from error
-    return transformers
-
-
-@contextmanager
-def quiet(transformers: Any) -> Iterator[None]:
-    """Hide transformers' progress bars, and its report of the weights that a bare backbone leaves unused."""
+        raise missing_extra(name, "hf") from error
     verbosity = transformers.logging.get_verbosity()
     bars = transformers.logging.is_progress_bar_enabled()
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     try:
-        yield
+        yield transformers
     finally:
         transformers.logging.set_verbosity(verbosity)
         if bars:
@@ -51,13 +50,12 @@ def safe_config(value: Any) -> Any:
 
 
 def _whole_model(blueprint: Blueprint) -> Any:
-    transformers = import_transformers()
-    with quiet(transformers):
+    with quiet_transformers() as transformers:
         config = transformers.AutoConfig.for_model(**safe_config(blueprint["config"]))
         return transformers.AutoModel.from_config(config, trust_remote_code=False)
 
 
-def _outline(blueprint: Blueprint) -> tuple[Any, str]:
+def _meta_model(blueprint: Blueprint) -> tuple[Any, str]:
     """Return the whole model without values, and the prefix of the image half if it has one."""
     with torch.device("meta"):
         model = _whole_model(blueprint)
@@ -76,26 +74,26 @@ def to_saved_names(blueprint: Blueprint, weights: Mapping[str, Tensor]) -> dict[
     """Convert a module's state dict to what `save_pretrained` would write."""
     from transformers.core_model_loading import revert_weight_conversion
 
-    model, half = _outline(blueprint)
-    saved = revert_weight_conversion(model, {half + name: tensor for name, tensor in weights.items()})
-    return {name.removeprefix(half): tensor for name, tensor in saved.items()}
+    model, prefix = _meta_model(blueprint)
+    saved = revert_weight_conversion(model, {prefix + name: tensor for name, tensor in weights.items()})
+    return {name.removeprefix(prefix): tensor for name, tensor in saved.items()}
 
 
 def from_saved_names(blueprint: Blueprint, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Convert stored weights to this version's state dict. It holds nothing that the file did not."""
-    outline, half = _outline(blueprint)
-    with quiet(import_transformers()), torch.random.fork_rng(devices=[]):
-        model, report = type(outline).from_pretrained(
+    empty, prefix = _meta_model(blueprint)
+    with quiet_transformers(), torch.random.fork_rng(devices=[]):
+        model, report = type(empty).from_pretrained(
             None,
-            config=outline.config,
-            state_dict={half + name: tensor for name, tensor in weights.items()},
+            config=empty.config,
+            state_dict={prefix + name: tensor for name, tensor in weights.items()},
             dtype=torch.float32,
             output_loading_info=True,
         )
     if unknown := report["unexpected_keys"]:
         raise LookupError(f"this version of transformers has no place for `{min(unknown)}`")
     loaded = {name: value for name, value in model.state_dict().items() if name not in report["missing_keys"]}
-    return {name.removeprefix(half): value for name, value in loaded.items() if name.startswith(half)}
+    return split_weights(loaded, prefix)[0]
 
 
 def name_origins(blueprint: Blueprint, weights: Mapping[str, Tensor]) -> dict[str, str]:

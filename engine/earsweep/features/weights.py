@@ -43,6 +43,12 @@ def tensors_of(state: Mapping[Any, Any]) -> dict[str, Tensor]:
     return {re.sub(r"^(module\.|_orig_mod\.)+", "", name): value for name, value in tensors.items()}
 
 
+def split_weights(weights: Mapping[str, Tensor], prefix: str) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Return the tensors under a prefix, without it, and the others."""
+    inside = {name.removeprefix(prefix): value for name, value in weights.items() if name.startswith(prefix)}
+    return inside, {name: value for name, value in weights.items() if not name.startswith(prefix)}
+
+
 def state_dict_of(content: Mapping[str, Any], path: Path) -> dict[str, Tensor]:
     """Return the weights in a file's content, and log which entry they are."""
     found = [key for key in STATE_KEYS if isinstance(content.get(key), Mapping)]
@@ -57,7 +63,7 @@ def state_dict_of(content: Mapping[str, Any], path: Path) -> dict[str, Tensor]:
     return weights
 
 
-def misfit(module: nn.Module, weights: Mapping[str, Tensor]) -> str | None:
+def first_mismatch(module: nn.Module, weights: Mapping[str, Tensor]) -> str | None:
     """Describe the first tensor in which weights and module differ, or return None if they fit."""
     own = module.state_dict()
     for name in (*own, *weights):
@@ -70,6 +76,6 @@ def misfit(module: nn.Module, weights: Mapping[str, Tensor]) -> str | None:
 
 def load_weights(module: nn.Module, weights: Mapping[str, Tensor], origin: Path, remedy: str) -> None:
     """Load weights into the module, or raise an error that names the first tensor that does not fit."""
-    if cause := misfit(module, weights):
+    if cause := first_mismatch(module, weights):
         raise EarsweepError(f"{origin}: {cause}. {remedy}")
     module.load_state_dict(weights, strict=False)
