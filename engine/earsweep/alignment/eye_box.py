@@ -1,6 +1,7 @@
 """The square that `--align eye` crops. Readers compute it, so this module imports no torch."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from math import isfinite
 
 from earsweep.imaging.image import UnusableImage
@@ -17,11 +18,9 @@ def eye_box(cells: Mapping[str, str], ratio: float, width: int, height: int) -> 
     """
 
     def number(name: str) -> float:
-        try:
+        with suppress(ValueError):
             if isfinite(value := float(cells.get(name, "").replace(",", "."))):
                 return value
-        except ValueError:
-            pass
         raise UnusableImage(f"`{name}` of the eye is {'no number' if cells.get(name) else 'missing'}")
 
     x, y = number("x") + 0.5, number("y") + 0.5

@@ -44,7 +44,7 @@ def _origin(file: Path) -> int:
 
 
 def landmarks_fingerprint(files: Iterable[Path | None]) -> str:
-    """Return a digest of landmark files. It includes an origin of 1, which earlier releases took for 0."""
+    """Return a digest of landmark files. An origin of 1 is part of it, since it moves the points."""
 
     def digest(file: Path) -> str:
         found = file_fingerprint(file, MAX_TEXT_BYTES)

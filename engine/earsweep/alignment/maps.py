@@ -31,9 +31,8 @@ class Maps:
     def only(self, paths: Sequence[str]) -> "Maps":
         """Return the maps of these samples, which are quick to send to another process."""
         masks = {path: self.masks[path] for path in paths if path in self.masks}
-        return Maps(
-            self.kind, masks, {path: self.landmarks[path] for path in paths if path in self.landmarks}
-        )
+        landmarks = {path: self.landmarks[path] for path in paths if path in self.landmarks}
+        return Maps(self.kind, masks, landmarks)
 
     def make(self, path: str, size: tuple[int, int], frame: Size) -> tuple[np.ndarray, list[str]]:
         """Return the map at `frame` of an image of this width and height, and notes on any fallback.

@@ -63,13 +63,9 @@ def _channels(image: Image.Image) -> np.ndarray:
             values = alpha
         elif image.mode != "P" or (colours != colours[0, 0]).any():  # else only the indices differ
             values = colours
-    return (
-        np.nan_to_num(values)
-        if image.mode == "F"
-        else values.astype(np.uint8)
-        if image.mode == "1"
-        else values
-    )
+    if image.mode == "1":
+        return values.astype(np.uint8)
+    return np.nan_to_num(values) if image.mode == "F" else values
 
 
 def _background(values: np.ndarray) -> np.ndarray:

@@ -146,17 +146,15 @@ class Mask(Alignment):
         examples = []
         if len(chosen := np.flatnonzero(np.isin(first.rows, shown))):
             picked = to_device(chosen, device)
-            for index, image, result in zip(
-                chosen, *to_host(images[0][picked], results[0][picked]), strict=True
-            ):
+            before, after = to_host(images[0][picked], results[0][picked])
+            for index, image, result in zip(chosen, before, after, strict=True):
                 fan = None if first.fans is None else first.fans[index]
                 examples.append(Example(image, first.regions[index], fan, result))
         notes = zip(first.rows.tolist(), first.notes, strict=True)
         fallbacks = {row: "; ".join(own) for row, own in notes if own}
         uncertain = None if decoded.uncertain is None else decoded.uncertain[kept]
-        return Aligned(
-            batch, None, uncertain, [*map(_resized, results, sizes)], fallbacks, first.fans, examples
-        )
+        pixels = [*map(_resized, results, sizes)]
+        return Aligned(batch, None, uncertain, pixels, fallbacks, first.fans, examples)
 
 
 class Fan(Mask):

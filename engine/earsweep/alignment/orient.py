@@ -36,16 +36,14 @@ MIN_LIKENESS = 0.35  # the cosine between the rarer side's mirror images and the
 
 Read = Callable[[np.ndarray], Iterable[Tensor]]  # rows -> their [B, SIZE, SIZE, 3] pixels, in batches
 
-_MIRRORED = {"l": False, "left": False, "r": True, "right": True, "": False}
-
 
 def right_sides(samples: Samples) -> set[str]:
-    """The paths whose `side` says right. An image with no side stays as it is."""
+    """Return the paths whose `side` says right. An image with no side stays as it is."""
     sides = dict(zip(samples.paths, (side.lower() for side in samples.column("side")), strict=True))
     for path, side in sides.items():
-        if side not in _MIRRORED:
+        if side and side not in SIDES:
             raise EarsweepError(f"{samples.source}: the side of {path} is `{side}`. Write L or R.")
-    return {path for path, side in sides.items() if _MIRRORED[side]}
+    return {path for path, side in sides.items() if SIDES.get(side) == "R"}
 
 
 def default_method(samples: Samples) -> str:

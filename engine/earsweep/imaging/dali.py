@@ -36,8 +36,8 @@ class _Request(NamedTuple):
         files = [part.data[start:end] for part in parts for start, end in pairwise([0, *part.ends])]
         return cls(files, np.concatenate([part.geometry for part in parts]))
 
-    def take(self, rows: range) -> "_Request":
-        return _Request(self.files[rows.start : rows.stop], self.geometry[rows.start : rows.stop])
+    def take(self, rows: slice) -> "_Request":
+        return _Request(self.files[rows], self.geometry[rows])
 
 
 def graph(source: Callable[[], Any], on_gpu: bool) -> Any:
@@ -96,9 +96,8 @@ class DaliPipeline:
         # A DALI that decodes nothing must fail here. The probe is a full batch, because nvImageCodec sizes
         # the hardware decoder's share from the first batch that it sees.
         Image.new("RGB", (PROBE_SIZE, PROBE_SIZE)).save(jpeg := io.BytesIO(), "JPEG")
-        (probe,) = load(
-            Task([Content("probe.jpg", jpeg.getvalue())], (), [View(16)], None, True)
-        ).images.values()
+        task = Task([Content("probe.jpg", jpeg.getvalue())], (), [View(16)], bit_depth=None, for_dali=True)
+        (probe,) = load(task).images.values()
         assert isinstance(probe, Encoded)
         queue.append(request := _Request.of([probe] * batch))
         self.result(request)
@@ -145,19 +144,17 @@ class DaliDecoder:
             if not waiting:
                 break
             batch, requests = waiting.popleft()
+            failed: dict[int, str] = {}
             try:
                 pixels = {view: pipeline.result(request) for view, request in requests.items()}
             except _FAILURES:  # one bad file fails the whole batch, often without being named
                 pixels = None
             if pixels is None:
                 del pipeline
-                failed: dict[int, str] = {}
                 pixels = {v: self._bisect(own, batch.usable, v, failed) for v, own in requests.items()}
                 pipeline = self._pipeline()
                 pipeline.queue.extend(request for _, later in waiting for request in later.values())
-                yield replace(batch, pixels=pixels).without(failed)
-            else:
-                yield replace(batch, pixels=pixels)
+            yield replace(batch, pixels=pixels).without(failed)
         self._idle.append(pipeline)
 
     def _bisect(self, request: _Request, rows: Sequence[int], view: View, failed: dict[int, str]) -> Tensor:
@@ -175,9 +172,8 @@ class DaliDecoder:
         if lacks_memory:
             release_cached_memory()
         if len(rows) > 1:
-            halves = range(len(rows) // 2), range(len(rows) // 2, len(rows))
-            parts = [self._bisect(request.take(h), rows[h.start : h.stop], view, failed) for h in halves]
-            return torch.cat(parts)
+            halves = slice(len(rows) // 2), slice(len(rows) // 2, None)
+            return torch.cat([self._bisect(request.take(half), rows[half], view, failed) for half in halves])
         self.pillow_fallbacks += 1
         (top, left), (bottom, right), *_ = request.geometry[0].tolist()
         try:
@@ -185,6 +181,5 @@ class DaliDecoder:
         except UnusableImage as error:
             failed[rows[0]] = str(error)
             image = Image.new("RGB", (1, 1))
-        return to_device(
-            np.array(stretched(image, (left, top, right, bottom), view.size))[None], self._device
-        )
+        resized = stretched(image, (left, top, right, bottom), view.size)
+        return to_device(np.array(resized)[None], self._device)

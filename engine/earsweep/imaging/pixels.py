@@ -160,8 +160,7 @@ class Reader:
 
     def check(self, samples: Samples, unusable: dict[int, str]) -> None:
         """With `strict`, raise if an image is unusable."""
-        if self.strict:
-            _raise_if_skipped(samples, unusable)
+        _check_strict(samples, unusable, self.strict)
 
     def _all(
         self, samples: Samples, size: Size, unusable: dict[int, str], description: str
@@ -181,9 +180,8 @@ class Reader:
         for rows, values in self._all(samples, size, unusable, "Decoding"):
             pixels[filled : filled + len(rows)] = values
             filled += len(rows)
-        return Pixels(
-            require_usable(samples, unusable, self.strict), pixels[:filled], self.chosen_decoder, []
-        )
+        usable = require_usable(samples, unusable, self.strict)
+        return Pixels(usable, pixels[:filled], self.chosen_decoder, mirrored=[])
 
     def map(
         self,
@@ -231,16 +229,15 @@ def _facts(bit_depth: int | None, file: File) -> tuple[ImageFacts | str, int]:
     return ImageFacts(fingerprint([np.asarray(image)]), *image.size), peak
 
 
-def _raise_if_skipped(samples: Samples, unusable: dict[int, str]) -> None:
-    if unusable or samples.skipped:
+def _check_strict(samples: Samples, unusable: dict[int, str], strict: bool) -> None:
+    if strict and (unusable or samples.skipped):
         path, reason = samples.without(unusable).skipped[0]
         raise EarsweepError(f"{samples.source}: {path}: {reason}. Fix it, or leave out --strict to skip it.")
 
 
 def require_usable(samples: Samples, unusable: dict[int, str], strict: bool) -> Samples:
     """Drop the unusable rows. Raise if no sample is left or, with `strict`, if any is dropped."""
-    if strict:
-        _raise_if_skipped(samples, unusable)
+    _check_strict(samples, unusable, strict)
     if len(unusable) == len(samples):
         raise NothingUsable(samples.without(unusable))
     return samples.without(unusable)
