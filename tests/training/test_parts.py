@@ -8,9 +8,8 @@ from earsweep.features.checkpoint import read_checkpoint
 from earsweep.features.network import Network
 from earsweep.settings.training import TrainSettings
 from earsweep.training.architectures import initial_network
-from earsweep.training.cosface import CosFace
 from earsweep.training.loop import Schedule, _WithLoss
-from earsweep.training.parts import PartLoss
+from earsweep.training.losses import CosFace, PartLoss
 
 LABELS, CLASSES = torch.tensor([3, 0, 3, 1]), torch.arange(4)
 

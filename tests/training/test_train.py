@@ -18,8 +18,8 @@ from earsweep.features import pawvit
 from earsweep.features.checkpoint import read_checkpoint
 from earsweep.features.models import load_network
 from earsweep.store.training import mean_and_margin
-from earsweep.training.cosface import CosFace, sample_classes
 from earsweep.training.loop import Schedule, Trainer
+from earsweep.training.losses import CosFace, sample_classes
 from tests.support import ROOT, call, environment, need_weights, oval, python, read_csv, save
 
 QUICK = {

@@ -17,10 +17,9 @@ from earsweep.core.progress import Advance
 from earsweep.features.network import Network
 from earsweep.store.training import FINE_TUNE, PAW_VIT
 from earsweep.training.augment import Augment
-from earsweep.training.cosface import CosFace, sample_classes
 from earsweep.training.group import ProcessGroup
-from earsweep.training.parts import PartLoss
-from earsweep.training.teacher import Imitation, Teacher
+from earsweep.training.losses import CosFace, DistillationLoss, PartLoss, sample_classes
+from earsweep.training.teacher import Teacher
 
 WARM_UP = 0.1  # of all steps
 MAX_GRADIENT_NORM = 5.0
@@ -61,12 +60,14 @@ class TrainingTask:
 
 
 class _WithLoss(nn.Module):
+    """A network with its losses, whose attribute names are keys in `last.pt`."""
+
     def __init__(self, network: Network, classes: int, schedule: Schedule, teacher: Teacher | None) -> None:
         super().__init__()
         self.module = network.module
         width = self.module.get_parameter("embedding.weight").numel()
         self.head = CosFace(classes, width, schedule.scale, schedule.margin)
-        self.imitation = Imitation(width, teacher.width) if teacher else None
+        self.imitation = DistillationLoss(width, teacher.width) if teacher else None
         self._share = schedule.part_share
         self.parts = PartLoss(network, classes, schedule.scale, schedule.margin) if self._share else None
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cosine_similarity, interpolate
+from torch.nn.functional import interpolate
 
 from earsweep.core.errors import EarsweepError
 from earsweep.core.size import height_width
@@ -13,8 +13,6 @@ from earsweep.encoder.learned import GRID, default_layers, pooled_head
 from earsweep.features.capture import TracedNetwork
 from earsweep.features.checkpoint import checkpoint_network, read_checkpoint
 from earsweep.features.network import Network, Preprocessing
-
-WEIGHT = 30.0  # of the mean cosine distance, beside CosFace's loss
 
 
 def load_teacher(path: Path, align: str) -> Network:
@@ -47,14 +45,3 @@ class Teacher(nn.Module):
             pixels = images.permute(0, 2, 3, 1)
         (features,) = self.branch(pixels)
         return features - features.mean(0)
-
-
-class Imitation(nn.Module):
-    """The loss of a student's embeddings against its teacher's features, through a linear map."""
-
-    def __init__(self, width: int, teacher_width: int) -> None:
-        super().__init__()
-        self.bridge = nn.Linear(width, teacher_width, bias=False)
-
-    def forward(self, embeddings: Tensor, targets: Tensor) -> Tensor:
-        return WEIGHT * (1 - cosine_similarity(self.bridge(embeddings).float(), targets.float())).mean()
