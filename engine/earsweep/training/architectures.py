@@ -10,17 +10,13 @@ from earsweep.core.size import format_size, height_width
 from earsweep.features import pawvit
 from earsweep.features.blueprints import build
 from earsweep.features.checkpoint import HALF
-from earsweep.features.models import load_network, model_source
+from earsweep.features.models import load_network
 from earsweep.features.network import Network
 from earsweep.settings.training import TrainSettings
 
 
 def from_scratch(arch: str) -> bool:
     return arch.lower().replace("_", "-") in pawvit.VARIANTS
-
-
-def is_checkpoint(arch: str) -> bool:
-    return not from_scratch(arch) and model_source(arch) == "checkpoint"
 
 
 def initial_network(settings: TrainSettings) -> Network:

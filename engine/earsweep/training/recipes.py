@@ -8,11 +8,12 @@ import torch
 from earsweep.core.errors import EarsweepError
 from earsweep.core.size import Size
 from earsweep.features import pawvit
+from earsweep.features.models import model_source
 from earsweep.features.network import Network
 from earsweep.settings.shared import FANS
 from earsweep.settings.training import TrainSettings
 from earsweep.store.training import FINE_TUNE, PAW_VIT, TrainingFolder
-from earsweep.training.architectures import from_scratch, initial_network, is_checkpoint
+from earsweep.training.architectures import from_scratch, initial_network
 
 RECIPES: dict[str, dict[str, Any]] = {
     FINE_TUNE: {
@@ -49,9 +50,11 @@ def _recipe(settings: TrainSettings) -> str:
 
 
 def _size(settings: TrainSettings) -> Size | None:
-    if settings.size or is_checkpoint(settings.arch):
+    if from_scratch(settings.arch):
+        return settings.size or pawvit.SIZE
+    if settings.size or model_source(settings.arch) == "checkpoint":
         return settings.size
-    is_square = settings.align in (*FANS, "eye") or from_scratch(settings.arch)
+    is_square = settings.align in (*FANS, "eye")
     return EAR_SIZE if settings.recipe == FINE_TUNE and not is_square else pawvit.SIZE
 
 

@@ -43,12 +43,11 @@ class HeldOutSet:
     ) -> None:
         self._device = device
         self._progress = progress
-        self._samples = samples
         self._max_skipped = settings.max_skipped
         self._pixels: dict[object, Pixels] = {}  # by input size and preprocessing
-        require_both_classes(AllPairs(self._samples.subjects), "all-pairs", self._samples)
-        self._make_preprocessor = partial(Preprocessor, settings, self._samples, device, masks)
-        self._key = fingerprint([self._samples.fingerprint, self._make_preprocessor().identity.to_json()])
+        require_both_classes(AllPairs(samples.subjects), "all-pairs", samples)
+        self._make_preprocessor = partial(Preprocessor, settings, samples, device, masks)
+        self._key = fingerprint([samples.fingerprint, self._make_preprocessor().identity.to_json()])
 
     def metrics(self, folder: TrainingFolder) -> dict[str, float]:
         """Return a training's AUC and EER on this set. Its record caches them for a resumed table."""
