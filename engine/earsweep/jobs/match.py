@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from earsweep.core.device import use_device
 from earsweep.core.progress import Progress
 from earsweep.gallery.candidates import best_entries
-from earsweep.gallery.decision import choose_threshold, require_reachable
+from earsweep.gallery.decision import choose_threshold
 from earsweep.gallery.reading import read_gallery, read_unlabelled
 from earsweep.jobs.results import Candidate, Match
 from earsweep.settings.encoding import MatchSettings
@@ -42,11 +42,7 @@ def match(settings: MatchSettings, progress: Progress) -> list[Match]:
         gallery = read_gallery(settings.gallery)
         probes, zero = read_unlabelled(settings.probes)
         require_same_origin(settings.gallery, gallery.origin, settings.probes, probes.origin)
-        if (threshold := settings.threshold) is None:
-            rates = settings.fmr, settings.fpir
-            threshold = choose_threshold(gallery, settings.gallery, settings.calibration, *rates)
-        else:
-            require_reachable(threshold, gallery, probes)
+        threshold = choose_threshold(settings, gallery, probes)
         pairs = len(probes.paths) * len(gallery.paths)
         with use_device(settings.device) as device, progress.task("Matching", pairs) as advance:
             scores, rows, tied = best_entries(gallery, probes, settings.top, device, advance)
