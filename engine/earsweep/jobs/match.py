@@ -5,7 +5,7 @@ from contextlib import nullcontext
 
 from earsweep.core.device import use_device
 from earsweep.core.progress import Progress
-from earsweep.gallery.candidates import best_entries
+from earsweep.gallery.candidates import list_candidates
 from earsweep.gallery.decision import choose_threshold
 from earsweep.gallery.reading import read_gallery, read_unlabelled
 from earsweep.jobs.results import Candidate, Match
@@ -45,7 +45,7 @@ def match(settings: MatchSettings, progress: Progress) -> list[Match]:
         threshold = choose_threshold(settings, gallery, probes)
         pairs = len(probes.paths) * len(gallery.paths)
         with use_device(settings.device) as device, progress.task("Matching", pairs) as advance:
-            scores, rows, tied = best_entries(gallery, probes, settings.top, device, advance)
+            scores, rows, tied = list_candidates(gallery, probes, settings.top, device, advance)
         matches = []
         for probe, path in enumerate(probes.paths):
             best = () if probe in zero else zip(rows[probe], scores[probe], strict=True)
