@@ -1,7 +1,7 @@
 """Measure a site's thresholds, per comparison and for whole galleries, with intervals over people."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -56,38 +56,36 @@ def acceptance_chances(others: int, size: int) -> np.ndarray:
     return 1 - np.r_[1, np.cumprod((1 - size / np.arange(others, 0, -1)).clip(0))]
 
 
-@dataclass(frozen=True)
-class _FalseAccepts:
-    """The false accepts of each cluster of people as probes, at each candidate threshold."""
+def _rate_thresholds(
+    accepted: np.ndarray,  # [clusters, thresholds] false accepts, with each cluster of people as probes
+    trials: np.ndarray,  # [clusters]
+    grid: np.ndarray,
+    rates: Sequence[float],
+    pairs: float,
+    for_new_people: bool = False,
+) -> list[Threshold]:
+    """Find the threshold of each rate that so many independent `pairs` can measure.
 
-    accepted: np.ndarray  # [clusters, thresholds]
-    trials: np.ndarray  # [clusters]
+    A threshold that is too low by chance adds more errors than one that is too high takes away. With
+    `for_new_people`, the observed rate is therefore multiplied by 1 + its relative variance.
+    """
+    count = len(trials)
+    observed = accepted.sum(0) / trials.sum()
+    residuals = accepted - trials[:, None] * observed
+    # Doubled, since each person is also in the gallery, and adds as much to the error there.
+    error = 2 * np.sqrt((residuals**2).sum(0) * count / (count - 1)) / trials.sum()
+    relative = error / observed.clip(1e-30)
+    factor = np.exp((stdtrit(count - 1, (1 + LEVEL) / 2) * relative).clip(max=50))
+    expected = observed * (1 + relative**2) if for_new_people else observed
 
-    def thresholds(
-        self, grid: np.ndarray, rates: Sequence[float], pairs: float, for_new_people: bool = False
-    ) -> list[Threshold]:
-        """Find the threshold of each rate that so many independent `pairs` can measure.
+    def lowest(curve: np.ndarray, rate: float) -> float:
+        beyond = np.flatnonzero(curve > rate * (1 + 1e-9))
+        return grid[min(len(grid) - 1, beyond[-1] + 1 if len(beyond) else 0)].item()
 
-        A threshold that is too low by chance adds more errors than one that is too high takes away. With
-        `for_new_people`, the observed rate is therefore multiplied by 1 + its relative variance.
-        """
-        count = len(self.trials)
-        observed = self.accepted.sum(0) / self.trials.sum()
-        residuals = self.accepted - self.trials[:, None] * observed
-        # Doubled, since each person is also in the gallery, and adds as much to the error there.
-        error = 2 * np.sqrt((residuals**2).sum(0) * count / (count - 1)) / self.trials.sum()
-        relative = error / observed.clip(1e-30)
-        factor = np.exp((stdtrit(count - 1, (1 + LEVEL) / 2) * relative).clip(max=50))
-        expected = observed * (1 + relative**2) if for_new_people else observed
-
-        def lowest(curve: np.ndarray, rate: float) -> float:
-            beyond = np.flatnonzero(curve > rate * (1 + 1e-9))
-            return grid[min(len(grid) - 1, beyond[-1] + 1 if len(beyond) else 0)].item()
-
-        curves = expected, observed / factor, observed * factor
-        measurable = (rate for rate in rates if rate * pairs >= MIN_ERRORS * (1 - 1e-9))
-        kept = (rate for rate in measurable if expected[-1] <= rate)
-        return [Threshold(rate, *(lowest(curve, rate) for curve in curves)) for rate in kept]
+    curves = expected, observed / factor, observed * factor
+    measurable = (rate for rate in rates if rate * pairs >= MIN_ERRORS * (1 - 1e-9))
+    kept = (rate for rate in measurable if expected[-1] <= rate)
+    return [Threshold(rate, *(lowest(curve, rate) for curve in curves)) for rate in kept]
 
 
 def _geometric_steps(largest: int) -> list[int]:
@@ -130,7 +128,7 @@ class _Calibrator:
             impostors += summing @ part[:, 0]
             genuine += part[:, 1].sum(0)
         trials = self._clusters @ (len(self._subjects) - self._sizes[self._subjects])
-        found = _FalseAccepts(impostors, trials).thresholds(self._grid, self._rates, trials.sum() / 2)
+        found = _rate_thresholds(impostors, trials, self._grid, self._rates, trials.sum() / 2)
         if not (mates := int(self._sizes @ (self._sizes - 1))):
             return found
         accepted = dict(zip(self._grid.tolist(), genuine.tolist(), strict=True))
@@ -160,13 +158,12 @@ class _Calibrator:
         for summing, part in self._by_cluster(parts):
             for size, chance in chances.items():
                 accepted[size] += summing @ chance[part]
-        found = []
+        found, trials = [], self._clusters.sum(1)
         for size, counts in accepted.items():
             # Each stranger meets others / size galleries that share no subject, and a pair counts once.
             searches = len(self._subjects) * others / size / 2
             rates = sorted({*self._rates, min(MIN_ERRORS / searches, 0.5)}, reverse=True)
-            errors = _FalseAccepts(counts, self._clusters.sum(1))
-            thresholds = errors.thresholds(self._grid, rates, searches, for_new_people=True)
+            thresholds = _rate_thresholds(counts, trials, self._grid, rates, searches, for_new_people=True)
             found.append(GalleryThresholds(size, len(images) / len(self._sizes), pooled, thresholds))
         return found
 

@@ -1,7 +1,6 @@
 """Change the rows of a gallery's file, and leave all else as it is stored, whichever tool stored it."""
 
 import json
-from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from earsweep.core.errors import EarsweepError, first_line
+from earsweep.gallery.enrolment import OWN_ABOUT
 from earsweep.store.atomic import atomic_remove
 from earsweep.store.containers import ARRAY_FORMATS, Arrays
 from earsweep.store.shards import is_shard_folder, require_only_shards
@@ -64,7 +64,7 @@ def _appended(stored: np.ndarray, new: np.ndarray) -> np.ndarray:
     return np.concatenate([stored, new.reshape(len(new), *stored.shape[1:])])
 
 
-def _foreign(name: str, values: np.ndarray, edit: _Edit) -> np.ndarray:
+def _edited_foreign_array(name: str, values: np.ndarray, edit: _Edit) -> np.ndarray:
     """Edit another tool's array. One with a value for each entry follows its rows, and any other stays."""
     count, width = edit.before.templates.shape
     subjects = set(edit.before.subjects)
@@ -101,7 +101,7 @@ def _edited_arrays(stored: Arrays, edit: _Edit) -> Arrays:
         elif name in columns or edit.is_dropped(name):
             continue
         else:
-            values = _foreign(name, values, edit)
+            values = _edited_foreign_array(name, values, edit)
         edited[name] = values.T if is_row_vector else values
     return edited | {name: cells for name, cells in columns.items() if name not in edited}
 
@@ -193,10 +193,10 @@ def edit_gallery(path: Path, before: TemplateFile, kept: list[int] | None, after
         raise EarsweepError(f"{path}: holds {first_line(error)}, so it is not changed. {remedy}") from error
 
 
-def delete_gallery(path: Path, file: TemplateFile, own_about: Collection[str]) -> None:
-    """Remove a gallery that has no entry left. Raise if it holds more than its entries and `own_about`."""
+def delete_gallery(path: Path, file: TemplateFile) -> None:
+    """Remove a gallery that has no entry left. Raise if it holds anything that another tool has stored."""
     _require_one_copy(path)
-    others = [*file.other_keys, *(key for key in file.about if key not in own_about)]
+    others = [*file.other_keys, *(key for key in file.about if key not in OWN_ABOUT)]
     if is_shard_folder(path):
         require_only_shards(path)
     elif path.is_dir():

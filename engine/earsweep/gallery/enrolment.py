@@ -59,7 +59,7 @@ def _as_pools(file: TemplateFile) -> list[dict[str, Any]]:
     return pooled_entries(file) or [{"images": 1, "length": 1.0, "members": m} for m in _members(file)]
 
 
-def _distinct(paths: list[str]) -> list[str]:
+def _unique_paths(paths: list[str]) -> list[str]:
     """Number each path that an earlier entry has, since images from two folders may share a name."""
     taken = set(paths)
     seen: set[str] = set()
@@ -103,7 +103,7 @@ class Gallery:
     def is_pooled(self) -> bool:
         return pooled_entries(self.file) is not None
 
-    def started(self, path: Path) -> "Gallery":
+    def empty_like(self, path: Path) -> "Gallery":
         """Return an empty gallery for templates like these. Another tool's will get unit length in fp32."""
         file = take_entries(self.file, [])
         if not file.is_from_embed:
@@ -138,7 +138,7 @@ class Gallery:
             self, file=replace(file, templates=as_stored(file.floats(), dtype, scale), about=about)
         )
 
-    def unknown_to(self, gallery: "Gallery") -> tuple["Gallery", list[Skipped]]:
+    def split_new(self, gallery: "Gallery") -> tuple["Gallery", list[Skipped]]:
         """Split these entries into those that the gallery lacks, and the others with their reasons."""
         own = gallery.file
         enrolled = zip(_members(own), own.subjects, strict=True)
@@ -157,7 +157,7 @@ class Gallery:
             else:
                 reason = ALREADY if owner == subject else f"{ALREADY} as another subject, `{owner}`"
                 skipped.append(Skipped(self.file.paths[row], reason))
-        return replace(self, file=take_entries(self.file, rows)), skipped
+        return self.take(rows), skipped
 
     def joined(self, other: "Gallery", pooled: bool) -> "Gallery":
         """Append entries that are `stored_as` these. With `pooled`, merge those of each subject and side."""
@@ -170,7 +170,7 @@ class Gallery:
         file = replace(
             own,
             templates=np.concatenate([own.templates, new.templates]),
-            paths=_distinct(clean_paths([*own.paths, *new.paths])),
+            paths=_unique_paths(clean_paths([*own.paths, *new.paths])),
             subjects=[*own.subjects, *new.subjects],
             about={**new.about, **own.about},
             columns={name: np.concatenate([own.column(name), new.column(name)]) for name in names},

@@ -26,7 +26,7 @@ class GallerySize:
         return max(1.0, before / now) ** 0.5
 
 
-def _between(
+def _interpolate(
     at: float, places: Sequence[float], rows: Sequence[Threshold | None], rate: float
 ) -> Threshold | None:
     """Interpolate in the logarithm of the rows' ascending places. It gives None beside a missing row."""
@@ -36,9 +36,8 @@ def _between(
     a, b = rows[lower], rows[upper]
     if a is None or b is None:
         return None
-    share = (
-        0.0 if lower == upper else float(np.log(at / places[lower]) / np.log(places[upper] / places[lower]))
-    )
+    start, end = places[lower], places[upper]
+    share = 0.0 if lower == upper else float(np.log(at / start) / np.log(end / start))
 
     def mixed(first: float, second: float) -> float:
         return first + share * (second - first)
@@ -50,7 +49,7 @@ def _between(
 def _at_rate(rows: Sequence[Threshold], rate: float) -> Threshold | None:
     if not rows or rate < rows[-1].rate * (1 - 1e-9):
         return None
-    return _between(rate, [row.rate for row in rows[::-1]], rows[::-1], rate)
+    return _interpolate(rate, [row.rate for row in rows[::-1]], rows[::-1], rate)
 
 
 def is_beyond(calibration: CalibrationFile, gallery: GallerySize) -> bool:
@@ -76,8 +75,8 @@ def fpir_threshold(calibration: CalibrationFile, rate: float, gallery: GallerySi
         sizes = {
             each.subjects: _at_rate(each.thresholds, rate_of_drawn) for each in drawn if each.images == depth
         }
-        by_depth.append(_between(size, sorted(sizes), [sizes[key] for key in sorted(sizes)], rate))
-    if (found := _between(gallery.images, depths, by_depth, rate)) is None:
+        by_depth.append(_interpolate(size, sorted(sizes), [sizes[key] for key in sorted(sizes)], rate))
+    if (found := _interpolate(gallery.images, depths, by_depth, rate)) is None:
         return None
     growth = gallery.growth(depths[-1])
     low, threshold, high = (max(each, each * growth) for each in (found.low, found.threshold, found.high))

@@ -8,7 +8,7 @@ from earsweep.core.progress import Progress
 from earsweep.data.labels import require_same_spelling
 from earsweep.data.table import clean_labels
 from earsweep.gallery.editing import delete_gallery, edit_gallery
-from earsweep.gallery.enrolment import ALREADY, OWN_ABOUT, Gallery
+from earsweep.gallery.enrolment import ALREADY, Gallery
 from earsweep.jobs.results import EnrolResult
 from earsweep.pipeline.templates import load_templates
 from earsweep.settings.encoding import EnrolSettings
@@ -36,7 +36,7 @@ def _read_new(settings: EnrolSettings) -> tuple[Gallery, list[Skipped], set[str]
     return Gallery.of_templates(settings.templates, loaded), list(unusable), offered
 
 
-def _require_successors(
+def _require_replacements(
     path: Path, removed: list[str], offered: set[str], new: Gallery, skipped: list[Skipped]
 ) -> None:
     """Raise if a subject would be removed although the templates that were to replace it are left out."""
@@ -58,7 +58,7 @@ def enrol(settings: EnrolSettings, progress: Progress) -> EnrolResult:
         if exists := path.exists():
             before = Gallery.of_file(path, read_templates(path))
         elif new:
-            before = new.started(path)
+            before = new.empty_like(path)
         else:
             raise EarsweepError(f"{path}: does not exist. Check the path.")
         rows = before.rows_without(remove)
@@ -66,9 +66,9 @@ def enrol(settings: EnrolSettings, progress: Progress) -> EnrolResult:
         if new:
             require_same_origin(path, kept.file.origin, new.path, new.file.origin)
             require_same_spelling(path, kept.file.subjects, new.path, new.file.subjects)
-            new, known = new.stored_as(kept).unknown_to(kept)
+            new, known = new.stored_as(kept).split_new(kept)
             skipped += known
-            _require_successors(path, remove, offered, new, skipped)
+            _require_replacements(path, remove, offered, new, skipped)
         new = new or kept.take([])
         if new.is_pooled and not (settings.pool or kept.is_pooled):
             raise EarsweepError(f"{new.path}: is pooled, and {path} is not. Add --pool.")
@@ -76,7 +76,7 @@ def enrol(settings: EnrolSettings, progress: Progress) -> EnrolResult:
         merges = bool(added) if kept.is_pooled else settings.pool
         after = kept.file
         if not added + len(rows):
-            delete_gallery(path, before.file, OWN_ABOUT)
+            delete_gallery(path, before.file)
             log.info("%s: is deleted, since it has no entry left.", path)
         elif added or removed or merges:
             after = kept.joined(new, merges).file
