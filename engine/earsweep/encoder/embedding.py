@@ -134,7 +134,7 @@ class EmbedJob:
         about = {
             **{name: self.chosen[name] for name in ("dtype", "scale")},
             "thresholds": {} if self.overrides else record["thresholds"],
-            "random_weights": any(model["network"]["random_weights"] for model in record["models"]),
+            "random_weights": any(each.model.network.random_weights for each in self.encoder.graph.branches),
             "parameters": record["card"] and record["card"]["parameters"],
             "align": made.align,
             "orient": made.orient,

@@ -62,7 +62,7 @@ class FitJob:
         features = FeatureReader(samples, self._graph.to(device), preprocessor, device, progress)
         fitted = self._projection.fit(features, watch)
         self.samples = usable = samples.without(features.unusable)
-        warn_of_problems(usable.skipped, features.fallbacks)
+        warn_of_problems(usable.skipped, [*features.fallbacks.items()])
         if samples.has_subjects:
             require_few_skipped(usable, self._max_skipped)
         card = measure_costs(self._graph, orienter, device)

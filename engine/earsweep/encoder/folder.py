@@ -100,20 +100,18 @@ class EncoderFolder(OutputFolder):
     def save(self, encoder: EncoderBundle) -> None:
         """Write the weights and `encoder.json`, with the encoder's `record`, and mark the folder complete."""
         graph, orienter = encoder.graph, encoder.orienter
-        modules: dict[str, nn.Module | None] = {"projection": graph.projection}
+        states = {"projection": graph.projection.state_dict()} if graph.projection else {}
         for number, branch in enumerate(graph.branches):
-            modules |= {f"head.{number}.{index}": head for index, head in enumerate(branch.heads)}
-        modules["orienter"] = orienter and orienter.truncated.model.network.module
-        tensors = {
-            f"{prefix}.{name}": value
-            for prefix, module in modules.items()
-            for name, value in (module.state_dict() if module else {}).items()
-        } | ({"orientation": orienter.axis} if orienter else {})
-        for number, branch in enumerate(graph.branches):
-            weights = stored_weights(branch.model.network)
-            tensors |= {f"model.{number}.{name}": value for name, value in weights.items()}
-        if orienter and orienter.margin:
-            tensors["orientation_margin"] = torch.tensor(orienter.margin, dtype=torch.float64)
+            states[f"model.{number}"] = stored_weights(branch.model.network)
+            states |= {f"head.{number}.{index}": head.state_dict() for index, head in enumerate(branch.heads)}
+        tensors = {}
+        if orienter:
+            states["orienter"] = orienter.truncated.model.network.module.state_dict()
+            tensors["orientation"] = orienter.axis
+            if orienter.margin:
+                tensors["orientation_margin"] = torch.tensor(orienter.margin, dtype=torch.float64)
+        for prefix, state in states.items():
+            tensors |= {f"{prefix}.{name}": value for name, value in state.items()}
         with atomic_write(self.path / WEIGHTS) as file:
             file.write(safetensors.torch.save({k: v.cpu().contiguous().clone() for k, v in tensors.items()}))
         self.update(

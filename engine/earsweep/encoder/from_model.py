@@ -109,7 +109,6 @@ def model_encoder(name: Any, settings: EmbedSettings | ExportSettings) -> Encode
         "values": head.width,
         "thresholds": {},
         "int8_scale": None,
-        "models": [{"network": network.config}],
         "trained_on": " ".join(network.training.images),
         "trained_set": None,
         "card": {"parameters": layer.learnables},

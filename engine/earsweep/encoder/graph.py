@@ -116,14 +116,14 @@ class EncoderGraph(nn.Module):
         return graph
 
     def _batched(
-        self, work: Callable[..., Tensor], size: int, device: torch.device, **options: bool
+        self, work: Callable[..., Tensor], size: int, device: torch.device, replay: bool, fixed: bool = False
     ) -> Batched:
         def exactly(*pixels: Tensor) -> Tensor:
             with exclusive_precision("ieee", device):
                 return work(*pixels)
 
-        options["replay"] &= all(branch.truncated.is_recorded for branch in self.branches)
-        return Batched(exactly, size, device, **options)
+        replay &= all(branch.truncated.is_recorded for branch in self.branches)
+        return Batched(exactly, size, device, replay, fixed)
 
     def gatherer(self, device: torch.device) -> Batched:
         """Return a function from any number of images to what the heads gather, side by side."""

@@ -14,13 +14,7 @@ from PIL import Image
 
 from earsweep.core import tuning
 from earsweep.core.caller import caller_independent
-from earsweep.core.device import (
-    choose_device,
-    current_device,
-    explained_oom,
-    move_module,
-    synchronize,
-)
+from earsweep.core.device import choose_device, current_device, explained_oom, move_module, synchronize
 from earsweep.core.errors import EarsweepError
 from earsweep.data.files import Content
 from earsweep.data.samples import Samples
@@ -36,7 +30,7 @@ _CHANNELS = (1, 3, 4)
 _FORMS = "Give a path, a PIL image, or a uint8 array of [H, W], [H, W, 3] RGB or [H, W, 4] RGBA."
 
 
-def _each(images: Any) -> Iterable[Any]:
+def _split_images(images: Any) -> Iterable[Any]:
     """Split what the caller gave into single images."""
     if isinstance(images, np.ndarray | torch.Tensor) and images.ndim > 1:
         shape = list(images.shape)
@@ -134,7 +128,7 @@ class LoadedEncoder:
 
         Pixels are copied at once, since an iterator may yield one object again and again.
         """
-        for number, image in enumerate(_each(images)):
+        for number, image in enumerate(_split_images(images)):
             source = _source(image, number)
             name = f"images[{number}]" + (f", {source}" if isinstance(source, Path) else "")
             try:

@@ -137,15 +137,15 @@ class LearnedProjection(Projection):
             width = sum(head.width for layers in heads for head in layers)
             is_small = width * min(settings.values, MIN_TUNED_VALUES) <= self._max_weights
             if width <= MAX_FEATURES and (is_small or grid == 1):
-                sums = [model.network.training.mirror_sum for model in models]
-                turns = [TURN * summed if settings.turn is None else settings.turn for summed in sums]
-                self.branches = list(map(Branch, models, heads, sums, turns))
-                stored = (model.network.preprocessing for model in models)
-                self.preprocessing = next(filter(None, stored), None)
-                return
-        raise EarsweepError(
-            f"These layers have more than {MAX_FEATURES:,} channels together. Choose fewer --layers."
-        )
+                break
+        else:
+            raise EarsweepError(
+                f"These layers have more than {MAX_FEATURES:,} channels together. Choose fewer --layers."
+            )
+        sums = [model.network.training.mirror_sum for model in models]
+        turns = [TURN * summed if settings.turn is None else settings.turn for summed in sums]
+        self.branches = list(map(Branch, models, heads, sums, turns))
+        self.preprocessing = next(filter(None, (model.network.preprocessing for model in models)), None)
 
     def _finished_sample(self, features: FeatureReader) -> tuple[list[int], Tensor, list[int]]:
         """Fit the heads on a sample. Returns its rows, its finished features, and the rows outside it."""

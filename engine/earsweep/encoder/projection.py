@@ -34,7 +34,7 @@ class FeatureReader:
     def __post_init__(self) -> None:
         self.widths = [head.width for head in self.graph.heads]
         self.unusable: dict[int, str] = {}  # the reason, by row
-        self.fallbacks: list[tuple[str, str]] = []
+        self.fallbacks: dict[str, str] = {}  # the reason, by path
         self._gather = self.graph.gatherer(self.device)
 
     def read(
@@ -50,7 +50,7 @@ class FeatureReader:
             for aligned in self.preprocessor.batches(rows, self.graph.sizes):
                 batch = aligned.batch
                 self.unusable |= batch.unusable
-                self.fallbacks += [(paths[row], reason) for row, reason in aligned.fallbacks.items()]
+                self.fallbacks |= {paths[row]: reason for row, reason in aligned.fallbacks.items()}
                 if aligned.pixels:
                     values = self._gather(*transform(aligned.pixels)).cpu()
                     if not values.isfinite().all():

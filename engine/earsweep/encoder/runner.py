@@ -42,7 +42,7 @@ class Runner:
         self, graph: EncoderGraph, device: torch.device, precision: str | None, batch: int, fixed: bool
     ) -> None:
         self.precision = precision
-        self._may_change = precision is None
+        self._is_automatic = precision is None
         self._graph = graph
         self._device = device
         self._batch = batch
@@ -61,19 +61,20 @@ class Runner:
         """Return the fastest precision whose templates of these images agree with fp32's."""
         device = self._device
         faster = [name for name in tuning.FAST_PRECISIONS(device) if name == "fp16" or has_bfloat16(device)]
+        if not faster:
+            return "fp32"
 
         def templates(name: str) -> Tensor:
             return self._graph.in_precision(name).encoder(self._batch, device, replay=False)(pixels)[:, :-1]
 
-        exact = templates("fp32") if faster else torch.empty(0)
+        exact = templates("fp32")
         for name in faster:
             (cosine,) = to_host(torch.cosine_similarity(templates(name), exact).min())
             if cosine >= MIN_COSINE:
                 text = "Computing in %s, whose first %d templates agree with fp32's to a cosine of %.6f."
                 log.info(text, name, len(exact), cosine)
                 return name
-        if faster:
-            log.info("Computing in fp32, since nothing faster agrees with it to a cosine of %g.", MIN_COSINE)
+        log.info("Computing in fp32, since nothing faster agrees with it to a cosine of %g.", MIN_COSINE)
         return "fp32"
 
     def _start(self, aligned: Aligned, exact: bool = False) -> Callable[[], Encoded]:
@@ -90,7 +91,7 @@ class Runner:
             found = copy()
             if np.isfinite(found[:, :-2]).all():
                 return Encoded(aligned, found[:, :-2], found[:, -2], found[:, -1] > 0, precision)
-            if self._may_change and precision != "fp32":  # these images overflow, and the first did not
+            if self._is_automatic and precision != "fp32":  # these images overflow, and the first did not
                 return self._start(aligned, exact=True)()
             remedy = "Check its model." if precision == "fp32" else "Use --precision fp32."
             raise EarsweepError(f"The encoder gives NaN or infinite values in {precision}. {remedy}")

@@ -63,7 +63,6 @@ class UnlabelledProjection(LearnedProjection):
             kept = torch.arange(rank).flip(0)[: self._max_length(len(mean))]  # the largest variance first
             own = dict(zip(rows, normalize(basis.of_sample), strict=True))
             spread = torch.zeros(len(kept), len(kept), dtype=torch.float64)
-            fallbacks = len(features.fallbacks)
             for name in CHANGES:
                 view = RandomView(name, self._seed)
                 for usable, values in features.read(rows, f"Varying the {name}", view):
@@ -73,7 +72,6 @@ class UnlabelledProjection(LearnedProjection):
                     along = torch.stack([own[row] for row in usable])
                     changes = (found - along * (found * along).sum(1, keepdim=True))[:, kept].double()
                     spread += changes.T @ changes
-            del features.fallbacks[fallbacks:]  # each is listed already
         with watch.stage("projection"):
             mapping = torch.zeros(rank, len(kept))
             mapping[kept] = view_whitening(basis.of_sample[:, kept].square().mean(0), spread).float()
