@@ -50,7 +50,7 @@ class CosFace(nn.Module):
 
 
 def _middle_layer(model: TracedNetwork) -> Layer:
-    """Find the map nearest to `PART_DEPTH` that a hook can read: the output of a module that runs only once."""
+    """Find the map nearest to `PART_DEPTH` that a hook can read: the output of a module that runs once."""
     points = {layer: model.trace.locations[layer.name].point for layer in model.layers}
     calls = Counter(point.path for point in points.values() if not point.is_sum)
     maps = [
