@@ -67,7 +67,8 @@ def test_sorted_scores_give_what_a_tally_gives(seed, monkeypatch):
     monkeypatch.setattr(sorted_scores, "IN_CACHE", [2, 50, 700][seed % 3])
     genuine, scores = drawn(seed)
     expected_roc, expected = all_metrics(scores[genuine], [scores[~genuine]])
-    roc, found = sorted_scores.SortedScores(scores[genuine], scores[~genuine]).measure()
+    roc, found = sorted_scores.SortedScores(scores, genuine).measure()
+    np.testing.assert_array_equal(scores, drawn(seed)[1])
     assert {name: found[name] for name in expected} == pytest.approx(expected, abs=1e-9)
     np.testing.assert_equal(vars(roc), vars(expected_roc))
 

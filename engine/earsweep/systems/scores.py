@@ -48,14 +48,14 @@ def measure_scores(settings: EvaluateSettings) -> Measured:
         text = "%s: %d comparison(s) have no score, %d of them genuine. They count as non-matches."
         log.warning(text, scores.source, failed, np.isnan(given[genuine]).sum())
     values, sign = failed_lowest(given), -1 if settings.distance else 1
-    ordered = SortedScores(values.compress(genuine), values.compress(~genuine))
+    ordered = SortedScores(values, genuine)
     curve, metrics = ordered.measure()
     resampled = None if scores.people is None else resample_scores(values, genuine, scores.people)
     figures = {
         **metrics,
         **with_intervals(curve.eer, curve.auc, resampled),
-        "genuine": int(np.count_nonzero(genuine)),
-        "impostor": int(np.count_nonzero(~genuine)),
+        "genuine": len(ordered.genuine),
+        "impostor": len(ordered.impostor),
         "threshold_at_eer": sign * max(ordered.threshold_at_eer(), float(np.fmin.reduce(given))),
         "failed": failed,
     }

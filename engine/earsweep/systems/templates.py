@@ -82,26 +82,27 @@ def measure_pairs(settings: EvaluateSettings, progress: Progress) -> Measured:
         )
     genuine, impostor = values[trials.genuine], values[~trials.genuine]
     if len(values) == protocol.total:
-        threshold = SortedScores(genuine, impostor).threshold_at_eer()
+        ordered = SortedScores(values, trials.genuine)
+        threshold, cost = ordered.threshold_at_eer(), cllr(ordered.genuine, ordered.impostor)
     else:  # only the ROC knows all pairs, and it has the two corners around the EER
         threshold = closest_threshold(curve.thresholds[1:-1], curve.fmr[1:-1], curve.fnmr[1:-1])
+        cost = cllr(genuine, impostor)
     numbers: dict[str, int] = {}
     people = np.array([numbers.setdefault(person, len(numbers)) for person in samples.persons])
     resampler = bootstrap(people[trials.pairs], trials.genuine)
     figures: dict[str, Any] = {"eer": curve.eer, "auc": curve.auc, **scored.metrics, **scored.ranks}
     figures |= with_intervals(curve.eer, curve.auc, resampler(values) if resampler else None)
     figures |= {"genuine": pairs[0], "impostor": pairs[1], "groups": within_groups(groups)}
-    figures |= {"cllr": cllr(genuine, impostor), "threshold_at_eer": threshold, **_left_out(templates)}
+    figures |= {"cllr": cost, "threshold_at_eer": threshold, **_left_out(templates)}
 
     def report_data(folder: EvaluationFolder) -> Record:
         data = verification_curves(curve, values, trials.genuine) | {"groups": [*map(asdict, groups)]}
         if np.isfinite(quality := templates.file.column("quality")[templates.rows]).all():
-            rejected = values[trials.genuine] < threshold  # `genuine` may have been sorted
-            data["discard"] = error_versus_discard(quality, trials.pairs[trials.genuine], rejected)
+            data["discard"] = error_versus_discard(quality, trials.pairs[trials.genuine], genuine < threshold)
             data["worst"] = _worst_images(templates, quality, settings, folder)
         return data
 
-    return Measured(figures, [values[trials.genuine], values[~trials.genuine]], report_data)
+    return Measured(figures, [genuine, impostor], report_data)
 
 
 def _left_out(templates: LabelledTemplates) -> dict[str, Any]:
