@@ -33,7 +33,6 @@ def evaluate(settings: EvaluateSettings, progress: Progress) -> Result:
                 save_groups(folder, measured.figures["groups"])
             folder.save_report_data(measured.report_data(folder))
             folder.update(settings=settings.plain(), figures=asdict(result), complete=True)
-            folder.save_skipped()
             write_evaluation_report(folder)
     return result
 

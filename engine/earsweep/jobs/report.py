@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 def report(settings: ReportSettings, progress: Progress) -> Path:
     """Write the report of any command again from what its folder holds, with those of its inner folders."""
     pages: dict[type[OutputFolder], Callable[[Any], Path]] = {
-        EvaluationFolder: partial(_of_evaluation, pictures=not settings.no_pictures),
+        EvaluationFolder: partial(write_evaluation_report, pictures=not settings.no_pictures),
         AuditFolder: partial(write_audit_report, pictures=not settings.no_pictures),
         ComparisonFolder: write_comparison_report,
         FusionFolder: write_fusion_report,
@@ -49,12 +49,6 @@ def report(settings: ReportSettings, progress: Progress) -> Path:
                     report(replace(settings, run=path, **groups), progress)
                 return write(folder)
     return rebuild_sweep_report(settings, progress)
-
-
-def _of_evaluation(folder: EvaluationFolder, pictures: bool) -> Path:
-    page = write_evaluation_report(folder, pictures)
-    folder.save_skipped()  # older folders kept that list among the report's tables
-    return page
 
 
 def _inner_folders(folder: OutputFolder) -> list[Path]:

@@ -116,10 +116,13 @@ def _uerc_page(record: Record) -> Page:
 
 
 def write_evaluation_report(folder: EvaluationFolder, pictures: bool = True) -> Path:
-    """Write the `report.html` of `evaluate` from what the folder stores, and return its path."""
+    """Write the `report.html` of `evaluate` and the `skipped.csv` that it cites. Returns the page's path."""
     record = folder.record()
     if "gini" in record["figures"]:
-        return _uerc_page(record).write(folder.path)
-    if "cmc" in record["figures"]:
-        return _identification_page(record, folder.report_data()).write(folder.path)
-    return _verification_page(record, folder.report_data(), folder.path, pictures).write(folder.path)
+        page = _uerc_page(record)
+    elif "cmc" in record["figures"]:
+        page = _identification_page(record, folder.report_data())
+    else:
+        page = _verification_page(record, folder.report_data(), folder.path, pictures)
+    folder.save_skipped()
+    return page.write(folder.path)
