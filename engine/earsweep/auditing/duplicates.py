@@ -82,9 +82,8 @@ def similarity(a: np.ndarray, b: np.ndarray) -> float:
     warp: np.ndarray = np.eye(2, 3, dtype=np.float32)
     with suppress(cv2.error):  # it does not converge on unlike images
         for scales in ((2, 8), (1, 4)):
-            warp = cv2.findTransformECC(
-                _band(a, *scales), _band(b, *scales), warp, cv2.MOTION_AFFINE, _ECC_STOP, _INSIDE, 1
-            )[1]
+            bands = _band(a, *scales), _band(b, *scales)
+            _, warp = cv2.findTransformECC(*bands, warp, cv2.MOTION_AFFINE, _ECC_STOP, _INSIDE, 1)
     move = partial(cv2.warpAffine, M=warp, dsize=(SIZE, SIZE), flags=cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP)
     inner = np.pad(np.ones((SIZE - 6, SIZE - 6), np.float32), 3)  # a filter sees beyond the border
     shared = move(inner) * inner > 0.99

@@ -84,9 +84,7 @@ def layer_templates(
         basis = SampleBasis(first.sub_(mean))
         rank = basis.of_sample.shape[1]
         components = basis.widened(np.eye(rank)[:, -VALUES:]).T
-        parts = [
-            first @ components,
-            *((each - mean) @ components for each in map_batches(features, rest, batch, advance)),
-        ]
+        parts = [first @ components]
+        parts += [(each - mean) @ components for each in map_batches(features, rest, batch, advance)]
     values = normalize(torch.cat(parts)).numpy()[np.argsort(np.r_[sample, rest])]
     return values if rank else np.ones((len(pixels), 1), np.float32)  # all images are equal

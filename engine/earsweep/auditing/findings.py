@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -26,18 +27,9 @@ from earsweep.imaging.pixels import Reader
 
 Line = dict[str, Any]  # with its `finding`, which is not written
 
+_PAIR = ("path_a", "path_b", "subject_a", "subject_b")
 HEADERS = {
-    "duplicates": (
-        "path_a",
-        "path_b",
-        "subject_a",
-        "subject_b",
-        "kind",
-        "mirrored",
-        "rotation",
-        "similarity",
-        "probable",
-    ),
+    "duplicates": (*_PAIR, "kind", "mirrored", "rotation", "similarity", "probable"),
     "mislabelled": ("path", "subject", "looks_like", "own_score", "other_score", "probable"),
     "same_person": ("subject_a", "subject_b", "similarity", "probable"),
     "overlap": ("kind", "test", "training", "similarity", "probable"),
@@ -95,11 +87,8 @@ class Findings:
         """Choose the images that show a finding."""
         match line["finding"]:
             case Suspect(row, other):
-                return [
-                    row,
-                    *self._most_similar(self.subjects[row], [row], row),
-                    *self._most_similar(other, [row]),
-                ]
+                own = self._most_similar(self.subjects[row], [row], without=row)
+                return [row, *own, *self._most_similar(other, [row])]
             case SamePerson(a, b):
                 first = self._most_similar(a, np.flatnonzero(self.subjects == b))
                 return first + self._most_similar(b, first)
@@ -113,13 +102,9 @@ class Findings:
         rows = list(zip(self.subjects.tolist(), self.samples.persons, self._is_training, strict=True))
         trained = {person: subject for subject, person, is_training in rows if is_training}
         in_training = set(self.subjects[self._is_training].tolist())
-        return sorted(
-            {
-                (subject, subject if subject in in_training else trained[person])
-                for subject, person, is_training in rows
-                if not is_training and (subject in in_training or person in trained)
-            }
-        )
+        tested = {(subject, person) for subject, person, is_training in rows if not is_training}
+        pairs = {(own, own if own in in_training else trained.get(person)) for own, person in tested}
+        return sorted((test, training) for test, training in pairs if training is not None)
 
     @cached_property
     def lines(self) -> dict[str, list[Line]]:
@@ -129,9 +114,8 @@ class Findings:
         lines: dict[str, list[Line]] = {name: [] for name in HEADERS}
 
         def add(name: str, found: Copy | Suspect | SamePerson, *cells: Any) -> None:
-            lines[name].append(
-                dict(zip(HEADERS[name], (*cells, found.is_probable), strict=True)) | {"finding": found}
-            )
+            line = dict(zip(HEADERS[name], (*cells, found.is_probable), strict=True))
+            lines[name].append(line | {"finding": found})
 
         def add_overlap(found: Copy | SamePerson, kind: str, texts: Sequence[str], a: int, b: int) -> None:
             if self._is_training[a] != self._is_training[b]:
@@ -172,16 +156,11 @@ class Findings:
     def counts(self) -> dict[str, int]:
         """Count the probable findings of each kind."""
         probable = {name: [line for line in lines if line["probable"]] for name, lines in self.lines.items()}
-        kinds = [
-            (line["kind"], line["subject_a"] == line["subject_b"]) for line in probable.pop("duplicates")
-        ]
-        counts = {
-            f"{kind}_duplicates_{'within' if is_within else 'across'}_subjects": kinds.count(
-                (kind, is_within)
-            )
-            for kind in ("exact", "near")
-            for is_within in (True, False)
-        }
+        kinds = product(("exact", "near"), ("within", "across"))
+        counts = {f"{kind}_duplicates_{where}_subjects": 0 for kind, where in kinds}
+        for line in probable.pop("duplicates"):
+            where = "within" if line["subject_a"] == line["subject_b"] else "across"
+            counts[f"{line['kind']}_duplicates_{where}_subjects"] += 1
         return counts | {name: len(lines) for name, lines in probable.items()}
 
     @cached_property
@@ -233,11 +212,8 @@ class Findings:
         kept = self.without_duplicates(self.merged_subjects, [s.row for s in self.suspects if s.is_probable])
         photographs = components(len(self.subjects), _edges(self.copies))
         trained = [a for a, b in _edges(self.people) if b > self.samples.subjects.max()]
-        return (
-            kept
-            & ~np.isin(photographs[:count], photographs[count:])
-            & ~np.isin(self.samples.subjects, trained)
-        )
+        has_training_copy = np.isin(photographs[:count], photographs[count:])
+        return kept & ~has_training_copy & ~np.isin(self.samples.subjects, trained)
 
     def measure(self, trained: set[str], device: torch.device) -> tuple[dict[str, int], dict[str, Roc]]:
         """Return the size of the whole set and of its cleaner forms, and the ROC of each that has one.

@@ -67,11 +67,7 @@ def find_suspects(templates: np.ndarray, subjects: np.ndarray) -> list[Suspect]:
     is_probable = (own <= low) & (other >= high) & can_judge(len(rows), subjects)
     if rank:  # two subjects leave no impostor
         is_probable &= other - impostor >= MIN_LEAD * np.median((own - impostor)[is_mated])
-    order = rows[np.argsort((own - other)[rows], kind="stable")]
     return [
-        Suspect(*each)
-        for each in zip(
-            *(x.tolist() for x in (order, best[order], own[order], other[order], is_probable[order])),
-            strict=True,
-        )
+        Suspect(row, int(best[row]), float(own[row]), float(other[row]), bool(is_probable[row]))
+        for row in rows[np.argsort((own - other)[rows], kind="stable")].tolist()
     ]

@@ -39,20 +39,18 @@ def _examples(findings: Findings, folder: AuditFolder) -> Record:
         files = [folder.image_path(sets.location(row)) for row in findings.images_of(line)]
         return {"cells": {key: short.get(line[key], line[key]) for key in HEADERS[name]}, "files": files}
 
-    return {
-        name: {
-            title: [example(name, line) for line in own] for title, own in _shown_lines(name, lines).items()
-        }
-        for name, lines in findings.lines.items()
-    }
+    examples = {}
+    for name, lines in findings.lines.items():
+        shown = _shown_lines(name, lines)
+        examples[name] = {title: [example(name, line) for line in own] for title, own in shown.items()}
+    return examples
 
 
 def save_audit(folder: AuditFolder, findings: Findings, curves: Mapping[str, Roc], pictures: bool) -> None:
     """Write the files. Without `pictures`, the report's data names no image."""
     for name, header in HEADERS.items():
-        write_csv(
-            folder.path / f"{name}.csv", header, (map(line.get, header) for line in findings.lines[name])
-        )
+        cells = (map(line.get, header) for line in findings.lines[name])
+        write_csv(folder.path / f"{name}.csv", header, cells)
     columns, *lines = findings.manifest(folder.path)
     write_csv(folder.path / "cleaned.csv", columns, lines)
     data = {

@@ -73,9 +73,9 @@ class AuditedSets:
         """Return the path of a row's image. That of an archive's member leads through the archive."""
         if isinstance(file := self.joined.files[row], Path):
             return file
-        own, index = (
-            (self.samples, row) if row < len(self.samples) else (self.both[1], row - len(self.samples))
-        )
+        own, index = self.samples, row
+        if self.against and row >= len(own):
+            own, index = self.against, row - len(own)
         return home_of(Path(own.source)) / clean_path(own.paths[index])
 
     @cached_property

@@ -128,6 +128,16 @@ def metrics_of(hull: np.ndarray, moments: np.ndarray, missed: np.ndarray) -> Met
     return metrics
 
 
+def bin_scores(scores: np.ndarray, genuine: np.ndarray) -> dict[str, list[float]]:
+    """Return the `edges` of the bins that span nearly all scores, and each class's per cent in them."""
+    ends = [np.quantile(scores[mask].astype(float), [0.0005, 0.9995]) for mask in (genuine, ~genuine)]
+    edges = np.linspace(np.min(ends), max(np.max(ends), np.min(ends) + 1e-6), 61)
+    bins = {"edges": edges.tolist()}
+    for name, mask in (("impostor", ~genuine), ("genuine", genuine)):
+        bins[name] = (100 * np.histogram(scores[mask], edges)[0] / mask.sum()).tolist()
+    return bins
+
+
 def cllr(genuine: np.ndarray, impostor: np.ndarray) -> float:
     """Compute the Cllr of scores that are natural-log likelihood ratios."""
     cost = 0.0

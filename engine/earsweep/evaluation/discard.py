@@ -19,10 +19,6 @@ def error_versus_discard(
     points = []
     for limit in np.unique(np.sort(quality)[(SHARES * len(quality) + 1e-9).astype(int)]):
         if (kept := worst >= limit).any():
-            point = {
-                "discarded": (quality < limit).mean(),
-                "min_quality": limit,
-                "fnmr": rejected[kept].mean(),
-            }
-            points.append({name: float(value) for name, value in point.items()})
+            discarded, fnmr = float((quality < limit).mean()), float(rejected[kept].mean())
+            points.append({"discarded": discarded, "min_quality": float(limit), "fnmr": fnmr})
     return points

@@ -10,7 +10,7 @@ import numpy as np
 from earsweep.core.errors import EarsweepError
 from earsweep.data.protocols import column_values
 from earsweep.evaluation.curve import Roc
-from earsweep.evaluation.intervals import bootstrap, with_intervals
+from earsweep.evaluation.intervals import WITH_INTERVALS, bootstrap, with_intervals
 from earsweep.evaluation.metrics import count_scores
 from earsweep.evaluation.rates import MIN_ERRORS, allowed_false_matches, lowest_threshold
 from earsweep.evaluation.roc import roc
@@ -106,7 +106,7 @@ def without_rough_rates(lines: Sequence[Group], fmr: float) -> list[Group]:
         if line.genuine < MIN_PAIRS:
             blank.append("fnmr")
         if min(line.genuine, line.impostor) < MIN_PAIRS:
-            blank += ["eer", "eer_low", "eer_high", "auc", "auc_low", "auc_high"]
+            blank += WITH_INTERVALS
         changes: dict[str, Any] = dict.fromkeys(blank)
         kept.append(replace(line, **changes))
     return kept

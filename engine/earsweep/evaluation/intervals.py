@@ -13,6 +13,7 @@ LEVEL = 0.95
 MIN_PEOPLE = 4
 MAX_RESAMPLED = 2**20  # scores of a file that are all used
 SAMPLED_PER_CLASS = 2**17  # scores of a longer file, as many as in a run's trial list
+WITH_INTERVALS = ("eer", "eer_low", "eer_high", "auc", "auc_low", "auc_high")  # columns of a table
 _GRID = 150  # thresholds of each of four kinds
 _TRIALS_AT_ONCE = 256
 _RESAMPLES_AT_ONCE = 50

@@ -45,12 +45,12 @@ def fold_masks(folds: np.ndarray, genuine: np.ndarray) -> dict[int, tuple[np.nda
     Pairs that cross folds are in neither. A fold that lacks a class is left out.
     """
     within = np.where(folds[:, 0] == folds[:, 1], folds[:, 0], -1)
-    masks = {fold: ((within >= 0) & (within != fold), within == fold) for fold in np.unique(folds).tolist()}
-    return {
-        fold: both
-        for fold, both in masks.items()
-        if all(0 < genuine[mask].sum() < mask.sum() for mask in both)
-    }
+    masks = {}
+    for fold in np.unique(folds).tolist():
+        training, held_out = (within >= 0) & (within != fold), within == fold
+        if all(0 < genuine[mask].sum() < mask.sum() for mask in (training, held_out)):
+            masks[fold] = training, held_out
+    return masks
 
 
 class Leader(NamedTuple):
@@ -137,10 +137,10 @@ class Folds:
 
     def refit(self, combinations: np.ndarray) -> list[list[Choice]]:
         """For each combination and fold, fit weights on the other folds and measure them on this one."""
-        by_fold = []
+        choices: list[list[Choice]] = [[] for _ in combinations]
         for fold in self.masks:
             training, held_out = self.tables(fold)
             weights = training.logistic(combinations)
-            eers = held_out.eer(combinations, weights).tolist()
-            by_fold.append([Choice(fold, *each) for each in zip(combinations, weights, eers, strict=True)])
-        return [[choices[index] for choices in by_fold] for index in range(len(combinations))]
+            for index, eer in enumerate(held_out.eer(combinations, weights).tolist()):
+                choices[index].append(Choice(fold, combinations[index], weights[index], eer))
+        return choices

@@ -5,7 +5,7 @@ from typing import Any
 
 from earsweep.reporting.page import Page, Section, record_facts
 from earsweep.reporting.pairs import stored_galleries
-from earsweep.reporting.sweep_page import curve_plot
+from earsweep.reporting.plots import roc_and_det
 from earsweep.reporting.tables import Table, heading
 from earsweep.store.folder import Record
 from earsweep.store.measurements import AuditFolder
@@ -35,9 +35,8 @@ def _caption(cells: Record) -> str:
         if cell is True:
             lines.append(heading(key))
         elif cell not in (None, False):
-            lines.append(
-                f"{heading(key)}: {cell:.3f}" if isinstance(cell, float) else f"{heading(key)}: {cell}"
-            )
+            text = f"{cell:.3f}" if isinstance(cell, float) else cell
+            lines.append(f"{heading(key)}: {text}")
     return "\n".join(lines)
 
 
@@ -70,7 +69,7 @@ def write_audit_report(folder: AuditFolder, pictures: bool = True) -> Path:
         "wrong flatters them, so only the change without duplicates is a fair one."
     )
     parts: list[Any] = [Table("findings", counts), Table("eer", record["sets"]), note]
-    sections = [Section("Summary", parts + ([curve_plot(data["roc"])] if data["roc"] else []))]
+    sections = [Section("Summary", parts + ([roc_and_det(data["roc"])] if data["roc"] else []))]
     for name, (title, text) in _TEXTS.items():
         if listed := data["listed"][name]:
             examples = data["examples"].get(name, {}) if pictures else {}

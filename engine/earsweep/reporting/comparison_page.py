@@ -6,18 +6,19 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
+from earsweep.evaluation.intervals import WITH_INTERVALS
 from earsweep.reporting import plots
 from earsweep.reporting.figures import Draw, Plot
 from earsweep.reporting.page import Page, Section, record_facts
-from earsweep.reporting.sweep_page import curve_plot
 from earsweep.reporting.tables import Table
 from earsweep.store.measurements import ComparisonFolder
 from earsweep.store.rows import Difference, SystemMetrics
 
 LEVEL = 0.05
-_KEYS = ("system", "eer", "eer_low", "eer_high", "auc", "auc_low", "auc_high", "eer_nested", "rank1")
+_KEYS = ("system", *WITH_INTERVALS, "eer_nested", "rank1")
 _FNMR_KEYS = ("fnmr_at_1e_2", "fnmr_at_1e_3", "fnmr_at_1e_4")
 _MORE_KEYS = ("system", *_FNMR_KEYS, "rank5", "learnables", "values", "source")
+_SIZE_AXES = {"learnables": (1e6, "Learnables (millions)"), "values": (1, "Values per template")}
 
 
 def _better(difference: Difference) -> str | None:
@@ -55,10 +56,7 @@ def _answer(lines: Sequence[SystemMetrics], differences: Sequence[Difference]) -
 
 def _size_panels(lines: Sequence[SystemMetrics]) -> list[Draw]:
     panels: list[Draw] = []
-    for name, unit, label in (
-        ("learnables", 1e6, "Learnables (millions)"),
-        ("values", 1, "Values per template"),
-    ):
+    for name, (unit, label) in _SIZE_AXES.items():
         sizes = [size / unit if (size := getattr(line, name)) else None for line in lines]
         panels += [partial(plots.eer_against_size, lines, sizes, label)] if any(sizes) else []
     return panels
@@ -81,7 +79,7 @@ def write_comparison_report(folder: ComparisonFolder) -> Path:
             "other is measured on the same folds of people. So the EER column gives another difference."
         )
     counts = f"{record['images']:,} images of {record['people']:,} people. All systems share the same pairs."
-    curves = [curve_plot(data["roc"])]
+    curves = [plots.roc_and_det(data["roc"])]
     if any(data["cmc"].values()):  # every system is listed, so that each keeps its colour
         curves.append(Plot("cmc", [partial(plots.cmc_curves, data["cmc"])]))
     sections = [

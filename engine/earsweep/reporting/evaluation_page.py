@@ -3,12 +3,13 @@
 from functools import partial
 from pathlib import Path
 
+from earsweep.evaluation.intervals import WITH_INTERVALS
 from earsweep.reporting import plots
 from earsweep.reporting.figures import Draw, Plot
 from earsweep.reporting.groups_section import group_sections
 from earsweep.reporting.page import Page, Section, record_facts
 from earsweep.reporting.pairs import stored_galleries
-from earsweep.reporting.sweep_page import MORE_METRICS, curve_plot
+from earsweep.reporting.sweep_page import MORE_METRICS
 from earsweep.reporting.tables import Table
 from earsweep.store.folder import Record
 from earsweep.store.measurements import EvaluationFolder
@@ -51,16 +52,15 @@ def _quality_section(curve: list[Record], worst: list[Record], folder: Path) -> 
 
 def _verification_page(record: Record, data: Record, folder: Path, pictures: bool) -> Page:
     metrics = record["figures"]
-    keys = ("eer", "eer_low", "eer_high", "auc", "auc_low", "auc_high", *MORE_METRICS)
     note = (
         f"The threshold at the EER is {metrics['threshold_at_eer']:.9g}. "
         "Cllr reads the scores as natural-log likelihood ratios."
     )
-    histograms = Plot("scores", [partial(plots.binned_histograms, data["histograms"], "Score")])
+    histograms = Plot("scores", [partial(plots.histograms, data["histograms"], "Score")])
     groups = [Group(**line) for line in data.get("groups", ())]
     sections = [
-        Section("Curves", [curve_plot({"scores": data["roc"]}), histograms]),
-        Section("Metrics", [Table("figures", [metrics], keys), note]),
+        Section("Curves", [plots.roc_and_det({"scores": data["roc"]}), histograms]),
+        Section("Metrics", [Table("figures", [metrics], (*WITH_INTERVALS, *MORE_METRICS)), note]),
         *group_sections(groups, record["settings"]["fmr"], "Error rates"),
     ]
     if "discard" in data:

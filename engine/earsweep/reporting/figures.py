@@ -40,7 +40,8 @@ _STYLE: Any = {
 COLUMN_WIDTH, PANEL_HEIGHT = 3.48, 2.5  # inches; a column of IEEEtran is 252 TeX points, or 3.487
 PANELS_PER_FILE = 3  # more would not fit a page
 PAGE_WIDTH, PAGE_ROW_HEIGHT = 8.4, 3.2
-_TIP = "tip:"
+_TIP = "tip:"  # matplotlib writes no SVG tooltips, so each is drawn as a link and then rewritten
+_LINK = re.compile(rf'<a xlink:href="{_TIP}([^"]*)"[^>]*>(.*?)</a>', re.DOTALL)
 
 Draw = Callable[[Axes], object]
 
@@ -54,16 +55,8 @@ class Plot:
 
 def add_tips(axes: Axes, x: Sequence[float], y: Sequence[float], texts: Sequence[str]) -> None:
     """Have a page show each text when the pointer is on its point."""
-    axes.scatter(
-        x,
-        y,
-        40,
-        "black",
-        alpha=0.002,
-        zorder=10,
-        urls=[_TIP + quote(text, safe="") for text in texts],
-        gid=_TIP,
-    )
+    urls = [_TIP + quote(text, safe="") for text in texts]
+    axes.scatter(x, y, 40, "black", alpha=0.002, zorder=10, urls=urls, gid=_TIP)
 
 
 def _figure(panels: Sequence[Draw], columns: int, width: float, height: float) -> Figure:
@@ -94,15 +87,7 @@ def render(plot: Plot, folder: Path) -> str:
             name = plot.name if number == 1 else f"{plot.name}-{number}"
             _save_for_paper(plot.panels[start : start + PANELS_PER_FILE], folder / name)
         figure = _figure(plot.panels, min(plot.columns, len(plot.panels)), PAGE_WIDTH, PAGE_ROW_HEIGHT)
-        text = io.StringIO()
-        figure.savefig(
-            text, format="svg", dpi=200, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
-        )
+        no_metadata = dict.fromkeys(("Date", "Creator", "Format", "Type"))
+        figure.savefig(text := io.StringIO(), format="svg", dpi=200, metadata=no_metadata)
     svg = "<svg" + text.getvalue().partition("<svg")[2].replace(f' id="{_TIP}"', "")
-    link = rf'<a xlink:href="{_TIP}([^"]*)"[^>]*>(.*?)</a>'
-    return re.sub(
-        link,
-        lambda m: f'<g class="point"><title>{html.escape(unquote(m[1]))}</title>{m[2]}</g>',
-        svg,
-        flags=re.DOTALL,
-    )
+    return _LINK.sub(lambda m: f'<g class="point"><title>{html.escape(unquote(m[1]))}</title>{m[2]}</g>', svg)

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from earsweep.evaluation.curve import bin_scores
 from earsweep.reporting import plots
 from earsweep.reporting.figures import Draw, Plot
 from earsweep.reporting.page import Page, Section, record_facts
-from earsweep.reporting.sweep_page import MORE_METRICS, counts, curve_plot, row_notices
+from earsweep.reporting.sweep_page import MORE_METRICS, counts, row_notices
 from earsweep.reporting.tables import Table
 from earsweep.store.rows import Row
 from earsweep.store.summaries import FusionFolder
@@ -107,8 +108,7 @@ def write_fusion_report(folder: FusionFolder) -> Path:
     best = record["best"]
     low, high = record["eer_nested_interval"] or (None, None)
     headline = {"eer_nested": record["eer_nested"], "eer_low": low, "eer_high": high}
-    headline |= {"eer_nested_single": record["eer_nested_single"]}
-    headline |= {"cllr_nested": record["cllr_nested"], "eer_in_sample": record["eer_in_sample"]}
+    headline |= {key: record[key] for key in ("eer_nested_single", "cllr_nested", "eer_in_sample")}
     fused = [rows[index] for index in best["rows"]]
     weights = [
         {"row": row.label, "weight": weight, "eer": row.eer, "learnables": row.learnables}
@@ -130,11 +130,13 @@ def write_fusion_report(folder: FusionFolder) -> Path:
     if record["folds"]:
         folds = [{"fold": number, **fold} for number, fold in enumerate(record["folds"], 1)]
         result.append(Table("folds", folds))
-    scores = partial(plots.histograms, search["scores"], search["genuine"], "Log likelihood ratio")
+    scores = partial(
+        plots.histograms, bin_scores(search["scores"], search["genuine"]), "Log likelihood ratio"
+    )
     winner: list[Any] = [
         Table("weights", [*weights, {"row": "offset", "weight": best["offset"]}]),
         Table("best", [best], ("eer", "auc", *MORE_METRICS)),
-        curve_plot({"fusion": (search["fmr"], search["fnmr"])}),
+        plots.roc_and_det({"fusion": (search["fmr"], search["fnmr"])}),
         Plot("scores", [scores]),
     ]
     sections = [Section("Result", result), Section("The best fusion, in-sample", winner)]
@@ -147,6 +149,5 @@ def write_fusion_report(folder: FusionFolder) -> Path:
         notices.append(f"These metrics are estimates from the trial list, {sample}.")
     names = short_names(row.model for row in rows)
     title = "Fusion of " + ", ".join(names.values())
-    return Page(title, _answer(record, fused), notices, sections, record_facts(record), [*names]).write(
-        folder.path
-    )
+    page = Page(title, _answer(record, fused), notices, sections, record_facts(record), [*names])
+    return page.write(folder.path)

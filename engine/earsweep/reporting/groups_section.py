@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from earsweep.evaluation.groups import DEFAULT_FMR, MIN_PAIRS
+from earsweep.evaluation.intervals import WITH_INTERVALS
 from earsweep.evaluation.rates import MIN_ERRORS
 from earsweep.reporting.page import Section
 from earsweep.reporting.tables import Table
 from earsweep.store.rows import Group
 
-_FIGURES = ("genuine", "impostor", "eer", "eer_low", "eer_high", "auc", "auc_low", "auc_high")
-_KEYS = ("value", *_FIGURES, "fmr", "fnmr", "false_matches", "false_non_matches")
+_KEYS = ("value", "genuine", "impostor", *WITH_INTERVALS, "fmr", "fnmr", "false_matches", "false_non_matches")
 
 
 def group_sections(groups: Sequence[Group], fmr: float | None, subject: str) -> list[Section]:
@@ -31,7 +31,6 @@ def group_sections(groups: Sequence[Group], fmr: float | None, subject: str) -> 
             )
         note += f"A rate from fewer than {MIN_PAIRS} pairs of a class is blank. "
         note += "All pairs are counted." if own[0].exact else "These are estimates from the trial list."
-        sections.append(
-            Section(f"{subject} by {column}", [Table("by-" + re.sub(r"\W", "-", column), lines, _KEYS), note])
-        )
+        table = Table("by-" + re.sub(r"\W", "-", column), lines, _KEYS)
+        sections.append(Section(f"{subject} by {column}", [table, note]))
     return sections

@@ -13,6 +13,7 @@ POINTS = 8
 GAP = 6.0  # between two columns
 TEXT_WIDTHS = (170, 130, 100, 75, 55)  # at which a text may wrap, if not everything fits
 MAX_LINES = 24  # of one `tabular`
+# Upper bounds of Times' widths. Measured in matplotlib's Times-like STIX font, a text is up to 5% too narrow.
 _EMS = dict.fromkeys("fijlrt.,:;!'/()[]- ", 0.34) | dict.fromkeys("0123456789abcdeghknopqsuvxyz_$#*", 0.5)
 _EMS |= dict.fromkeys("ABCDEFGHIJKLNOPQRSTUVXYZw", 0.73) | {"m": 0.78, "%": 0.84}
 _LATEX = str.maketrans(
@@ -33,9 +34,8 @@ def _cell(text: str, width: float, is_numeric: bool, place: str = "t") -> str:
         return text.translate(_LATEX)
     pieces = re.findall(r"[^\s._/:+]{1,10}[._/:+]?\s*|.", text, re.DOTALL)  # a path has no spaces to break at
     side = r"\raggedleft" if is_numeric else r"\raggedright"
-    broken = r"\allowbreak{}".join(piece.translate(_LATEX) for piece in pieces).replace(
-        r" \allowbreak{}", " "
-    )
+    broken = r"\allowbreak{}".join(piece.translate(_LATEX) for piece in pieces)
+    broken = broken.replace(r" \allowbreak{}", " ")
     return rf"\parbox[{place}]{{{width:.1f}pt}}{{{side}\strut {broken}\strut}}"
 
 
@@ -80,29 +80,23 @@ def column_tables(
 
     def faults(widths: list[float]) -> tuple[int, int]:
         groups = list(_column_groups(widths, labels, is_bound))
-        return sum(group[:labels] != groups[0][:labels] or len(group) < labels for group in groups), len(
-            groups
-        )
+        unlabelled = sum(group[:labels] != groups[0][:labels] or len(group) < labels for group in groups)
+        return unlabelled, len(groups)
 
     widths = min(_layouts(lines, numeric), key=faults)
-    tables = []
-    for start in range(1, max(len(lines), 2), MAX_LINES):
-        for group in _column_groups(widths, labels, is_bound):
 
-            def text(line: Sequence[str], place: str = "t", group: list[int] = group) -> str:
-                return " & ".join(_cell(line[k], widths[k], numeric[k], place) for k in group) + r" \\"
+    def tabular(body: Sequence[Sequence[str]], group: list[int]) -> str:
+        def text(line: Sequence[str], place: str = "t") -> str:
+            return " & ".join(_cell(line[k], widths[k], numeric[k], place) for k in group) + r" \\"
 
-            layout = "".join("r" if numeric[column] else "l" for column in group)
-            head = [
-                rf"\begin{{tabular}}{{@{{}}{layout}@{{}}}}",
-                r"\toprule",
-                text(lines[0], "b"),
-                r"\midrule",
-            ]
-            tables.append(
-                "\n".join(
-                    [*head, *map(text, lines[start : start + MAX_LINES]), r"\bottomrule", r"\end{tabular}"]
-                )
-            )
+        layout = "".join("r" if numeric[column] else "l" for column in group)
+        head = [rf"\begin{{tabular}}{{@{{}}{layout}@{{}}}}", r"\toprule", text(lines[0], "b"), r"\midrule"]
+        return "\n".join([*head, *map(text, body), r"\bottomrule", r"\end{tabular}"])
+
+    tables = [
+        tabular(lines[start : start + MAX_LINES], group)
+        for start in range(1, max(len(lines), 2), MAX_LINES)
+        for group in _column_groups(widths, labels, is_bound)
+    ]
     style = rf"\footnotesize\centering\setlength{{\tabcolsep}}{{{GAP / 2:g}pt}}"
     return f"{{{style}\n" + "\\par\\medskip\n".join(tables) + "\\par}\n"

@@ -13,7 +13,7 @@ from earsweep.reporting.tables import Table
 from earsweep.store.atomic import write_text
 
 PICTURES = "pictures.html"
-_SAMPLE_LISTS = ("skipped", "worst")
+_SAMPLE_LISTS = ("skipped.csv", "skipped.tex", "worst.csv", "worst.tex")
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,7 @@ class Page:
 
         page = self._shared(hide)
         for name in _SAMPLE_LISTS:  # an earlier report in this folder may have saved them
-            for suffix in ("csv", "tex"):
-                (folder / "tables" / f"{name}.{suffix}").unlink(missing_ok=True)
+            (folder / "tables" / name).unlink(missing_ok=True)
         drawn = {}
         for part in (part for section in page.sections for part in section.parts):
             if isinstance(part, Table):

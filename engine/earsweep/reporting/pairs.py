@@ -54,19 +54,14 @@ def stored_galleries(
     if gone := paths - found.keys():
         text = "%d image(s) cannot be read, such as %s, so the report's pictures leave them out."
         log.warning(text, len(gone), folder / min(gone))
-    galleries = (
-        Gallery(
-            title,
-            [(caption, *map(found.__getitem__, own)) for caption, own in entries if gone.isdisjoint(own)],
-        )
-        for title, entries in shown.items()
-    )
-    return [gallery for gallery in galleries if gallery.entries]
+    galleries = []
+    for title, entries in shown.items():
+        if kept := [(text, *(found[path] for path in own)) for text, own in entries if gone.isdisjoint(own)]:
+            galleries.append(Gallery(title, kept))
+    return galleries
 
 
-def hardest_pairs(
-    scores: np.ndarray, trials: TrialTable, data: Path, bit_depth: int | None = None
-) -> list[Gallery]:
+def hardest_pairs(scores: np.ndarray, trials: TrialTable, data: Path, bit_depth: int | None) -> list[Gallery]:
     """Picture the lowest genuine and the highest impostor pairs, without images that are gone.
 
     No image is shown twice, or one bad image would fill the page.

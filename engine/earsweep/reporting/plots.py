@@ -3,6 +3,7 @@
 import re
 import textwrap
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -12,7 +13,7 @@ from matplotlib.ticker import MaxNLocator
 from scipy.special import ndtri
 
 from earsweep.core.norms import NORMS
-from earsweep.reporting.figures import PALETTE, add_tips
+from earsweep.reporting.figures import PALETTE, Plot, add_tips
 from earsweep.store.rows import Row, SystemMetrics, best_rows
 
 COLOURS = dict(zip(NORMS, PALETTE, strict=False))
@@ -23,23 +24,17 @@ _DET_TICKS = np.array([0.001, 0.01, 0.1, 1, 5, 20, 50, 80, 95, 99])  # per cent
 Curves = Mapping[str, Sequence[Any]]  # by label, the FMR and the FNMR, as arrays or lists
 
 
-def _legend(axes: Axes, **options: Any) -> None:
+def _legend(axes: Axes) -> None:
     """Label the curves. A long label loses its middle, so that it fits a column."""
-    # Matplotlib would drop a user's name that starts with an underscore.
-    artists = (*axes.lines, *axes.patches)
-    handles = [
-        each for each in artists if each.get_label() and not str(each.get_label()).startswith("_child")
-    ]
-    labels = [str(each.get_label()) for each in handles]
-    half = MAX_LABEL // 2
-    short = [
-        text if len(text) <= MAX_LABEL else f"{text[:half]}\N{HORIZONTAL ELLIPSIS}{text[-half:]}"
-        for text in labels
-    ]
+    handles, labels, half = [], [], MAX_LABEL // 2
+    for artist in (*axes.lines, *axes.patches):
+        if (text := str(artist.get_label() or "")) and not text.startswith("_child"):
+            if len(text) > MAX_LABEL:
+                text = f"{text[:half]}\N{HORIZONTAL ELLIPSIS}{text[-half:]}"
+            handles.append(artist)
+            labels.append(" " * text.startswith("_") + text)  # matplotlib would drop such a user's name
     if handles:
-        axes.legend(handles, [" " * text.startswith("_") + text for text in short], **options).set_in_layout(
-            False
-        )
+        axes.legend(handles, labels).set_in_layout(False)
 
 
 def _log_axis(axes: Axes) -> None:
@@ -48,7 +43,7 @@ def _log_axis(axes: Axes) -> None:
     axes.xaxis.set_minor_formatter("")
 
 
-def _depth_axis(axes: Axes, label: str = "Depth (layers in execution order)") -> None:
+def _integer_axis(axes: Axes, label: str = "Depth (layers in execution order)") -> None:
     axes.set_xlabel(label)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
 
@@ -79,9 +74,8 @@ def _mark_stages(rows: Sequence[Row], axes: Axes) -> None:
     shown = stages[:: -(-len(stages) // 16)]
     is_crowded = len(shown) > MAX_STAGE_NAMES or max(len(name) for name, _ in shown) > 7
     style: dict[str, Any] = {"rotation": 45, "ha": "left", "rotation_mode": "anchor"} if is_crowded else {}
-    top.set_xticks(
-        [(own[0] + own[-1]) / 2 for _, own in shown], [name for name, _ in shown], fontsize=7, **style
-    )
+    middles = [(own[0] + own[-1]) / 2 for _, own in shown]
+    top.set_xticks(middles, [name for name, _ in shown], fontsize=7, **style)
     top.tick_params(length=0)
     top.spines["top"].set_visible(False)
 
@@ -100,7 +94,7 @@ def eer_against_depth(rows: Sequence[Row], axes: Axes, title: str = "") -> None:
             add_tips(axes, depths, eers, [f"{row.layer}, {norm}: EER {row.eer:.2%}" for row in line])
     _mark_stages(rows, axes)
     axes.set(ylabel="EER (%)", title=title)
-    _depth_axis(axes)
+    _integer_axis(axes)
     _legend(axes)
 
 
@@ -109,7 +103,7 @@ def learnables_against_depth(models: Mapping[str, Sequence[Row]], axes: Axes) ->
         points = sorted({(row.depth, row.learnables / 1e6) for row in rows})
         axes.plot(*zip(*points, strict=True), ".-", drawstyle="steps-post", ms=2, label=name)
     axes.set_ylabel("Learnables (millions)")
-    _depth_axis(axes)
+    _integer_axis(axes)
     _legend(axes)
 
 
@@ -136,12 +130,10 @@ def eer_against_size(
     """Draw each system that has a size as a point with its interval."""
     for number, (line, size) in enumerate(zip(lines, sizes, strict=True)):
         if size:
-            style: dict[str, Any] = {"c": PALETTE[number % len(PALETTE)]}
-            axes.plot(
-                size, 100 * line.eer, "osD"[number // len(PALETTE) % 3], ms=4, label=line.system, **style
-            )
+            colour, marker = PALETTE[number % len(PALETTE)], "osD"[number // len(PALETTE) % 3]
+            axes.plot(size, 100 * line.eer, marker, c=colour, ms=4, label=line.system)
             if line.eer_low is not None and line.eer_high is not None:
-                axes.plot([size, size], [100 * line.eer_low, 100 * line.eer_high], "-", lw=0.8, **style)
+                axes.plot([size, size], [100 * line.eer_low, 100 * line.eer_high], "-", c=colour, lw=0.8)
     known = list(filter(None, sizes))
     if max(known) > 30 * min(known):
         _log_axis(axes)
@@ -177,6 +169,10 @@ def det_curves(curves: Curves, axes: Axes) -> None:
     _legend(axes)
 
 
+def roc_and_det(curves: Curves) -> Plot:
+    return Plot("roc-det", [partial(roc_curves, curves), partial(det_curves, curves)])
+
+
 def fnir_against_fpir(points: Sequence[Mapping[str, float]], axes: Axes) -> None:
     shown = [(100 * point["fpir"], 100 * point["fnir"]) for point in points if point["fpir"]]
     axes.plot(*zip(*shown, strict=True), ".-", ms=2, drawstyle="steps-pre")
@@ -184,21 +180,7 @@ def fnir_against_fpir(points: Sequence[Mapping[str, float]], axes: Axes) -> None
     axes.set(xlabel="FPIR (%)", ylabel="FNIR (%)", ylim=(0, None), title="Open-set identification")
 
 
-def bin_scores(scores: np.ndarray, genuine: np.ndarray) -> dict[str, list[float]]:
-    """Return the `edges` of the bins that span nearly all scores, and each class's per cent in them."""
-    ends = [np.quantile(scores[mask].astype(float), [0.0005, 0.9995]) for mask in (genuine, ~genuine)]
-    edges = np.linspace(np.min(ends), max(np.max(ends), np.min(ends) + 1e-6), 61)
-    bins = {"edges": edges.tolist()}
-    for name, mask in (("impostor", ~genuine), ("genuine", genuine)):
-        bins[name] = (100 * np.histogram(scores[mask], edges)[0] / mask.sum()).tolist()
-    return bins
-
-
-def histograms(scores: np.ndarray, genuine: np.ndarray, label: str, axes: Axes) -> None:
-    binned_histograms(bin_scores(scores, genuine), label, axes)
-
-
-def binned_histograms(bins: Mapping[str, Sequence[float]], label: str, axes: Axes) -> None:
+def histograms(bins: Mapping[str, Sequence[float]], label: str, axes: Axes) -> None:
     for name in ("impostor", "genuine"):
         axes.stairs(bins[name], bins["edges"], fill=True, alpha=0.55, label=name)
     axes.set(xlabel=textwrap.fill(label, MAX_LABEL), ylabel="Share of the class (%)", title="Scores")
@@ -210,7 +192,7 @@ def lines(series: Mapping[str, tuple[Any, Any]], across: str, up: str, axes: Axe
     for label, (x, y) in series.items():
         axes.plot(x, y, marker=".", ms=3, label=label if len(x) else None)
     axes.set(ylabel=up, title=title)
-    _depth_axis(axes, across)
+    _integer_axis(axes, across)
     _legend(axes)
 
 

@@ -22,9 +22,7 @@ def _fusion_line(root: Path, entry: Record, names: Mapping[str, str]) -> dict[st
     """Make the line of Table III for one CNN and one ViT."""
     alone = FusionFolder(root / entry["alone"]).record()
     cnn, vit = (Row(**alone["candidates"][index]) for index in alone["best"]["rows"])
-    line: dict[str, Any] = {
-        key: names[model] for key, model in zip(("cnn", "vit"), entry["models"], strict=True)
-    }
+    line: dict[str, Any] = {"cnn": names[entry["models"][0]], "vit": names[entry["models"][1]]}
     line |= {"cnn_layer": cnn.layer, "vit_layer": vit.layer, "learnables": alone["best"]["learnables"]}
     line |= {"cnn_eer": cnn.eer, "vit_eer": vit.eer}
     line |= {"fused_eer": alone["eer_in_sample"], "fused_eer_nested": alone["eer_nested"]}
@@ -37,22 +35,16 @@ def _fusion_line(root: Path, entry: Record, names: Mapping[str, str]) -> dict[st
     return line | {"exact": exact}
 
 
-def _slices(
-    grids: Mapping[tuple[str, str], Grid],
-    best: Mapping[str, Row],
-    vits: Sequence[str],
-    names: Mapping[str, str],
-) -> list[Draw]:
-    """Make one panel per ViT: the EER of each CNN's best layer when fused with each of that ViT's layers."""
-    panels: list[Draw] = []
-    for vit in vits:
-        series = {}
-        for (cnn, other), grid in grids.items():
-            if other == vit:
-                eer = 100 * grid.eer[grid.axes[0].index(best[cnn])]
-                series[f"{names[cnn]} {best[cnn].layer}"] = ([row.depth for row in grid.axes[1]], eer)
-        panels.append(partial(plots.lines, series, f"Depth in {names[vit]}", "EER (%)"))
-    return panels
+def _fused_with_each_layer(
+    vit: str, grids: Mapping[tuple[str, str], Grid], best: Mapping[str, Row], names: Mapping[str, str]
+) -> Draw:
+    """Make a ViT's panel: the EER of each CNN's best layer when fused with each of that ViT's layers."""
+    series = {}
+    for (cnn, other), grid in grids.items():
+        if other == vit:
+            eer = 100 * grid.eer[grid.axes[0].index(best[cnn])]
+            series[f"{names[cnn]} {best[cnn].layer}"] = ([row.depth for row in grid.axes[1]], eer)
+    return partial(plots.lines, series, f"Depth in {names[vit]}", "EER (%)")
 
 
 def _answer(singles: Sequence[Mapping[str, Any]], fusions: Sequence[Mapping[str, Any]]) -> str:
@@ -113,13 +105,15 @@ def write_study_report(folder: StudyFolder) -> Path:
     depth = [partial(plots.eer_against_depth, rows[model], title=names[model]) for model in networks]
     families = [{names[model]: rows[model] for model in settings[key]} for key in ("cnns", "vits")]
     sizes = [partial(plots.learnables_against_depth, family) for family in families]
-    slices = Plot("figure-6", _slices(grids, best, settings["vits"], names), 3)
+    by_vit = Plot(
+        "figure-6", [_fused_with_each_layer(vit, grids, best, names) for vit in settings["vits"]], 3
+    )
     maps = Plot("figure-5", [grid.panel for grid in grids.values()], len(settings["vits"]))
     sections += [
         Section("Figure 3: EER against depth", [Plot("figure-3", depth)]),
         Section("Figure 4: learnables against depth", [Plot("figure-4", sizes)]),
         Section("Figure 5: every pair of layers", [maps]),
-        Section("Figure 6: each CNN's best layer with every ViT layer", [slices]),
+        Section("Figure 6: each CNN's best layer with every ViT layer", [by_vit]),
     ]
     lead = _answer(singles, [_fusion_line(root, entry, names) for entry in unlimited])
     swept = (run.record() for run in runs.values())

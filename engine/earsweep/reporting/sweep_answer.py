@@ -42,9 +42,8 @@ def sweep_answer(record: Record, rows: Sequence[Row], best: Record, people: int)
         return "No row tells the images apart: their scores differ only by rounding. Try other layers."
     advice = f"Next, try {' or '.join(islice(_next_steps(rows, people), 2))}."
     if len(rows) == 1:
-        system = (
-            "The templates have" if best["kind"] == "Template" else f"The one layer, {best['layer']}, has"
-        )
+        is_file = best["kind"] == "Template"
+        system = "The templates have" if is_file else f"The one layer, {best['layer']}, has"
         worth = "There are too few people to say how far that holds for new ones."
         if best["eer_low"] is not None:
             worth = f"On new people like these, expect {best['eer_low']:.2%} to {best['eer_high']:.2%}."

@@ -12,6 +12,9 @@ import numpy as np
 
 from earsweep.core.size import format_size
 from earsweep.data.protocols import protocol_text
+from earsweep.evaluation.curve import bin_scores
+from earsweep.evaluation.intervals import WITH_INTERVALS
+from earsweep.evaluation.rates import FMR_POWERS
 from earsweep.reporting import figures, plots
 from earsweep.reporting.figures import Plot
 from earsweep.reporting.groups_section import group_sections
@@ -25,8 +28,7 @@ from earsweep.store.overlap import TrainingOverlap
 from earsweep.store.rows import Group, Row
 from earsweep.store.run import RowScores, RunFolder, TrialTable
 
-MORE_METRICS = ("eer_rocch", *(f"fnmr_at_1e_{power}" for power in range(2, 7)), "d_prime", "cllr", "min_cllr")
-_INTERVALS = ("eer", "eer_low", "eer_high", "auc", "auc_low", "auc_high")
+MORE_METRICS = ("eer_rocch", *(f"fnmr_at_1e_{power}" for power in FMR_POWERS), "d_prime", "cllr", "min_cllr")
 
 
 def counts(record: Record) -> str:
@@ -97,9 +99,8 @@ def _nested_section(record: Record) -> list[Section]:
         "the other folds chose, on the trial list. It is the figure to publish."
     )
     folds = [{"fold": number, **line} for number, line in enumerate(record["folds"], 1)]
-    return [
-        Section("The best row on new people", [note, Table("folds", folds), *_verdict(record["paired_test"])])
-    ]
+    parts: list[str | Table] = [note, Table("folds", folds), *_verdict(record["paired_test"])]
+    return [Section("The best row on new people", parts)]
 
 
 def _depth_section(rows: Sequence[Row]) -> Section:
@@ -120,14 +121,10 @@ def _curves_section(best: Sequence[Row], stored: Sequence[RowScores], trials: Tr
     named = {f"{row.layer}, {row.norm}": scores for row, scores in zip(best[:3], stored, strict=False)}
     curves = {name: (scores.fmr, scores.fnmr) for name, scores in named.items()}
     label = f"Score of {next(iter(named))}"
-    panels = [partial(plots.histograms, stored[0].trial_scores, trials.genuine, label)]
+    panels = [partial(plots.histograms, bin_scores(stored[0].trial_scores, trials.genuine), label)]
     if cmc := {name: s.cmc for name, s in named.items() if len(s.cmc)}:
         panels.append(partial(plots.cmc_curves, cmc))
-    return Section("Curves", [curve_plot(curves), Plot("scores", panels)])
-
-
-def curve_plot(curves: plots.Curves) -> Plot:
-    return Plot("roc-det", [partial(plots.roc_curves, curves), partial(plots.det_curves, curves)])
+    return Section("Curves", [plots.roc_and_det(curves), Plot("scores", panels)])
 
 
 def write_sweep_report(
@@ -142,7 +139,7 @@ def write_sweep_report(
     identity = run.identity()
     top: list[Any] = [
         f"{counts(record)} {_method(record, identity)}",
-        Table("best", top_rows, ("layer", "norm", *_INTERVALS, "rank1", "rank5", "learnables")),
+        Table("best", top_rows, ("layer", "norm", *WITH_INTERVALS, "rank1", "rank5", "learnables")),
         f"The intervals are 95%, from resampling people, and rest on {basis}."
         + " The best row is chosen on the pairs that measure it, which flatters its EER." * (len(rows) > 1),
     ]

@@ -8,20 +8,16 @@ from typing import Any
 from earsweep.reporting.latex import column_tables
 from earsweep.store.atomic import write_csv, write_text
 
-_HEADINGS = {
-    "eer": "EER",
+_HEADINGS = {  # those that are not just the key's words
     "eer_low": "EER from",
     "eer_high": "EER to",
     "eer_rocch": "ROCCH-EER",
     "eer_in_sample": "EER in-sample",
-    "eer_nested": "EER nested",
     "eer_nested_single": "EER nested, one row",
     "p": "p",
     "p_holm": "p, Holm",
-    "auc": "AUC",
     "auc_low": "AUC from",
     "auc_high": "AUC to",
-    "cllr": "Cllr",
     "min_cllr": "minCllr",
     "d_prime": "d'",
     "rank1": "Rank-1",
@@ -83,6 +79,5 @@ class Table:
         columns = self.columns
         write_csv(folder / f"{self.name}.csv", columns, (map(row.get, columns) for row in self.rows))
         is_bound = [key.rpartition("_")[2] in ("low", "high") for key in columns]
-        write_text(
-            folder / f"{self.name}.tex", column_tables(self.lines, self.numeric, self.labels, is_bound)
-        )
+        latex = column_tables(self.lines, self.numeric, self.labels, is_bound)
+        write_text(folder / f"{self.name}.tex", latex)

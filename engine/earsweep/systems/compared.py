@@ -81,9 +81,8 @@ def _from_run(source: _Source) -> tuple[System, RunFolder]:
     row, stored = saved[find_row([row for row, _ in saved], source.row, run.path)]
     # A layer without its norm leaves a choice too.
     rivals = [number for number, (each, _) in enumerate(saved) if source.row in (None, each.layer)]
-    if not len(stored.trial_scores) or (
-        source.row and not all(len(saved[n][1].trial_scores) for n in rivals)
-    ):
+    has_dropped_rival = any(not len(saved[number][1].trial_scores) for number in rivals)
+    if not len(stored.trial_scores) or (source.row and has_dropped_rival):
         raise EarsweepError(f"{run.path}: --screen dropped a row of {row.layer}. Sweep that layer alone.")
     by_fold = None
     if sum(not saved[number][0].flat for number in rivals) > 1:
@@ -104,16 +103,14 @@ def _from_fusion(source: _Source) -> tuple[System, RunFolder]:
         raise EarsweepError(f"{fusion.path}: is unfinished. Run its command again.")
     run = fusion_runs(fusion)[0]
     if not run.find_record() or not np.array_equal(run.trials().genuine, search["genuine"]):
-        raise EarsweepError(
-            f"{fusion.path}: its run {run.path}, which lists its pairs, is gone or has changed."
-        )
+        cause = f"its run {run.path}, which lists its pairs, is gone or has changed"
+        raise EarsweepError(f"{fusion.path}: {cause}.")
     best = record["best"]
-    values = sum(record["candidates"][index]["values"] for index in best["rows"])
-    metrics = best | {"source": best["layers"], "values": values}
+    rows = [record["candidates"][index] for index in best["rows"]]
+    metrics = best | {"source": best["layers"], "values": sum(row["values"] for row in rows)}
     metrics |= {name: record[name] for name in ("eer_nested", "exact")}
     by_fold = fusion_by_fold(fusion, run.trials())
-    is_random = any(record["candidates"][index]["random_weights"] for index in best["rows"])
-    notices = [f"{source.name} ran on random weights."] * is_random
+    notices = [f"{source.name} ran on random weights."] * any(row["random_weights"] for row in rows)
     notices += TrainingOverlap.of([record]).notices(source.name)
     curves = search["fmr"], search["fnmr"], np.empty(0)
     return System(source.name, metrics, search["scores"], *curves, notices, by_fold), run
@@ -139,9 +136,8 @@ def _matching_rows(ours: Columns, theirs: Columns, names: tuple[str, str]) -> np
     rows = np.array([numbers[path] for path in paths[0]])
     a, b = np.asarray(ours["subject"]), np.asarray(theirs["subject"])[rows]
     for row in np.flatnonzero(a != b)[:1]:
-        raise _refusal(
-            names, f"the subject of {ours['path'][row]} is {a[row]} in one and {b[row]} in the other"
-        )
+        cause = f"the subject of {ours['path'][row]} is {a[row]} in one and {b[row]} in the other"
+        raise _refusal(names, cause)
     return rows
 
 
@@ -152,19 +148,9 @@ def _trial_order(ours: TrialTable, theirs: TrialTable, names: tuple[str, str], p
     a, b = (np.argsort(each, kind="stable") for each in keys)
     if not np.array_equal(keys[0][a], keys[1][b]):
         is_reordered = (rows != np.arange(len(rows))).any()
-        raise _refusal(
-            names, "their pairs differ" + (protocols or " with the order of their images" * is_reordered)
-        )
+        detail = protocols or " with the order of their images" * is_reordered
+        raise _refusal(names, f"their pairs differ{detail}")
     return b[a.argsort()]
-
-
-def _require_same_folds(
-    ours: TrialTable, theirs: TrialTable, order: np.ndarray, names: tuple[str, str]
-) -> None:
-    """Raise if a choice that was made in their folds has seen the people that ours would test it on."""
-    a, b = (np.sort(person_folds(each.columns["person"])[each.pairs]) for each in (ours, theirs))
-    if not np.array_equal(a, b[order]):
-        raise _refusal(names, "their `person` columns differ")
 
 
 def _protocol_name(run: RunFolder) -> str:
@@ -176,9 +162,8 @@ def _run_protocol(run: RunFolder, trials: TrialTable) -> Protocol:
     """Rebuild a run's pairs from what its folder holds."""
     record, identity = run.record(), run.identity()
     skipped = tuple(Skipped(*entry) for entry in record["skipped"])
-    samples = Samples(
-        run.path, "run", {name: cells.tolist() for name, cells in trials.columns.items()}, skipped=skipped
-    )
+    columns = {name: cells.tolist() for name, cells in trials.columns.items()}
+    samples = Samples(run.path, "run", columns, skipped=skipped)
     if identity.protocol not in NAMED and len(trials.pairs) == record["genuine"] + record["impostor"]:
         return ListedPairs(samples.subjects, trials.pairs.astype(np.int64))
     name = identity.protocol if identity.protocol in NAMED else str(run.setting_path("protocol"))
@@ -213,7 +198,10 @@ def _stored_systems(sources: Sequence[_Source]) -> tuple[dict[str, System], RunF
         names, own = (first.name, system.name), run.trials()
         order = _trial_order(trials, own, names, note)
         if system.by_fold is not None:
-            _require_same_folds(trials, own, order, names)
+            # In other folds, its choices would have seen the people that they are tested on.
+            folds = [np.sort(person_folds(each.columns["person"])[each.pairs]) for each in (trials, own)]
+            if not np.array_equal(folds[0], folds[1][order]):
+                raise _refusal(names, "their `person` columns differ")
             system = replace(system, by_fold=[scores[order] for scores in system.by_fold])
         images = {each.identity().images_fingerprint for each in (reference, run)}
         notice = f"{first.name} and {system.name} name the same images, but may have read different files."

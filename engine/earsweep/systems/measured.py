@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from earsweep.evaluation.curve import Roc
+from earsweep.evaluation.curve import Roc, bin_scores
 from earsweep.store.folder import Record
 from earsweep.store.measurements import EvaluationFolder
 
@@ -22,6 +22,4 @@ class Measured:
 
 def verification_curves(curve: Roc, scores: np.ndarray, genuine: np.ndarray) -> Record:
     """Return the ROC and the histograms of the scores, as the report's data."""
-    from earsweep.reporting.plots import bin_scores  # matplotlib is slow to load
-
     return {"roc": [curve.fmr.tolist(), curve.fnmr.tolist()], "histograms": bin_scores(scores, genuine)}
