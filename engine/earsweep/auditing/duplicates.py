@@ -52,17 +52,17 @@ def thumbnails(samples: Samples, reader: Reader) -> np.ndarray:
     return cv2.cvtColor(pixels.reshape(-1, SIZE, 3), cv2.COLOR_RGB2GRAY).reshape(-1, SIZE, SIZE)
 
 
-def _band(grey: np.ndarray, fine: float, coarse: float) -> np.ndarray:
+def _band_pass(grey: np.ndarray, fine: float, coarse: float) -> np.ndarray:
     """Keep the detail between two scales, given as the deviations of Gaussians in pixels."""
     values = grey.astype(np.float32)
     return cv2.GaussianBlur(values, (0, 0), fine) - cv2.GaussianBlur(values, (0, 0), coarse)
 
 
 def _descriptor(grey: np.ndarray) -> np.ndarray:
-    return cv2.resize(_band(grey, 1, 8), (DESCRIPTOR, DESCRIPTOR), interpolation=cv2.INTER_AREA)
+    return cv2.resize(_band_pass(grey, 1, 8), (DESCRIPTOR, DESCRIPTOR), interpolation=cv2.INTER_AREA)
 
 
-def _undone(grey: np.ndarray, is_mirrored: bool, rotation: int) -> np.ndarray:
+def _undo_pose(grey: np.ndarray, is_mirrored: bool, rotation: int) -> np.ndarray:
     """Undo a pose in the last two axes. Thumbnails are square, so they turn as their images do."""
     upright = np.rot90(grey, -rotation // 90, (-2, -1))
     return np.ascontiguousarray(upright[..., ::-1] if is_mirrored else upright)
@@ -82,7 +82,7 @@ def similarity(a: np.ndarray, b: np.ndarray) -> float:
     warp: np.ndarray = np.eye(2, 3, dtype=np.float32)
     with suppress(cv2.error):  # it does not converge on unlike images
         for scales in ((2, 8), (1, 4)):
-            bands = _band(a, *scales), _band(b, *scales)
+            bands = _band_pass(a, *scales), _band_pass(b, *scales)
             _, warp = cv2.findTransformECC(*bands, warp, cv2.MOTION_AFFINE, _ECC_STOP, _INSIDE, 1)
     move = partial(cv2.warpAffine, M=warp, dsize=(SIZE, SIZE), flags=cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP)
     inner = np.pad(np.ones((SIZE - 6, SIZE - 6), np.float32), 3)  # a filter sees beyond the border
@@ -90,7 +90,7 @@ def similarity(a: np.ndarray, b: np.ndarray) -> float:
     if shared.mean() < MIN_OVERLAP:
         return 0.0
     moved = move(b.astype(np.float32), borderMode=cv2.BORDER_REFLECT)
-    first, second = (_band(each, 0.7, 2) for each in (a, moved))
+    first, second = (_band_pass(each, 0.7, 2) for each in (a, moved))
     if (plain := _correlation(first[shared], second[shared])) < MIN_REFINED:
         return plain
     return max(_filtered_correlation(first, second, shared), _filtered_correlation(second, first, shared))
@@ -121,7 +121,7 @@ def find_copies(
     copies = [Copy(own, row, 1.0, True, is_exact=True) for row, own in enumerate(originals) if own != row]
     rows = np.array(list(first.values()))
     small = np.stack([_descriptor(grey[row]) for row in rows])
-    near = [_neighbours(small, _undone(small, *pose), device) for pose in _POSES]
+    near = [_neighbours(small, _undo_pose(small, *pose), device) for pose in _POSES]
     near.append(_neighbours(templates[rows], templates[rows], device))
     proposed = np.unique(np.sort(np.concatenate(near)), axis=0)
     proposed = proposed[proposed[:, 0] != proposed[:, 1]]
@@ -129,11 +129,11 @@ def find_copies(
     def judge(pairs: np.ndarray) -> list[Copy]:
         found = []
         for i, j in pairs.tolist():
-            fits = [np.vdot(small[i], _undone(small[j], *pose)) for pose in _POSES]
+            fits = [np.vdot(small[i], _undo_pose(small[j], *pose)) for pose in _POSES]
             # A crop can spoil the descriptors' fit, so the better upright pose is always tried.
             poses = [_POSES[k] for k in {np.argmax(fits[:2]), np.argmax(fits)}]
             a, b = int(rows[i]), int(rows[j])
-            value, pose = max((similarity(grey[a], _undone(grey[b], *pose)), pose) for pose in poses)
+            value, pose = max((similarity(grey[a], _undo_pose(grey[b], *pose)), pose) for pose in poses)
             is_probable = value >= (PROBABLE_WITHIN if subjects[a] == subjects[b] else PROBABLE_ACROSS)
             found += [Copy(a, b, value, is_probable, False, *pose)] * (value >= LISTED)
         return found

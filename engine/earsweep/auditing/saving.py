@@ -53,10 +53,9 @@ def save_audit(folder: AuditFolder, findings: Findings, curves: Mapping[str, Roc
         write_csv(folder.path / f"{name}.csv", header, cells)
     columns, *lines = findings.manifest(folder.path)
     write_csv(folder.path / "cleaned.csv", columns, lines)
+    points = {name.replace("_", " "): [roc.fmr.tolist(), roc.fnmr.tolist()] for name, roc in curves.items()}
     data = {
-        "roc": {
-            name.replace("_", " "): [roc.fmr.tolist(), roc.fnmr.tolist()] for name, roc in curves.items()
-        },
+        "roc": points,
         "listed": {name: len(lines) for name, lines in findings.lines.items()},
         "notices": findings.notices,
         "examples": _examples(findings, folder) if pictures else {},

@@ -36,11 +36,6 @@ def run_leaders(
     return fold_leaders(rows, folds[trials.pairs], trials.genuine, screened.allowed if screened else None)
 
 
-def fusion_runs(fusion: FusionFolder) -> list[RunFolder]:
-    """List the run that each row of a combination comes from."""
-    return [RunFolder(term.run) for term in fusion.weights()[0]]
-
-
 def fusion_by_fold(fusion: FusionFolder, trials: TrialTable) -> list[np.ndarray]:
     """Give each fold's fused trial scores, with the rows and the weights that the other folds give."""
     record = fusion.record()
@@ -52,7 +47,8 @@ def fusion_by_fold(fusion: FusionFolder, trials: TrialTable) -> list[np.ndarray]
     candidates = {Row(**row) for row in record["candidates"]}
     labels = [line["layers"] + "+" for line in record["folds"]]  # what is still to be found of each
     parts: list[list[np.ndarray]] = [[] for _ in labels]
-    for count, run in enumerate(fusion_runs(fusion)):
+    for count, term in enumerate(fusion.weights()[0]):
+        run = RunFolder(term.run)
         if found := run.find_record():
             for _, row, scores in _scored_rows(run, range(found["rows"]), fold_finalists(run, folds)):
                 for index, own in enumerate(parts):

@@ -83,7 +83,7 @@ def sorted_eer(genuine: Tensor, impostor: Tensor) -> np.ndarray:  # [B, G] and [
     return _eer_at(torch.cat(rejected, 1).cpu().numpy(), genuine.shape[1], impostor.shape[1])
 
 
-def _window(impostor: np.ndarray, low: float, high: float) -> Callable[..., Any]:
+def _range_search(impostor: np.ndarray, low: float, high: float) -> Callable[..., Any]:
     """Return the scores' `searchsorted`, which is right from `low` to `high`. Only that range is sorted."""
     from earsweep_kernels.threads import in_threads
 
@@ -119,7 +119,7 @@ def exact_eer(genuine: np.ndarray, impostor: np.ndarray) -> float:
     sample = np.sort(impostor[:: -(-len(impostor) // SAMPLE)])
     likely = rank_by(sample.searchsorted, len(sample), np.array([[MARGIN], [-MARGIN]])).ravel() - [1, 0]
     for low, high in (likely.clip(0, last), (0, last)):  # the second, if the sample misled
-        search = _window(impostor, ordered[low], ordered[high])
+        search = _range_search(impostor, ordered[low], ordered[high])
         rank = rank_by(search, len(impostor)).item()
         if rank <= high and (low < rank or low == 0):
             break

@@ -19,7 +19,7 @@ class NestedEer(NamedTuple):
     deltas: np.ndarray  # [resamples]
 
 
-def _balance(scores: np.ndarray, genuine: np.ndarray) -> np.ndarray:
+def _rate_gaps(scores: np.ndarray, genuine: np.ndarray) -> np.ndarray:
     """Replace each score by the FNMR minus the FMR at it. That keeps their order, and is 0 at the EER."""
     values, places = np.unique(scores, return_inverse=True)
     shares = sum(np.bincount(places[own], minlength=len(values)) / own.sum() for own in (genuine, ~genuine))
@@ -53,7 +53,7 @@ class FoldBootstrap:
         parts = zip(by_fold, self._trials, self._genuine, strict=True)
         folds = [(scores[trials], genuine) for scores, trials, genuine in parts]
         eer = np.mean([exact_eer(scores[genuine], scores[~genuine]) for scores, genuine in folds])
-        pooled = np.concatenate([_balance(*fold) for fold in folds])
+        pooled = np.concatenate([_rate_gaps(*fold) for fold in folds])
         return NestedEer(float(eer), self._spread * self._resampler(pooled).eer)
 
 

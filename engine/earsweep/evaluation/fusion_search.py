@@ -64,10 +64,10 @@ class FusionSearch:
         pool, columns, ranking = self._pool, self._columns, self._ranking
         combinations, weights, genuine = ranking.combinations, ranking.weights, pool.trials.genuine
         top = ranking.order[:TOP_ROWS].tolist()
-        whole = self._all_pairs(top, rescore)
+        rescored = self._all_pairs(top, rescore)
         on_trials = ranking.eer.copy()
         exact = np.full(len(combinations), len(genuine) == pool.pairs)
-        measured = {at: whole.metrics(combinations[at], weights[at]) for at in top} if whole else {}
+        measured = {at: rescored.metrics(combinations[at], weights[at]) for at in top} if rescored else {}
         for index, (curve, _) in measured.items():
             ranking.eer[index] = curve.eer
             exact[index] = True
@@ -77,9 +77,9 @@ class FusionSearch:
         refitted = sorted({*order[:REFITTED].tolist(), *top})
         held_out = dict(zip(refitted, self._folds.refit(combinations[refitted]), strict=True))
         winners, singles = self._winners, self._singles
-        if whole:
-            winners, singles = (list(map(whole.measured, choices)) for choices in (winners, singles))
-            held_out |= {index: list(map(whole.measured, held_out[index])) for index in top}
+        if rescored:
+            winners, singles = (list(map(rescored.measured, choices)) for choices in (winners, singles))
+            held_out |= {index: list(map(rescored.measured, held_out[index])) for index in top}
 
         learnables = pool.learnables(combinations)
         rows = []

@@ -2,6 +2,7 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 
@@ -18,9 +19,8 @@ class SortedScores:
         self.impostor = impostor = scores.compress(~is_genuine)
         with ThreadPoolExecutor(2) as pool:
             list(pool.map(np.ndarray.sort, (genuine, impostor)))
-        self._at_eer = eer_rank(
-            genuine, lambda at: impostor.searchsorted(genuine[at], "right"), len(impostor)
-        )
+        up_to = partial(impostor.searchsorted, side="right")
+        self._at_eer = eer_rank(genuine, lambda ranks: up_to(genuine[ranks]), len(impostor))
 
     def threshold_at_eer(self) -> float:
         """Find the score that, as a threshold, brings the FMR and FNMR closest together."""

@@ -40,11 +40,9 @@ def audit(settings: AuditSettings, progress: Progress) -> Audit:
             samples, counts = sets.samples, findings.counts
             images, subjects = len(samples), len(set(samples.columns["subject"]))
             eers = {name: curves[name].eer if name in curves else None for name in sizes}
-            table = [
-                {"set": name.replace("_", " "), "images": sizes[name], "eer": eers[name]} for name in sizes
-            ]
-            summary = {"images": images, "subjects": subjects, "counts": counts, "sets": table}
-            folder.update(settings=settings.plain(), **summary, **provenance(device))
+            summary = {"images": images, "subjects": subjects, "counts": counts}
+            table = [{"set": key.replace("_", " "), "images": sizes[key], "eer": eers[key]} for key in sizes]
+            folder.update(settings=settings.plain(), **summary, sets=table, **provenance(device))
             write_audit_report(folder)
             folder.update(complete=True)
     return Audit(folder.path, images, subjects, counts, sizes["cleaned"], eers, list(samples.skipped))

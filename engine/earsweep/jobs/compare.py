@@ -30,9 +30,8 @@ def compare(settings: CompareSettings, progress: Progress) -> Comparison:
         folds = person_folds(people)[trials.pairs]
         lines, differences = compare_systems(systems, trials.people, trials.genuine, folds)
         save_comparison(folder, systems, lines, differences)
-        folder.update(
-            settings=settings.plain(), images=len(people), people=len(set(people)), **provenance(device)
-        )
+        sizes = {"images": len(people), "people": len(set(people))}
+        folder.update(settings=settings.plain(), **sizes, **provenance(device))
         write_comparison_report(folder)
         folder.update(complete=True)
     return Comparison(folder.path, lines, differences)

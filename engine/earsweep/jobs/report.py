@@ -56,9 +56,8 @@ def _inner_folders(folder: OutputFolder) -> list[Path]:
     record = folder.record()
     if isinstance(folder, StudyFolder):
         fusions = [entry.get(key) for entry in record["fusions"] for key in ("alone", "joined")]
-        return [
-            folder.path / own for own in (*record["runs"].values(), *fusions, record["handcrafted"]) if own
-        ]
+        inner = [*record["runs"].values(), *fusions, record["handcrafted"]]
+        return [folder.path / path for path in inner if path]
     pattern = {TableFolder: "runs/*", TrainingFolder: "seed-*"}.get(type(folder))
     paths = sorted(folder.path.glob(pattern)) if pattern else []
     return [path for path in paths if (TrainingFolder(path).find_record() or {}).get("complete")]

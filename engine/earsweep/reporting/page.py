@@ -52,14 +52,14 @@ class Page:
         pages.filters["kind"] = lambda part: type(part).__name__
         template = pages.get_template("page.html")
         hide = privacy.path_hider([*self.facts.get("Settings", {}).items(), ("model", list(self.models))])
-        if pictured := [_pictured(section, hide) for section in self.sections if section.galleries]:
+        if pictured := [_for_pictures(section, hide) for section in self.sections if section.galleries]:
             lead = "This page shows people and names their files. Leave it out when you share the report."
             pictures = Page(f"{hide(self.title)}: pictures", lead, (), pictured)
             write_text(folder / PICTURES, template.render(page=pictures, is_report=False))
         else:
             (folder / PICTURES).unlink(missing_ok=True)
 
-        page = self._shared(hide)
+        page = self._shareable(hide)
         for name in _SAMPLE_LISTS:  # an earlier report in this folder may have saved them
             (folder / "tables" / name).unlink(missing_ok=True)
         drawn = {}
@@ -71,7 +71,7 @@ class Page:
         write_text(folder / "report.html", template.render(page=page, is_report=True, drawn=drawn))
         return folder / "report.html"
 
-    def _shared(self, hide: Callable[[str], str]) -> "Page":
+    def _shareable(self, hide: Callable[[str], str]) -> "Page":
         """Return the page as it may be handed on. A section's galleries become one link."""
         sections = []
         for section in self.sections:
@@ -86,7 +86,7 @@ class Page:
         return page
 
 
-def _pictured(section: Section, hide: Callable[[str], str]) -> Section:
+def _for_pictures(section: Section, hide: Callable[[str], str]) -> Section:
     """Keep a section's texts and galleries."""
     parts: list[str | Gallery] = [hide(part) for part in section.parts if isinstance(part, str)]
     for gallery in section.galleries:

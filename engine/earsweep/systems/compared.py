@@ -17,7 +17,7 @@ from earsweep.data.pairs import ListedPairs, Protocol
 from earsweep.data.protocols import protocol_text, usable_protocol
 from earsweep.data.samples import Samples
 from earsweep.data.trials import trial_list
-from earsweep.evaluation.choices import fusion_by_fold, fusion_runs, run_leaders
+from earsweep.evaluation.choices import fusion_by_fold, run_leaders
 from earsweep.evaluation.comparison import System
 from earsweep.evaluation.fusion import person_folds
 from earsweep.pipeline.corrections import corrected_columns
@@ -101,7 +101,8 @@ def _from_fusion(source: _Source) -> tuple[System, RunFolder]:
     search, record = fusion.search(), fusion.record()
     if not record["complete"]:
         raise EarsweepError(f"{fusion.path}: is unfinished. Run its command again.")
-    run = fusion_runs(fusion)[0]
+    terms, _ = fusion.weights()
+    run = RunFolder(terms[0].run)
     if not run.find_record() or not np.array_equal(run.trials().genuine, search["genuine"]):
         cause = f"its run {run.path}, which lists its pairs, is gone or has changed"
         raise EarsweepError(f"{fusion.path}: {cause}.")
@@ -116,7 +117,7 @@ def _from_fusion(source: _Source) -> tuple[System, RunFolder]:
     return System(source.name, metrics, search["scores"], *curves, notices, by_fold), run
 
 
-def _refusal(names: tuple[str, str], cause: str) -> EarsweepError:
+def _mismatch(names: tuple[str, str], cause: str) -> EarsweepError:
     remedy = "Make both from the same DATA, filters and protocol, without people that either learned from."
     return EarsweepError(f"{names[0]} and {names[1]} cannot be compared: {cause}. {remedy}")
 
@@ -131,13 +132,13 @@ def _matching_rows(ours: Columns, theirs: Columns, names: tuple[str, str]) -> np
         if (absent := [path for path in other if path not in own])
     ]
     if lacks:
-        raise _refusal(names, ", and ".join(lacks))
+        raise _mismatch(names, ", and ".join(lacks))
     numbers = {path: row for row, path in enumerate(paths[1])}
     rows = np.array([numbers[path] for path in paths[0]])
     a, b = np.asarray(ours["subject"]), np.asarray(theirs["subject"])[rows]
     for row in np.flatnonzero(a != b)[:1]:
         cause = f"the subject of {ours['path'][row]} is {a[row]} in one and {b[row]} in the other"
-        raise _refusal(names, cause)
+        raise _mismatch(names, cause)
     return rows
 
 
@@ -149,13 +150,8 @@ def _trial_order(ours: TrialTable, theirs: TrialTable, names: tuple[str, str], p
     if not np.array_equal(keys[0][a], keys[1][b]):
         is_reordered = (rows != np.arange(len(rows))).any()
         detail = protocols or " with the order of their images" * is_reordered
-        raise _refusal(names, f"their pairs differ{detail}")
+        raise _mismatch(names, f"their pairs differ{detail}")
     return b[a.argsort()]
-
-
-def _protocol_name(run: RunFolder) -> str:
-    identity = run.identity()
-    return protocol_text(identity.protocol, identity.same, identity.different)
 
 
 def _run_protocol(run: RunFolder, trials: TrialTable) -> Protocol:
@@ -193,7 +189,8 @@ def _stored_systems(sources: Sequence[_Source]) -> tuple[dict[str, System], RunF
     systems = {}
     for system, run in read:
         corrected_columns(run, fixed=["person"])
-        protocols = [_protocol_name(each) for each in (reference, run)]
+        identities = reference.identity(), run.identity()
+        protocols = [protocol_text(each.protocol, each.same, each.different) for each in identities]
         note = f" ({' against '.join(protocols)})" if protocols[0] != protocols[1] else ""
         names, own = (first.name, system.name), run.trials()
         order = _trial_order(trials, own, names, note)
@@ -201,9 +198,9 @@ def _stored_systems(sources: Sequence[_Source]) -> tuple[dict[str, System], RunF
             # In other folds, its choices would have seen the people that they are tested on.
             folds = [np.sort(person_folds(each.columns["person"])[each.pairs]) for each in (trials, own)]
             if not np.array_equal(folds[0], folds[1][order]):
-                raise _refusal(names, "their `person` columns differ")
+                raise _mismatch(names, "their `person` columns differ")
             system = replace(system, by_fold=[scores[order] for scores in system.by_fold])
-        images = {each.identity().images_fingerprint for each in (reference, run)}
+        images = {each.images_fingerprint for each in identities}
         notice = f"{first.name} and {system.name} name the same images, but may have read different files."
         notices = [*system.notices, *[notice] * (len(images - {None}) > 1)]
         systems[system.name] = replace(system, scores=system.scores[order], notices=notices)
