@@ -3,12 +3,12 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from bench.intervals import simulated_set
 from scipy.spatial import ConvexHull
 from sklearn.isotonic import IsotonicRegression
 from sklearn.metrics import roc_curve
 
 import earsweep
+from bench.accuracy.intervals import simulated_set
 from earsweep import EarsweepError
 from earsweep.evaluation import curve, eer, intervals, sorted_scores
 from earsweep.evaluation.intervals import Bootstrap, paired_test
