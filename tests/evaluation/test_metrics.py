@@ -3,12 +3,12 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from bench.intervals import simulated_set
 from scipy.spatial import ConvexHull
 from sklearn.isotonic import IsotonicRegression
 from sklearn.metrics import roc_curve
 
 import earsweep
+from bench.accuracy.intervals import simulated_set
 from earsweep import EarsweepError
 from earsweep.evaluation import curve, eer, intervals, sorted_scores
 from earsweep.evaluation.intervals import Bootstrap, paired_test
@@ -67,7 +67,8 @@ def test_sorted_scores_give_what_a_tally_gives(seed, monkeypatch):
     monkeypatch.setattr(sorted_scores, "IN_CACHE", [2, 50, 700][seed % 3])
     genuine, scores = drawn(seed)
     expected_roc, expected = all_metrics(scores[genuine], [scores[~genuine]])
-    roc, found = sorted_scores.SortedScores(scores[genuine], scores[~genuine]).measure()
+    roc, found = sorted_scores.SortedScores(scores, genuine).measure()
+    np.testing.assert_array_equal(scores, drawn(seed)[1])
     assert {name: found[name] for name in expected} == pytest.approx(expected, abs=1e-9)
     np.testing.assert_equal(vars(roc), vars(expected_roc))
 

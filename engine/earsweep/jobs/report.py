@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 def report(settings: ReportSettings, progress: Progress) -> Path:
     """Write the report of any command again from what its folder holds, with those of its inner folders."""
     pages: dict[type[OutputFolder], Callable[[Any], Path]] = {
-        EvaluationFolder: partial(_of_evaluation, pictures=not settings.no_pictures),
+        EvaluationFolder: partial(write_evaluation_report, pictures=not settings.no_pictures),
         AuditFolder: partial(write_audit_report, pictures=not settings.no_pictures),
         ComparisonFolder: write_comparison_report,
         FusionFolder: write_fusion_report,
@@ -51,20 +51,13 @@ def report(settings: ReportSettings, progress: Progress) -> Path:
     return rebuild_sweep_report(settings, progress)
 
 
-def _of_evaluation(folder: EvaluationFolder, pictures: bool) -> Path:
-    page = write_evaluation_report(folder, pictures)
-    folder.save_skipped()  # older folders kept that list among the report's tables
-    return page
-
-
 def _inner_folders(folder: OutputFolder) -> list[Path]:
     """List a study's sweeps and fusions, a table's finished trainings, or a training's further seeds."""
     record = folder.record()
     if isinstance(folder, StudyFolder):
         fusions = [entry.get(key) for entry in record["fusions"] for key in ("alone", "joined")]
-        return [
-            folder.path / own for own in (*record["runs"].values(), *fusions, record["handcrafted"]) if own
-        ]
+        inner = [*record["runs"].values(), *fusions, record["handcrafted"]]
+        return [folder.path / path for path in inner if path]
     pattern = {TableFolder: "runs/*", TrainingFolder: "seed-*"}.get(type(folder))
     paths = sorted(folder.path.glob(pattern)) if pattern else []
     return [path for path in paths if (TrainingFolder(path).find_record() or {}).get("complete")]

@@ -17,7 +17,7 @@ from earsweep.data.pairs import ListedPairs, Protocol
 from earsweep.data.protocols import protocol_text, usable_protocol
 from earsweep.data.samples import Samples
 from earsweep.data.trials import trial_list
-from earsweep.evaluation.choices import fusion_by_fold, fusion_runs, run_leaders
+from earsweep.evaluation.choices import fusion_by_fold, run_leaders
 from earsweep.evaluation.comparison import System
 from earsweep.evaluation.fusion import person_folds
 from earsweep.pipeline.corrections import corrected_columns
@@ -81,9 +81,8 @@ def _from_run(source: _Source) -> tuple[System, RunFolder]:
     row, stored = saved[find_row([row for row, _ in saved], source.row, run.path)]
     # A layer without its norm leaves a choice too.
     rivals = [number for number, (each, _) in enumerate(saved) if source.row in (None, each.layer)]
-    if not len(stored.trial_scores) or (
-        source.row and not all(len(saved[n][1].trial_scores) for n in rivals)
-    ):
+    has_dropped_rival = any(not len(saved[number][1].trial_scores) for number in rivals)
+    if not len(stored.trial_scores) or (source.row and has_dropped_rival):
         raise EarsweepError(f"{run.path}: --screen dropped a row of {row.layer}. Sweep that layer alone.")
     by_fold = None
     if sum(not saved[number][0].flat for number in rivals) > 1:
@@ -102,24 +101,23 @@ def _from_fusion(source: _Source) -> tuple[System, RunFolder]:
     search, record = fusion.search(), fusion.record()
     if not record["complete"]:
         raise EarsweepError(f"{fusion.path}: is unfinished. Run its command again.")
-    run = fusion_runs(fusion)[0]
+    terms, _ = fusion.weights()
+    run = RunFolder(terms[0].run)
     if not run.find_record() or not np.array_equal(run.trials().genuine, search["genuine"]):
-        raise EarsweepError(
-            f"{fusion.path}: its run {run.path}, which lists its pairs, is gone or has changed."
-        )
+        cause = f"its run {run.path}, which lists its pairs, is gone or has changed"
+        raise EarsweepError(f"{fusion.path}: {cause}.")
     best = record["best"]
-    values = sum(record["candidates"][index]["values"] for index in best["rows"])
-    metrics = best | {"source": best["layers"], "values": values}
+    rows = [record["candidates"][index] for index in best["rows"]]
+    metrics = best | {"source": best["layers"], "values": sum(row["values"] for row in rows)}
     metrics |= {name: record[name] for name in ("eer_nested", "exact")}
     by_fold = fusion_by_fold(fusion, run.trials())
-    is_random = any(record["candidates"][index]["random_weights"] for index in best["rows"])
-    notices = [f"{source.name} ran on random weights."] * is_random
+    notices = [f"{source.name} ran on random weights."] * any(row["random_weights"] for row in rows)
     notices += TrainingOverlap.of([record]).notices(source.name)
     curves = search["fmr"], search["fnmr"], np.empty(0)
     return System(source.name, metrics, search["scores"], *curves, notices, by_fold), run
 
 
-def _refusal(names: tuple[str, str], cause: str) -> EarsweepError:
+def _mismatch(names: tuple[str, str], cause: str) -> EarsweepError:
     remedy = "Make both from the same DATA, filters and protocol, without people that either learned from."
     return EarsweepError(f"{names[0]} and {names[1]} cannot be compared: {cause}. {remedy}")
 
@@ -134,14 +132,13 @@ def _matching_rows(ours: Columns, theirs: Columns, names: tuple[str, str]) -> np
         if (absent := [path for path in other if path not in own])
     ]
     if lacks:
-        raise _refusal(names, ", and ".join(lacks))
+        raise _mismatch(names, ", and ".join(lacks))
     numbers = {path: row for row, path in enumerate(paths[1])}
     rows = np.array([numbers[path] for path in paths[0]])
     a, b = np.asarray(ours["subject"]), np.asarray(theirs["subject"])[rows]
     for row in np.flatnonzero(a != b)[:1]:
-        raise _refusal(
-            names, f"the subject of {ours['path'][row]} is {a[row]} in one and {b[row]} in the other"
-        )
+        cause = f"the subject of {ours['path'][row]} is {a[row]} in one and {b[row]} in the other"
+        raise _mismatch(names, cause)
     return rows
 
 
@@ -152,33 +149,17 @@ def _trial_order(ours: TrialTable, theirs: TrialTable, names: tuple[str, str], p
     a, b = (np.argsort(each, kind="stable") for each in keys)
     if not np.array_equal(keys[0][a], keys[1][b]):
         is_reordered = (rows != np.arange(len(rows))).any()
-        raise _refusal(
-            names, "their pairs differ" + (protocols or " with the order of their images" * is_reordered)
-        )
+        detail = protocols or " with the order of their images" * is_reordered
+        raise _mismatch(names, f"their pairs differ{detail}")
     return b[a.argsort()]
-
-
-def _require_same_folds(
-    ours: TrialTable, theirs: TrialTable, order: np.ndarray, names: tuple[str, str]
-) -> None:
-    """Raise if a choice that was made in their folds has seen the people that ours would test it on."""
-    a, b = (np.sort(person_folds(each.columns["person"])[each.pairs]) for each in (ours, theirs))
-    if not np.array_equal(a, b[order]):
-        raise _refusal(names, "their `person` columns differ")
-
-
-def _protocol_name(run: RunFolder) -> str:
-    identity = run.identity()
-    return protocol_text(identity.protocol, identity.same, identity.different)
 
 
 def _run_protocol(run: RunFolder, trials: TrialTable) -> Protocol:
     """Rebuild a run's pairs from what its folder holds."""
     record, identity = run.record(), run.identity()
     skipped = tuple(Skipped(*entry) for entry in record["skipped"])
-    samples = Samples(
-        run.path, "run", {name: cells.tolist() for name, cells in trials.columns.items()}, skipped=skipped
-    )
+    columns = {name: cells.tolist() for name, cells in trials.columns.items()}
+    samples = Samples(run.path, "run", columns, skipped=skipped)
     if identity.protocol not in NAMED and len(trials.pairs) == record["genuine"] + record["impostor"]:
         return ListedPairs(samples.subjects, trials.pairs.astype(np.int64))
     name = identity.protocol if identity.protocol in NAMED else str(run.setting_path("protocol"))
@@ -208,14 +189,18 @@ def _stored_systems(sources: Sequence[_Source]) -> tuple[dict[str, System], RunF
     systems = {}
     for system, run in read:
         corrected_columns(run, fixed=["person"])
-        protocols = [_protocol_name(each) for each in (reference, run)]
+        identities = reference.identity(), run.identity()
+        protocols = [protocol_text(each.protocol, each.same, each.different) for each in identities]
         note = f" ({' against '.join(protocols)})" if protocols[0] != protocols[1] else ""
         names, own = (first.name, system.name), run.trials()
         order = _trial_order(trials, own, names, note)
         if system.by_fold is not None:
-            _require_same_folds(trials, own, order, names)
+            # In other folds, its choices would have seen the people that they are tested on.
+            folds = [np.sort(person_folds(each.columns["person"])[each.pairs]) for each in (trials, own)]
+            if not np.array_equal(folds[0], folds[1][order]):
+                raise _mismatch(names, "their `person` columns differ")
             system = replace(system, by_fold=[scores[order] for scores in system.by_fold])
-        images = {each.identity().images_fingerprint for each in (reference, run)}
+        images = {each.images_fingerprint for each in identities}
         notice = f"{first.name} and {system.name} name the same images, but may have read different files."
         notices = [*system.notices, *[notice] * (len(images - {None}) > 1)]
         systems[system.name] = replace(system, scores=system.scores[order], notices=notices)
