@@ -12,6 +12,9 @@ import earsweep
 from earsweep import EarsweepError
 from earsweep.allpairs import executor
 from earsweep.core.norms import NORMS
+from earsweep.data.pairs import FirstSecond, listed
+from earsweep.data.reading import read_samples
+from earsweep.store.fingerprint import fingerprint
 from earsweep.store.run import RunFolder
 from tests.support import ROOT, TinyNet, metrics, plain_images, plain_metrics, plain_scores, read_csv
 
@@ -200,3 +203,22 @@ def test_real_ears_give_the_reference_figures(tmp_path, decoder, route, memory):
     worst = np.abs(metrics(result) - [expected[row.layer, row.norm] for row in result.rows]).max()
     print(f"\n{decoder}, {route}, {memory}: off by {worst:.6f} at most, in {result.seconds['total']:.0f} s")
     assert len(result.rows) == 70 and worst <= 0.002
+
+
+def test_overwrite_drops_the_fingerprint_of_first_second_as_a_list(own_ears, job):
+    run = RunFolder(earsweep.sweep(own_ears, protocol="first-second", **job).out)
+    fresh, samples = run.record()["identity"], read_samples(own_ears)
+    pairs = listed(FirstSecond(samples.subjects)).fingerprint()
+    run.update(identity=fresh | {"pairs_fingerprint": fingerprint([list(samples.paths), pairs])})
+    earsweep.sweep(own_ears, protocol="first-second", overwrite=True, **job)
+    assert run.record()["identity"] == fresh
+
+
+def test_all_pairs_are_not_listed_to_compare_them_with_a_run_of_first_second(tmp_path, monkeypatch):
+    np.save(file := tmp_path / "x.npy", np.random.default_rng(0).normal(size=(40, 8)))
+    given = {"subjects": np.arange(40) // 4, "out": tmp_path / "run", "device": "cpu"}
+    earsweep.sweep(file, protocol="first-second", **given)
+    monkeypatch.setattr("earsweep.sweeping.spec.listed", lambda _: pytest.fail("a large set would not fit"))
+    with pytest.raises(EarsweepError, match="protocol was first-second"):
+        earsweep.sweep(file, **given)
+    assert earsweep.sweep(file, overwrite=True, **given).rows_reused == 0

@@ -35,11 +35,10 @@ def sweep(settings: SweepSettings, progress: Progress) -> SweepResult | Estimate
             run = SweepRun(listed, settings.out, settings.overwrite)
             plan = listed.plan(run.missing)  # too small a budget fails here, before --overwrite deletes
         if settings.dry_run:
-            if settings.screen or settings.workers or settings.scheduler:
-                log.info("The estimate is for all rows and pairs in one process: no screening, no workers.")
-            return _estimate(listed, plan, watch)
+            return _estimate(settings, listed, plan, watch)
         with watch.stage("decode"):
             spec = listed.load(progress, run.mirrored)
+        del listed  # if images were unusable, it holds a second list of pairs
 
         with run.claim(spec, settings.plain()):
             rows = run.missing
@@ -67,8 +66,10 @@ def sweep(settings: SweepSettings, progress: Progress) -> SweepResult | Estimate
     return SweepResult(run.folder.path, results, *counts, watch.seconds(), *more)
 
 
-def _estimate(spec: SweepSpec, plan: Plan, watch: Stopwatch) -> Estimate:
+def _estimate(settings: SweepSettings, spec: SweepSpec, plan: Plan, watch: Stopwatch) -> Estimate:
     """Estimate the time, memory and disk space for `--dry-run`, by timing small pieces of the work."""
+    if settings.screen or settings.workers or settings.scheduler:
+        log.info("The estimate is for all rows and pairs in one process, without screening or workers.")
     seconds = {"start": seconds_to_start(watch), **estimate_seconds(spec, plan), "report": report_seconds()}
     return Estimate(
         images=len(spec.inputs.samples),

@@ -23,12 +23,12 @@ class SweepRun:
     """A sweep's run folder. Opening it raises if it holds another run, and writing needs `claim`."""
 
     def __init__(self, spec: SweepSpec, out: Path | None, overwrite: bool) -> None:
-        self.folder = RunFolder(out or Path())
+        self.folder = folder = RunFolder(out or Path())
         self._overwrite = overwrite
         self._count = len(spec.rows)
-        earlier = self.folder.resumed_record(spec.stored_identity(self.folder), overwrite) if out else {}
+        earlier = folder.resumed_record(spec.stored_identity(folder, overwrite), overwrite) if out else {}
         self.mirrored: list[str] | None = earlier.get("mirrored")
-        self.finished = self.folder.finished_rows(self._count) if earlier else {}
+        self.finished = folder.finished_rows(self._count) if earlier else {}
         self.reused = 0
 
     @property
@@ -43,7 +43,7 @@ class SweepRun:
         if spec.pairs is not spec.protocol:
             count = f"{len(trials.pairs):,}"
             log.warning("SIFT is slow, so it scores only the trial list of %s pairs.", count)
-        with folder.claim(spec.stored_identity(folder), self._overwrite):
+        with folder.claim(spec.stored_identity(folder, self._overwrite), self._overwrite):
             # The finished rows were read before the lock was taken, and may be gone since.
             self.finished = {n: row for n, row in self.finished.items() if folder.row_file(n).exists()}
             self.reused = len(self.finished)

@@ -17,7 +17,7 @@ from earsweep.core.errors import EarsweepError
 from earsweep.core.norms import HANDCRAFTED, NORMS
 from earsweep.core.progress import Progress
 from earsweep.data import protocols
-from earsweep.data.pairs import ListedPairs, Protocol, listed
+from earsweep.data.pairs import FirstSecond, ListedPairs, Protocol, listed
 from earsweep.data.reading import is_store
 from earsweep.data.samples import Samples
 from earsweep.data.trials import trial_list
@@ -122,16 +122,15 @@ class SweepSpec:
             spec = replace(spec, protocol=protocol, pairs=pairs)
         return LoadedSpec(**vars(spec), loaded=loaded)
 
-    def stored_identity(self, run: RunFolder) -> Record:
+    def stored_identity(self, run: RunFolder, overwrite: bool = False) -> Record:
         """Return the identity to compare with a run's. It has the pairs once no image can prove unusable."""
-        from_file = isinstance(self.inputs, TemplateInput)
-        if not (from_file or isinstance(self, LoadedSpec)):
+        if not (isinstance(self.inputs, TemplateInput) or isinstance(self, LoadedSpec)):
             return self.identity.to_json()
         paths = list(self.inputs.stored_paths or self.samples.paths)
-        pairs = run.pairs_fingerprint(
-            fingerprint([paths, self.protocol.fingerprint()]),
-            lambda: fingerprint([paths, listed(self.protocol).fingerprint()]),
-        )
+        protocol = self.protocol
+        pairs = fingerprint([paths, protocol.fingerprint()])
+        if isinstance(protocol, FirstSecond) and not overwrite:
+            pairs = run.pairs_fingerprint(pairs, lambda: fingerprint([paths, listed(protocol).fingerprint()]))
         return replace(self.identity, pairs_fingerprint=pairs).to_json()
 
     def _comparator(self, layer: Layer, norm: str) -> Comparator:
