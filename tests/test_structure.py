@@ -14,8 +14,8 @@ ENGINE = ROOT / "engine" / "earsweep"
 SOURCES = {file.relative_to(ENGINE).as_posix(): file.read_text() for file in ENGINE.rglob("*.py")}
 # Anything else that differs between devices belongs in core/ops.py or core/tuning.py.
 MAY_ASK_FOR_THE_DEVICE = {
+    "diagnostics/backends.py",  # it reports on the device
     "imaging/dali.py",  # DALI's decoder has a CPU form and a GPU form
-    "jobs/doctor.py",  # it reports on the device
     "pipeline/masks.py",  # it warns that SAM is slow on a CPU
     "training/group.py",  # NCCL or Gloo
 }

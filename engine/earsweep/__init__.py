@@ -8,9 +8,10 @@ from earsweep.api import (  # noqa: I001
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.core.version import VERSION as __version__
+from earsweep.diagnostics.check import Check
 from earsweep.encoder.public import Encoder
 from earsweep.jobs.results import (
-    Audit, Benchmark, Calibration, Candidate, Check, Comparison, Diagnosis, EmbedResult, EnrolResult,
+    Audit, Benchmark, Calibration, Candidate, Comparison, Diagnosis, EmbedResult, EnrolResult,
     Estimate, Evaluation, ExportResult, ExtractResult, FitResult, FusionResult, Identification, Inspection,
     LayerInfo, Match, PictureResult, SweepResult, TrainResult, Training, UercEvaluation,
 )

@@ -1,36 +1,14 @@
 """`doctor`: each back end, checked on this hardware."""
 
-import tempfile
-from collections.abc import Callable, Iterator
-from functools import partial
-from importlib.util import find_spec
-from pathlib import Path
-
-import numpy as np
 import torch
 
-from earsweep.core.device import hardware, is_gpu, missing_code, use_device
-from earsweep.core.driver import advice, dali_extra, find_driver, matching_extra
-from earsweep.core.errors import first_line
-from earsweep.core.ops import OPS, library_of, load_kernel, op_error
+from earsweep.core.device import hardware, use_device
+from earsweep.core.driver import find_driver, matching_extra
 from earsweep.core.progress import Progress
 from earsweep.core.version import versions
-from earsweep.data.reading import read_samples
-from earsweep.data.synthetic import write_ears
-from earsweep.imaging.stream import MAX_DISAGREEMENT, Stream, dali_decoder, disagreement
-from earsweep.jobs.results import Check, Diagnosis
-from earsweep.scoring.comparator import MAX_NARROW
+from earsweep.diagnostics.backends import check_backends
+from earsweep.jobs.results import Diagnosis
 from earsweep.settings.sweeping import DoctorSettings
-from earsweep.store.features import FeatureStore
-from earsweep_kernels.product import MAX_PRODUCT_ERROR, tile_error
-
-LONG_SUM = 800_000  # values, about the largest layer of ResNet-50
-MAX_DALI_ERROR = 1.0  # grey levels; a sound GPU decoder rounds otherwise than libjpeg, but by less
-OPTIONAL = (  # library, use, extra
-    ("transformers", "hf: models and SAM", "hf"),
-    ("onnxruntime", "ONNX models", "onnx"),
-    ("distributed", "--workers and --scheduler", "dask"),
-)
 
 
 def doctor(settings: DoctorSettings, progress: Progress) -> Diagnosis:
@@ -38,88 +16,7 @@ def doctor(settings: DoctorSettings, progress: Progress) -> Diagnosis:
     with use_device(settings.device) as device:
         driver = find_driver()
         extra = matching_extra(driver, torch.version.cuda)
-        machine = hardware(device)
-        checks = [
-            Check("cuda", is_gpu(device), None, str(machine.get("gpu") or _why_no_gpu())),
-            Check("driver", driver is not None, None, advice(driver, torch.version.cuda)),
-            *_op_checks(device, extra or "gpu"),
-        ]
-        if find_spec("nvidia") and find_spec("nvidia.dali"):
-            against = f"Pillow's pixels; `auto` takes DALI up to {MAX_DISAGREEMENT}"
-            checks.append(_measure("dali", partial(_dali_error, device), MAX_DALI_ERROR, against))
-        else:
-            checks.append(_absent("dali", dali_extra(torch.version.cuda)))
-        checks.append(_measure("zarr", _store_error, 0, "what was written"))
-    for library, use, name in OPTIONAL:
-        present = Check(library, True, None, f"for {use}")
-        checks.append(present if find_spec(library) else _absent(library, name))
+        checks = list(check_backends(device, driver, extra or "gpu"))
     ok = all(check.ok is not False for check in checks)
     version, cuda = driver[:2] if driver else (None, None)
-    return Diagnosis(ok, str(device), machine, versions(), checks, version, cuda, extra)
-
-
-def _op_checks(device: torch.device, extra: str) -> Iterator[Check]:
-    """Run the check of every op's form for this device, and say which GPU forms are installed."""
-
-    def measured(name: str, form: str) -> Check:
-        options = {"values": LONG_SUM} if name == "product" else {}
-        against = f"float64 at {LONG_SUM:,} values" if options else "its twin"
-        error = partial(op_error, name, form, device, **options)
-        return _measure(f"{library_of(form)} {name}", error, OPS[name].limit, against)
-
-    if is_gpu(device):  # the fallback has its own rounding
-        yield measured("product", str(OPS["product"].twin))
-    for name, op in OPS.items():
-        if op.check and op.cpu and not is_gpu(device):
-            yield measured(name, op.cpu)
-        if op.gpu and not find_spec(library := library_of(op.gpu)):
-            yield _absent(f"{library} {name}", extra)
-        elif op.gpu and is_gpu(device):
-            yield measured(name, op.gpu)
-        elif op.gpu:
-            yield Check(f"{library} {name}", True, None, "needs a GPU to run")
-    if is_gpu(device) and find_spec("cupy"):
-        limit = MAX_PRODUCT_ERROR[torch.float32]
-        yield _measure("cupy product in fp32", partial(_fp32_error, device), limit, "float64")
-
-
-def _why_no_gpu() -> str:
-    if torch.cuda.is_available():
-        return missing_code(0) or "not used, because of --device cpu"
-    return "torch sees no GPU" if torch.version.cuda else "this torch was built without CUDA"
-
-
-def _absent(name: str, extra: str) -> Check:
-    return Check(name, False, None, f"pip install '.[{extra}]'")
-
-
-def _measure(name: str, error: Callable[[], float], limit: float, against: str) -> Check:
-    """Run one check. It passes if `error()` is within `limit`; `against` names the reference."""
-    try:
-        found = error()
-    except Exception as fault:  # reporting it is this command's job
-        return Check(name, True, False, first_line(fault))
-    return Check(name, True, found <= limit, f"{found:.2g} from {against} (limit {limit:g})")
-
-
-def _fp32_error(device: torch.device) -> float:
-    return tile_error(load_kernel(str(OPS["product"].gpu)), device, [(130, 300)], torch.float32, MAX_NARROW)
-
-
-def _dali_error(device: torch.device) -> float:
-    with tempfile.TemporaryDirectory() as folder:
-        samples = read_samples(write_ears(Path(folder), 4, 4))
-        decoder = dali_decoder(device, len(samples))
-        gap = disagreement(stream := Stream(decoder, len(samples)), samples, 112)
-    if failed := decoder.pillow_fallbacks + stream.findings.converted:
-        raise RuntimeError(f"it failed on {failed} of {len(samples)} plain JPEGs")
-    return gap
-
-
-def _store_error() -> float:
-    values = np.random.default_rng(0).random((5, 3), np.float32)
-    with tempfile.TemporaryDirectory() as folder:
-        store = FeatureStore(Path(folder))
-        store.prepare_layer("probe", values.shape, "float32", 2)
-        store.write("probe", 0, values)
-        return float(np.abs(store.read("probe", np.arange(5)) - values).max())
+    return Diagnosis(ok, str(device), hardware(device), versions(), checks, version, cuda, extra)

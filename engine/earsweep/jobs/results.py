@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from earsweep.core.size import Size
+from earsweep.diagnostics.check import Check
 from earsweep.store.overlap import TrainingOverlap
 from earsweep.store.rows import Difference, Fusion, Group, Row, Skipped, SystemMetrics, Threshold, UercGroup
 
@@ -100,16 +101,6 @@ class LayerInfo:
     learnables: int  # the parameters that are needed to compute it
     channels: int
     depth: int  # its position in execution order
-
-
-@dataclass(frozen=True)
-class Check:
-    """One back end in the result of `doctor`."""
-
-    name: str
-    present: bool  # whether it is installed
-    ok: bool | None  # whether it passed its check; None if that was not run
-    detail: str  # the measured error, the fault, or how to install it
 
 
 @dataclass(frozen=True)
