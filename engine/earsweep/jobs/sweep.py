@@ -10,7 +10,7 @@ from earsweep.data.trials import trial_list
 from earsweep.evaluation.groups import within_groups
 from earsweep.jobs.results import Estimate, SweepResult
 from earsweep.pipeline.cluster import cluster
-from earsweep.pipeline.template_input import has_templates
+from earsweep.pipeline.inputs import has_templates
 from earsweep.reporting.sweep_page import report_seconds, write_sweep_report
 from earsweep.settings.sweeping import SweepSettings
 from earsweep.sweeping.estimate import estimate_seconds

@@ -9,8 +9,8 @@ from earsweep.core.errors import EarsweepError
 from earsweep.data.reading import read_samples
 from earsweep.data.samples import Samples
 from earsweep.data.suffixes import is_archive
+from earsweep.pipeline.inputs import has_templates, read_swept_templates
 from earsweep.pipeline.stored_settings import run_settings
-from earsweep.pipeline.template_input import has_templates, read_swept_templates
 from earsweep.store.run import RunFolder
 
 

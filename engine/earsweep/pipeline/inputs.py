@@ -1,4 +1,4 @@
-"""What `sweep` and `extract` start from: images with a network, or a feature store."""
+"""What `sweep` and `extract` start from: images with a network, a feature store, or templates."""
 
 import logging
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from earsweep.data.reading import read_data
 from earsweep.data.samples import Samples
 from earsweep.features.capture import StoreSource, TracedNetwork
 from earsweep.features.handcrafted import Handcrafted
-from earsweep.features.layer import Layer, LayerSource, Model, select_layers
+from earsweep.features.layer import Layer, LayerSource, Model, TemplateSource, select_layers
 from earsweep.features.models import load_network
 from earsweep.features.network import DEFAULT_SIZE, Network, TrainingFacts
 from earsweep.imaging.pixels import Pixels, pixel_bytes, pixel_device
@@ -31,6 +31,7 @@ from earsweep.pipeline.exclusions import (
     swept_rows,
 )
 from earsweep.pipeline.preprocess import MAP_FLAGS, MASK_FOLDER, Preprocessor
+from earsweep.pipeline.templates import LabelledTemplates, load_templates
 from earsweep.settings.base import option
 from earsweep.settings.shared import NetworkSettings
 from earsweep.settings.sweeping import ExtractSettings, SweepSettings
@@ -39,6 +40,7 @@ from earsweep.store.fingerprint import fingerprint
 from earsweep.store.identity import InputIdentity, merge_fields
 from earsweep.store.overlap import TrainingOverlap
 from earsweep.store.rows import Skipped
+from earsweep.store.templates import is_template_file
 
 log = logging.getLogger(__name__)
 
@@ -69,12 +71,9 @@ class Input:
     training = TrainingOverlap()
     _loaded: LoadedInput
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-
-    def default_budget(self) -> int:
+    def default_budget(self, device: torch.device) -> int:
         """Choose a sweep's memory budget in bytes, if `--memory` is not given."""
-        return default_budget(self._device)
+        return default_budget(device)
 
     def cache_points(self) -> dict[Layer, int]:
         """List the block outputs that a pass can start from, with their bytes per image."""
@@ -118,7 +117,7 @@ class ImageInput(Input):
     """Images with a model. The settings are checked at once, before any image is decoded."""
 
     def __init__(self, settings: SweepSettings | ExtractSettings, device: torch.device) -> None:
-        super().__init__(device)
+        self._device = device
         self.samples = read_data(settings, labelled=None if isinstance(settings, ExtractSettings) else True)
         self._model = model = chosen_model(settings)
         network = model.network if isinstance(model, TracedNetwork) else None
@@ -160,10 +159,10 @@ class ImageInput(Input):
     def parents(self) -> dict[int, int]:
         return self._model.parents if isinstance(self._model, TracedNetwork) else {}
 
-    def default_budget(self) -> int:
+    def default_budget(self, device: torch.device) -> int:
         """Choose a budget that leaves room for the pixels. Call it before `load` allocates them."""
-        on_device = pixel_device(len(self.samples), self.size, self._device) == self._device
-        return default_budget(self._device, self.pixel_bytes * on_device)
+        on_device = pixel_device(len(self.samples), self.size, device) == device
+        return default_budget(device, self.pixel_bytes * on_device)
 
     def reusable_source(self, count: int) -> tuple[torch.Tensor, LayerSource]:
         """Return room for the pixels of `count` images, and a source that reads whatever is put there."""
@@ -176,12 +175,12 @@ class ImageInput(Input):
         return LoadedInput(pixels.samples, source, pixels.decoder, *notes)
 
     def load(self, progress: Progress, mirrored: list[str] | None = None) -> LoadedInput:
-        pixels = self.preprocessor.pixels(self._model.size, progress, mirrored)
+        pixels = self.preprocessor.pixels(self.size, progress, mirrored)
         require_few_skipped(pixels.samples, self._max_skipped)
         return self._with_source(pixels)
 
     def time_sample(self, count: int) -> tuple[LoadedInput, dict[str, float]]:
-        pixels, seconds = self.preprocessor.time_sample(self._model.size, count)
+        pixels, seconds = self.preprocessor.time_sample(self.size, count)
         return self._with_source(pixels), seconds
 
 
@@ -189,7 +188,6 @@ class StoreInput(Input):
     """A feature store, which fixes the model and the preprocessing."""
 
     def __init__(self, settings: SweepSettings, device: torch.device) -> None:
-        super().__init__(device)
         store = FeatureStore(settings.data)
         record = store.finished_record()
         made = record["identity"]
@@ -240,3 +238,46 @@ class StoreInput(Input):
         if len(rows) < len(unfiltered):
             identity = replace(identity, images_fingerprint=fingerprint([identity.images_fingerprint, rows]))
         self.identity = replace(identity, layers=[layer.name for layer in self.layers])
+
+
+def has_templates(settings: SweepSettings) -> bool:
+    """Return whether a sweep starts from templates, rather than from images or a feature store."""
+    return settings.templates is not None or is_template_file(settings.data)
+
+
+def read_swept_templates(settings: SweepSettings) -> LabelledTemplates:
+    return load_templates(
+        settings.data if settings.templates is None else settings.templates,
+        labels=settings.labels,
+        subjects=settings.subjects,
+        pattern=settings.subject_pattern,
+        protocol=settings.protocol,
+    )
+
+
+class TemplateInput(Input):
+    """Templates in a file or in memory, which are scored by their inner product."""
+
+    def __init__(self, settings: SweepSettings, device: torch.device) -> None:
+        if settings.model:
+            raise EarsweepError(f"{settings.data}: templates are scored as they are. Leave out --model.")
+        loaded = read_swept_templates(settings)
+        file = loaded.file
+        if settings.strict and len(loaded.rows) < len(file.paths):
+            path, reason = loaded.samples.skipped[len(file.about.get("skipped", ()))]
+            raise EarsweepError(f"{settings.data}: {path}: {reason}. Remove that row, or leave out --strict.")
+        kept, self.training = swept_rows(loaded.samples, loaded.trained_people, settings)
+        self.samples = loaded.samples.only(kept)
+        self.stored_paths = [file.paths[row] for row in loaded.rows[kept]] if file.has_paths else None
+        values = loaded.values if len(kept) == len(loaded.rows) else loaded.values[kept]
+        source = TemplateSource(values, device)
+        self.layers = [source.layer]
+        self.largest = source.layer.values
+        self._loaded = LoadedInput(self.samples, source, "none", [], [])
+        self.identity = InputIdentity(
+            model=f"encoder {file.encoder[:8]}" if file.encoder else settings.data.name,
+            random_weights=file.about.get("random_weights", False),
+            align=file.about.get("align", "unknown"),
+            orient=file.about.get("orient", "unknown"),
+            details={"templates_fingerprint": fingerprint([values])},
+        )

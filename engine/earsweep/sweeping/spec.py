@@ -23,8 +23,7 @@ from earsweep.data.samples import Samples
 from earsweep.data.trials import trial_list
 from earsweep.evaluation.fusion import FLAT
 from earsweep.features.layer import Layer
-from earsweep.pipeline.inputs import ImageInput, Input, LoadedInput, StoreInput
-from earsweep.pipeline.template_input import TemplateInput, has_templates
+from earsweep.pipeline.inputs import ImageInput, Input, LoadedInput, StoreInput, TemplateInput, has_templates
 from earsweep.scoring import sift
 from earsweep.scoring.backend import Backend, chi_square_backend, choose_backend
 from earsweep.scoring.comparator import INNER_PRODUCT, Comparator, RawFeatures
@@ -91,7 +90,7 @@ class SweepSpec:
     def of(settings: SweepSettings, device: torch.device) -> "SweepSpec":
         """Open the input, and check the settings against it."""
         inputs = _open_input(settings, device)
-        budget = settings.memory or inputs.default_budget()
+        budget = settings.memory or inputs.default_budget(device)
         norms, backend, matching = _scoring(settings, inputs, device)
         identity = RunIdentity(
             **merge_fields(inputs.identity, **matching),
