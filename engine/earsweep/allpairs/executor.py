@@ -94,7 +94,7 @@ class Executor:
         else:
             self._tiles = [ListTile(protocol, self._trials, self.backend)]
         pairs = spot_pairs(protocol, self._trials)
-        self._checks = {item: SpotCheck(pairs, self.backend) for step in plan.steps for item in step.items}
+        self._checks = {item: SpotCheck(pairs, self.backend) for item in plan.items}
 
     @cached_property
     def _buffer(self) -> TemplateBuffer:
@@ -131,9 +131,8 @@ class Executor:
 
     def measure_state(self, item: Item, state: State) -> Scored:
         """Compute an item's metrics from the merged counts of all its tiles."""
-        return self._finish(
-            _Tallied([item], self._new_row(state), torch.zeros(2, device=self.backend.device))
-        )[0]
+        no_errors = torch.zeros(2, device=self.backend.device)  # each worker made its own spot check
+        return self._finish(_Tallied([item], self._new_row(state), no_errors))[0]
 
     def _new_row(self, state: State | None = None) -> UnfinishedRow:
         row = UnfinishedRow(self._plan, self._tiles, len(self._trials.pairs), self._ranks)
@@ -147,16 +146,14 @@ class Executor:
             if self._checkpoints:
                 self._checkpoints.follow(items[0], row)
                 self._skip(sum(tile.pairs for tile in compress(self._tiles, row.done)), items[0])
-            yield _Tallied(
-                items, row, self._reduce(items[0], tiles(~row.done, row.tally), row.trials, *reducers, row)
-            )
+            errors = self._reduce(items[0], tiles(~row.done, row.tally), row.trials, *reducers, row)
+            yield _Tallied(items, row, errors)
             del row  # before the next item's is allocated
 
     def _skip(self, pairs: int, item: Item) -> None:
         """Report work that needs no doing."""
-        self._advance(
-            self._rates.product_seconds(pairs, aligned(item.comparator.width)) + self._rates.tally * pairs
-        )
+        product = self._rates.product_seconds(pairs, aligned(item.comparator.width))
+        self._advance(product + self._rates.tally * pairs)
 
     def _items(self) -> Iterator[_Group]:
         """Yield each group of items that have the same scores, with its tiles."""

@@ -55,8 +55,12 @@ class Plan:
     overlap: bool = False  # whether one item's tally is finished beside the next one's products
 
     @property
+    def items(self) -> list[Item]:
+        return [item for step in self.steps for item in step.items]
+
+    @property
     def rows(self) -> set[int]:
-        return {row for step in self.steps for item in step.items for row in item.rows}
+        return {row for item in self.items for row in item.rows}
 
     @property
     def scores(self) -> int:

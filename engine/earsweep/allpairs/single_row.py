@@ -72,8 +72,6 @@ class RowScorer:
         return self.run(protocol, list, watch, progress)[0]
 
 
-def score_templates(
-    templates: np.ndarray, protocol: Protocol, device: torch.device, watch: Stopwatch | None = None
-) -> Scored:
+def score_templates(templates: np.ndarray, protocol: Protocol, device: torch.device) -> Scored:
     """Compute the metrics of [N, D] fp32 templates, whose scores are their inner products."""
-    return RowScorer.of_templates(templates, device).measure(protocol, watch)
+    return RowScorer.of_templates(templates, device).measure(protocol)

@@ -52,7 +52,7 @@ def extract(settings: ExtractSettings, progress: Progress) -> ExtractResult | Es
                     store.remove_partial_chunks()  # of a worker that died
                 else:
                     inputs.preprocessor.make_masks(progress)
-                    extractor = extraction.Extractor(inputs, samples, mirrored, batch, store)
+                    extractor = extraction.Extractor(inputs, samples, set(mirrored), batch, store)
                     extractor.write(written, range(count), advance)
             store.update(layers=[asdict(layer) for layer in inputs.all_layers])
             store.update(filtered=sorted(samples.filtered), trained_people=sorted(inputs.trained_people))

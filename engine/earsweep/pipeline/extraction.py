@@ -5,6 +5,7 @@ import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -148,32 +149,32 @@ def write_scratch(source: LayerSource, layers: Sequence[Layer], dtype: str, coun
         write_layers(source, split_rows(range(count), batch), store, empty)
 
 
+@dataclass
 class Extractor:
     """Streams the usable images through the model into a store. It holds one batch of pixels."""
 
-    def __init__(
-        self, inputs: ImageInput, usable: Samples, mirrored: Sequence[str], batch: int, store: FeatureStore
-    ) -> None:
-        self._inputs = inputs
-        self._usable = usable
-        self._mirrored = set(mirrored)
-        self._batch = batch
-        self._store = store
-        self._pixels, self._source = inputs.reusable_source(batch)
+    inputs: ImageInput
+    usable: Samples
+    mirrored: set[str]
+    batch: int
+    store: FeatureStore
+
+    def __post_init__(self) -> None:
+        self._pixels, self._source = self.inputs.reusable_source(self.batch)
 
     def _load(self, batches: Sequence[range]) -> Iterator[range]:
         """Put each batch's pixels into the source, and yield its rows."""
         rows = np.concatenate(batches)
-        stream = self._inputs.preprocessor.batches(
-            rows, [self._inputs.size], self._mirrored, samples=self._usable
+        stream = self.inputs.preprocessor.batches(
+            rows, [self.inputs.size], self.mirrored, samples=self.usable
         )
         waiting: Tensor = self._pixels[:0]
         for own in batches:
             while len(waiting) < len(own):
                 aligned = next(stream)
                 for row, reason in aligned.batch.unusable.items():
-                    cause = f"{self._usable.paths[row]} could be used before, and now cannot ({reason})"
-                    raise EarsweepError(f"{self._usable.source}: {cause}. Fix it, or add --overwrite.")
+                    cause = f"{self.usable.paths[row]} could be used before, and now cannot ({reason})"
+                    raise EarsweepError(f"{self.usable.source}: {cause}. Fix it, or add --overwrite.")
                 waiting = torch.cat([waiting, aligned.pixels[0]])
             self._pixels[: len(own)], waiting = waiting[: len(own)], waiting[len(own) :]
             yield own
@@ -181,26 +182,25 @@ class Extractor:
 
     def write(self, written: Written, rows: range, advance: Advance = ignore) -> None:
         """Write what is missing among these rows. A batch that is whole is not even read."""
-        if batches := [own for own in split_rows(rows, self._batch) if count_missing(written, own)]:
-            write_layers(self._source, self._load(batches), self._store, written, advance)
+        if batches := [own for own in split_rows(rows, self.batch) if count_missing(written, own)]:
+            write_layers(self._source, self._load(batches), self.store, written, advance)
 
 
 def _set_up_worker(
     expected: str, skipped: set[str], mirrored: list[str], settings: ExtractSettings, device: torch.device
-) -> tuple[Extractor, int]:
+) -> Extractor:
     inputs = ImageInput(settings, device)
-    usable = inputs.samples.take(
-        [row for row, path in enumerate(inputs.samples.paths) if path not in skipped]
-    )
+    listed = inputs.samples
+    usable = listed.take([row for row, path in enumerate(listed.paths) if path not in skipped])
     require_same_samples(usable, expected)
     batch = choose_batch(inputs, settings.memory or default_budget(device), settings.batch, device)
     assert settings.out
-    return Extractor(inputs, usable, mirrored, batch, FeatureStore(settings.out)), len(usable)
+    return Extractor(inputs, usable, set(mirrored), batch, FeatureStore(settings.out))
 
 
-def _write_part(worker: tuple[Extractor, int], part: tuple[range, Written]) -> None:
-    (extractor, count), (rows, written) = worker, part
-    others = (rows.start, count - rows.stop)
+def _write_part(extractor: Extractor, part: tuple[range, Written]) -> None:
+    rows, written = part
+    others = (rows.start, len(extractor.usable) - rows.stop)
     extractor.write({layer: np.pad(own, others) for layer, own in written.items()}, rows)
 
 

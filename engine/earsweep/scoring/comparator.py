@@ -1,7 +1,6 @@
-"""The comparator interface, and the comparator for features that need no norm. See also `Cosine`."""
+"""A comparator writes templates of `width` values, and turns the backend's products of them into scores."""
 
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -13,32 +12,13 @@ INNER_PRODUCT = "inner-product"  # the norm of a row whose templates are scored 
 MAX_NARROW = 16384  # a template of up to this many values stays in fp32 on a GPU
 
 
-class Comparator(Protocol):
-    """Writes templates of `width` values, and turns the backend's products of them into scores."""
-
-    @property
-    def norm(self) -> str: ...
-    @property
-    def centred(self) -> bool: ...
-    @property
-    def width(self) -> int: ...
-    @property
-    def length(self) -> int:
-        """The number of columns to keep together when a template is split, or 0 if it cannot be split."""
-
-    def write_templates(
-        self, activations: Tensor, channel_axis: int, columns: range, out: Tensor, backend: Backend
-    ) -> None: ...
-    def finish(self, sums: Tensor) -> Tensor: ...
-
-
 @dataclass(frozen=True)
 class RawFeatures:
     """A comparator that uses the features as the template, and their product as the score."""
 
     norm: str
     width: int
-    length: int = 1
+    length: int = 1  # columns that stay together when a template is split; 0 if it cannot be split
     centred: bool = False
 
     def write_templates(
@@ -48,6 +28,9 @@ class RawFeatures:
 
     def finish(self, sums: Tensor) -> Tensor:
         return sums
+
+
+Comparator = Cosine | RawFeatures
 
 
 def template_dtype(comparator: Comparator, backend: Backend) -> torch.dtype:

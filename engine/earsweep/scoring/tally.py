@@ -82,10 +82,6 @@ class Tally:
             self.flush()
         return self._batch[self._filled : self._filled + tile.area]
 
-    def _store(self, scores: Tensor, space: Tensor) -> Tensor:
-        self._filled += len(scores)
-        return space if scores.data_ptr() == space.data_ptr() else space.copy_(scores)
-
     def add(self, tile: Tile, scores: Tensor) -> None:
         tile.blank(scores, -torch.inf)
         if tile.mixed:
@@ -101,9 +97,11 @@ class Tally:
                 self.ranks.add(tile, scores)
         if (space := self.space(tile)) is None:
             return self.counter.add(scores)
-        stored = self._store(scores, space)
+        if scores.data_ptr() != space.data_ptr():
+            space.copy_(scores)
+        self._filled += len(scores)
         if tile.mixed:
-            self._waiting.append((tile, stored))
+            self._waiting.append((tile, space))
 
     def _end_waiting(self) -> None:
         if self.found < len(self.counter.marks):

@@ -5,7 +5,7 @@ import torch
 
 from earsweep.allpairs.cost import measure_rates
 from earsweep.allpairs.plan import Plan
-from earsweep.allpairs.single_row import score_templates
+from earsweep.allpairs.single_row import RowScorer
 from earsweep.core.timing import Stopwatch
 from earsweep.data.pairs import AllPairs
 from earsweep.sweeping.spec import SweepSpec
@@ -19,7 +19,7 @@ def _row_seconds(images: int, device: torch.device) -> float:
     templates = np.random.default_rng(0).standard_normal((len(subjects), 8), np.float32)
     watches = [Stopwatch(device), Stopwatch(device)]  # the first may pay for warming up
     for watch in watches:
-        score_templates(templates, AllPairs(subjects), device, watch)
+        RowScorer.of_templates(templates, device).measure(AllPairs(subjects), watch)
     return min(watch.seconds()["tally"] for watch in watches)
 
 

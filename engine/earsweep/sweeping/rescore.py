@@ -50,10 +50,9 @@ def all_scores(
 
     def attempt(budget: int) -> dict[Item, np.ndarray]:
         plan = replace(decoded, budget=budget).plan(numbers)
-        items = [item for step in plan.steps for item in step.items]
-        require_space(scratch, 4 * decoded.pairs.total * len(items))
+        require_space(scratch, 4 * decoded.pairs.total * len(plan.items))
         arrays: dict[Item, np.ndarray] = {}
-        for item in items:
+        for item in plan.items:
             with tempfile.TemporaryFile(dir=scratch) as file:
                 arrays[item] = np.memmap(file, np.float32, "w+", shape=decoded.pairs.total)
         with progress.task(f"Scoring {run.path.name} again", spec.cost(plan)) as advance:

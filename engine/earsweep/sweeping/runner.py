@@ -101,7 +101,7 @@ def score_on_cluster(
         plan = spec.plan(plan.rows)
     settings = replace(settings, memory=memory)
     set_up = partial(_set_up_worker, spec.samples.fingerprint, spec.loaded.mirrored)
-    items = [item for step in plan.steps for item in step.items]
+    items = plan.items
     alone = [spec.plan(item.rows, grid="blocks") for item in items] if len(items) < workers.count else []
     if alone and all(map(can_spread, alone)):
         with progress.task("Sweeping", sum(map(spec.cost, alone))) as advance:

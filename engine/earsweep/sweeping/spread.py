@@ -74,7 +74,7 @@ def spread_row(
     map_parts: MapParts, workers: int, spec: LoadedSpec, plan: Plan, folder: RunFolder, advance: Advance
 ) -> Scored:
     """Score the plan's one item on the workers. The counts are saved after each part."""
-    (item,) = plan.steps[0].items
+    (item,) = plan.items
     work = partial(_count_part, item.rows, Grid(plan.blocks, plan.width), folder.path.resolve())
     checkpoints = Checkpoints(folder, plan)
     seconds = spec.cost(plan)
