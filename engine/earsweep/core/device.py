@@ -211,9 +211,7 @@ def has_bfloat16(device: torch.device) -> bool:
     """Return whether the hardware multiplies in bf16. Emulated, it is slower than fp32."""
     if is_gpu(device):
         return torch.cuda.get_device_capability(device) >= (8, 0)
-    features: dict[str, bool] = getattr(
-        torch.cpu, "get_capabilities", dict
-    )()  # older versions of torch cannot tell
+    features: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()  # an older torch cannot tell
     return bool(features.get("amx_bf16") or features.get("avx512_bf16"))
 
 

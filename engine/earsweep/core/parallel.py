@@ -38,7 +38,7 @@ def can_start_processes() -> bool:
     return has_memory_files and not multiprocessing.current_process().daemon
 
 
-def _follow(parent: int) -> None:
+def _set_up_child(parent: int) -> None:
     """Leave Ctrl-C to the parent, and end when it does, even if it is killed."""
 
     def watch() -> None:
@@ -62,7 +62,7 @@ def _processes(count: int, environment: frozenset[tuple[str, str]]) -> Executor:
     from joblib.externals.loky import ProcessPoolExecutor
 
     one_thread = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1")
-    options = {"initializer": _follow, "initargs": (os.getpid(),), "env": one_thread}
+    options = {"initializer": _set_up_child, "initargs": (os.getpid(),), "env": one_thread}
     return ProcessPoolExecutor(count, timeout=IDLE_SECONDS, **options)
 
 

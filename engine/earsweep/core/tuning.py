@@ -57,9 +57,7 @@ TILE = PerDevice((4096, 1), (1024, 16))  # a score tile's maximum height, and it
 STRIP_HEIGHTS = PerDevice[range | None](None, range(768, 4097, 256))
 MASKED_ROWS = PerDevice(256, 2**31)  # a CPU masks slowly, so only small squares along the diagonal
 MOMENT_SCORES = PerDevice(2**18, 2**24)  # scores summed at once: within a CPU's cache, or in few launches
-TALLY_IN_BATCHES = PerDevice(
-    True, False
-)  # a CPU counts many tiles together, and a GPU counts each where it lies
+TALLY_IN_BATCHES = PerDevice(True, False)  # a CPU counts many tiles together, and a GPU each where it lies
 TALLY_CELLS = PerDevice(1, 2**22)  # of the index into the genuine scores; 16 MB stay in a GPU's L2 cache
 BAND = 256  # rows of a tile on the diagonal, where taller ones would take too much memory
 MAX_DIAGONAL = 2**27  # scores of the tiles on the diagonal, beyond which they are cut into bands

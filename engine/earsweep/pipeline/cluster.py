@@ -29,8 +29,8 @@ Setup = Callable[[Any, torch.device], Any]
 
 LOOPBACK = "127.0.0.1"
 
-_ready: dict[str, Any] = {}  # in a worker: the job that it has set up, by the job's name
-_busy = threading.Lock()  # a worker with several threads still does one part at a time
+_worker_states: dict[str, Any] = {}  # in a worker: the job that it has set up, by the job's name
+_part_lock = threading.Lock()  # a worker with several threads still does one part at a time
 
 
 @dataclass(frozen=True)
@@ -63,19 +63,19 @@ def _run_part(job: _Job, work: Callable[[Any, Any], Any], part: Any) -> Any:
     name = job.settings.device
     if job.threads and (gpus := count_gpus(name)):  # local workers take the GPUs in turn
         name = f"cuda:{int(str(get_worker().name)) % gpus}"
-    with _busy, explained_os_errors(), use_device(name) as device:
+    with _part_lock, explained_os_errors(), use_device(name) as device:
         if not job.threads and (threads := _remote_threads()):  # OpenMP keeps a count for each thread
             torch.set_num_threads(threads)
             threadpool_limits(threads)
-        if job.name not in _ready:
-            _ready.clear()
+        if job.name not in _worker_states:
+            _worker_states.clear()
             os.chdir(job.directory)
             if job.threads:
                 torch.set_num_threads(job.threads)
                 threadpool_limits(job.threads)
                 keep_freed_memory()
-            _ready[job.name] = job.setup(job.settings, device)
-        return work(_ready[job.name], part)
+            _worker_states[job.name] = job.setup(job.settings, device)
+        return work(_worker_states[job.name], part)
 
 
 def require_same_samples(samples: Samples, expected: str) -> None:
@@ -84,8 +84,8 @@ def require_same_samples(samples: Samples, expected: str) -> None:
         raise EarsweepError(f"{samples.source}: a worker sees other images there. All need the same files.")
 
 
-def _forget(name: str) -> None:
-    _ready.pop(name, None)
+def _drop_state(name: str) -> None:
+    _worker_states.pop(name, None)
 
 
 class Workers:
@@ -142,7 +142,7 @@ class Workers:
     def release(self) -> None:
         """Free what the workers have set up."""
         if self._job:
-            self._client.run(_forget, self._job.name, on_error="ignore")
+            self._client.run(_drop_state, self._job.name, on_error="ignore")
 
 
 @contextmanager

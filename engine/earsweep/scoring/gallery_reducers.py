@@ -12,7 +12,7 @@ from earsweep.core.ops import choose_op
 from earsweep.scoring.search import GROUP, GalleryTile
 
 
-def _top(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def _topk(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Return each row's largest scores and their columns, in any order.
 
     They lie in the groups of columns with the largest maxima, and a maximum costs far less than `topk`.
@@ -34,7 +34,7 @@ class BestEntries:
         self._entries = torch.zeros(len(probes), count, dtype=torch.int64, device=device)
 
     def add(self, tile: GalleryTile, scores: Tensor) -> None:
-        values, columns = _top(scores, self._count)
+        values, columns = _topk(scores, self._count)
         best = torch.cat([self._scores[tile.probes], values], 1).topk(self._count)
         entries = torch.cat([self._entries[tile.probes], columns + tile.entries.start], 1)
         self._scores[tile.probes].copy_(best.values)
@@ -92,7 +92,7 @@ class BestSubjects(_BySubject):
 
     def add(self, tile: GalleryTile, scores: Tensor) -> None:
         kept = self._others[tile.probes]
-        values, _ = _top(self._other_subjects(tile, scores), kept.shape[1])
+        values, _ = _topk(self._other_subjects(tile, scores), kept.shape[1])
         kept.copy_(torch.cat([kept, values], 1).topk(kept.shape[1]).values)
 
     def result(self) -> list[np.ndarray]:

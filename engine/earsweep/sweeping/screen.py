@@ -74,12 +74,12 @@ class _Screening:
     def _score(self, rows: set[int], pairs: Protocol, save: Save, label: str) -> None:
         self.spec = score_rows(self.spec, self.spec.plan(rows, pairs), save, self.watch, self.progress, label)
 
-    def _first(self, alive: list[int], count: int) -> list[int]:
-        """Select the first `count` rows of each norm."""
+    def _best_per_norm(self, alive: list[int], count: int) -> list[int]:
+        """Select the first `count` rows of each norm from `alive`, which is sorted best first."""
         norms = [self.spec.rows[number][1] for number in alive]
         return [number for rank, number in enumerate(alive) if norms[:rank].count(norms[rank]) < count]
 
-    def _round(
+    def _score_sample(
         self, alive: set[int], sample: AllPairs
     ) -> tuple[dict[int, tuple[Row, RowScores]], dict[int, np.ndarray], np.ndarray]:
         """Score the rows on the sample.
@@ -97,14 +97,14 @@ class _Screening:
         people = np.array(self.spec.samples.persons)[trials.pairs[used]]
         resampler = Bootstrap(people, trials.genuine[used], RESAMPLES)
 
-        def note(number: int, row: Row, scores: RowScores) -> None:
+        def record(number: int, row: Row, scores: RowScores) -> None:
             deltas[number] = resampler(scores.trial_scores[used]).eer
             rows[number] = row, replace(scores, trial_scores=np.empty(0, np.float32))  # those of other pairs
             for fold, both in enumerate(kept):
                 if not row.flat and all(map(len, both)):
                     without[fold, number] = exact_eer(*map(scores.trial_scores.take, both))
 
-        self._score(alive, sample, note, f"Screening {len(alive)} rows on {len(sample.order):,} images")
+        self._score(alive, sample, record, f"Screening {len(alive)} rows on {len(sample.order):,} images")
         return rows, deltas, without
 
     def _fold_finalists(self, by_fold: list[list[int]], finalists: list[int]) -> FoldFinalists:
@@ -113,11 +113,11 @@ class _Screening:
         pairs = ListedPairs(self.spec.protocol.subjects, trial_list(self.spec.protocol).pairs)
         scores: dict[int, np.ndarray] = {}
 
-        def note(number: int, _: Row, scored: RowScores) -> None:
+        def record(number: int, _: Row, scored: RowScores) -> None:
             scores[number] = scored.trial_scores
 
         if extra := set(np.flatnonzero(allowed.any(0)).tolist()) - set(finalists):
-            self._score(extra, pairs, note, "Scoring the folds' finalists")
+            self._score(extra, pairs, record, "Scoring the folds' finalists")
         return FoldFinalists(self.folds, allowed, np.array([*scores], int), np.array([*scores.values()]))
 
     def finalists(self, run: SweepRun) -> list[int]:
@@ -134,25 +134,26 @@ class _Screening:
                 run.save(number, *latest[number])
             return staying
 
-        while len(self._first(alive, self.keep)) < len(alive) and size <= LAST * len(order):
+        while len(self._best_per_norm(alive, self.keep)) < len(alive) and size <= LAST * len(order):
             assert isinstance(protocol, AllPairs)  # a list has SIFT's one row at most
             sample = replace(protocol, members=np.sort(order[:size]))
             if sample.count(True) >= FIRST // 4 and sample.count(False):
-                rows, deltas, without = self._round(set(alive).union(*by_fold), sample)
+                rows, deltas, without = self._score_sample(set(alive).union(*by_fold), sample)
                 latest |= rows
                 # Resampling for each fold would be slow. This share shrinks as the pairs grow.
                 share /= GROWTH**2
                 count = max(self.keep, math.ceil(share * len(self.spec.inputs.layers)))
                 ranked = (sorted(own, key=eer.__getitem__) for own, eer in zip(by_fold, without, strict=True))
-                by_fold = [self._first(own, count) for own in ranked]
+                by_fold = [self._best_per_norm(own, count) for own in ranked]
                 alive = drop_all_but(_survivors({n: latest[n][0] for n in alive}, deltas, self.keep))
                 log.info("After %s images, %d rows are left.", f"{size:,}", len(alive))
             size = round(size * GROWTH)
         if not latest:
             log.info("The set is too small to sample, or the rows too few, so all are scored on all pairs.")
             return alive
-        finalists = drop_all_but(self._first(alive, self.keep))
-        self._fold_finalists([self._first(own, self.keep) for own in by_fold], finalists).save(run.folder)
+        finalists = drop_all_but(self._best_per_norm(alive, self.keep))
+        by_fold = [self._best_per_norm(own, self.keep) for own in by_fold]
+        self._fold_finalists(by_fold, finalists).save(run.folder)
         return finalists
 
 
