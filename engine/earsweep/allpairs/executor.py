@@ -4,7 +4,6 @@ On a GPU the main thread only queues work. A side thread waits, twice per item, 
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain, compress
@@ -183,10 +182,9 @@ class Executor:
                 self._buffer.derive(each, item, captured[each[0]])
                 yield [item], partial(self._streamed_tiles, item, captured[each[0]])
 
-    @contextmanager
-    def _timed_product(self, tile: Tile, templates: Templates) -> Iterator[None]:
+    def _compute(self, tile: Tile, templates: Templates, out: Tensor, add: bool) -> None:
         with self._watch.stage("product"):
-            yield
+            tile.compute(templates, out, add=add)
         self._advance(self._rates.product_seconds(tile.pairs, templates.values.shape[1]))
 
     def _streamed_tiles(
@@ -202,8 +200,7 @@ class Executor:
                 if buffer is None:
                     buffer = torch.empty(max(each.area for each in self._tiles), device=self.backend.device)
                 out = buffer[: tile.area]
-            with self._timed_product(tile, templates):
-                tile.compute(templates, out, add=False)
+            self._compute(tile, templates, out, add=False)
             yield tile, out
 
     def _summed_tiles(
@@ -227,8 +224,7 @@ class Executor:
                 templates = self._buffer.capture({(item,): columns}, positions, rest, means, cache)[item]
                 self._checks[item].add_columns(templates, columns.start)
                 for tile, out in zip(tiles, sums, strict=True):
-                    with self._timed_product(tile, templates):
-                        tile.compute(templates, out, add=columns.start > 0)
+                    self._compute(tile, templates, out, add=columns.start > 0)
             yield from zip(tiles, sums, strict=True)
 
     def _reduce(self, item: Item, tiles: _Tiles, trials: TrialScores, *reducers: Reducer) -> Tensor:

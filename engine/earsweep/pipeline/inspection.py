@@ -43,9 +43,8 @@ def count_two_sided(samples: Samples) -> int:
 
 def _sheet_rows(samples: Samples, reader: Reader) -> dict[str, np.ndarray]:
     if not samples.has_subjects:  # then any images fill the rows
-        pixels = reader.decode(
-            samples.take(evenly_spaced(len(samples), SHEET_SUBJECTS * SHEET_IMAGES)), SHEET_SIZE
-        )
+        some = samples.take(evenly_spaced(len(samples), SHEET_SUBJECTS * SHEET_IMAGES))
+        pixels = reader.decode(some, SHEET_SIZE)
         return {str(number + 1): row.numpy() for number, row in enumerate(pixels.values.split(SHEET_IMAGES))}
     rows = {}
     for subject in evenly_spaced(samples.subjects.max() + 1, SHEET_SUBJECTS):

@@ -101,14 +101,13 @@ def score_on_cluster(
         plan = spec.plan(plan.rows)
     settings = replace(settings, memory=memory)
     set_up = partial(_set_up_worker, spec.samples.fingerprint, spec.loaded.mirrored)
+    map_parts = partial(workers.map, settings, set_up)
     items = plan.items
     alone = [spec.plan(item.rows, grid="blocks") for item in items] if len(items) < workers.count else []
     if alone and all(map(can_spread, alone)):
         with progress.task("Sweeping", sum(map(spec.cost, alone))) as advance:
             for own in alone:
-                scored = spread_row(
-                    partial(workers.map, settings, set_up), workers.count, spec, own, run.folder, advance
-                )
+                scored = spread_row(map_parts, workers.count, spec, own, run.folder, advance)
                 for number in scored.item.rows:
                     run.save(number, *spec.row(number, scored, own.protocol))
         return spec

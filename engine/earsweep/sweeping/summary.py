@@ -141,6 +141,5 @@ def rebuild_sweep_report(settings: ReportSettings, progress: Progress) -> Path:
         if corrected := corrected_columns(run):
             trials = run.trials()
             run.save_trials(replace(trials, columns={**trials.columns, **corrected}))
-        return write_sweep_report(
-            run, rows, summarise(run, rows, by, fmr, loaded_spec, progress), fmr, pictures
-        )
+        groups = summarise(run, rows, by, fmr, loaded_spec, progress)
+        return write_sweep_report(run, rows, groups, fmr, pictures)
