@@ -4,7 +4,6 @@ On a GPU the main thread only queues work. A side thread waits, twice per item, 
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain, compress
@@ -94,7 +93,7 @@ class Executor:
         else:
             self._tiles = [ListTile(protocol, self._trials, self.backend)]
         pairs = spot_pairs(protocol, self._trials)
-        self._checks = {item: SpotCheck(pairs, self.backend) for step in plan.steps for item in step.items}
+        self._checks = {item: SpotCheck(pairs, self.backend) for item in plan.items}
 
     @cached_property
     def _buffer(self) -> TemplateBuffer:
@@ -131,9 +130,8 @@ class Executor:
 
     def measure_state(self, item: Item, state: State) -> Scored:
         """Compute an item's metrics from the merged counts of all its tiles."""
-        return self._finish(
-            _Tallied([item], self._new_row(state), torch.zeros(2, device=self.backend.device))
-        )[0]
+        no_errors = torch.zeros(2, device=self.backend.device)  # each worker made its own spot check
+        return self._finish(_Tallied([item], self._new_row(state), no_errors))[0]
 
     def _new_row(self, state: State | None = None) -> UnfinishedRow:
         row = UnfinishedRow(self._plan, self._tiles, len(self._trials.pairs), self._ranks)
@@ -147,16 +145,14 @@ class Executor:
             if self._checkpoints:
                 self._checkpoints.follow(items[0], row)
                 self._skip(sum(tile.pairs for tile in compress(self._tiles, row.done)), items[0])
-            yield _Tallied(
-                items, row, self._reduce(items[0], tiles(~row.done, row.tally), row.trials, *reducers, row)
-            )
+            errors = self._reduce(items[0], tiles(~row.done, row.tally), row.trials, *reducers, row)
+            yield _Tallied(items, row, errors)
             del row  # before the next item's is allocated
 
     def _skip(self, pairs: int, item: Item) -> None:
         """Report work that needs no doing."""
-        self._advance(
-            self._rates.product_seconds(pairs, aligned(item.comparator.width)) + self._rates.tally * pairs
-        )
+        product = self._rates.product_seconds(pairs, aligned(item.comparator.width))
+        self._advance(product + self._rates.tally * pairs)
 
     def _items(self) -> Iterator[_Group]:
         """Yield each group of items that have the same scores, with its tiles."""
@@ -186,10 +182,9 @@ class Executor:
                 self._buffer.derive(each, item, captured[each[0]])
                 yield [item], partial(self._streamed_tiles, item, captured[each[0]])
 
-    @contextmanager
-    def _timed_product(self, tile: Tile, templates: Templates) -> Iterator[None]:
+    def _compute(self, tile: Tile, templates: Templates, out: Tensor, add: bool) -> None:
         with self._watch.stage("product"):
-            yield
+            tile.compute(templates, out, add=add)
         self._advance(self._rates.product_seconds(tile.pairs, templates.values.shape[1]))
 
     def _streamed_tiles(
@@ -205,8 +200,7 @@ class Executor:
                 if buffer is None:
                     buffer = torch.empty(max(each.area for each in self._tiles), device=self.backend.device)
                 out = buffer[: tile.area]
-            with self._timed_product(tile, templates):
-                tile.compute(templates, out, add=False)
+            self._compute(tile, templates, out, add=False)
             yield tile, out
 
     def _summed_tiles(
@@ -230,8 +224,7 @@ class Executor:
                 templates = self._buffer.capture({(item,): columns}, positions, rest, means, cache)[item]
                 self._checks[item].add_columns(templates, columns.start)
                 for tile, out in zip(tiles, sums, strict=True):
-                    with self._timed_product(tile, templates):
-                        tile.compute(templates, out, add=columns.start > 0)
+                    self._compute(tile, templates, out, add=columns.start > 0)
             yield from zip(tiles, sums, strict=True)
 
     def _reduce(self, item: Item, tiles: _Tiles, trials: TrialScores, *reducers: Reducer) -> Tensor:

@@ -17,14 +17,13 @@ from earsweep.core.errors import EarsweepError
 from earsweep.core.norms import HANDCRAFTED, NORMS
 from earsweep.core.progress import Progress
 from earsweep.data import protocols
-from earsweep.data.pairs import ListedPairs, Protocol, listed
+from earsweep.data.pairs import FirstSecond, ListedPairs, Protocol, listed
 from earsweep.data.reading import is_store
 from earsweep.data.samples import Samples
 from earsweep.data.trials import trial_list
 from earsweep.evaluation.fusion import FLAT
 from earsweep.features.layer import Layer
-from earsweep.pipeline.inputs import ImageInput, Input, LoadedInput, StoreInput
-from earsweep.pipeline.template_input import TemplateInput, has_templates
+from earsweep.pipeline.inputs import ImageInput, Input, LoadedInput, StoreInput, TemplateInput, has_templates
 from earsweep.scoring import sift
 from earsweep.scoring.backend import Backend, chi_square_backend, choose_backend
 from earsweep.scoring.comparator import INNER_PRODUCT, Comparator, RawFeatures
@@ -91,7 +90,7 @@ class SweepSpec:
     def of(settings: SweepSettings, device: torch.device) -> "SweepSpec":
         """Open the input, and check the settings against it."""
         inputs = _open_input(settings, device)
-        budget = settings.memory or inputs.default_budget()
+        budget = settings.memory or inputs.default_budget(device)
         norms, backend, matching = _scoring(settings, inputs, device)
         identity = RunIdentity(
             **merge_fields(inputs.identity, **matching),
@@ -122,16 +121,15 @@ class SweepSpec:
             spec = replace(spec, protocol=protocol, pairs=pairs)
         return LoadedSpec(**vars(spec), loaded=loaded)
 
-    def stored_identity(self, run: RunFolder) -> Record:
+    def stored_identity(self, run: RunFolder, overwrite: bool = False) -> Record:
         """Return the identity to compare with a run's. It has the pairs once no image can prove unusable."""
-        from_file = isinstance(self.inputs, TemplateInput)
-        if not (from_file or isinstance(self, LoadedSpec)):
+        if not (isinstance(self.inputs, TemplateInput) or isinstance(self, LoadedSpec)):
             return self.identity.to_json()
         paths = list(self.inputs.stored_paths or self.samples.paths)
-        pairs = run.pairs_fingerprint(
-            fingerprint([paths, self.protocol.fingerprint()]),
-            lambda: fingerprint([paths, listed(self.protocol).fingerprint()]),
-        )
+        protocol = self.protocol
+        pairs = fingerprint([paths, protocol.fingerprint()])
+        if isinstance(protocol, FirstSecond) and not overwrite:
+            pairs = run.pairs_fingerprint(pairs, lambda: fingerprint([paths, listed(protocol).fingerprint()]))
         return replace(self.identity, pairs_fingerprint=pairs).to_json()
 
     def _comparator(self, layer: Layer, norm: str) -> Comparator:
