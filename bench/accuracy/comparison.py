@@ -31,7 +31,7 @@ def p_value(seed: int, people: int, images: int, shared: float, advantage: float
         values = gain * person[subjects] + difficulty * noise
         values /= np.linalg.norm(values, axis=1, keepdims=True)
         scores = (values @ values.T)[tuple(trials.pairs.T)]
-        curve, metrics = SortedScores(scores[trials.genuine], scores[~trials.genuine]).measure()
+        curve, metrics = SortedScores(scores, trials.genuine).measure()
         systems.append(System(str(own), metrics, scores, curve.fmr, curve.fnmr))
     (difference,) = compare_systems(systems, subjects[trials.pairs], trials.genuine)[1]
     assert difference.p is not None

@@ -37,6 +37,14 @@ def test_the_projection_beats_the_raw_layers_on_unseen_people(encoder, ears, tmp
     ]
 
 
+def test_a_fit_that_was_stopped_before_its_card_gets_one(ears, tmp_path):
+    card = earsweep.fit(ears, out=tmp_path, **SMALL_FIT).out / "card.md"
+    text = card.read_text()
+    card.unlink()
+    earsweep.fit(ears, out=tmp_path, **SMALL_FIT)
+    assert card.read_text() == text
+
+
 def test_statistics_in_batches_equal_the_definition():
     random = np.random.default_rng(0)
     subjects = random.integers(9, size=80)

@@ -9,10 +9,9 @@ from torch import nn
 
 import earsweep
 from earsweep import EarsweepError
-from earsweep.features.capture import DTYPES, NetworkSource
+from earsweep.features.capture import DTYPES, TracedNetwork
 from earsweep.features.layer import select_layers
 from earsweep.features.models import load_network
-from earsweep.features.trace import trace
 from tests.support import ROOT, TinyNet
 
 assert_close = partial(torch.testing.assert_close, rtol=1e-3, atol=1e-4)
@@ -24,7 +23,8 @@ class Traced:
         for part in self.network.module.modules():
             if isinstance(part, nn.BatchNorm2d):  # timm starts each residual branch at zero
                 part.weight.fill_(0.7)
-        self.trace = trace(self.network)
+        self.model = TracedNetwork(self.network)
+        self.trace = self.model.trace
         self.layers = {layer.name: layer for layer in self.trace.layers}
         self.listed = [layer.name for layer in self.trace.layers if layer.listed]
         side = self.network.size
@@ -35,7 +35,7 @@ class Traced:
 
     def capture(self, names, samples=(0, 1)):
         taken = {}
-        source = NetworkSource(self.network, self.trace, self.pixels, torch.device("cpu"), "fp32")
+        source = self.model.source(self.pixels, torch.device("cpu"), "fp32")
         layers = [self.layers[name] for name in names]
         source.feed(layers, np.array(samples), 0, lambda layer, _, x: taken.update({layer.name: x.clone()}))
         return taken
@@ -204,7 +204,7 @@ def test_a_model_that_cannot_run_is_refused(model, size, cause):
 @pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16"])
 def test_activations_arrive_channels_last_on_a_gpu_wherever_the_pixels_lie(home, precision):
     traced, gpu, seen = Traced(TinyNet(), 24), torch.device("cuda:0"), {}
-    source = NetworkSource(traced.network, traced.trace, traced.pixels.to(home), gpu, precision)
+    source = traced.model.source(traced.pixels.to(home), gpu, precision)
     layers = [traced.layers[name] for name in traced.listed]
     source.feed(layers, np.arange(2), 0, lambda layer, _, x: seen.update({layer.name: x.clone()}))
     assert [(x.device, x.dtype) for x in seen.values()] == [(gpu, DTYPES[precision])] * 8

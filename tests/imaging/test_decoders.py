@@ -89,7 +89,7 @@ def test_dali_itself_decodes_plain_files_and_first_sees_a_full_batch(ears, monke
     )
     decoder = Stream(stream.dali_decoder(CPU, 100), 100)
     assert not decode(decoder, *ears.glob("*/*")).unusable and sizes == [100, 60]
-    assert decoder.decoder.pillow_fallbacks == decoder.findings.converted == 0
+    assert decoder.decoder.pillow_fallbacks == decoder.converted == 0
 
 
 @pytest.mark.parametrize("size", [(13, 17), (64, 64), (436, 581), (300, 20), (1, 1)])

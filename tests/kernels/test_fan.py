@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from bench.fan import opencv_canvas
+from bench.speed.fan import opencv_canvas
 from earsweep.alignment.geometry import fan
 from earsweep.core.ops import choose_op
 from earsweep_kernels.fan import fan_kornia

@@ -98,7 +98,7 @@ def _dali_error(device: torch.device) -> float:
         samples = read_samples(write_ears(Path(folder), 4, 4))
         decoder = dali_decoder(device, len(samples))
         gap = disagreement(stream := Stream(decoder, len(samples)), samples, 112)
-    if failed := decoder.pillow_fallbacks + stream.findings.converted:
+    if failed := decoder.pillow_fallbacks + stream.converted:
         raise RuntimeError(f"it failed on {failed} of {len(samples)} plain JPEGs")
     return gap
 

@@ -17,9 +17,8 @@ from earsweep.core.timing import Stopwatch, best_seconds
 from earsweep.data.pairs import AllPairs
 from earsweep.data.reading import read_samples
 from earsweep.data.samples import evenly_spaced
-from earsweep.features.capture import NetworkSource, one_pass
+from earsweep.features.capture import TracedNetwork, one_pass
 from earsweep.features.layer import Layer, Sink, select_layers
-from earsweep.features.trace import trace
 from earsweep.imaging.pixels import Reader
 from earsweep.pipeline.extraction import STORED, write_scratch
 from earsweep.pipeline.inputs import chosen_network
@@ -40,13 +39,13 @@ def image_rates(
     samples = read_samples(data, labelled=False)
     samples = samples.only(evenly_spaced(len(samples), count))
     network = chosen_network(replace(settings, random_weights=True))
-    traced = trace(network)
+    traced = TracedNetwork(network)
     layers = select_layers(traced.layers, settings.layers, network.name)
     reader = Reader(settings.decoder, device, False, Progress())
     pixels = reader.decode(samples, network.size)
     samples = pixels.samples
     count = len(pixels.samples)
-    source = NetworkSource(network, traced, pixels.values, device, precision)
+    source = traced.source(pixels.values, device, precision)
     batch = settings.batch or batch_size(activation_bytes(traced.largest), budget / 8, device)
 
     def feed(chosen: Sequence[Layer], sink: Sink) -> None:

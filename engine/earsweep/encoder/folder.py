@@ -14,7 +14,7 @@ from earsweep.core.errors import EarsweepError
 from earsweep.data.samples import Samples
 from earsweep.encoder.graph import Branch, EncoderGraph
 from earsweep.encoder.heads import HEADS
-from earsweep.features.blueprints import rebuild, split_weights, stored_weights, uses_transformers
+from earsweep.features.blueprints import rebuild, stored_weights, uses_transformers
 from earsweep.features.capture import TracedNetwork
 from earsweep.features.layer import Layer
 from earsweep.features.network import Preprocessing
@@ -24,6 +24,7 @@ from earsweep.features.renamed_layers import (
     layer_by_tensors,
     signatures,
 )
+from earsweep.features.weights import split_weights
 from earsweep.store.atomic import atomic_write
 from earsweep.store.fingerprint import file_fingerprint, fingerprint
 from earsweep.store.folder import OutputFolder, Record

@@ -104,7 +104,7 @@ class LoadedEncoder:
             self._preprocessor = Preprocessor(
                 settings, self._samples({}), device, None, own, encoder.orienter, stream_batch(batch)
             )
-            self._preprocessor.reader.findings.depth_is_checked = True  # each call is checked as a whole
+            self._preprocessor.reader.state.depth_is_checked = True  # each call is checked as a whole
             if own.orient == "auto":
                 self._preprocessor.orienter()
             synchronize(device)  # the first call may come on another CUDA stream

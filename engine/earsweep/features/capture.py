@@ -17,7 +17,7 @@ from earsweep.features.activation_cache import ActivationCache, find_cache_point
 from earsweep.features.forward_tracer import ForwardTracer, StopForward, TracePoint
 from earsweep.features.layer import Layer, LayerSource, Sink, select_layers
 from earsweep.features.network import Network
-from earsweep.features.trace import LayerLocation, Trace, arrange_weights, trace
+from earsweep.features.trace import LayerLocation, arrange_weights, trace
 from earsweep.store.features import FeatureStore
 from earsweep.store.identity import ModelIdentity
 
@@ -25,7 +25,7 @@ DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16, "
 
 
 class TracedNetwork:
-    """A network with its traced layers. It implements `Model`."""
+    """A network with its traced layers."""
 
     def __init__(self, network: Network) -> None:
         self.network = network
@@ -37,6 +37,7 @@ class TracedNetwork:
 
     @property
     def identity(self) -> ModelIdentity:
+        """Everything that the activations depend on, apart from the pixels."""
         flipped = {"bgr": True} if self.network.bgr else {}
         return ModelIdentity(
             model=self.name,
@@ -64,37 +65,28 @@ class TracedNetwork:
         return select_layers(self.layers, [name], self.name)[0]
 
     def source(self, pixels: Tensor, device: torch.device, precision: str) -> "NetworkSource":
-        return NetworkSource(self.network, self.trace, pixels, device, precision, lambda: self.cache_points)
+        return NetworkSource(self, pixels, device, precision)
 
 
 class NetworkSource:
     """Captures any number of layers in one forward pass, which stops at the deepest of them."""
 
-    def __init__(
-        self,
-        network: Network,
-        trace: Trace,
-        pixels: Tensor,  # [N, H, W, 3] uint8, on any device
-        device: torch.device,
-        precision: str,
-        cache_points: Callable[[], Mapping[Layer, ActivationCache]] = dict,
-    ) -> None:
-        self.capture = Capture(network, trace.locations)
-        self.derivations = trace.derivations
-        self._cache_points = cache_points
-        self._network = network
-        self._pixels = pixels
+    def __init__(self, model: TracedNetwork, pixels: Tensor, device: torch.device, precision: str) -> None:
+        self.capture = Capture(model.network, model.trace.locations)
+        self.derivations = model.trace.derivations
+        self._model = model
+        self._pixels = pixels  # [N, H, W, 3] uint8, on any device
         self._device = device
         self.dtype = DTYPES[precision]
         self._fp32_precision = "tf32" if precision == "tf32" and tuning.HAS_TF32(device) else "ieee"
-        self._layout = trace.layout
-        arrange_weights(network.module.to(device, self.dtype), trace.layout)
+        self._layout = model.trace.layout
+        arrange_weights(model.network.module.to(device, self.dtype), self._layout)
 
     @torch.no_grad()
     def feed(self, layers: Sequence[Layer], samples: np.ndarray, start: int, sink: Sink) -> None:
         """Run one batch of samples, and call `sink` with each layer's activations."""
         pixels = self._pixels[to_device(_at_least_two(samples), self._pixels.device)]
-        images = self._network.normalise(to_device(pixels, self._device)).to(self.dtype)
+        images = self._model.network.normalise(to_device(pixels, self._device)).to(self.dtype)
         self._forward(images.contiguous(memory_format=self._layout), layers, len(samples), start, sink)
 
     @torch.no_grad()
@@ -105,7 +97,7 @@ class NetworkSource:
         values = cached[to_device(_at_least_two(rows), cached.device)]  # a copy: `cached` may be overwritten
         is_map = values.ndim == 4 and not block.channel_axis
         values = values.contiguous(memory_format=self._layout if is_map else torch.contiguous_format)
-        with self._cache_points()[block].patched(values, self._network.size) as images:
+        with self._model.cache_points[block].patched(values, self._model.size) as images:
             self._forward(images, layers, len(rows), start, sink)
 
     def _forward(self, images: Tensor, layers: Sequence[Layer], count: int, start: int, sink: Sink) -> None:

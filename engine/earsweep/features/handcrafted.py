@@ -97,7 +97,7 @@ def sift(pixels: Tensor, count: int) -> Tensor:  # -> [B, count, KEYPOINT]
 
 @dataclass(frozen=True)
 class Handcrafted:
-    """LBP, HOG or SIFT as a `Model` with one layer, which has the descriptor's name."""
+    """LBP, HOG or SIFT in place of a `TracedNetwork`. Its one layer has the descriptor's name."""
 
     name: str
     size: Size

@@ -1,4 +1,4 @@
-"""The description of a layer, the interfaces of models, and the selection of layers by name or glob."""
+"""The description of a layer, sources of activations, and the selection of layers by name or glob."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,6 @@ from torch import Tensor
 from earsweep.core.device import to_device
 from earsweep.core.errors import EarsweepError, suggest
 from earsweep.core.size import Size
-from earsweep.store.identity import ModelIdentity
 
 MAX_CLASS_TOKENS = 8  # with distillation and register tokens
 
@@ -51,28 +50,6 @@ class LayerSource(Protocol):
 
     def feed(self, layers: Sequence[Layer], samples: np.ndarray, start: int, sink: Sink) -> None:
         """Call `sink` once for each layer of one batch of samples (ascending)."""
-
-
-class Model(Protocol):
-    """A network or a handcrafted descriptor, with its layers known."""
-
-    @property
-    def name(self) -> str: ...
-    @property
-    def size(self) -> Size: ...
-    @property
-    def layers(self) -> list[Layer]:
-        """All layers in execution order, including the unlisted ones."""
-
-    @property
-    def largest(self) -> int:
-        """The number of values per image in the largest tensor of a forward pass."""
-
-    @property
-    def identity(self) -> ModelIdentity:
-        """Everything that the activations depend on, apart from the pixels."""
-
-    def source(self, pixels: Tensor, device: torch.device, precision: str) -> LayerSource: ...
 
 
 def map_shape(layer: Layer, known: Sequence[Layer], size: Size) -> tuple[int, int]:

@@ -26,7 +26,7 @@ from earsweep.imaging.decoder import Batch
 from earsweep.imaging.depth import DIM, MAX_BITS, require_full_range
 from earsweep.imaging.image import UnusableImage, deep_peak, read_image
 from earsweep.imaging.readers import View
-from earsweep.imaging.stream import Crops, Findings, Stream, choose_decoder
+from earsweep.imaging.stream import Crops, Stream, choose_decoder
 from earsweep.store.fingerprint import fingerprint
 
 T = TypeVar("T")
@@ -101,9 +101,17 @@ def stream_batch(network_batch: int) -> int:
     return max(1, tuning.DECODE_BATCH // network_batch) * network_batch
 
 
+@dataclass
+class ReaderState:
+    """What a `Reader` settles once, and shares with the copies that `replace` makes of it."""
+
+    stream: Stream | None = None  # with the chosen decoder
+    depth_is_checked: bool = False
+
+
 @dataclass(frozen=True)
 class Reader:
-    """Reads a job's images. The decoder is chosen once, and copies made by `replace` share it."""
+    """Reads a job's images. It chooses its decoder when it first reads."""
 
     decoder: str  # auto, dali or pillow
     device: torch.device
@@ -111,8 +119,7 @@ class Reader:
     progress: Progress
     bit_depth: int | None = None  # in use in 16-bit images
     batch: int | None = None  # images, in place of `tuning.DECODE_BATCH`
-    findings: Findings = field(default_factory=Findings)
-    _chosen: list[Stream] = field(default_factory=list)
+    state: ReaderState = field(default_factory=ReaderState)
 
     def __post_init__(self) -> None:
         if (self.bit_depth or 0) > MAX_BITS:
@@ -121,7 +128,7 @@ class Reader:
 
     @property
     def chosen_decoder(self) -> str:
-        return self._chosen[0].decoder.name if self._chosen else self.decoder
+        return self.state.stream.decoder.name if self.state.stream else self.decoder
 
     def stream(
         self,
@@ -131,18 +138,18 @@ class Reader:
         crops: Crops | None = None,
     ) -> Iterator[Batch]:
         """Yield these rows in batches, on the device. With `strict`, raise once an image is unusable."""
-        if not self._chosen:
+        if not self.state.stream:
             size = self.batch or tuning.DECODE_BATCH
             decoder = choose_decoder(self.decoder, self.device, size, samples, views[0].size, self.bit_depth)
-            self._chosen.append(Stream(decoder, size, self.bit_depth, self.findings))
-        for batch in self._chosen[0](samples, rows, views, crops):
+            self.state.stream = Stream(decoder, size, self.bit_depth)
+        for batch in self.state.stream(samples, rows, views, crops):
             self.check(samples, batch.unusable)
             self._check_depth(samples, batch.peaks)
             yield batch
 
     def _check_depth(self, samples: Samples, peaks: Mapping[int, int]) -> None:
         """At the first 16-bit image that is dim, let the whole set decide whether it may be read."""
-        if min(peaks.values(), default=DIM) < DIM and not self.findings.depth_is_checked:
+        if min(peaks.values(), default=DIM) < DIM and not self.state.depth_is_checked:
             self.require_depth(samples, peaks)
 
     def require_depth(self, samples: Samples, known: Mapping[int, int] | None = None) -> None:
@@ -156,7 +163,7 @@ class Reader:
         found = map_ahead(_peak, (samples.files[row] for row in rows), torch.get_num_threads())
         peaks = {row: peak for row, peak in zip(rows, found, strict=True) if peak} or known or {}
         require_full_range({f"{samples.source}: {samples.paths[row]}": peak for row, peak in peaks.items()})
-        self.findings.depth_is_checked |= bool(peaks)
+        self.state.depth_is_checked |= bool(peaks)
 
     def check(self, samples: Samples, unusable: dict[int, str]) -> None:
         """With `strict`, raise if an image is unusable."""

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -35,21 +35,13 @@ Crops = Callable[[int], Crop]  # by row
 
 
 @dataclass
-class Findings:
-    """What the readers noticed in a job's files."""
-
-    converted: int = 0  # files that Pillow decoded for DALI
-    depth_is_checked: bool = False
-
-
-@dataclass(frozen=True)
 class Stream:
     """Turns rows of a set into batches of pixels. Each file is read once, for all views."""
 
     decoder: Decoder
     batch: int
     bit_depth: int | None = None
-    findings: Findings = field(default_factory=Findings)
+    converted: int = 0  # files that Pillow has decoded for DALI
 
     def __call__(
         self,
@@ -78,7 +70,7 @@ class Stream:
         with closing(map_ahead(load, tasks, readers, samples.suits_processes(len(rows)))) as results:
             for batch in batches():
                 parts = list(islice(results, -(-len(batch) // share)))
-                self.findings.converted += sum(part.converted for part in parts)
+                self.converted += sum(part.converted for part in parts)
                 usable = [part.images for part in parts if part.images]
                 yield Batch.of(batch, parts), {v: [each[v] for each in usable] for v in views if usable}
 

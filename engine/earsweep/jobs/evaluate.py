@@ -11,7 +11,6 @@ from earsweep.data.pair_lists import UERC_2023
 from earsweep.jobs.results import Evaluation, Identification, UercEvaluation
 from earsweep.settings.evaluation import EvaluateSettings
 from earsweep.store.fingerprint import fingerprint
-from earsweep.store.groups import save_groups
 from earsweep.store.measurements import EvaluationFolder
 from earsweep.store.templates import is_template_file
 from earsweep.systems.measured import Measured
@@ -30,7 +29,7 @@ def evaluate(settings: EvaluateSettings, progress: Progress) -> Result:
         folder = EvaluationFolder(settings.out)
         with folder.claim({"scores_fingerprint": fingerprint(measured.scores)}, settings.overwrite):
             if settings.by:
-                save_groups(folder, measured.figures["groups"])
+                folder.save_groups(measured.figures["groups"])
             folder.save_report_data(measured.report_data(folder))
             folder.update(settings=settings.plain(), figures=asdict(result), complete=True)
             write_evaluation_report(folder)

@@ -19,10 +19,11 @@ def fit(settings: FitSettings, progress: Progress) -> FitResult:
         with watch.stage("setup"):
             job = FitJob(settings, device)
         with folder.claim(without_folders(job.identity), settings.overwrite):
-            if folder.valid_record() is None:
+            if is_new := folder.valid_record() is None:
                 folder.save(job.run(watch, progress))
-                write_text(folder.path / CARD, card_text(folder.record()))
             record = folder.record()
+            if record["card"] and (is_new or not (folder.path / CARD).exists()):
+                write_text(folder.path / CARD, card_text(record))
     stored = {key: record[key] for key in ("images", "subjects", "values", "held_out", "thresholds", "card")}
     skipped = list(job.samples.skipped)
     return FitResult(folder.path, record["fingerprint"], **stored, skipped=skipped, seconds=watch.seconds())

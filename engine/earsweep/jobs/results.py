@@ -335,9 +335,9 @@ class ExportResult:
 class Training:
     """One seed's training."""
 
-    model: Path  # its best checkpoint
+    model: Path  # its model.pt
     seed: int
-    epoch: int  # the best epoch, which `model` holds
+    epoch: int  # the one that `model` holds: the last, or for paw-vit the best
     eer: float | None  # on the held-out people
     auc: float | None  # on the same people
     encoder: FitResult | None = None  # the encoder that `fit=True` made of it

@@ -19,7 +19,7 @@ from earsweep.data.reading import read_data
 from earsweep.data.samples import Samples
 from earsweep.features.capture import StoreSource, TracedNetwork
 from earsweep.features.handcrafted import Handcrafted
-from earsweep.features.layer import Layer, LayerSource, Model, TemplateSource, select_layers
+from earsweep.features.layer import Layer, LayerSource, TemplateSource, select_layers
 from earsweep.features.models import load_network
 from earsweep.features.network import DEFAULT_SIZE, Network, TrainingFacts
 from earsweep.imaging.pixels import Pixels, pixel_bytes, pixel_device
@@ -100,7 +100,7 @@ def chosen_network(settings: NetworkSettings) -> Network:
     return load_network(settings.model, *given)
 
 
-def chosen_model(settings: SweepSettings | ExtractSettings) -> Model:
+def chosen_model(settings: SweepSettings | ExtractSettings) -> TracedNetwork | Handcrafted:
     """Make the model that `--model` names: a traced network, or LBP, HOG or SIFT."""
     if str(settings.model).lower() not in HANDCRAFTED:
         return TracedNetwork(chosen_network(settings))
@@ -226,7 +226,7 @@ class StoreInput(Input):
             Skipped(path, NO_SUBJECT) for path, own in zip(unfiltered.paths, subjects, strict=True) if not own
         )
         unfiltered = replace(unfiltered, columns={**unfiltered.columns, "subject": subjects}, skipped=skipped)
-        rows, self.training = swept_rows(unfiltered, set(record.get("trained_people", ())), settings)
+        rows, self.training = swept_rows(unfiltered, set(record["trained_people"]), settings)
         self.samples = replace(unfiltered, filtered=frozenset(record["filtered"])).only(rows)
         source = StoreSource(store, arrays, np.array(rows), device)
         kept = set(self.samples.paths)

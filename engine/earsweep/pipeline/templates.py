@@ -1,7 +1,6 @@
 """Templates that are already made, in a file or in memory, with their labels. It loads no torch."""
 
 import logging
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,6 +13,7 @@ import numpy as np
 from earsweep.core.errors import EarsweepError, first_line
 from earsweep.data.labels import NO_SUBJECT
 from earsweep.data.samples import Samples
+from earsweep.data.scores import as_array
 from earsweep.pipeline.exclusions import measured_rows, require_few_skipped
 from earsweep.pipeline.labelling import label_templates
 from earsweep.settings.base import IN_MEMORY
@@ -44,18 +44,6 @@ class LabelledTemplates:
     def trained_people(self) -> set[str]:
         """The people whom the encoder learned from."""
         return set(compress(self.samples.persons, self.file.column("training")[self.rows]))
-
-
-def as_array(value: Any) -> np.ndarray:
-    """Convert a tensor of any device and precision, a list of tensors or anything array-like to NumPy."""
-    if (torch := sys.modules.get("torch")) is None:  # then nobody can have made a tensor
-        return np.asarray(value)
-    if isinstance(value, torch.Tensor):
-        is_narrow = value.is_floating_point() and value.element_size() < 4  # NumPy has no bf16
-        return (value.float() if is_narrow else value).detach().cpu().numpy()
-    if isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor):
-        return np.array([*map(as_array, value)])
-    return np.asarray(value)
 
 
 def _in_memory(templates: Any, origin: Path) -> TemplateFile:

@@ -198,7 +198,8 @@ class ImageKeywords(SegmenterKeywords, DataKeywords, OverwriteKeywords, total=Fa
     """How to align each image: resize, eye, mask, fan, axis-fan. Default: resize."""
     orient: str | None
     """Mirror images so that all ears face one way: none, labels (by the `side` column) or auto. Default: a
-    trained model's own; else labels if every image has a side, or auto."""
+    trained model's own; else labels if every image has a side, or auto. `embed` mirrors nothing for
+    other models."""
     eye_ratio: float | None
     """The eye's radius over the distance of its corners. Default: 0.2."""
 

@@ -178,7 +178,8 @@ class AlignSettings(MapSettings, topic="Alignment"):
     orient: str | None = setting(
         choice("none", "labels", "auto"),
         "HOW",
-        f"{ORIENT} Default: a trained model's own; else labels if every image has a side, or auto.",
+        f"{ORIENT} Default: a trained model's own; else labels if every image has a side, or auto. "
+        "`embed` mirrors nothing for other models.",
     )
     eye_ratio: float = setting(parse.ratio, "X", "The eye's radius over the distance of its corners.", 0.2)
 

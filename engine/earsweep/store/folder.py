@@ -14,6 +14,7 @@ from earsweep.core.errors import EarsweepError, require_regular
 from earsweep.store.atomic import LOCK, remove_partial_files, vacated, write_csv, write_json, write_lock
 from earsweep.store.identity import OPTIONAL_KEYS
 from earsweep.store.inputs import require_no_input
+from earsweep.store.rows import Group
 
 Record = dict[str, Any]
 
@@ -184,6 +185,12 @@ class OutputFolder:
     def save_lines(self, name: str, kind: type[Any], lines: Iterable[Any]) -> None:
         """Write instances of the dataclass `kind` to `name.csv`."""
         write_csv(self.path / f"{name}.csv", [entry.name for entry in fields(kind)], map(astuple, lines))
+
+    def save_groups(self, groups: Sequence[Group]) -> None:
+        """Write `groups.csv`. Raise if the folder has another file of that name, such as a user's labels."""
+        if (file := self.path / "groups.csv").exists() and not self.has_own_groups():
+            raise EarsweepError(f"{file}: is a file of yours, and --by writes one of that name. Move it.")
+        self.save_lines("groups", Group, groups)
 
     def save_list(self, name: str, entries: Sequence[tuple[str, str]]) -> None:
         """Write `skipped.csv` or `fallbacks.csv`."""

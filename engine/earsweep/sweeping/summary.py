@@ -23,7 +23,6 @@ from earsweep.pipeline.corrections import corrected_columns
 from earsweep.reporting.sweep_page import write_sweep_report
 from earsweep.settings.sweeping import ReportSettings
 from earsweep.store.folder import Record
-from earsweep.store.groups import save_groups
 from earsweep.store.rows import Group, Row, best_rows
 from earsweep.store.run import RunFolder
 from earsweep.store.screening import lacks_fold_finalists
@@ -113,7 +112,7 @@ def summarise(
         _record_nested(run, rows)
     _record_leaders(run, rows, run.record()["paired_test"] if is_finished else None)
     if groups := _record_groups(run, rows, by, fmr, loaded_spec, progress):
-        save_groups(run, within_groups(groups))
+        run.save_groups(within_groups(groups))
     return groups
 
 
