@@ -5,7 +5,7 @@ import pytest
 
 import earsweep
 from earsweep import EarsweepError
-from earsweep.jobs.scores import _write_csv
+from earsweep.sweeping.export import write_score_csv
 from tests.support import call, read_csv
 
 pytestmark = pytest.mark.quick
@@ -73,7 +73,9 @@ def test_any_subjects_name_survives_the_round_trip(tmp_path):
     subjects = np.repeat(names, 2)
     pairs = np.stack(np.triu_indices(len(subjects), 1), 1)
     genuine = subjects[pairs[:, 0]] == subjects[pairs[:, 1]]
-    _write_csv(tmp_path / "s.csv", {"subject": subjects, "path": subjects}, [(pairs, 1.0 * genuine)], True)
+    write_score_csv(
+        tmp_path / "s.csv", {"subject": subjects, "path": subjects}, [(pairs, 1.0 * genuine)], True
+    )
     found = earsweep.evaluate(tmp_path / "s.csv")
     assert (found.genuine, found.impostor, found.eer) == (2 * len(names), 2 * (~genuine).sum(), 0)
     assert len(by_probe(tmp_path / "s.csv")) == len(subjects)
