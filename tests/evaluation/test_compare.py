@@ -10,8 +10,6 @@ from earsweep.evaluation.fold_bootstrap import FoldBootstrap
 from earsweep.evaluation.nested import fold_leaders, fold_masks
 from tests.support import ROOT, plain_metrics, read_csv
 
-pytestmark = pytest.mark.quick
-
 
 def variant(population, name, values=256, rows=slice(None), **changes):
     content = {"templates": population.templates[:, :values], "paths": population.columns["path"]} | changes

@@ -15,8 +15,6 @@ from earsweep.store.fingerprint import fingerprint
 from earsweep.store.run import RunFolder
 from tests.support import call, plain_metrics, read_csv
 
-pytestmark = pytest.mark.quick
-
 
 def kept_by(population, same=(), different=()):
     masks = [population.agree(name) for name in same] + [~population.agree(name) for name in different]

@@ -15,8 +15,6 @@ from earsweep.features.network import Network, Preprocessing
 from earsweep_kernels.cells import lbp_codes, uniform_bins
 from tests.support import SMALL_FIT
 
-pytestmark = pytest.mark.quick
-
 
 def noise(*shape):
     return torch.randint(256, (2, *shape, 3), generator=torch.manual_seed(0), dtype=torch.uint8)

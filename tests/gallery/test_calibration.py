@@ -11,8 +11,6 @@ from earsweep.gallery import calibration
 from tests.gallery.sites import people, save, unit
 from tests.support import call
 
-pytestmark = pytest.mark.quick
-
 
 def all_pairs(templates):
     values = templates.reshape(-1, templates.shape[2])

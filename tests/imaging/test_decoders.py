@@ -26,8 +26,6 @@ from earsweep.imaging.readers import View
 from earsweep.imaging.stream import Stream
 from tests.support import coordinates, oval, save
 
-pytestmark = pytest.mark.quick
-
 SIZE = 64
 CPU = torch.device("cpu")
 

@@ -16,8 +16,6 @@ from earsweep.store.features import FeatureStore
 from earsweep.store.run import RunFolder
 from tests.support import TinyNet, metrics, plain_images
 
-pytestmark = pytest.mark.quick
-
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("fp16", 1e-2)])
 def test_plain_zarr_reads_each_layer_in_its_own_shape(own_ears, job, device, precision, tolerance):

@@ -14,8 +14,6 @@ from earsweep.store.run import RunFolder
 from earsweep.store.summaries import FusionFolder
 from tests.support import TinyNet, call, plain_metrics, read_csv
 
-pytestmark = pytest.mark.quick
-
 RESNET = {
     "model": "resnet18",
     "random_weights": True,
