@@ -1,0 +1,104 @@
+"""Stands in for CuPy's products, sorts and pool."""
+
+import ctypes
+import threading
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import numpy as np
+import torch
+
+from tests.simulated_gpu.machine import GPU, Fault, allocation_of
+
+_thread = threading.local()
+
+
+def gemm_ex(trans_a, trans_b, m, n, k, alpha, *rest):
+    """What cuBLAS documents for `gemmEx`: column-major, and from raw pointers. Gives the bytes it spans."""
+    spans = []
+
+    def matrix(pointer, kind, lead, rows, columns):
+        dtype = np.dtype({0: np.float32, 2: np.float16}[kind])  # cudaDataType
+        if lead < rows:
+            raise Fault("CUBLAS_STATUS_INVALID_VALUE: a leading dimension is too small")
+        spans.append(range(pointer, pointer + ((columns - 1) * lead + rows) * dtype.itemsize))
+        if GPU.active:
+            allocation_at(spans[-1])
+        memory = (ctypes.c_char * len(spans[-1])).from_address(pointer)
+        strides = dtype.itemsize, lead * dtype.itemsize
+        return torch.from_numpy(np.ndarray((rows, columns), dtype, memory, strides=strides))
+
+    if rest[1] != rest[4] or rest[8] or rest[10:] != (68, -1):  # CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT
+        raise Fault("CUBLAS_STATUS_NOT_SUPPORTED")
+    left = matrix(*rest[0:3], k, m).T if trans_a else matrix(*rest[0:3], m, k)
+    right = matrix(*rest[3:6], n, k).T if trans_b else matrix(*rest[3:6], k, n)
+    alpha, beta = (ctypes.c_float.from_address(pointer).value for pointer in (alpha, rest[6]))
+    matrix(*rest[7:10], m, n).addmm_(left.float(), right.float(), beta=beta, alpha=alpha)
+    return spans
+
+
+def allocation_at(span):
+    with GPU.lock:
+        for tag in list(GPU.allocations.values()):
+            if tag.address <= span.start and span.stop <= tag.address + tag.size:
+                return tag
+    raise Fault("gemmEx: an illegal memory access was encountered")
+
+
+def _cupy_stream():
+    """CuPy has its own current device and stream, which torch's do not change."""
+    return getattr(_thread, "stream", None) or GPU.default_stream(getattr(_thread, "device", 0))
+
+
+def _gemm_on_stream(handle, *arguments):
+    *factors, product = map(allocation_at, gemm_ex(*arguments))
+    if {tag.index for tag in (*factors, product)} != {handle}:
+        raise Fault("gemmEx: the handle is another device's")
+    GPU.count("gemmEx calls")
+    GPU.launch("gemmEx", factors, [product], _cupy_stream())
+
+
+def _radix_sort(scores):
+    """As Thrust sorts: with a second buffer from CuPy's pool, and a NaN at the end that its sign says."""
+    import cupy
+
+    tag = allocation_of(scores)
+    if not tag or not scores.is_contiguous():
+        raise Fault("CuPy sorts dense arrays on the GPU")
+    if scores.nbytes - GPU.cupy_pool > GPU.free(tag.index):
+        raise cupy.cuda.memory.OutOfMemoryError(scores.nbytes, GPU.cupy_pool, 0)
+    GPU.cupy_pool = max(GPU.cupy_pool, scores.nbytes)
+    GPU.launch("CuPy's sort", [], [tag], _cupy_stream())
+    with torch._C.DisableTorchFunction():
+        values = scores.numpy()
+    negative = int((np.isnan(values) & np.signbit(values)).sum())
+    values[:] = np.roll(np.sort(values), negative)
+
+
+def stand_ins():
+    import cupy
+
+    from earsweep_kernels import cupy_ops
+
+    @contextmanager
+    def current(**changes):
+        with patch.multiple(_thread, create=True, **changes):
+            yield
+
+    def free_all_blocks():
+        GPU.cupy_pool = 0
+
+    constants = {name: value for name, value in vars(cupy_ops.cublas).items() if name.startswith("CUBLAS_")}
+    yield patch.object(cupy_ops, "cublas", SimpleNamespace(**constants, gemmEx=_gemm_on_stream))
+    yield patch.object(cupy.cuda.device, "get_cublas_handle", lambda: getattr(_thread, "device", 0))
+    yield patch.multiple(
+        cupy.cuda,
+        Device=lambda index: current(device=index),
+        Stream=SimpleNamespace(from_external=lambda stream: current(stream=stream)),
+    )
+    yield patch.multiple(
+        cupy,
+        from_dlpack=lambda scores: SimpleNamespace(sort=lambda: _radix_sort(scores)),
+        get_default_memory_pool=lambda: SimpleNamespace(free_all_blocks=free_all_blocks),
+    )
