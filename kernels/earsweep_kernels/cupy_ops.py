@@ -15,9 +15,17 @@ from earsweep_kernels.product import check_product, inner_blocks
 if np.lib.NumpyVersion(cupy.__version__) < "14.1.0":  # its sort can run out of memory and say nothing
     raise ImportError(f"CuPy {cupy.__version__} is too old: install 14.1 or later")
 
-_KINDS = {torch.float16: runtime.CUDA_R_16F, torch.float32: runtime.CUDA_R_32F}
-_ZERO = np.zeros(1, np.float32)  # cuBLAS reads alpha and beta through host pointers
-_ONE = np.ones(1, np.float32)
+_KINDS = {
+    torch.float16: runtime.CUDA_R_16F,
+    torch.float32: runtime.CUDA_R_32F,
+    torch.int8: runtime.CUDA_R_8I,
+    torch.int32: 10,  # CUDA_R_32I, which CuPy does not name
+}
+# By the type of the sums: cuBLAS's name for it, and a 0 and a 1, since it reads alpha and beta by pointer.
+_SUMS = {
+    torch.float32: (cublas.CUBLAS_COMPUTE_32F, np.zeros(1, np.float32), np.ones(1, np.float32)),
+    torch.int32: (cublas.CUBLAS_COMPUTE_32I, np.zeros(1, np.int32), np.ones(1, np.int32)),
+}
 
 
 @contextmanager
@@ -34,7 +42,8 @@ def gemm_calls(a: Tensor, b: Tensor, out: Tensor, add: bool) -> Iterator[tuple[i
     """
     check_product(a, b, out)
     if a.dtype not in _KINDS or any(t.shape[1] > 1 and t.stride(1) != 1 for t in (a, b, out)):
-        raise ValueError("expected fp16 or fp32 templates and dense rows")
+        raise ValueError("expected int8, fp16 or fp32 values and dense rows")
+    compute, zero, one = _SUMS[out.dtype]
 
     def matrix(tensor: Tensor) -> tuple[int, int, int]:
         return tensor.data_ptr(), _KINDS[tensor.dtype], max(tensor.stride(0), tensor.shape[1])
@@ -43,12 +52,12 @@ def gemm_calls(a: Tensor, b: Tensor, out: Tensor, add: bool) -> Iterator[tuple[i
         yield (
             *(cublas.CUBLAS_OP_T, cublas.CUBLAS_OP_N),
             *(len(b), len(a), left.shape[1]),
-            _ONE.ctypes.data,
+            one.ctypes.data,
             *matrix(right),
             *matrix(left),
-            (_ONE if add else _ZERO).ctypes.data,
+            (one if add else zero).ctypes.data,
             *matrix(out),
-            *(cublas.CUBLAS_COMPUTE_32F, cublas.CUBLAS_GEMM_DEFAULT),
+            *(compute, cublas.CUBLAS_GEMM_DEFAULT),
         )
         add = True
 

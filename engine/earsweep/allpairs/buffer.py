@@ -23,7 +23,7 @@ from earsweep.scoring.comparator import template_dtype
 from earsweep.scoring.cosine import Cosine, centre
 from earsweep.scoring.grid import aligned
 from earsweep.scoring.spot_check import SpotCheck
-from earsweep.scoring.tiles import Templates
+from earsweep.scoring.templates import Templates
 
 ROUNDING = 1e-6  # templates that differ by no more, relatively, count as equal
 SAMPLED = 256  # values that tell most unequal templates apart

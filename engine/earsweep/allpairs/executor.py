@@ -1,9 +1,10 @@
 """Carry out a plan: capture templates, compute the tiles, and reduce them to one ROC per item.
 
-On a GPU the main thread only queues work. A side thread waits, twice per item, for its counts.
+On a GPU the main thread queues work, and waits only to choose a wide item's codes. A side thread waits, twice
+per item, for its counts.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain, compress
@@ -19,7 +20,7 @@ from earsweep.allpairs.plan import Plan
 from earsweep.allpairs.steps import Item, Step, padded
 from earsweep.allpairs.unfinished import Checkpoints, State, UnfinishedRow
 from earsweep.core.batches import prefetch_map
-from earsweep.core.device import to_host
+from earsweep.core.device import allocate, to_host
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Advance, ignore
 from earsweep.core.timing import Stopwatch
@@ -36,7 +37,9 @@ from earsweep.scoring.ranks import RankLayout
 from earsweep.scoring.reducers import Reducer, TrialScores
 from earsweep.scoring.spot_check import MAX_ERROR, SpotCheck, spot_pairs
 from earsweep.scoring.tally import Tally
-from earsweep.scoring.tiles import Templates, Tile, block_tiles
+from earsweep.scoring.quantiser import Quantiser, allowed_noise, code_bytes
+from earsweep.scoring.templates import Templates
+from earsweep.scoring.tiles import Tile, block_tiles
 
 _Tiles = Iterator[tuple[Tile, Tensor]]  # each with its inner products
 _Group = tuple[list[Item], Callable[[np.ndarray, Tally | None], _Tiles]]  # it computes the marked tiles
@@ -80,6 +83,7 @@ class Executor:
         self.backend = check_product(plan.backend, shapes, _widest(plan))
         self._plan = plan = replace(plan, backend=self.backend)
         self._protocol = protocol = plan.protocol
+        self._allowed_noise = allowed_noise(protocol) if self.backend.int8 else 0
         self._trials = trial_list(protocol)
         self._watch = watch
         self._rates = rates or Rates.rough(plan)
@@ -98,6 +102,10 @@ class Executor:
     @cached_property
     def _buffer(self) -> TemplateBuffer:
         return TemplateBuffer(self._plan, self._source, self._checks, self._watch, self._rates, self._advance)
+
+    @cached_property
+    def _codes(self) -> Tensor:
+        return allocate(code_bytes(len(self._protocol.order), self._plan.code_block), self.backend.device)
 
     def __iter__(self) -> Iterator[Scored]:
         """Yield each item's metrics. On a GPU, one item's tally overlaps the next item's products."""
@@ -182,26 +190,48 @@ class Executor:
                 self._buffer.derive(each, item, captured[each[0]])
                 yield [item], partial(self._streamed_tiles, item, captured[each[0]])
 
-    def _compute(self, tile: Tile, templates: Templates, out: Tensor, add: bool) -> None:
+    def _operands(self, item: Item, templates: Templates, first: int) -> Iterable[Templates]:
+        """Give the blocks whose products add up to those of `templates`, which start at column `first`."""
+        if templates.values.dtype != torch.float16:
+            self._checks[item].add_columns(templates, first)
+            return [templates]
         with self._watch.stage("product"):
-            tile.compute(templates, out, add=add)
-        self._advance(self._rates.product_seconds(tile.pairs, templates.values.shape[1]))
+            quantiser = Quantiser(templates, self._codes, self._plan.code_block, self.backend)
+            if self._allowed_noise and quantiser.int8_noise() <= self._allowed_noise:
+                quantiser.dtype = torch.int8
+        self._checks[item].add_columns(templates, first, quantiser.mean)
+        return quantiser
+
+    def _compute(
+        self, operands: Iterable[Templates], tiles: Sequence[Tile], sums: Sequence[Tensor], add: bool
+    ) -> None:
+        with self._watch.stage("product"):
+            for number, block in enumerate(operands):
+                for tile, out in zip(tiles, sums, strict=True):
+                    tile.compute(block, out, add=add or number > 0)
+                    self._advance(self._rates.product_seconds(tile.pairs, block.values.shape[1]))
 
     def _streamed_tiles(
         self, item: Item, templates: Templates, wanted: np.ndarray, tally: Tally | None
     ) -> _Tiles:
         """Compute tiles from whole templates: into the tally's batch, or else into one buffer for all."""
-        self._checks[item].add_columns(templates, 0)
+        operands = self._operands(item, templates, 0)
+        tiles = list(compress(self._tiles, wanted))
+        groups = [[tile] for tile in tiles]
+        if isinstance(operands, Quantiser):  # so that a block of codes serves many tiles
+            groups = _grouped(tiles, self._plan.summed)
         buffer = None
-        for tile in compress(self._tiles, wanted):
+        for number, group in enumerate(groups):
+            areas = [tile.area for tile in group]
             with self._watch.stage("tally"):
-                out = tally.space(tile) if tally else None
+                out = tally.space(*group) if tally else None
             if out is None:
                 if buffer is None:
-                    buffer = torch.empty(max(each.area for each in self._tiles), device=self.backend.device)
-                out = buffer[: tile.area]
-            self._compute(tile, templates, out, add=False)
-            yield tile, out
+                    largest = max(sum(tile.area for tile in later) for later in groups[number:])
+                    buffer = torch.empty(largest, device=self.backend.device)
+                out = buffer[: sum(areas)]
+            self._compute(operands, group, sums := out.split(areas), add=False)
+            yield from zip(group, sums, strict=True)
 
     def _summed_tiles(
         self, step: Step, memory: Tensor, means: Mapping[Item, Tensor], wanted: np.ndarray, _: Tally | None
@@ -222,9 +252,7 @@ class Executor:
             for columns in step.column_blocks(item):
                 cache = step.next_start if columns.stop == item.comparator.width else None
                 templates = self._buffer.capture({(item,): columns}, positions, rest, means, cache)[item]
-                self._checks[item].add_columns(templates, columns.start)
-                for tile, out in zip(tiles, sums, strict=True):
-                    self._compute(tile, templates, out, add=columns.start > 0)
+                self._compute(self._operands(item, templates, columns.start), tiles, sums, columns.start > 0)
             yield from zip(tiles, sums, strict=True)
 
     def _reduce(self, item: Item, tiles: _Tiles, trials: TrialScores, *reducers: Reducer) -> Tensor:
@@ -266,12 +294,28 @@ class Executor:
                 )
 
 
+def _grouped(tiles: Sequence[Tile], limit: int) -> list[list[Tile]]:
+    """Group the mixed tiles, which a tally holds together anyway, and then the others up to `limit` scores."""
+    groups = [[tile for tile in tiles if tile.mixed]]
+    room = 0
+    for tile in (tile for tile in tiles if not tile.mixed):
+        if tile.area > room:
+            groups.append([])
+            room = limit
+        groups[-1].append(tile)
+        room -= tile.area
+    return [group for group in groups if group]
+
+
 def _widest(plan: Plan) -> dict[torch.dtype, int]:
-    """For each template dtype, find the most columns that a step stores for all samples at once."""
+    """For each dtype that is multiplied, find the longest row that is stored for all samples at once."""
     widths: dict[torch.dtype, int] = {}
     for step in plan.steps:
         for item, *_ in step.chains:
-            dtype = template_dtype(item.comparator, plan.backend)
-            fitting = step.template_bytes // (len(plan.protocol.order) * dtype.itemsize)
-            widths[dtype] = max(widths.get(dtype, 1), min(item.comparator.width, fitting))
+            if template_dtype(item.comparator, plan.backend) == torch.float32:
+                fitting = step.template_bytes // (len(plan.protocol.order) * 4)
+                widths[torch.float32] = max(widths.get(torch.float32, 1), min(item.comparator.width, fitting))
+    if plan.code_block:
+        widths[torch.float16] = plan.code_block // 2
+        widths |= {torch.int8: plan.code_block} if plan.backend.int8 else {}
     return widths

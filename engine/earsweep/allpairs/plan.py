@@ -1,13 +1,16 @@
 """Fit a sweep into a memory budget. The plan is a pure function of shapes and the budget.
 
 The budget is spent in this order: what each genuine pair and trial needs, one batch of activations,
-the score tiles with the batch that is tallied, and templates and a cached block output in all that is left.
+the score tiles with the batch that is tallied, a block of a wide template's codes on a GPU, and templates and
+a cached block output in all that is left.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Literal, NamedTuple
+
+import torch
 
 from earsweep.allpairs.steps import BlockBytes, Chain, Item, Step, StepPlanner, derived_chains, pass_cost
 from earsweep.core import tuning
@@ -20,6 +23,9 @@ from earsweep.features.layer import Layer
 from earsweep.scoring.backend import Backend
 from earsweep.scoring.grid import ALIGN, Block, Grid, aligned, cut_strips, cut_triangle
 from earsweep.scoring.ranks import RankLayout
+from earsweep.scoring.comparator import template_dtype
+from earsweep.scoring.quantiser import code_bytes
+from earsweep_kernels.product import INT8_ALIGN, INT8_BLOCK
 
 PER_GENUINE = 56  # bytes: its entry, its score, two counts, and the ROC's temporaries
 PER_TRIAL = 24
@@ -28,6 +34,7 @@ PER_TILE_SCORE = 9  # bytes: the tile, a product to add to it, and the diagonal'
 MAX_STRIPS = 128  # about; with more, the tiles are so many that listing them outlasts computing them
 MAX_SORT_BATCH = 2**30  # scores
 BATCH, SCORES_PER_GENUINE = 2**27, 16  # of a CPU's tally, at which its costs per batch are small
+CODES_SHARE, MIN_CODE_BLOCK = 12, 1024  # codes take up to a twelfth of the memory that is left for templates
 DERIVED_VALUE_COST = 100  # deriving one value, in operations of the network
 
 
@@ -53,6 +60,8 @@ class Plan:
     workspace: int  # bytes beside the buffer
     steps: list[Step]
     overlap: bool = False  # whether one item's tally is finished beside the next one's products
+    code_block: int = 0  # bytes of one wide template's codes at a time: see `Quantiser`
+    summed: int = 0  # impostor scores that are summed over those blocks together
 
     @property
     def items(self) -> list[Item]:
@@ -117,7 +126,7 @@ def plan_passes(
     singles: list[Chain] = [(item,) for item in items]
 
     def plain_plan(budget: int) -> tuple[Plan, StepPlanner] | None:
-        empty = _empty_plan(protocol, largest, budget, backend, len(items), grid, batch)
+        empty = _empty_plan(protocol, largest, budget, backend, items, grid, batch)
         plan = empty and _with_steps(*empty, singles, {})
         return (plan, empty[1]) if empty and plan else None
 
@@ -173,7 +182,7 @@ def _empty_plan(
     largest: int,
     budget: int,
     backend: Backend,
-    items: int,
+    items: Sequence[Item],
     grid: Grid | str | None,
     batch: int | None,
 ) -> tuple[Plan, StepPlanner] | None:
@@ -208,11 +217,25 @@ def _empty_plan(
         tally = 4 * sort_batch
         gathered = min((tuning.PATCH_ROWS + tuning.PATCH_COLUMNS) * tuning.PATCH_VALUES * 4, left // 2)
         scores = tally + sort_batch * (PER_LISTED_PAIR + 4) + gathered
-    overlap = tuning.OVERLAP(backend.device) and items > 1 and fixed + tally <= (left - scores) / 4
+    overlap = tuning.OVERLAP(backend.device) and len(items) > 1 and fixed + tally <= (left - scores) / 4
     scoring = scores + overlap * (fixed + tally)
+    count = len(protocol.order)
+    block = _code_block(items, (left - scoring) // (CODES_SHARE * code_bytes(count, 1)), backend)
+    # Each group of tiles quantises all templates again, which at this size costs a twentieth of its products.
+    summed = min(count * block // 8, sum(each.area for each in blocks if not each.mixed))
+    scoring += code_bytes(count, block) + 4 * summed
     workspace = fixed + activations + scoring
     plan = Plan(protocol, backend, budget, batch, blocks, width, sort_batch, workspace, [], overlap)
-    return plan, StepPlanner(left - scoring, len(protocol.order), blocks, width, backend)
+    plan = replace(plan, code_block=block, summed=summed)
+    return plan, StepPlanner(left - scoring, count, blocks, width, backend)
+
+
+def _code_block(items: Sequence[Item], limit: int, backend: Backend) -> int:
+    """Choose the bytes of one template's codes: those of the widest in int8, or about `limit` if fewer."""
+    wide = (item.comparator for item in items if template_dtype(item.comparator, backend) == torch.float16)
+    unit = 2 * INT8_ALIGN
+    widest = max((comparator.width for comparator in wide), default=0)
+    return -(-min(widest, INT8_BLOCK, max(limit, MIN_CODE_BLOCK)) // unit) * unit
 
 
 def _min_batch(blocks: Sequence[Block], backend: Backend) -> int:

@@ -215,6 +215,11 @@ def has_bfloat16(device: torch.device) -> bool:
     return bool(features.get("amx_bf16") or features.get("avx512_bf16"))
 
 
+def has_int8(device: torch.device) -> bool:
+    """Whether the device has int8 tensor cores, as cards from Turing on do."""
+    return is_gpu(device) and torch.cuda.get_device_capability(device) >= (7, 5)
+
+
 def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if is_gpu(device) else 1
 

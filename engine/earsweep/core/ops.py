@@ -35,7 +35,13 @@ OPS = {
         "product.product_blas",
         "cupy_ops.product_cupy",
         "product.product_error",
-        2e-4,
+        6e-4,
+    ),
+    "quantise": Op(
+        "quantise.quantise_torch", None, "quantise_triton.quantise_triton", "quantise.quantise_error", 1e-5
+    ),
+    "rescale": Op(
+        "quantise.rescale_torch", None, "quantise_triton.rescale_triton", "quantise.rescale_error", 1e-5
     ),
     "sort": Op("sort.sort_torch", "sort.sort_numpy", "cupy_ops.sort_cupy", "sort.sort_error"),
     "tally": Op(

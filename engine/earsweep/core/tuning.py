@@ -24,7 +24,8 @@ class PerDevice(Generic[T]):
 
 # Memory and precision.
 BUDGET_SHARE = PerDevice(0.6, 0.85)  # of free memory: a host is shared, and a GPU's libraries need workspace
-WIDE_DTYPE = PerDevice(torch.float32, torch.float16)  # for wide templates: tensor cores are fastest in fp16
+WIDE_DTYPE = PerDevice(torch.float32, torch.float16)  # in which wide templates are held
+INT8_PRODUCTS = True  # for wide templates on a GPU: by the data sheets, twice as fast as fp16
 MIXED_PRECISION = PerDevice(False, True)  # in training: most CPUs are slower in fp16
 HAS_TF32 = PerDevice(False, True)
 OVERLAP = PerDevice(False, True)  # run two stages at once; on a CPU, one stage already uses every core

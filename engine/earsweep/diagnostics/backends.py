@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from earsweep.core.device import hardware, is_gpu, missing_code
+from earsweep.core.device import hardware, has_int8, is_gpu, missing_code
 from earsweep.core.driver import Driver, advice, dali_extra
 from earsweep.core.errors import first_line
 from earsweep.core.ops import OPS, library_of, load_kernel, op_error
@@ -19,7 +19,7 @@ from earsweep.diagnostics.check import Check
 from earsweep.imaging.stream import MAX_DISAGREEMENT, Stream, dali_decoder, disagreement
 from earsweep.scoring.comparator import MAX_NARROW
 from earsweep.store.features import FeatureStore
-from earsweep_kernels.product import MAX_PRODUCT_ERROR, tile_error
+from earsweep_kernels.product import INT8_BLOCK, MAX_PRODUCT_ERROR, tile_error
 
 LONG_SUM = 800_000  # values, about the largest layer of ResNet-50
 MAX_DALI_ERROR = 1.0  # grey levels; a sound GPU decoder rounds otherwise than libjpeg, but by less
@@ -66,8 +66,11 @@ def _op_checks(device: torch.device, extra: str) -> Iterator[Check]:
         elif op.gpu:
             yield Check(f"{library} {name}", True, None, "needs a GPU to run")
     if is_gpu(device) and find_spec("cupy"):
-        limit = MAX_PRODUCT_ERROR[torch.float32]
-        yield _measure("cupy product in fp32", partial(_fp32_error, device), limit, "float64")
+        fp32 = partial(_tile_error, device, torch.float32, MAX_NARROW)
+        yield _measure("cupy product in fp32", fp32, MAX_PRODUCT_ERROR[torch.float32], "float64")
+        if has_int8(device):
+            int8 = partial(_tile_error, device, torch.int8, INT8_BLOCK)
+            yield _measure("cupy product in int8", int8, MAX_PRODUCT_ERROR[torch.int8], "the CPU's integers")
 
 
 def _why_no_gpu() -> str:
@@ -89,8 +92,8 @@ def _measure(name: str, error: Callable[[], float], limit: float, against: str) 
     return Check(name, True, found <= limit, f"{found:.2g} from {against} (limit {limit:g})")
 
 
-def _fp32_error(device: torch.device) -> float:
-    return tile_error(load_kernel(str(OPS["product"].gpu)), device, [(130, 300)], torch.float32, MAX_NARROW)
+def _tile_error(device: torch.device, dtype: torch.dtype, values: int) -> float:
+    return tile_error(load_kernel(str(OPS["product"].gpu)), device, [(130, 300)], dtype, values)
 
 
 def _dali_error(device: torch.device) -> float:

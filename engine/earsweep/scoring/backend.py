@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from earsweep.core import tuning
-from earsweep.core.device import multiprocessors
+from earsweep.core.device import has_int8, multiprocessors
 from earsweep.core.ops import choose_op, passes_check
 from earsweep_kernels.chi_square import chi_square_terms
 from earsweep_kernels.pack import pack_torch
@@ -33,6 +33,7 @@ class Backend:
     centre: Callable[[Tensor, Tensor], None] | None = None  # subtracts and packs in one go
     terms: Callable[[Tensor, Tensor], Tensor] | None = torch.mul  # the terms that `product` sums
     multiprocessors: int = 132  # of a GPU; this is an H100's
+    int8: bool = False  # whether its tensor cores multiply int8
 
     @property
     def interleaved_product(self) -> Product:
@@ -47,16 +48,18 @@ class Backend:
 
 def choose_backend(device: torch.device) -> Backend:
     """Choose the ops for cosine scores on this device."""
+    product = choose_op("product", device)
     return Backend(
         device,
         tuning.WIDE_DTYPE(device),
         pack=choose_op("pack", device),
-        product=choose_op("product", device),
+        product=product,
         sort=choose_op("sort", device),
         tally=choose_op("tally", device),
         pack_across=choose_op("pack across", device),
         centre=choose_op("centre", device),
         multiprocessors=multiprocessors(device),
+        int8=tuning.INT8_PRODUCTS and has_int8(device) and product.__name__ == "product_cupy",
     )
 
 
@@ -75,5 +78,5 @@ def check_product(
     for dtype, values in widths.items():
         error = partial(tile_error, backend.product, backend.device, shapes, dtype, values)
         if not passes_check("product", error, MAX_PRODUCT_ERROR[dtype]):
-            return replace(backend, product=product_torch)
+            return replace(backend, product=product_torch, int8=False)
     return backend

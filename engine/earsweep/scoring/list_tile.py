@@ -8,7 +8,7 @@ from earsweep.core.device import to_device
 from earsweep.data.pairs import ListedPairs
 from earsweep.data.trials import Trials
 from earsweep.scoring.backend import Backend
-from earsweep.scoring.tiles import Templates
+from earsweep.scoring.templates import Rows, Templates
 
 
 class ListTile:
@@ -32,17 +32,17 @@ class ListTile:
 
         self._positions = np.searchsorted(protocol.order, protocol.pairs)
         self._is_genuine = protocol.is_genuine
-        # Each patch: its rows, its columns, where its pairs lie in their product, and in the list.
-        self._patches: list[tuple[Tensor | slice, Tensor | slice, Tensor, Tensor]] = []
+        # Each patch: its shape, rows and columns, and where its pairs lie in their product, and in the list.
+        self._patches: list[tuple[list[int], Rows, Rows, Tensor, Tensor]] = []
         if backend.pairwise:
             return
         gathered = _gathered_patches(*self._positions.T)
         squares = _square_patches(*np.sort(self._positions).T)
         gathering = sum(len(r) * len(c) + tuning.GATHER_COST * (len(r) + len(c)) for r, c, *_ in gathered)
-        self._gathers = gathering < sum(len(r) * len(c) for r, c, *_ in squares)
-        for *sides, picks, entries in gathered if self._gathers else squares:
-            rows, columns = (self._tensor(s) if self._gathers else slice(s[0], s[-1] + 1) for s in sides)
-            self._patches.append((rows, columns, self._tensor(picks), self._tensor(entries)))
+        gathers = gathering < sum(len(r) * len(c) for r, c, *_ in squares)
+        for *sides, picks, entries in gathered if gathers else squares:
+            rows, columns = (self._tensor(s) if gathers else slice(s[0], s[-1] + 1) for s in sides)
+            self._patches.append(([*map(len, sides)], rows, columns, self._tensor(picks), self._tensor(entries)))
 
     def _tensor(self, indices: np.ndarray) -> Tensor:
         return to_device(indices, self._backend.device)
@@ -53,14 +53,8 @@ class ListTile:
         if self._backend.pairwise:
             out += self._backend.pairwise(templates.values, templates.values, self._positions)
             return
-        product = self._backend.interleaved_product if self._gathers else self._backend.product
-        parts = templates.values.split(tuning.PATCH_VALUES, 1) if self._gathers else [templates.values]
-        for rows, columns, picks, entries in self._patches:
-            for index, part in enumerate(parts):
-                a, b = (part[s] if isinstance(s, slice) else part.index_select(0, s) for s in (rows, columns))
-                if not index:
-                    sums = out.new_empty(len(a), len(b))
-                product(a, b, sums, index > 0)
+        for shape, rows, columns, picks, entries in self._patches:
+            templates.product(rows, columns, sums := out.new_empty(shape), False, self._backend)
             out.index_add_(0, entries, sums.view(-1)[picks])
 
     def blank(self, scores: Tensor, value: float) -> None:

@@ -74,13 +74,14 @@ class Tally:
         self._filled = 0
         self._waiting: list[tuple[Tile, Tensor]] = []
 
-    def space(self, tile: Tile) -> Tensor | None:
-        """Return where the tile will wait to be counted, if it will. Scores written there need no copy."""
-        if not (tile.mixed or tuning.TALLY_IN_BATCHES(self._batch.device)):
+    def space(self, *tiles: Tile) -> Tensor | None:
+        """Return where the next tiles will wait to be counted, if they will. Scores there need no copy."""
+        if not (tiles[-1].mixed or tuning.TALLY_IN_BATCHES(self._batch.device)):
             return None
-        if self._filled + tile.area > len(self._batch):
+        area = sum(tile.area for tile in tiles)
+        if self._filled + area > len(self._batch):
             self.flush()
-        return self._batch[self._filled : self._filled + tile.area]
+        return self._batch[self._filled : self._filled + area]
 
     def add(self, tile: Tile, scores: Tensor) -> None:
         tile.blank(scores, -torch.inf)

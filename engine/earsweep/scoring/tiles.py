@@ -18,19 +18,7 @@ from earsweep.data.pairs import AllPairs, FirstSecond, positions_of_pairs
 from earsweep.data.trials import Trials
 from earsweep.scoring.backend import Backend
 from earsweep.scoring.grid import Block, CrossBlock, aligned
-
-
-@dataclass(frozen=True)
-class Templates:
-    """A range of columns of the templates of the samples at `positions`."""
-
-    values: Tensor  # [len(positions), columns]
-    positions: np.ndarray  # ascending
-    lengths: Tensor | None = None  # [len(positions), slices], if the next layer is derived from these
-
-    def of(self, span: range) -> Tensor:
-        start = int(np.searchsorted(self.positions, span.start))
-        return self.values[start : start + len(span)]
+from earsweep.scoring.templates import Templates
 
 
 class Tile(Protocol):
@@ -110,7 +98,7 @@ class BlockTile:
     def compute(self, templates: Templates, out: Tensor, add: bool) -> None:
         rows, columns = self.spans
         matrix = out.view(len(rows), -1)[:, : len(columns)]
-        self._backend.product(templates.of(rows), templates.of(columns), matrix, add)
+        templates.product(templates.rows(rows), templates.rows(columns), matrix, add, self._backend)
 
     def blank(self, scores: Tensor, value: float) -> None:
         rows, columns = self.spans
@@ -138,7 +126,7 @@ class BlockTile:
 
 
 class CrossTile:
-    """A block of the impostor pairs of `first-second`. It gathers a few columns of templates at a time."""
+    """A block of the impostor pairs of `first-second`. It gathers their templates."""
 
     def __init__(
         self, block: CrossBlock, protocol: FirstSecond, trials: _TileTrials, backend: Backend
@@ -166,9 +154,7 @@ class CrossTile:
         sides = (templates.positions.searchsorted(side) for side in (self._firsts, self._seconds))
         rows, columns = (to_device(side, out.device) for side in sides)
         matrix = out.view(len(rows), -1)[:, : len(columns)]
-        product = self._backend.interleaved_product
-        for number, part in enumerate(templates.values.split(tuning.PATCH_VALUES, 1)):
-            product(part.index_select(0, rows), part.index_select(0, columns), matrix, add or number > 0)
+        templates.product(rows, columns, matrix, add, self._backend)
 
     def blank(self, scores: Tensor, value: float) -> None:
         scores.view(len(self._firsts), -1)[:, len(self._seconds) :].fill_(value)
