@@ -32,9 +32,10 @@ def _diagonal(corner: tl.tensor, one: tl.tensor, other: tl.tensor) -> tl.tensor:
     return (corner * _CORNER + (one + other) * _SIDE >= 0).to(tl.int32)
 
 
+# No kernel annotates its integers: Triton would read `int` as i32, and stop specialising a value of 1.
 @triton.jit
-def _lbp_kernel(
-    pixels: tl.tensor, table: tl.tensor, bins: tl.tensor, side: int, PIXELS: tl.constexpr
+def _lbp_kernel(  # type: ignore[no-untyped-def]
+    pixels: tl.tensor, table: tl.tensor, bins: tl.tensor, side, PIXELS: tl.constexpr
 ) -> None:
     pixel = tl.program_id(1) * PIXELS + tl.arange(0, PIXELS)
     place = tl.program_id(0).to(tl.int64) * side * side + pixel
@@ -53,8 +54,8 @@ def _lbp_kernel(
 
 
 @triton.jit
-def _hog_kernel(
-    pixels: tl.tensor, table: tl.tensor, bins: tl.tensor, lengths: tl.tensor, side: int, PIXELS: tl.constexpr
+def _hog_kernel(  # type: ignore[no-untyped-def]
+    pixels: tl.tensor, table: tl.tensor, bins: tl.tensor, lengths: tl.tensor, side, PIXELS: tl.constexpr
 ) -> None:
     pixel = tl.program_id(1) * PIXELS + tl.arange(0, PIXELS)
     place = tl.program_id(0).to(tl.int64) * side * side + pixel
@@ -76,14 +77,14 @@ def _hog_kernel(
 
 
 @triton.jit
-def _sum_kernel(
+def _sum_kernel(  # type: ignore[no-untyped-def]
     bins: tl.tensor,
     lengths: tl.tensor,
     axis: tl.tensor,
     spans: tl.tensor,
     out: tl.tensor,
-    side: int,
-    count: int,
+    side,
+    count,
     BINS: tl.constexpr,
     LANES: tl.constexpr,
     SHARED: tl.constexpr,

@@ -11,15 +11,16 @@ SIDE = 64
 WARPS = 4
 
 
+# The integers have no annotation: Triton would read `int` as i32, and stop specialising a value of 1.
 @triton.jit
-def _chi_square_kernel(
+def _chi_square_kernel(  # type: ignore[no-untyped-def]
     a: tl.tensor,
     b: tl.tensor,
     out: tl.tensor,
-    rows: int,
-    columns: int,
-    length: int,
-    out_stride: int,
+    rows,
+    columns,
+    length,
+    out_stride,
     ADD: tl.constexpr,
     TINY: tl.constexpr,
     SIDE: tl.constexpr,

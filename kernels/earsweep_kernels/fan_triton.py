@@ -12,7 +12,7 @@ WARPS = 4
 
 @triton.jit
 def _source(
-    fan: tl.tensor, patch: tl.tensor, u: tl.tensor, v: tl.tensor, side: int, ANCHORS: tl.constexpr
+    fan: tl.tensor, patch: tl.tensor, u: tl.tensor, v: tl.tensor, side: tl.tensor, ANCHORS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Return the two source pixels along one axis, and the weight of the second."""
     centre = tl.load(fan)
@@ -24,13 +24,14 @@ def _source(
     return low, tl.minimum(low + 1, side - 1), at - low
 
 
+# The integers have no annotation: Triton would read `int` as i32, and stop specialising a value of 1.
 @triton.jit
-def _fan_kernel(
+def _fan_kernel(  # type: ignore[no-untyped-def]
     images: tl.tensor,
     fans: tl.tensor,
     canvases: tl.tensor,
-    height: int,
-    width: int,
+    height,
+    width,
     GRID: tl.constexpr,
     PATCH: tl.constexpr,
     PIXELS: tl.constexpr,

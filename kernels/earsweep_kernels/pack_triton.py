@@ -31,17 +31,19 @@ def _store_lengths(at: tl.tensor, squares: tl.tensor, root: tl.tensor, inside: t
     tl.store(at, tl.where(squares[:, None] == 0, 0.0, inverse * inverse), inside)
 
 
+# The integers have no annotation. Triton would read `int` as i32 and stop specialising a stride of 1,
+# which turns the 16-byte loads into scalar ones.
 @triton.jit
-def _pack_kernel(
+def _pack_kernel(  # type: ignore[no-untyped-def]
     source: tl.tensor,
     out: tl.tensor,
     lengths: tl.tensor,
-    count: int,
-    length: int,
-    image_stride: int,
-    slice_stride: int,
-    value_stride: int,
-    out_stride: int,
+    count,
+    length,
+    image_stride,
+    slice_stride,
+    value_stride,
+    out_stride,
     SLICES: tl.constexpr,
     VALUES: tl.constexpr,
     ONE_READ: tl.constexpr,

@@ -10,17 +10,18 @@ BLOCK = 1024
 WARPS = 4
 
 
+# The integers have no annotation, as in every kernel: Triton would read `int` as i32, whatever the value.
 @triton.jit(do_not_specialize=["length", "total", "cells"])
-def _tally_kernel(
+def _tally_kernel(  # type: ignore[no-untyped-def]
     scores: tl.tensor,
     marks: tl.tensor,
     scale: tl.tensor,
     starts: tl.tensor,
     counts: tl.tensor,
     sums: tl.tensor,
-    length: int,
-    total: int,
-    cells: int,
+    length,
+    total,
+    cells,
     BLOCK: tl.constexpr,
 ) -> None:
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)

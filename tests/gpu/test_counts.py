@@ -161,7 +161,7 @@ def test_the_launches_of_real_jobs_compile(gpu, own_ears, job, tmp_path):
         {"model": "hog", "size": 224},
     ):
         earsweep.sweep(own_ears, **job | {"device": "cuda", "overwrite": True} | changes)
-    assert {key[0] for key in gpu.triton_launches} >= {
+    assert {launch.kernel.__name__ for launch in gpu.triton_launches} >= {
         "_pack_kernel",
         "_tally_kernel",
         "_fan_kernel",
@@ -169,11 +169,5 @@ def test_the_launches_of_real_jobs_compile(gpu, own_ears, job, tmp_path):
         "_hog_kernel",
         "_chi_square_kernel",
     }
-    for kernel, arguments, options in gpu.triton_launches.values():
-        names, constants = kernel.arg_names, dict(options)
-        warps = constants.pop("num_warps")
-        signature = {name: kind for name, (kind, _) in zip(names, arguments, strict=False)}
-        constants |= {name: 1 for name, kind in signature.items() if kind == "constexpr"}
-        signature |= dict.fromkeys(constants, "constexpr")
-        multiples = [name for name, (_, aligned) in zip(names, arguments, strict=False) if aligned]
-        assert_compiles_cleanly(kernel, signature, constants, warps, 90, multiples, tmp_path)
+    for launch in gpu.triton_launches:
+        assert_compiles_cleanly(launch, 90)

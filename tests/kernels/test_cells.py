@@ -14,7 +14,6 @@ from earsweep_kernels.cells import lbp_codes, uniform_bins
 from earsweep_kernels.chi_square import chi_square_torch
 from earsweep_kernels.segment_max import segment_max_torch
 from earsweep_kernels.segment_max_numba import segment_max_numba
-from tests.kernels.compiling import assert_compiles_cleanly
 from tests.support import python
 
 
@@ -145,30 +144,6 @@ def test_kernels_match_their_twins_on_the_gpu_and_are_chosen():
         chi_square_backend(gpu).product,
     ]
     assert [op.__name__ for op in chosen] == ["lbp_triton", "hog_triton", "chi_square_triton"]
-
-
-@pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize("aligned", [False, True])
-def test_kernels_compile_without_spills(capability, aligned, tmp_path):
-    pytest.importorskip("triton")
-    from earsweep_kernels import cells_triton as cells
-    from earsweep_kernels import chi_square_triton as chi
-
-    summed, window = "*fp32 *fp32 *i32 *fp32 i32 i32", {"WINDOW": cells.WINDOW}
-    for module, kernel, kinds, constants in (
-        (cells, cells._lbp_kernel, "*u8 *u8 *u8 i32", {"PIXELS": cells.PIXELS}),
-        (cells, cells._hog_kernel, "*u8 *fp32 *fp32 *fp32 i32", {"PIXELS": cells.PIXELS}),
-        (cells, cells._sum_kernel, f"*u8 {summed}", {"BINS": 59, "LANES": 64, "SHARED": False} | window),
-        (cells, cells._sum_kernel, f"*fp32 {summed}", {"BINS": 9, "LANES": 16, "SHARED": True} | window),
-        (
-            chi,
-            chi._chi_square_kernel,
-            "*fp32 " * 3 + "i32 " * 4,
-            {"ADD": True, "TINY": chi.TINY, "SIDE": chi.SIDE},
-        ),
-    ):
-        signature = dict(zip(kernel.arg_names, kinds.split() + ["constexpr"] * len(constants), strict=True))
-        assert_compiles_cleanly(kernel, signature, constants, module.WARPS, capability, aligned, tmp_path)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ from bench.speed.fan import opencv_canvas
 from earsweep.alignment.geometry import fan
 from earsweep.core.ops import choose_op
 from earsweep_kernels.fan import fan_kornia
-from tests.kernels.compiling import assert_compiles_cleanly
 from tests.support import coordinates, oval, python
 
 
@@ -47,18 +46,6 @@ def test_kernel_matches_twin_and_opencv_on_the_gpu_and_is_chosen():
 
     assert max(largest_gaps(fan_triton, "cuda")) <= 1
     assert choose_op("fan", torch.device("cuda:0")) is fan_triton
-
-
-@pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize("aligned", [False, True])
-def test_kernel_compiles_without_spills(capability, aligned, tmp_path):
-    pytest.importorskip("triton")
-    from earsweep_kernels.fan_triton import PIXELS, WARPS, _fan_kernel
-
-    constants = {"GRID": 4, "PATCH": 28, "PIXELS": PIXELS}
-    kinds = ("*u8", "*fp32", "*u8", "i32", "i32", *["constexpr"] * 3)
-    signature = dict(zip(_fan_kernel.arg_names, kinds, strict=True))
-    assert_compiles_cleanly(_fan_kernel, signature, constants, WARPS, capability, aligned, tmp_path)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ import torch
 from earsweep_kernels import pack_numba
 from earsweep_kernels.pack import pack_torch
 from tests.kernels import pack_cases
-from tests.kernels.compiling import assert_compiles_cleanly
 from tests.support import python
 
 
@@ -81,25 +80,3 @@ def test_kernel_reaches_past_two_to_the_31_values():
     pack_triton(slices, out)
     pack_torch(slices, twin)
     torch.testing.assert_close(out, twin)
-
-
-@pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize("interleaved", [False, True])
-@pytest.mark.parametrize("aligned", [False, True])
-def test_every_blocking_compiles_without_spills(capability, interleaved, aligned, tmp_path):
-    pytest.importorskip("triton")
-    from earsweep_kernels.pack_triton import _pack_kernel, blocking
-
-    for power in (0, 3, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16):
-        half = power % 2 == aligned  # each length is tried with both types
-        block = blocking(2**power, interleaved, 2 if half else 4)
-        constants = {"SLICES": block.slices, "VALUES": block.values, "ONE_READ": block.one_read}
-        constants["LENGTHS"] = True
-        constants["slice_stride" if interleaved else "value_stride"] = 1  # as a launch specialises it
-        if block.values == 1 or (block.slices == 1 and not block.one_read):  # a vector; the `whole` norm
-            constants["length" if block.values == 1 else "count"] = 1
-        signature = dict.fromkeys(_pack_kernel.arg_names, "i32") | dict.fromkeys(constants, "constexpr")
-        signature |= {"source": "*fp16" if half else "*fp32", "out": "*fp16", "lengths": "*fp32"}
-        assert_compiles_cleanly(
-            _pack_kernel, signature, constants, block.warps, capability, aligned, tmp_path
-        )

@@ -94,7 +94,7 @@ class Machine:
         self.cupy_pool = 0  # bytes, on the first device
         self.counts, self.waits = Counter(), Counter()
         self.pinned = set()  # the live pinned blocks since the simulation was switched on
-        self.triton_launches = {}  # one of each specialisation
+        self.triton_launches = set()  # a `Launch` for each specialisation
         self.late_faults = []  # found where nothing can be raised
 
     @contextmanager
@@ -103,7 +103,7 @@ class Machine:
         self.active, self.devices, self.cupy_pool = True, devices, 0
         self.capacity = Counter({index: self.allocated[index] + memory for index in range(devices)})
         self.counts, self.waits, self.peak = Counter(), Counter(), self.allocated.copy()
-        self.triton_launches, self.late_faults, self.pinned = {}, [], set()
+        self.triton_launches, self.late_faults, self.pinned = set(), [], set()
         try:
             yield
         finally:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from earsweep.features.forward_tracer import tensors_in
+from tests.kernels.compiling import Launch
 from tests.simulated_gpu.machine import GPU, Fault, allocation_of
 
 MAX_PROGRAMS, MAX_VALUES = 16, 2**14  # of a launch for the interpreter, which takes milliseconds per step
@@ -46,25 +47,15 @@ def _launch(kernel, *args, grid, warmup, **kwargs):
     GPU.count("Triton launches")
     tags = [allocation_of(tensor) for tensor in tensors]
     GPU.launch(kernel.__name__, tags[:1], tags[1:])
-    config = tuple(_specialised(argument) for argument in args)
-    key = kernel.__name__, config, *kwargs.items()
+    launch = Launch.of(kernel, *args, **kwargs)
     _thread.skipped |= (
-        prod(grid) > MAX_PROGRAMS or tensors[0].numel() > MAX_VALUES or key in GPU.triton_launches
+        prod(grid) > MAX_PROGRAMS or tensors[0].numel() > MAX_VALUES or launch in GPU.triton_launches
     )
-    GPU.triton_launches[key] = kernel, config, kwargs
+    GPU.triton_launches.add(launch)
     if not _thread.skipped:
         GPU.count("Triton launches interpreted")
         with _interpreter, torch._C.DisableTorchFunction(), np.errstate(all="ignore"):
             InterpretedFunction(kernel.fn).run(*args, grid=grid, warmup=False, **kwargs)
-
-
-def _specialised(argument):
-    """An argument as Triton compiles for it: its type, and whether it is a multiple of 16."""
-    from triton.runtime.jit import mangle_type
-
-    if isinstance(argument, torch.Tensor):
-        return mangle_type(argument), argument.data_ptr() % 16 == 0
-    return "constexpr" if argument == 1 else mangle_type(argument), argument % 16 == 0
 
 
 def _call_inside_kernel(function, *args, **kwargs):
