@@ -1,7 +1,7 @@
 """A model of a sweep on one H100: counts from the real plan, and a time from the rates that are stated here.
 
 No rate was measured with earsweep. Each is an assumption that lies below the card's peak, and no two stages
-are taken to overlap.
+are taken to overlap. Every wide row is taken to pass the test for int8.
 """
 
 from collections.abc import Sequence
@@ -22,10 +22,12 @@ from earsweep.scoring.backend import Backend
 from earsweep.scoring.comparator import template_dtype
 from earsweep.scoring.cosine import Cosine
 from earsweep.scoring.grid import GEMM_TILE, waves
+from earsweep.scoring.quantiser import SAMPLE
 from earsweep_kernels.product import FP32_INNER_BLOCK, INNER_BLOCK
 
 FREE_MEMORY = 84 * 10**9  # of an "80 GB" card, which has 85.5e9 bytes
 RATES = {
+    "int8 products, FLOP/s": 1100e12,
     "fp16 products, FLOP/s": 600e12,
     "fp32 products, FLOP/s": 40e12,
     "fp16 network, FLOP/s": 300e12,
@@ -53,7 +55,14 @@ def _network_bytes(layers: Sequence[Layer], stretch: Pass, itemsize: int, size: 
 
 def _host_waits(plan: Plan, model: TracedNetwork, protocol: AllPairs) -> dict[str, int]:
     rows, module = sum(len(step.items) for step in plan.steps), model.network.module
+    wide = (
+        len(chain) * step.column_passes * len(step.groups)
+        for step in plan.steps
+        for chain in step.chains
+        if template_dtype(chain[0].comparator, plan.backend) == torch.float16
+    )
     return {
+        "choosing the codes": sum(wide) * plan.backend.int8,
         "figures": rows * (1 + (protocol.count(True) > COARSE_HULL)),
         "looking for equal templates": sum(len(step.chains) > 1 for step in plan.steps),
         "moving the weights": len([*module.parameters(), *module.buffers()]),
@@ -66,7 +75,7 @@ def modelled(
 ) -> dict[str, Any]:
     """For all of the model's layers under `channel`, over all pairs of images with these subjects."""
     protocol, images, itemsize = AllPairs(subjects), len(subjects), DTYPES[precision].itemsize
-    backend = Backend(torch.device("cuda:0"), torch.float16)
+    backend = Backend(torch.device("cuda:0"), torch.float16, int8=tuning.INT8_PRODUCTS)
     layers = [layer for layer in model.layers if layer.listed]
     plan = plan_passes(
         [Item(layer, Cosine.of(layer, "channel")) for layer in layers],
@@ -78,7 +87,10 @@ def modelled(
         model.parents,
     )
 
-    moved, flop = dict.fromkeys(("network", "templates", "products", "tallies"), 0), dict[str, float]()
+    moved, flop = (
+        dict.fromkeys(("network", "templates", "codes", "products", "tallies"), 0),
+        dict[str, float](),
+    )
     stretches, layer_calls = list(plan.network_passes(images)), 0
     for stretch in stretches:
         size, count = _network_bytes(layers, stretch, itemsize, model.size)
@@ -93,7 +105,14 @@ def modelled(
     launched = rounds * backend.multiprocessors * GEMM_TILE[0] * GEMM_TILE[1]  # scores, the idle ones too
     for chain in (chain for step in plan.steps for chain in step.chains):
         width, dtype = chain[0].comparator.width, template_dtype(chain[0].comparator, backend)
-        kind, block = ("fp16", INNER_BLOCK) if dtype == torch.float16 else ("fp32", FP32_INNER_BLOCK)
+        if dtype == torch.float32:
+            kind, per_score = "fp32", 8 * -(-width // FP32_INNER_BLOCK)  # a tile is added to in blocks
+        else:
+            kind, code_size = ("int8", 1) if backend.int8 else ("fp16", 2)
+            blocks = -(-width * code_size // plan.code_block)
+            # Each block's sums are written, read, and added to the scores, which the first only writes.
+            per_score = 16 * blocks - 4 + (code_size == 2) * 8 * (-(-width // INNER_BLOCK) - blocks)
+            moved["codes"] += len(chain) * (images + 3 * SAMPLE) * width * (4 + code_size)  # read twice
         flop[kind] = flop.get(kind, 0) + len(chain) * 2 * launched * width
         # A captured layer is read twice at most. A derived one is read, goes through a copy, and is written.
         per_value = 2 * itemsize + dtype.itemsize
@@ -101,7 +120,7 @@ def modelled(
             copies = {"BatchNorm2d": 4, "ReLU": dtype.itemsize if item is chain[-1] else 8}[item.layer.kind]
             per_value += 2 * dtype.itemsize + 2 * copies
         moved["templates"] += images * width * per_value
-        moved["products"] += len(chain) * scores * 8 * -(-width // block)  # a tile is added to in blocks
+        moved["products"] += len(chain) * scores * per_score
         moved["tallies"] += len(chain) * scores * TALLY_BYTES
 
     waits, memory = _host_waits(plan, model, protocol), RATES["memory, bytes/s"]
@@ -111,6 +130,7 @@ def modelled(
         "network": network_flop / RATES[f"{precision} network, FLOP/s"] + moved["network"] / memory,
         "Python": layer_calls * RATES["Python per layer and batch, s"],
         "templates": moved["templates"] / memory,
+        "codes": moved["codes"] / memory,
         "products": sum(n / RATES[f"{kind} products, FLOP/s"] for kind, n in flop.items())
         + moved["products"] / memory,
         "tallies": len(layers) * scores / RATES["tally, scores/s"] + moved["tallies"] / memory,

@@ -130,13 +130,14 @@ def embed(run: Run) -> Outcome:
 
 
 def goal(run: Run) -> Outcome:
-    found, met = run.json(
-        "bench/gpu/goal.py", *run.sized([], ["--model", "test_resnet", "--size", 32, "--images", 32])
-    )
+    small = run.sized([], ["--model", "test_resnet", "--size", 32, "--images", 32])
+    found, met = run.json("bench/gpu/goal.py", *small)
+    other, _ = run.json("bench/gpu/goal.py", *small, "--products", "fp16")
     stages = ", ".join(f"{name} {seconds:.0f}" for name, seconds in found["stages"].items())
     job = f"{found['rows']} rows of {found['images']:,} images in {found['passes']} pass(es)"
     peak = f"{found['peak_memory']['gpu'] / 1e9:.1f} GB, decoder {found['backends']['decoder']}"
-    return OK if met else SLOW, f"{job}, {peak}\nseconds: {stages} (goal: 120)"
+    fp16 = f"without int8: product {other['stages']['product']:.0f}, total {other['stages']['total']:.0f}"
+    return OK if met else SLOW, f"{job}, {peak}\nseconds: {stages} (goal: 120)\n{fp16}"
 
 
 def scoring(run: Run) -> Outcome:

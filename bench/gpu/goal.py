@@ -16,6 +16,7 @@ import torch
 from _cost_model import modelled
 
 import earsweep
+from earsweep.core import tuning
 from earsweep.core.memory import parse_bytes
 from earsweep.data.synthetic import write_ears
 from earsweep.features.capture import DTYPES, TracedNetwork
@@ -44,8 +45,10 @@ def main() -> None:
     parser.add_argument("--size", type=int, default=224)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--precision", default="fp16", choices=DTYPES)
+    parser.add_argument("--products", default="int8", choices=("int8", "fp16"), help="of wide templates")
     parser.add_argument("--memory", type=parse_bytes)
     args = parser.parse_args()
+    tuning.INT8_PRODUCTS = args.products == "int8"
     model, count = random_network(args.model), args.images
     subjects = np.arange(count) * min(SUBJECTS, count // 4) // count
     if args.plan:

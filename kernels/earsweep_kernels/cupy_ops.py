@@ -19,7 +19,7 @@ _KINDS = {
     torch.float16: runtime.CUDA_R_16F,
     torch.float32: runtime.CUDA_R_32F,
     torch.int8: runtime.CUDA_R_8I,
-    torch.int32: 10,  # CUDA_R_32I, which CuPy does not name
+    torch.int32: runtime.CUDA_R_32I,
 }
 # By the type of the sums: cuBLAS's name for it, and a 0 and a 1, since it reads alpha and beta by pointer.
 _SUMS = {

@@ -140,7 +140,9 @@ def tile_error(
     return torch.stack(gaps).max().nan_to_num(1).item()
 
 
-def _wrong_sums(product: Product, device: torch.device, shapes: Collection[tuple[int, int]], values: int) -> int:
+def _wrong_sums(
+    product: Product, device: torch.device, shapes: Collection[tuple[int, int]], values: int
+) -> int:
     """Compare every sum of int8 tiles with the CPU's. The rows repeat, so a small table holds all sums."""
     generator = torch.Generator().manual_seed(0)
     distinct = torch.randint(-127, 128, (_DISTINCT_ROWS, values), dtype=torch.int8, generator=generator)

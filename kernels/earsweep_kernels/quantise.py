@@ -21,7 +21,12 @@ Rescale = Callable[[Tensor, Tensor, Tensor, Tensor, bool], None]
 def check_quantise(templates: Tensor, mean: Tensor, codes: Tensor, factors: Tensor) -> None:
     """Raise unless `codes` and `factors` can take `templates`."""
     count, length = templates.shape
-    if mean.shape != (length,) or len(codes) != count or codes.shape[1] < length or factors.shape != (count, 2):
+    if (
+        mean.shape != (length,)
+        or len(codes) != count
+        or codes.shape[1] < length
+        or factors.shape != (count, 2)
+    ):
         shapes = [tuple(tensor.shape) for tensor in (templates, mean, codes, factors)]
         raise ValueError(f"expected [N, K], [K], [N, K or more] and [N, 2], got {shapes}")
     if not all(tensor.is_contiguous() for tensor in (templates[0], mean, codes, factors)):

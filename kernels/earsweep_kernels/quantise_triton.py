@@ -10,8 +10,9 @@ VALUES, QUANTISE_WARPS = 8192, 16  # 16 values a thread, so that int8 codes are 
 ROWS, COLUMNS, RESCALE_WARPS = 16, 256, 8
 
 
+# The integers have no annotation, as in every kernel: Triton would read `int` as i32, whatever the value.
 @triton.jit
-def _quantise_kernel(
+def _quantise_kernel(  # type: ignore[no-untyped-def]
     templates: tl.tensor,
     mean: tl.tensor,
     codes: tl.tensor,
@@ -62,7 +63,7 @@ def quantise_triton(templates: Tensor, mean: Tensor, codes: Tensor, factors: Ten
 
 
 @triton.jit(do_not_specialize=["height"])
-def _rescale_kernel(
+def _rescale_kernel(  # type: ignore[no-untyped-def]
     sums: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,

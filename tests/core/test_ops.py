@@ -9,6 +9,8 @@ pytestmark = pytest.mark.quick
 FAULTY = {
     "pack": lambda slices, out, _: out.copy_(torch.nn.functional.normalize(slices, dim=2).flatten(1)),
     "product": lambda a, b, out, add: out.copy_(a.bfloat16() @ b.bfloat16().T),
+    "quantise": lambda rows, mean, *out: load_kernel(OPS["quantise"].twin)(rows, mean + 1e-5, *out),
+    "rescale": lambda *given: load_kernel(OPS["rescale"].twin)(*given[:4], False),
     "sort": lambda scores: scores.clone().sort(),
     "tally": lambda scores, *rest: load_kernel(OPS["tally"].twin)(scores.nextafter(scores + 1), *rest),
     "fan": lambda images, fans: load_kernel(OPS["fan"].twin)(images, fans + 1),

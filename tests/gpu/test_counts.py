@@ -124,7 +124,8 @@ def goal(monkeypatch, capsys):
 def test_the_headline_plan_keeps_to_its_waits_and_its_modelled_time(goal):
     found = goal("--plan")
     assert (found["rows"], found["images"], found["precision"]) == (174, 28_412, "fp16")
-    assert found["host_waits_per_row"] <= 5 and found["seconds"]["total"] <= 110
+    assert found["host_waits_per_row"] <= 5 and found["seconds"]["total"] <= 85
+    assert goal("--plan", "--precision", "fp32")["seconds"]["total"] <= 145
 
 
 def test_the_models_counts_are_those_of_a_run(gpu, goal, monkeypatch):

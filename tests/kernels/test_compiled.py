@@ -1,6 +1,6 @@
 """The machine code of every Triton kernel, for each card. To add a kernel, add its launcher to `CALLS`."""
 
-from itertools import product
+from itertools import product, starmap
 
 import pytest
 import torch
@@ -61,9 +61,24 @@ def chi_square_call(size):
     return empty(size, size), empty(size, size), empty(size, size), True
 
 
+def quantise_call(size, dtype):
+    codes = empty(2, -(-size // 16) * 16, dtype=dtype)
+    return empty(2, size, dtype=torch.float16), empty(size), codes, empty(2, 2)
+
+
+def rescale_call(size, dtype, add):
+    return empty(size, size, dtype=dtype), empty(size, 2), empty(size, 2), empty(size, size), add
+
+
 SIZES = 32, 33, 1  # Triton compiles apart for a multiple of 16, any other number, and 1
 CALLS = {  # a launcher, and the arguments of some calls
     "pack_triton.pack_triton": pack_calls,
+    "quantise_triton.quantise_triton": lambda: starmap(
+        quantise_call, product((32, 40), (torch.int8, torch.float16))
+    ),
+    "quantise_triton.rescale_triton": lambda: starmap(
+        rescale_call, product(SIZES, (torch.int32, torch.float32), (False, True))
+    ),
     "tally_triton.tally_triton": lambda: map(tally_call, SIZES),
     "fan_triton.fan_triton": lambda: map(fan_call, SIZES),
     "cells_triton.lbp_triton": lambda: map(cells_call, SIZES),
@@ -128,3 +143,12 @@ def test_pack_reads_and_writes_16_bytes_at_once(length, source, interleaved, cap
 def test_chi_square_writes_16_bytes_at_once(capability):
     (launch,) = launches("chi_square_triton.chi_square_triton", chi_square_call(32))
     assert set(access_bytes(launch.compile(capability), "st")) == {16}
+
+
+@every_card
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float16])
+def test_quantising_reads_and_writes_16_bytes_at_once(dtype, capability):
+    (launch,) = launches("quantise_triton.quantise_triton", quantise_call(131072, dtype))
+    compiled = launch.compile(capability)
+    assert set(access_bytes(compiled, "ld")) == {16}
+    assert [size for size in access_bytes(compiled, "st") if size != 16] == [4, 4]  # the row's two factors

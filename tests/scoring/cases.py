@@ -9,7 +9,6 @@ import torch
 from earsweep.data.pairs import AllPairs, FirstSecond
 from earsweep.scoring.grid import cut_triangle
 from earsweep.scoring.templates import Templates
-from earsweep.scoring.tiles import Templates
 
 KINDS = ("all", "members", "same", "different", "first-second")
 

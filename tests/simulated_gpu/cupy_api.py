@@ -9,7 +9,11 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
+from tests.simulated_gpu.arithmetic import truncated_product
 from tests.simulated_gpu.machine import GPU, Fault, allocation_of
+
+DTYPES = {0: np.float32, 2: np.float16, 3: np.int8, 10: np.int32}  # cudaDataType
+SUPPORTED = {(0, 0, 0, 68), (2, 2, 0, 68), (3, 3, 10, 72)}  # of A, B and C, and cublasComputeType_t
 
 _thread = threading.local()
 
@@ -19,7 +23,7 @@ def gemm_ex(trans_a, trans_b, m, n, k, alpha, *rest):
     spans = []
 
     def matrix(pointer, kind, lead, rows, columns):
-        dtype = np.dtype({0: np.float32, 2: np.float16}[kind])  # cudaDataType
+        dtype = np.dtype(DTYPES[kind])
         if lead < rows:
             raise Fault("CUBLAS_STATUS_INVALID_VALUE: a leading dimension is too small")
         spans.append(range(pointer, pointer + ((columns - 1) * lead + rows) * dtype.itemsize))
@@ -29,12 +33,26 @@ def gemm_ex(trans_a, trans_b, m, n, k, alpha, *rest):
         strides = dtype.itemsize, lead * dtype.itemsize
         return torch.from_numpy(np.ndarray((rows, columns), dtype, memory, strides=strides))
 
-    if rest[1] != rest[4] or rest[8] or rest[10:] != (68, -1):  # CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT
+    in_integers = rest[8] == 10
+    sizes = m, k, *rest[0:4:3], *rest[2:6:3], rest[9]  # with the factors' pointers and all leading dimensions
+    if (
+        (rest[1], rest[4], rest[8], rest[10]) not in SUPPORTED
+        or rest[11] != -1  # CUBLAS_GEMM_DEFAULT
+        or (in_integers and ((trans_a, trans_b) != (1, 0) or any(size % 4 for size in sizes)))
+    ):
         raise Fault("CUBLAS_STATUS_NOT_SUPPORTED")
     left = matrix(*rest[0:3], k, m).T if trans_a else matrix(*rest[0:3], m, k)
     right = matrix(*rest[3:6], n, k).T if trans_b else matrix(*rest[3:6], k, n)
-    alpha, beta = (ctypes.c_float.from_address(pointer).value for pointer in (alpha, rest[6]))
-    matrix(*rest[7:10], m, n).addmm_(left.float(), right.float(), beta=beta, alpha=alpha)
+    scalar = ctypes.c_int32 if in_integers else ctypes.c_float
+    alpha, beta = (scalar.from_address(pointer).value for pointer in (alpha, rest[6]))
+    out = matrix(*rest[7:10], m, n)
+    if in_integers:  # 1,024 terms stay below 2^24, where fp32 is exact
+        parts = zip(left.split(1024, 1), right.split(1024), strict=True)
+        out.mul_(beta).add_(sum((a.float() @ b.float()).int() for a, b in parts), alpha=alpha)
+    elif left.dtype == torch.float16:
+        out.copy_(alpha * truncated_product(left, right) + (beta * out if beta else 0))
+    else:
+        out.addmm_(left, right, beta=beta, alpha=alpha)
     return spans
 
 

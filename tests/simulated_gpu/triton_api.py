@@ -17,6 +17,8 @@ from tests.simulated_gpu.machine import GPU, Fault, allocation_of
 MAX_PROGRAMS, MAX_VALUES = 16, 2**14  # of a launch for the interpreter, which takes milliseconds per step
 TWINS = {
     "pack_triton.pack_triton": "pack.pack_torch",
+    "quantise_triton.quantise_triton": "quantise.quantise_torch",
+    "quantise_triton.rescale_triton": "quantise.rescale_torch",
     "tally_triton.tally_triton": "tally.tally_torch",
     "fan_triton.fan_triton": "fan.fan_kornia",
     "cells_triton.lbp_triton": "cells.lbp_torch",

@@ -14,7 +14,9 @@ from earsweep.features.layer import Layer, LayerSource, Sink
 from earsweep.scoring.backend import Backend
 from earsweep.scoring.cosine import Cosine
 from earsweep.scoring.grid import aligned
+from earsweep.scoring.quantiser import MAX_NOISE, allowed_noise
 from earsweep.scoring.tally import ScoreCounter
+from earsweep_kernels.product import sums_dtype
 
 LISTED_PAIR_COST = 8  # a listed pair's product, in all-pairs products: small tiles, partly filled
 
@@ -90,8 +92,10 @@ def measure_rates(rough: Rates, source: LayerSource, layers: list[Layer], batch:
         a, b = features[0], features[0].clone()
         out = torch.empty(batch, batch, device=device)
     else:
-        a, b = torch.rand(2, side, 4096, device=device).to(backend.dtype)
-        out = scores
+        # Only a set that allows much noise has most of its wide rows in int8.
+        in_int8 = backend.int8 and plan.code_block and allowed_noise(plan.protocol) >= MAX_NOISE / 10
+        a, b = torch.rand(2, side, 4096, device=device).to(torch.int8 if in_int8 else backend.dtype)
+        out = scores.to(sums_dtype(a.dtype))
     product = best_seconds(lambda: backend.product(a, b, out, False), device, 3) / (2 * len(b) * a.numel())
     counter = ScoreCounter(torch.linspace(0.5, 1, side**2 // 64, device=device), backend)
     noise = torch.rand(side**2, device=device) / 2 + 0.5

@@ -20,7 +20,7 @@ from earsweep.allpairs.plan import Plan
 from earsweep.allpairs.steps import Item, Step, padded
 from earsweep.allpairs.unfinished import Checkpoints, State, UnfinishedRow
 from earsweep.core.batches import prefetch_map
-from earsweep.core.device import allocate, to_host
+from earsweep.core.device import to_host
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Advance, ignore
 from earsweep.core.timing import Stopwatch
@@ -33,11 +33,11 @@ from earsweep.scoring.backend import check_product
 from earsweep.scoring.comparator import template_dtype
 from earsweep.scoring.grid import aligned, positions_of
 from earsweep.scoring.list_tile import ListTile
+from earsweep.scoring.quantiser import Quantiser, allowed_noise
 from earsweep.scoring.ranks import RankLayout
 from earsweep.scoring.reducers import Reducer, TrialScores
 from earsweep.scoring.spot_check import MAX_ERROR, SpotCheck, spot_pairs
 from earsweep.scoring.tally import Tally
-from earsweep.scoring.quantiser import Quantiser, allowed_noise, code_bytes
 from earsweep.scoring.templates import Templates
 from earsweep.scoring.tiles import Tile, block_tiles
 
@@ -102,10 +102,6 @@ class Executor:
     @cached_property
     def _buffer(self) -> TemplateBuffer:
         return TemplateBuffer(self._plan, self._source, self._checks, self._watch, self._rates, self._advance)
-
-    @cached_property
-    def _codes(self) -> Tensor:
-        return allocate(code_bytes(len(self._protocol.order), self._plan.code_block), self.backend.device)
 
     def __iter__(self) -> Iterator[Scored]:
         """Yield each item's metrics. On a GPU, one item's tally overlaps the next item's products."""
@@ -196,10 +192,10 @@ class Executor:
             self._checks[item].add_columns(templates, first)
             return [templates]
         with self._watch.stage("product"):
-            quantiser = Quantiser(templates, self._codes, self._plan.code_block, self.backend)
+            quantiser = Quantiser(templates, self._plan.code_block, self.backend)
             if self._allowed_noise and quantiser.int8_noise() <= self._allowed_noise:
                 quantiser.dtype = torch.int8
-        self._checks[item].add_columns(templates, first, quantiser.mean)
+        self._checks[item].add_columns(templates, first, quantiser)
         return quantiser
 
     def _compute(
@@ -295,7 +291,7 @@ class Executor:
 
 
 def _grouped(tiles: Sequence[Tile], limit: int) -> list[list[Tile]]:
-    """Group the mixed tiles, which a tally holds together anyway, and then the others up to `limit` scores."""
+    """Group the mixed tiles, which a tally holds together anyway, and the others up to `limit` scores."""
     groups = [[tile for tile in tiles if tile.mixed]]
     room = 0
     for tile in (tile for tile in tiles if not tile.mixed):

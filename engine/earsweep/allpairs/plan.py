@@ -1,8 +1,8 @@
 """Fit a sweep into a memory budget. The plan is a pure function of shapes and the budget.
 
-The budget is spent in this order: what each genuine pair and trial needs, one batch of activations,
-the score tiles with the batch that is tallied, a block of a wide template's codes on a GPU, and templates and
-a cached block output in all that is left.
+The budget is spent in this order: what each genuine pair and trial needs, one batch of activations (or
+on a GPU, a block of a wide template's codes), the score tiles with the batch that is tallied, and templates
+and a cached block output in all that is left.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,10 +21,10 @@ from earsweep.data.pairs import AllPairs, FirstSecond, Protocol
 from earsweep.data.trials import MAX_PER_CLASS
 from earsweep.features.layer import Layer
 from earsweep.scoring.backend import Backend
-from earsweep.scoring.grid import ALIGN, Block, Grid, aligned, cut_strips, cut_triangle
-from earsweep.scoring.ranks import RankLayout
 from earsweep.scoring.comparator import template_dtype
+from earsweep.scoring.grid import ALIGN, Block, Grid, aligned, cut_strips, cut_triangle
 from earsweep.scoring.quantiser import code_bytes
+from earsweep.scoring.ranks import RankLayout
 from earsweep_kernels.product import INT8_ALIGN, INT8_BLOCK
 
 PER_GENUINE = 56  # bytes: its entry, its score, two counts, and the ROC's temporaries
@@ -34,7 +34,7 @@ PER_TILE_SCORE = 9  # bytes: the tile, a product to add to it, and the diagonal'
 MAX_STRIPS = 128  # about; with more, the tiles are so many that listing them outlasts computing them
 MAX_SORT_BATCH = 2**30  # scores
 BATCH, SCORES_PER_GENUINE = 2**27, 16  # of a CPU's tally, at which its costs per batch are small
-CODES_SHARE, MIN_CODE_BLOCK = 12, 1024  # codes take up to a twelfth of the memory that is left for templates
+CODES_SHARE, MIN_CODE_BLOCK = 12, 1024  # codes may take a twelfth of the memory that is left for templates
 DERIVED_VALUE_COST = 100  # deriving one value, in operations of the network
 
 
@@ -219,11 +219,12 @@ def _empty_plan(
         scores = tally + sort_batch * (PER_LISTED_PAIR + 4) + gathered
     overlap = tuning.OVERLAP(backend.device) and len(items) > 1 and fixed + tally <= (left - scores) / 4
     scoring = scores + overlap * (fixed + tally)
-    count = len(protocol.order)
-    block = _code_block(items, (left - scoring) // (CODES_SHARE * code_bytes(count, 1)), backend)
+    # A wide template's codes exist only between two passes, so they can have the activations' memory.
+    count, shared = len(protocol.order), budget - fixed - left
+    block = _code_block(items, max(shared, (left - scoring) // CODES_SHARE) // code_bytes(count, 1), backend)
     # Each group of tiles quantises all templates again, which at this size costs a twentieth of its products.
     summed = min(count * block // 8, sum(each.area for each in blocks if not each.mixed))
-    scoring += code_bytes(count, block) + 4 * summed
+    scoring += max(0, code_bytes(count, block) + 4 * summed - shared)
     workspace = fixed + activations + scoring
     plan = Plan(protocol, backend, budget, batch, blocks, width, sort_batch, workspace, [], overlap)
     plan = replace(plan, code_block=block, summed=summed)

@@ -42,7 +42,9 @@ class ListTile:
         gathers = gathering < sum(len(r) * len(c) for r, c, *_ in squares)
         for *sides, picks, entries in gathered if gathers else squares:
             rows, columns = (self._tensor(s) if gathers else slice(s[0], s[-1] + 1) for s in sides)
-            self._patches.append(([*map(len, sides)], rows, columns, self._tensor(picks), self._tensor(entries)))
+            self._patches.append(
+                ([*map(len, sides)], rows, columns, self._tensor(picks), self._tensor(entries))
+            )
 
     def _tensor(self, indices: np.ndarray) -> Tensor:
         return to_device(indices, self._backend.device)

@@ -11,13 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from earsweep.core.device import to_host
+from earsweep.core.device import allocate, to_device, to_host
 from earsweep.core.ops import choose_op
 from earsweep.data.pairs import AllPairs, Protocol
 from earsweep.scoring.backend import Backend
 from earsweep.scoring.grid import ALIGN
 from earsweep.scoring.templates import Templates
 from earsweep_kernels.product import INT8_ALIGN
+from earsweep_kernels.quantise import quantise_torch
 
 SAMPLE = 128  # templates that give the mean, and on which int8 is tried
 # Noise is the root mean square of int8's errors, as a share r of the scores' standard deviation. It widens
@@ -29,7 +30,7 @@ NOISE_PER_PAIR, NOISE_PER_IMAGE = 5e-7, 2.2e-6
 
 
 def allowed_noise(protocol: Protocol) -> float:
-    """Return the noise up to which int8 is used. A pair list gains nothing, since gathering takes its time."""
+    """Return the noise up to which int8 is used. A pair list would gain nothing: it is memory-bound."""
     if not isinstance(protocol, AllPairs):
         return 0.0
     pairs = min(protocol.count(True), protocol.count(False))
@@ -46,7 +47,6 @@ class Quantiser:
     """Turns fp16 templates into codes, a block of columns at a time. They stay, to derive layers from."""
 
     templates: Templates
-    memory: Tensor  # of `code_bytes`
     block: int  # bytes of one template's codes; a multiple of 2 * INT8_ALIGN
     backend: Backend
     dtype: torch.dtype = torch.float16  # of the codes
@@ -56,10 +56,11 @@ class Quantiser:
         values = self.templates.values
         self._sample = values[:: -(-len(values) // SAMPLE)]
         self.mean = self._sample.mean(0, dtype=torch.float32)
+        self._memory = allocate(code_bytes(len(values), self.block), self.backend.device)
         self._only_block: Templates | None = None
 
     def int8_noise(self) -> float:
-        """Measure the noise against fp16 on the sample, with one host wait. It is infinite if none spreads."""
+        """Measure the noise on the sample, against fp16. The host waits for it."""
         count = len(self._sample)
         sample = Templates(self._sample, np.arange(count))
         scores = torch.zeros(2, count, count, device=self.backend.device)
@@ -70,6 +71,18 @@ class Quantiser:
         # From the quartiles, since a few blank images would inflate the standard deviation.
         spread = np.ptp(np.quantile(exact, [0.25, 0.75])) / 1.35 if count > 1 else 0
         return float(np.sqrt(np.mean((rounded - exact) ** 2)) / spread) if spread > 0 else np.inf
+
+    def rounding(self, pairs: np.ndarray) -> Tensor:
+        """Compute what rounding adds to the products of [P, 2] rows, in plain torch and float64."""
+        values = self.templates.values.index_select(0, to_device(pairs.T.flatten(), self.backend.device))
+        total = torch.zeros(len(pairs), dtype=torch.float64, device=values.device)
+        width = self.block // self.dtype.itemsize
+        for part, mean in zip(values.split(width, 1), self.mean.split(width), strict=True):
+            codes, factors = part.new_empty(part.shape, dtype=self.dtype), mean.new_empty(len(part), 2)
+            quantise_torch(part, mean, codes, factors)
+            rounded, centred = codes.double() * factors[:, :1], part.double() - mean
+            total += (torch.mul(*rounded.chunk(2)) - torch.mul(*centred.chunk(2))).sum(1)
+        return total
 
     def __iter__(self) -> Iterator[Templates]:
         """Yield blocks whose products add up to the templates'. Each overwrites the one before it."""
@@ -83,7 +96,7 @@ class Quantiser:
         quantise = choose_op("quantise", self.backend.device)
         for values, mean in zip(templates.values.split(width, 1), self.mean.split(width), strict=True):
             padded = -(-len(mean) // INT8_ALIGN) * INT8_ALIGN
-            codes = self.memory[: code_bytes(count, padded * dtype.itemsize)].view(dtype).view(-1, padded)
+            codes = self._memory[: code_bytes(count, padded * dtype.itemsize)].view(dtype).view(-1, padded)
             factors = mean.new_empty(count, 2)
             quantise(values, mean, codes[:count], factors)
             yield Templates(codes, templates.positions, factors=factors)

@@ -9,15 +9,13 @@ from earsweep.data.pairs import Protocol, positions_of_pairs
 from earsweep.data.trials import Trials
 from earsweep.scoring.backend import Backend
 from earsweep.scoring.comparator import Comparator
+from earsweep.scoring.quantiser import Quantiser
 from earsweep.scoring.templates import Templates
-from earsweep_kernels.quantise import PEAK
 
 PAIRS = 8
 # A score's error is relative to the sum of its terms' magnitudes, and a template's to its length.
 # That is several times what fp16 and the tensor cores' rounding can reach, so it raises no false alarm.
 MAX_ERROR = 2e-3
-# int8 adds to that sum: six standard deviations of one value's rounding, per unit of the largest value.
-INT8_ROUNDING = 6 / (PEAK * 12**0.5) / MAX_ERROR
 
 
 def spot_pairs(protocol: Protocol, trials: Trials) -> tuple[np.ndarray, np.ndarray]:
@@ -40,25 +38,22 @@ class SpotCheck:
         error = (found - expected).norm() / expected.norm().clamp(min=1)
         self._pack_error = self._pack_error.maximum(error)
 
-    def add_columns(self, templates: Templates, first: int, mean: Tensor | None = None) -> None:
-        """Sum the columns from `first` on in float64, for the pairs whose templates are both given.
-
-        `mean` is what the products subtract before they quantise, if they do.
-        """
-        if not (terms := self._backend.terms):
+    def add_columns(self, templates: Templates, first: int, quantiser: Quantiser | None = None) -> None:
+        """Sum the columns from `first` on in float64, for the pairs whose templates are both given."""
+        rows = np.searchsorted(templates.positions, self._positions).clip(max=len(templates.positions) - 1)
+        given = np.flatnonzero((templates.positions[rows] == self._positions).all(1))
+        if not (terms := self._backend.terms) or not len(given):
             return
-        for sums, pair in zip(self._sums, self._positions, strict=True):
-            rows = np.searchsorted(templates.positions, pair).clip(max=len(templates.positions) - 1)
-            if (templates.positions[rows] == pair).all():
-                a, b = (templates.values[row].double() for row in rows.tolist())
-                values = terms(a, b)
-                total, magnitude = values.sum(), values.abs_().sum()
-                if mean is not None:
-                    centred = torch.stack([a, b]).sub_(mean).abs_()
-                    lengths = centred.norm(dim=1)
-                    rounding = INT8_ROUNDING * (centred.amax(1) * lengths.flip(0)).sum()
-                    magnitude = magnitude.maximum(lengths.prod() + mean.square().sum()) + rounding
-                sums[first] = torch.stack([total, magnitude])
+        sums = []
+        for pair in rows[given].tolist():
+            values = terms(*(templates.values[row].double() for row in pair))
+            sums.append(torch.stack([values.sum(), values.abs_().sum()]))
+        stacked = torch.stack(sums)
+        if quantiser:  # its rounding is no fault, and its products have the mean's square among their terms
+            stacked[:, 0] += quantiser.rounding(rows[given])
+            stacked[:, 1].clamp_(min=quantiser.mean.double().square().sum())
+        for index, own in zip(given, stacked, strict=True):
+            self._sums[index][first] = own
 
     def errors(self, comparator: Comparator, trial_scores: Tensor) -> Tensor:
         """Return the largest relative errors of the pack and of the product, as a [2] tensor.

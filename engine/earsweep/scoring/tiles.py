@@ -4,7 +4,6 @@ A position is a sample's index in `protocol.order`, which for all pairs is sorte
 is the fixed sample of the protocol's pairs whose scores are stored for every row.
 """
 
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple, Protocol
 
