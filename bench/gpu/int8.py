@@ -25,6 +25,7 @@ def main() -> None:
     parser.add_argument("--model", default="resnet18.a1_in1k")
     parser.add_argument("--size", default="112")
     parser.add_argument("--layers")
+    parser.add_argument("--memory", default="4GB")
     job = {name: value for name, value in vars(parser.parse_args()).items() if value}
     data, out = job.pop("data"), job.pop("out")
 
