@@ -22,9 +22,9 @@ def blocks(page, language):
 
 
 def run_commands(page):
-    """Run the `earsweep` lines of a page's `sh` examples, and return what the last one prints."""
+    """Run the `earsweep` lines of a page's `sh` examples, and return what they print."""
     lines = [shlex.split(line) for line in "".join(blocks(page, "sh")).splitlines()]
-    return [call(*words[1:]).stdout for words in lines if words[:1] == ["earsweep"]][-1]
+    return "".join(call(*words[1:]).stdout for words in lines if words[:1] == ["earsweep"])
 
 
 @pytest.fixture(autouse=True)

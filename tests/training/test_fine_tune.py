@@ -248,3 +248,17 @@ def test_subjects_that_are_left_out_stay_out_of_the_encoder(ears, tmp_path):
         earsweep.train(ears, leave_out="1-100", out=tmp_path, **SHORT)
     (training,) = earsweep.train(ears, leave_out="2-5", fit=True, out=tmp_path, **SHORT).trainings
     assert (training.encoder.subjects, training.encoder.images) == (8, 40)
+
+
+def test_each_step_in_mixed_precision_uses_the_current_weights(ears, tmp_path, monkeypatch):
+    matches = []
+
+    def check(module, inputs, output):
+        if isinstance(module, torch.nn.Conv2d) and module.training and output.dtype == torch.bfloat16:
+            expected = module._conv_forward(inputs[0], module.weight.detach().clone(), module.bias)
+            matches.append(torch.equal(output, expected))
+
+    monkeypatch.setattr(loop, "has_bfloat16", lambda device: True)
+    with torch.nn.modules.module.register_module_forward_hook(check):
+        earsweep.train(ears, out=tmp_path, learning_rate=0.01, **SHORT)
+    assert matches and all(matches)

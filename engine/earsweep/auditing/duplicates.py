@@ -84,6 +84,8 @@ def similarity(a: np.ndarray, b: np.ndarray) -> float:
         for scales in ((2, 8), (1, 4)):
             bands = _band_pass(a, *scales), _band_pass(b, *scales)
             _, warp = cv2.findTransformECC(*bands, warp, cv2.MOTION_AFFINE, _ECC_STOP, _INSIDE, 1)
+    if abs(warp[1, 0] - warp[0, 1]) > np.trace(warp):  # it turned by over 45 degrees, which is another pose
+        return 0.0
     move = partial(cv2.warpAffine, M=warp, dsize=(SIZE, SIZE), flags=cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP)
     inner = np.pad(np.ones((SIZE - 6, SIZE - 6), np.float32), 3)  # a filter sees beyond the border
     shared = move(inner) * inner > 0.99

@@ -128,7 +128,8 @@ class Trainer:
         pixels = to_device(task.pixels[to_device(own, task.pixels.device)], device)
         pixels = self._augment(pixels, None if mirror is None else to_device(mirror[own], device))
         images = task.network.normalise(pixels)
-        with torch.autocast(device.type, self._dtype, enabled=self._is_mixed):
+        # Only the outermost autocast block empties the cache of cast weights, so a cache would go stale here.
+        with torch.autocast(device.type, self._dtype, enabled=self._is_mixed, cache_enabled=False):
             targets = self._teacher(pixels) if self._teacher else None
             loss = self._model(images, to_device(labels[own], device), to_device(sampled, device), targets)
             loss = loss * (len(own) / len(batch))
