@@ -1,7 +1,7 @@
 """A job's reader of images: it streams a set, or decodes all of it into one tensor."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from earsweep.core import tuning
+from earsweep.core.background import in_background
 from earsweep.core.batches import map_batches
 from earsweep.core.device import free_memory
 from earsweep.core.errors import EarsweepError
@@ -169,26 +170,9 @@ class Reader:
         """With `strict`, raise if an image is unusable."""
         _check_strict(samples, unusable, self.strict)
 
-    def _all(
-        self, samples: Samples, size: Size, unusable: dict[int, str], description: str
-    ) -> Iterator[tuple[Sequence[int], Tensor]]:
-        """Yield the usable rows of each batch with their pixels, under a progress bar. Fill in `unusable`."""
-        with self.progress.task(description, len(samples)) as advance:
-            for batch in self.stream(samples, range(len(samples)), [View(size)]):
-                unusable |= batch.unusable
-                if batch.pixels:
-                    yield batch.usable, batch.pixels[View(size)]
-                advance(len(batch.rows))
-
     def decode(self, samples: Samples, size: Size, on_host: bool = False) -> Pixels:
         """Decode all samples into one tensor."""
-        pixels, filled = empty_pixels(len(samples), size, torch.device("cpu") if on_host else self.device), 0
-        unusable: dict[int, str] = {}
-        for rows, values in self._all(samples, size, unusable, "Decoding"):
-            pixels[filled : filled + len(rows)] = values
-            filled += len(rows)
-        usable = require_usable(samples, unusable, self.strict)
-        return Pixels(usable, pixels[:filled], self.chosen_decoder, mirrored=[])
+        return Decoding(self, samples, [size], on_host).finish(self.progress)[size]
 
     def map(
         self,
@@ -200,8 +184,13 @@ class Reader:
         batch: int,
     ) -> Iterator[tuple[int, T]]:
         """Yield each usable row with its part of `work(pixels)`, keeping no pixels. Fill in `unusable`."""
-        for rows, pixels in self._all(samples, size, unusable, description):
-            yield from zip(rows, chain.from_iterable(map_batches(work, pixels, batch)), strict=True)
+        with self.progress.task(description, len(samples)) as advance:
+            for each in self.stream(samples, range(len(samples)), [View(size)]):
+                unusable |= each.unusable
+                if each.pixels:
+                    results = map_batches(work, each.pixels[View(size)], batch)
+                    yield from zip(each.usable, chain.from_iterable(results), strict=True)
+                advance(len(each.rows))
 
     def survey(self, samples: Samples, unusable: dict[int, str]) -> dict[int, ImageFacts]:
         """Decode every file at its full size, and keep only its digest and size. Fill in `unusable`."""
@@ -217,6 +206,57 @@ class Reader:
                 self.check(samples, unusable)
                 advance(1)
         return facts
+
+
+class Decoding:
+    """Decodes all samples into one tensor for each size, and reads each file once."""
+
+    def __init__(
+        self, reader: Reader, samples: Samples, sizes: Sequence[Size], on_host: bool = False
+    ) -> None:
+        self._reader = reader
+        self._samples = samples
+        device = torch.device("cpu") if on_host else reader.device
+        # The last size has the first claim to the device's memory.
+        room = {size: empty_pixels(len(samples), size, device) for size in dict.fromkeys(reversed(sizes))}
+        self._values = {size: room[size] for size in sizes}
+        self._unusable: dict[int, str] = {}
+        self._counts: Iterator[int] | None = None
+
+    def _fill(self) -> Generator[int, None, None]:
+        """Yield the number of files in each batch, once its pixels are in place."""
+        samples, filled = self._samples, 0
+        for batch in self._reader.stream(samples, range(len(samples)), [*map(View, self._values)]):
+            keep_digests(samples, batch)
+            self._unusable |= batch.unusable
+            for view, pixels in batch.pixels.items():
+                self._values[view.size][filled : filled + len(pixels)] = pixels
+            filled += len(batch.usable)
+            yield len(batch.rows)
+
+    @contextmanager
+    def started(self) -> Iterator[None]:
+        """Decode in a thread during the block. Its errors wait for `finish`, which belongs in the block."""
+        with in_background(self._fill(), self._reader.device) as self._counts:
+            yield
+
+    def finish(self, progress: Progress) -> dict[Size, Pixels]:
+        """Decode what is left, and hand over the usable samples' pixels in each size."""
+        with progress.task("Decoding", len(self._samples)) as advance:
+            for count in self._counts or self._fill():
+                advance(count)
+        usable = require_usable(self._samples, self._unusable, self._reader.strict)
+        values, self._values = self._values, {}
+        decoder = self._reader.chosen_decoder
+        return {
+            size: Pixels(usable, own[: len(usable)], decoder, mirrored=[]) for size, own in values.items()
+        }
+
+
+def keep_digests(samples: Samples, batch: Batch) -> None:
+    """Note the readers' digests, so that `samples.fingerprint` need not read the files again."""
+    for row, digest in zip(batch.rows, batch.digests, strict=True):
+        samples.known_digests.setdefault(samples.paths[row], digest)
 
 
 def _peak(file: File) -> int:

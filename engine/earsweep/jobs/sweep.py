@@ -1,6 +1,7 @@
 """`sweep`: the exact EER and AUC of each layer."""
 
 import logging
+from contextlib import ExitStack
 
 from earsweep.allpairs.plan import Plan
 from earsweep.core.device import use_device, used_memory
@@ -17,7 +18,7 @@ from earsweep.sweeping.estimate import estimate_seconds
 from earsweep.sweeping.resume import SweepRun
 from earsweep.sweeping.runner import score_on_cluster, score_rows
 from earsweep.sweeping.screen import screen
-from earsweep.sweeping.spec import SweepSpec
+from earsweep.sweeping.spec import SweepSpec, may_resume
 from earsweep.sweeping.summary import summarise
 
 log = logging.getLogger(__name__)
@@ -28,15 +29,17 @@ ROC_BYTES = 42_000  # of a row's file, beside its trial scores
 def sweep(settings: SweepSettings, progress: Progress) -> SweepResult | Estimate:
     """Measure the verification accuracy of each chosen layer, and resume where an earlier run stopped."""
     settings.require_used(has_templates(settings))
-    with use_device(settings.device) as device:
+    with use_device(settings.device) as device, ExitStack() as decoding:
         watch = Stopwatch(device)
+        # An earlier run may be refused, and if not, it says which images to mirror.
+        decodes_at_once = not (settings.dry_run or may_resume(settings.out, settings.overwrite))
         with watch.stage("setup"):
-            listed = SweepSpec.of(settings, device)
+            listed = SweepSpec.of(settings, device, decoding if decodes_at_once else None)
             run = SweepRun(listed, settings.out, settings.overwrite)
             plan = listed.plan(run.missing)  # too small a budget fails here, before --overwrite deletes
         if settings.dry_run:
             return _estimate(settings, listed, plan, watch)
-        with watch.stage("decode"):
+        with watch.stage("decode"), decoding:
             spec = listed.load(progress, run.mirrored)
         del listed  # if images were unusable, it holds a second list of pairs
 

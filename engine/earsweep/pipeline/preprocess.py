@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Collection, Container, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import compress
@@ -29,7 +29,15 @@ from earsweep.data.samples import Samples, evenly_spaced
 from earsweep.data.sidecars import find_sidecars
 from earsweep.features.network import Preprocessing
 from earsweep.imaging.decoder import Batch
-from earsweep.imaging.pixels import NothingUsable, Pixels, Reader, empty_pixels, require_usable
+from earsweep.imaging.pixels import (
+    Decoding,
+    NothingUsable,
+    Pixels,
+    Reader,
+    empty_pixels,
+    keep_digests,
+    require_usable,
+)
 from earsweep.imaging.readers import View
 from earsweep.pipeline.masks import MaskWriter
 from earsweep.settings.base import option
@@ -89,6 +97,15 @@ def _require_sides(samples: Samples, align: str, is_default: bool) -> None:
         log.warning("%s. They are not mirrored.", cause)
 
 
+def _mirror(pixels: Pixels, paths: Container[str]) -> Pixels:
+    """Mirror the images with these paths, in place."""
+    rows = np.flatnonzero([path in paths for path in pixels.samples.paths])
+    for batch in split_rows(rows, tuning.DECODE_BATCH):
+        index = to_device(batch, pixels.values.device)
+        pixels.values[index] = pixels.values[index].flip(2)
+    return replace(pixels, mirrored=[pixels.samples.paths[row] for row in rows.tolist()])
+
+
 class Preprocessor:
     """Decodes, orients and aligns samples on demand. The settings are checked when it is made."""
 
@@ -112,6 +129,7 @@ class Preprocessor:
         self._axis = trained.axis if trained else None
         self._margin = trained.margin if trained else 0.0
         self._orienter = orienter
+        self._ahead: Decoding | None = None
         self._measurers: dict[Size, Batched] = {}  # of the orienter, which keep their CUDA graphs
         self._alignment = alignment = alignment_class(settings.align)(settings, samples, device)
         default = alignment.default_orient or (orient.default_method(samples) if orients else "none")
@@ -148,7 +166,7 @@ class Preprocessor:
     def learn_orientation(self, progress: Progress) -> None:
         """Learn `--orient auto`'s axis from a sample, for a job that then streams the set."""
         if self.identity.orient == "auto" and not self.orienter().has_axis:
-            sides = self._sides(self.orientation_sample(), progress, hold=False)[1]
+            sides = self._unheld_sides(self.orientation_sample(), progress)[1]
             log_uncertain_sides(sides.uncertain.sum(), len(sides.uncertain))
 
     def use_orientation(self, axis: torch.Tensor, margin: float) -> None:
@@ -234,46 +252,74 @@ class Preprocessor:
             self.reader.check(samples, aligned.batch.unusable)
             yield aligned
 
-    def _sides(self, samples: Samples, progress: Progress, hold: bool) -> tuple[Pixels, Sides]:
-        """Decide each usable image's side. A large set that is not to be held is decoded twice."""
-        reader, view = replace(self.reader, progress=progress), View(orient.SIZE)
-        if hold or len(samples) <= orient.SAMPLE:
-            plain = reader.decode(samples, orient.SIZE, on_host=not hold)
+    def _sides(self, plain: Pixels, progress: Progress) -> Sides:
+        """Decide each image's side: from these pixels if they have the orienter's size, or its file."""
+        view = View(orient.SIZE)
 
-            def read(rows: np.ndarray) -> Iterable[torch.Tensor]:
-                batches = split_rows(to_device(rows, plain.values.device), tuning.DECODE_BATCH)
-                return (plain.values[batch] for batch in batches)
-        else:
-            plain = reader.decode(samples, 1, on_host=True)
+        def read(rows: np.ndarray) -> Iterable[torch.Tensor]:
+            if plain.values.shape[1] != orient.SIZE:
+                return (each.pixels[view] for each in self.reader.stream(plain.samples, rows, [view]))
+            batches = split_rows(to_device(rows, plain.values.device), tuning.DECODE_BATCH)
+            return (plain.values[batch] for batch in batches)
 
-            def read(rows: np.ndarray) -> Iterable[torch.Tensor]:
-                return (batch.pixels[view] for batch in reader.stream(plain.samples, rows.tolist(), [view]))
+        return self.orienter().sides(len(plain.samples), read, progress)
 
-        return plain, self.orienter().sides(len(plain.samples), read, progress)
+    def _unheld_sides(self, samples: Samples, progress: Progress) -> tuple[Pixels, Sides]:
+        """Decide each usable image's side in little memory: a large set is decoded twice."""
+        size = orient.SIZE if len(samples) <= orient.SAMPLE else 1
+        plain = replace(self.reader, progress=progress).decode(samples, size, on_host=True)
+        return plain, self._sides(plain, progress)
+
+    def _plain_sizes(self, size: Size, decides: bool) -> list[Size]:
+        """List the sizes in which whole images are held: for the orienter, and under `--align resize`."""
+        return [orient.SIZE] * decides + [size] * (self.identity.align == "resize")
+
+    @contextmanager
+    def decoding_ahead(self, size: Size) -> Iterator[None]:
+        """Start to decode in a thread, for a call of `pixels` in this block that repeats no orientation.
+
+        Networks, kernels and the writing of masks stay in the caller's thread, so they wait for that call.
+        """
+        sizes = self._plain_sizes(size, self.identity.orient == "auto")
+        with ExitStack() as stack:
+            if sizes and not self._alignment.needs_masks:
+                self._ahead = Decoding(self.reader, self._samples, sizes)
+                stack.callback(setattr, self, "_ahead", None)
+                stack.enter_context(self._ahead.started())
+            yield
 
     def _process(
         self, samples: Samples, size: Size, progress: Progress, mirrored: Collection[str] | None, hold: bool
     ) -> Pixels:
         """Orient and align all these samples, and with `hold` keep their pixels."""
+        decides = mirrored is None and self.identity.orient == "auto"
+        is_resize = self.identity.align == "resize"
+        decoded: dict[Size, Pixels] = {}
+        if hold and (sizes := self._plain_sizes(size, decides)):
+            decoded = (self._ahead or Decoding(self.reader, samples, sizes)).finish(progress)
         uncertain = None
-        if mirrored is None and self.identity.orient == "auto":
-            plain, sides = self._sides(samples, progress, hold)
+        if decides:
+            if hold:
+                sides = self._sides(plain := decoded[orient.SIZE], progress)
+            else:
+                plain, sides = self._unheld_sides(samples, progress)
             samples = plain.samples
             uncertain = list(compress(samples.paths, sides.uncertain))
             mirrored = list(compress(samples.paths, sides.mirror))
-            if self.identity.align == "resize" and (size == orient.SIZE or not hold):  # all is known by now
-                rows = to_device(np.flatnonzero(sides.mirror), plain.values.device)
-                for batch in split_rows(rows, tuning.DECODE_BATCH) if hold else ():
-                    plain.values[batch] = plain.values[batch].flip(2)
+            if is_resize and not hold:  # all is known by now
                 return replace(plain, mirrored=mirrored, uncertain_side=uncertain)
             del plain
         chosen = self._right_sides if mirrored is None else set(mirrored)
+        if is_resize and hold:
+            return replace(_mirror(decoded[size], chosen), uncertain_side=uncertain)
+        del decoded
         values, filled = empty_pixels(len(samples) * hold, size, self.reader.device), 0
         unusable: dict[int, str] = {}
         fallbacks, fans, examples = [], [], []
         shown = evenly_spaced(len(samples), EXAMPLES * hold)
         with progress.task("Decoding", len(samples)) as advance:
             for each in self.batches(range(len(samples)), [size], chosen, shown, samples):
+                keep_digests(samples, each.batch)
                 unusable |= each.batch.unusable
                 fallbacks += [(samples.paths[row], reason) for row, reason in each.fallbacks.items()]
                 examples += each.examples

@@ -2,7 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Container, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -36,6 +38,11 @@ from earsweep.store.folder import Record
 from earsweep.store.identity import RunIdentity, merge_fields
 from earsweep.store.rows import Row
 from earsweep.store.run import RowScores, RunFolder
+
+
+def may_resume(out: Path | None, overwrite: bool) -> bool:
+    """Tell whether a sweep has an earlier record to compare itself with."""
+    return out is not None and not overwrite and (out / RunFolder.marker).exists()
 
 
 def _open_input(settings: SweepSettings, device: torch.device) -> Input:
@@ -78,7 +85,7 @@ class SweepSpec:
     inputs: Input
     samples: Samples
     rows: Sequence[tuple[Layer, str]]  # each layer under each norm
-    identity: RunIdentity  # without the pairs' fingerprint, which `stored_identity` adds
+    identity: RunIdentity  # `stored_identity` adds the fingerprints of the images and the pairs
     asked: ProtocolSettings
     protocol: Protocol
     pairs: Protocol  # that are scored; see `_read_pairs`
@@ -87,10 +94,15 @@ class SweepSpec:
     batch: int | None
 
     @staticmethod
-    def of(settings: SweepSettings, device: torch.device) -> "SweepSpec":
-        """Open the input, and check the settings against it."""
+    def of(settings: SweepSettings, device: torch.device, ahead: ExitStack | None = None) -> "SweepSpec":
+        """Open the input, and check the settings against it.
+
+        With `ahead`, the images are decoded meanwhile, until `load` takes them or that stack closes.
+        """
         inputs = _open_input(settings, device)
         budget = settings.memory or inputs.default_budget(device)
+        if ahead and isinstance(inputs, ImageInput):  # after the budget, which allows for the pixels itself
+            ahead.enter_context(inputs.preprocessor.decoding_ahead(inputs.size))
         norms, backend, matching = _scoring(settings, inputs, device)
         identity = RunIdentity(
             **merge_fields(inputs.identity, **matching),
@@ -122,15 +134,21 @@ class SweepSpec:
         return LoadedSpec(**vars(spec), loaded=loaded)
 
     def stored_identity(self, run: RunFolder, overwrite: bool = False) -> Record:
-        """Return the identity to compare with a run's. It has the pairs once no image can prove unusable."""
-        if not (isinstance(self.inputs, TemplateInput) or isinstance(self, LoadedSpec)):
-            return self.identity.to_json()
+        """Return the identity to compare with a run's. It has the pairs once no image can prove unusable.
+
+        Unless there is a run to compare them with, the images' digests wait for the decoding to find them.
+        """
+        identity, is_loaded = self.identity, isinstance(self, LoadedSpec)
+        if isinstance(self.inputs, ImageInput) and (is_loaded or may_resume(run.path, overwrite)):
+            identity = replace(identity, images_fingerprint=self.inputs.samples.fingerprint)
+        if not (isinstance(self.inputs, TemplateInput) or is_loaded):
+            return identity.to_json()
         paths = list(self.inputs.stored_paths or self.samples.paths)
         protocol = self.protocol
         pairs = fingerprint([paths, protocol.fingerprint()])
         if isinstance(protocol, FirstSecond) and not overwrite:
             pairs = run.pairs_fingerprint(pairs, lambda: fingerprint([paths, listed(protocol).fingerprint()]))
-        return replace(self.identity, pairs_fingerprint=pairs).to_json()
+        return replace(identity, pairs_fingerprint=pairs).to_json()
 
     def _comparator(self, layer: Layer, norm: str) -> Comparator:
         if norm in NORMS:
