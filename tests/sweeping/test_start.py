@@ -1,5 +1,6 @@
 """A sweep decodes while it starts, and only if it needs the images."""
 
+import json
 import threading
 from collections import Counter
 from types import SimpleNamespace
@@ -18,6 +19,7 @@ from earsweep.imaging import pixels, stream
 from earsweep.pipeline.preprocess import Preprocessor
 from earsweep.settings.sweeping import SweepSettings
 from earsweep.sweeping import spec
+from earsweep.sweeping.resume import SweepRun
 from tests.support import metrics
 
 PATIENCE = 60  # seconds, after which a test fails in place of hanging
@@ -125,3 +127,36 @@ def test_a_dry_run_decodes_only_its_sample_and_a_refused_run_nothing(ears, job, 
     with pytest.raises(earsweep.EarsweepError, match="made with other settings"):
         earsweep.sweep(ears, layers="conv", **job)
     assert not decoded
+
+
+@pytest.mark.quick
+def test_a_finished_run_decodes_nothing_and_keeps_its_record(own_ears, job, decoded):
+    def record():
+        stored = json.loads((job["out"] / "run.json").read_text())
+        return stored | dict.fromkeys(("timings", "peak_memory", "rows_reused", "passes"))
+
+    job |= {"layers": "add,conv", "memory": "50MB"}
+    first, before = earsweep.sweep(own_ears, **job), record()
+    decoded.clear()
+    assert earsweep.sweep(own_ears, **job).rows == first.rows and record() == before and not decoded
+    next(job["out"].glob("rows/*.npz")).unlink()
+    assert earsweep.sweep(own_ears, **job).rows == first.rows and decoded.total() == 12
+
+
+def test_a_finished_run_with_a_skipped_image_is_still_refused_under_strict(own_ears, job):
+    next(own_ears.glob("*/*")).write_bytes(b"no image")
+    earsweep.sweep(own_ears, **job)
+    assert earsweep.sweep(own_ears, **job).images == 11
+    with pytest.raises(earsweep.EarsweepError, match="leave out --strict"):
+        earsweep.sweep(own_ears, strict=True, **job)
+
+
+def test_a_row_that_vanishes_from_a_finished_run_is_scored_by_the_next_command(own_ears, job, monkeypatch):
+    first, claim = earsweep.sweep(own_ears, **job), SweepRun.claim
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            SweepRun, "claim", lambda run, *more: run.folder.row_file(0).unlink() or claim(run, *more)
+        )
+        with pytest.raises(earsweep.EarsweepError, match="Run the command again"):
+            earsweep.sweep(own_ears, **job)
+    np.testing.assert_array_equal(metrics(earsweep.sweep(own_ears, **job)), metrics(first))

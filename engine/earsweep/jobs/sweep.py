@@ -40,7 +40,9 @@ def sweep(settings: SweepSettings, progress: Progress) -> SweepResult | Estimate
         if settings.dry_run:
             return _estimate(settings, listed, plan, watch)
         with watch.stage("decode"), decoding:
-            spec = listed.load(progress, run.mirrored)
+            may_rescore = settings.by or settings.screen
+            finished = None if may_rescore else run.without_images(listed)
+            spec = finished or listed.load(progress, run.mirrored)
         del listed  # if images were unusable, it holds a second list of pairs
 
         with run.claim(spec, settings.plain()):

@@ -5,18 +5,30 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from typing import NamedTuple
 
 from earsweep.allpairs.plan import Plan
 from earsweep.core.device import peak_memory, provenance
+from earsweep.core.errors import EarsweepError
 from earsweep.core.memory import format_bytes
 from earsweep.core.timing import Stopwatch
 from earsweep.data.trials import trial_list
+from earsweep.pipeline.inputs import ImageInput, LoadedInput
 from earsweep.store.folder import Record
 from earsweep.store.rows import Row
 from earsweep.store.run import RowScores, RunFolder, TrialTable
 from earsweep.sweeping.spec import LoadedSpec, SweepSpec
 
 log = logging.getLogger(__name__)
+
+
+class _NoImages(NamedTuple):
+    """The source of a finished run. It is only asked if rows vanish before the folder is locked."""
+
+    out: Path
+
+    def feed(self, *_: object) -> None:
+        raise EarsweepError(f"{self.out}: rows were removed while it was opened. Run the command again.")
 
 
 class SweepRun:
@@ -30,10 +42,24 @@ class SweepRun:
         self.mirrored: list[str] | None = earlier.get("mirrored")
         self.finished = folder.finished_rows(self._count) if earlier else {}
         self.reused = 0
+        self._earlier = earlier
 
     @property
     def missing(self) -> set[int]:
         return range(self._count) - self.finished.keys()
+
+    def without_images(self, spec: SweepSpec) -> LoadedSpec | None:
+        """Return the spec of a finished run without decoding, or None if the images are needed.
+
+        A run with skipped images or fallbacks needs them, since `--strict` and the warnings rest on those.
+        """
+        earlier = self._earlier
+        is_clean = earlier.get("skipped") == [] and earlier.get("fallbacks") == 0 and not spec.samples.skipped
+        if self.missing or not (isinstance(spec.inputs, ImageInput) and earlier.get("complete") and is_clean):
+            return None
+        decoder = earlier["backends"]["decoder"]
+        loaded = LoadedInput(spec.samples, _NoImages(self.folder.path), decoder, earlier["mirrored"], [])
+        return LoadedSpec(**vars(spec), loaded=loaded)
 
     @contextmanager
     def claim(self, spec: LoadedSpec, settings: Record) -> Iterator[None]:
