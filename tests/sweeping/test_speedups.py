@@ -40,7 +40,7 @@ def test_screening_finds_the_best_row_and_marks_the_rest(job, tmp_path, monkeypa
     assert earsweep.fuse(raced.out, out=tmp_path / "fused").combinations == 6
 
     (raced.out / "rows" / f"{exact.index(True):05d}.npz").unlink()
-    monkeypatch.setattr(screen._Screening, "_round", None)
+    monkeypatch.setattr(screen._Screening, "_score_sample", None)
     assert earsweep.sweep(data, screen=True, keep=2, **job).rows == raced.rows
     with pytest.raises(earsweep.EarsweepError, match="finalists was 2"):
         earsweep.sweep(data, **job)
