@@ -160,3 +160,11 @@ def test_a_row_that_vanishes_from_a_finished_run_is_scored_by_the_next_command(o
         with pytest.raises(earsweep.EarsweepError, match="Run the command again"):
             earsweep.sweep(own_ears, **job)
     np.testing.assert_array_equal(metrics(earsweep.sweep(own_ears, **job)), metrics(first))
+
+
+def test_a_fresh_sweep_reads_each_file_once(ears, job, decoded, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("earsweep.data.samples.file_digests", None)
+        earsweep.sweep(ears, layers="add", **job)
+    identity = json.loads((job["out"] / "run.json").read_text())["identity"]
+    assert decoded.total() == 60 and identity["images_fingerprint"] == read_samples(ears).fingerprint

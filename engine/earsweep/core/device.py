@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from importlib import import_module
 from pathlib import Path
 from typing import TypeVar
 
@@ -121,10 +122,9 @@ def release_cached_memory() -> None:
     if not torch.cuda.is_available():
         return
     torch.cuda.empty_cache()
-    if cupy_ops := sys.modules.get("earsweep_kernels.cupy_ops"):
-        cupy_ops.free_pool()
-    if dali := sys.modules.get("earsweep.imaging.dali"):
-        dali.free_pool()
+    for name in ("earsweep_kernels.cupy_ops", "earsweep.imaging.dali"):
+        if name in sys.modules:
+            import_module(name).free_pool()  # it waits if another thread is still importing the module
 
 
 def to_device(values: torch.Tensor | np.ndarray, device: torch.device) -> torch.Tensor:

@@ -145,7 +145,8 @@ class ImageInput(Input):
             **merge_fields(model.identity, self.preprocessor.identity, decoder=settings.decoder),
             precision=self.precision,
             layers=[layer.name for layer in self.layers],
-            images_fingerprint=self.samples.fingerprint,
+            # A sweep adds it later, from the digests that decoding finds.
+            images_fingerprint=None if isinstance(settings, SweepSettings) else self.samples.fingerprint,
         )
         if settings.precision == "tf32" and not tuning.HAS_TF32(device):
             log.warning("TF32 needs a GPU, so the network runs in fp32 here.")
