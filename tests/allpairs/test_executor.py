@@ -135,7 +135,8 @@ def test_a_pair_list_is_split_too_and_runs_only_its_own_images(tune, gather_cost
     pairs[:600, 0] = 0  # one image with more partners than a patch has columns
     protocol = ListedPairs(labels, pairs[pairs[:, 0] != pairs[:, 1]])
     made, source, run = prepare(values, protocol, 800_000)
-    assert ListTile(protocol, trial_list(protocol), CPU)._gathers == (gather_cost < 0)
+    patches = ListTile(protocol, trial_list(protocol), CPU)._patches
+    assert {isinstance(rows, slice) for _, rows, *_ in patches} == {gather_cost > 0}
     check(run, values, protocol)
     assert any(step.column_passes > 1 for step in made.steps) and set(source.fed) == set(pairs.ravel())
 

@@ -14,6 +14,7 @@ from earsweep.allpairs.plan import Plan
 from earsweep.allpairs.steps import Item
 from earsweep.core import tuning
 from earsweep.core.device import to_device, to_host
+from earsweep.scoring.comparator import template_dtype
 from earsweep.scoring.ranks import RankLayout, Ranks
 from earsweep.scoring.reducers import TrialScores
 from earsweep.scoring.tally import Tally
@@ -94,14 +95,16 @@ class Checkpoints:
         self._plan = plan
         self._due = time.monotonic() + tuning.CHECKPOINT_SECONDS
 
-    @property
-    def _tiling(self) -> str:
-        return fingerprint([str([*map(astuple, self._plan.blocks)]), self._plan.backend.device.type])
+    def _tiling(self, item: Item) -> str:
+        """Identify how the item's scores are computed. Scores from codes lack the bias of plain fp16 sums."""
+        backend = self._plan.backend
+        codes = ["codes"] * (template_dtype(item.comparator, backend) == torch.float16)
+        return fingerprint([str([*map(astuple, self._plan.blocks)]), backend.device.type, *codes])
 
     def load(self, item: Item) -> State | None:
         if (state := self._folder.load_unfinished(item.rows[0])) is None:
             return None
-        if state.pop("tiling", None) != self._tiling:
+        if state.pop("tiling", None) != self._tiling(item):
             log.info("An unfinished row starts again, since another --memory or --device changes its tiles.")
             return None
         log.info("Resuming a row: %d of its %d tiles are reused.", state["done"].sum(), len(state["done"]))
@@ -109,7 +112,7 @@ class Checkpoints:
 
     def save(self, item: Item, state: State) -> None:
         start = time.monotonic()
-        self._folder.save_unfinished(item.rows[0], state | {"tiling": np.array(self._tiling)})
+        self._folder.save_unfinished(item.rows[0], state | {"tiling": np.array(self._tiling(item))})
         end = time.monotonic()
         self._due = end + max(tuning.CHECKPOINT_SECONDS, (end - start) / SAVING_SHARE)
 
