@@ -54,6 +54,7 @@ ACCEPTED = {
     parse.conditions: "Names | Mapping[str, object] | Sequence[tuple[str, str]]",
     parse.colour: "str | Sequence[float]",
     parse.deviation: "str | Sequence[float]",
+    parse.counts: "int | str | Sequence[int]",
     parse.byte_count: "int | str",
     parse.learnables: "int | str",
     str: "Location",

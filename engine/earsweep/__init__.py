@@ -16,15 +16,17 @@ from earsweep.jobs.results import (
     LayerInfo, Match, PictureResult, SweepResult, TrainResult, Training, UercEvaluation,
 )
 from earsweep.store.overlap import TrainingOverlap
-from earsweep.store.rows import Difference, Fusion, Group, Row, Skipped, SystemMetrics, Threshold, UercGroup
+from earsweep.store.rows import (
+    BenchLine, Difference, Fusion, Group, Row, Skipped, SystemMetrics, Threshold, UercGroup,
+)
 
 __all__ = [
-    "Audit", "Benchmark", "Calibration", "Candidate", "Check", "Comparison", "Diagnosis", "Difference",
-    "EarsweepError", "EmbedResult", "Encoder", "EnrolResult", "Estimate", "Evaluation", "ExportResult",
-    "ExtractResult", "FitResult", "Fusion", "FusionResult", "Group", "Identification", "Inspection",
-    "LayerInfo", "Match", "PictureResult", "Progress", "Row", "Skipped", "SweepResult", "SystemMetrics",
-    "Threshold", "TrainResult", "Training", "TrainingOverlap", "UercEvaluation", "UercGroup", "__version__",
-    "audit", "bench", "calibrate", "compare", "demo", "doctor", "eer", "embed", "enrol", "evaluate", "export",
-    "extract", "fit", "fuse", "inspect", "layers", "match", "report", "run", "scores", "segment", "study",
-    "submission", "sweep", "table", "train", "warp",
+    "Audit", "BenchLine", "Benchmark", "Calibration", "Candidate", "Check", "Comparison", "Diagnosis",
+    "Difference", "EarsweepError", "EmbedResult", "Encoder", "EnrolResult", "Estimate", "Evaluation",
+    "ExportResult", "ExtractResult", "FitResult", "Fusion", "FusionResult", "Group", "Identification",
+    "Inspection", "LayerInfo", "Match", "PictureResult", "Progress", "Row", "Skipped", "SweepResult",
+    "SystemMetrics", "Threshold", "TrainResult", "Training", "TrainingOverlap", "UercEvaluation", "UercGroup",
+    "__version__", "audit", "bench", "calibrate", "compare", "demo", "doctor", "eer", "embed", "enrol",
+    "evaluate", "export", "extract", "fit", "fuse", "inspect", "layers", "match", "report", "run", "scores",
+    "segment", "study", "submission", "sweep", "table", "train", "warp",
 ]

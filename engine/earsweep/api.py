@@ -257,7 +257,7 @@ def doctor(**settings: Unpack[kw.DoctorKeywords]) -> results.Diagnosis:
 
 
 def bench(data: Location | None = None, **settings: Unpack[kw.BenchKeywords]) -> results.Benchmark:
-    """Return the measured speed of each stage on this hardware."""
+    """Time `embed` under each combination of settings, and a sweep's stages. Returns the rates."""
     return perform("bench", {"data": data, **settings})
 
 

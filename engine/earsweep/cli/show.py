@@ -12,7 +12,7 @@ from earsweep.cli.terminal import duration
 from earsweep.core.memory import format_bytes
 from earsweep.core.size import format_size, height_width, stored_size
 from earsweep.jobs import results
-from earsweep.reporting.tables import format_cell, heading
+from earsweep.reporting.tables import format_cell, format_number, heading
 from earsweep.store.rows import Skipped, best_rows
 
 
@@ -181,6 +181,9 @@ def _(result: results.EmbedResult) -> None:
     counts = f"{result.images_reused:,} reused, {result.images_dropped:,} dropped"
     print(f"Computed in {result.precision}; {counts}.")
     print_skipped(result.skipped)
+    if result.images_per_second:
+        limit = f"; the bottleneck is {result.bottleneck}" if result.bottleneck else ""
+        print(f"{format_number(result.images_per_second)} images/s{limit}.")
 
 
 @show.register
@@ -301,13 +304,32 @@ def _(result: results.Diagnosis) -> None:
     print_table(("Back end", "State", "Detail"), lines)
 
 
+def _print_bench_lines(lines: Sequence[results.BenchLine]) -> None:
+    """Print one model's lines as tables that each fit 80 columns."""
+    print(f"\n`embed` with {lines[0].model} at {lines[0].size} px")
+    rates = {">Images/s": "images_per_second", ">Spread": "spread", "Bottleneck": "bottleneck"}
+    rates |= {">Network": "network_images_per_second", ">Plain": "plain_images_per_second"}
+    costs = {">p50 ms": "latency_ms_p50", ">p99 ms": "latency_ms_p99", ">MB": "peak_memory"}
+    costs[">Cosine"] = "cosine"
+    ratios = {">Ratio": "ratio", ">Noise": "noise", "Beyond the noise": "beyond_noise"}
+    ran, matched = [line for line in lines if line.status == "ok"], [line for line in lines if line.ratio]
+    for columns, shown in ((rates, lines), (costs, ran), (ratios, matched)):
+        rows = []
+        for line in shown:
+            values = vars(line) | {"bottleneck": line.bottleneck or line.status}
+            rows.append([line.label, *(format_cell(key, values[key]) for key in columns.values())])
+        if rows:
+            print()
+            print_table(("Settings", *columns), rows)
+
+
 @show.register
 def _(result: results.Benchmark) -> None:
     used = result.settings
     backends = ", ".join(f"{op} {name}" for op, name in result.backends.items())
     print(f"{_hardware(result.hardware)}; {backends}")
     size = format_size(stored_size(used["size"]))
-    print(f"{used['model']} at {size} px, {used['layers']} layers, on {used['data']}")
+    print(f"A sweep of {used['model']} at {size} px, {used['layers']} layers, on {used['data']}")
     print(f"Scoring {used['images']:,} templates of {used['values']:,} values\n")
     share = result.scoring_tflops / result.dense_tflops
     lines = [
@@ -318,3 +340,9 @@ def _(result: results.Benchmark) -> None:
     print_table(("Stage", "Speed"), lines)
     peaks = ", ".join(f"{where} {format_bytes(peak)}" for where, peak in result.peak_memory.items())
     print(f"\nPeak memory: {peaks}")
+    for model in dict.fromkeys(line.model for line in result.lines):
+        _print_bench_lines([line for line in result.lines if line.model == model])
+    for paragraph in filter(None, ("\n".join(result.notices), *result.answer)):
+        print(f"\n{paragraph}")
+    if result.out:
+        print(f"Report: {result.out / 'report.html'}")

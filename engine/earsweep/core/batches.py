@@ -79,7 +79,7 @@ class Batched:
 
     With `replay` it runs as a CUDA graph on a GPU, and batches are padded to powers of two, so that few
     graphs are needed. With `fixed` every batch is padded to the full size, so that no result depends on
-    how many images came with it. If memory runs out, the size is halved for good.
+    how many images came with it. If memory runs out, the size is halved for good, if it `may_halve`.
     """
 
     def __init__(
@@ -89,10 +89,12 @@ class Batched:
         device: torch.device,
         replay: bool = False,
         fixed: bool = False,
+        may_halve: bool = True,
     ) -> None:
         self._device = device
         self._size = size
         self._fixed = fixed
+        self._min_size = 2 if may_halve else size
         self._replays = replay and tuning.CUDA_GRAPHS(device)
         self._work = Replayed(work, device, self._replays)
 
@@ -114,7 +116,7 @@ class Batched:
             return self._work(*parts)[:count]
 
         while start < len(pixels[0]):
-            results.append(retry_on_oom(run, self._size, "batch", 2))
+            results.append(retry_on_oom(run, self._size, "batch", self._min_size))
             start += self._size
         return results[0] if len(results) == 1 else torch.cat(results)
 

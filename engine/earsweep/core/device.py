@@ -215,6 +215,11 @@ def has_bfloat16(device: torch.device) -> bool:
     return bool(features.get("amx_bf16") or features.get("avx512_bf16"))
 
 
+def has_tf32(device: torch.device) -> bool:
+    """Return whether the hardware multiplies in TF32. Without it, torch silently computes in fp32."""
+    return is_gpu(device) and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if is_gpu(device) else 1
 

@@ -4,13 +4,16 @@ import sys
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 import psutil
 import torch
 
 from earsweep.core.device import is_gpu, synchronize
+
+T = TypeVar("T")
 
 
 class Stopwatch:
@@ -49,6 +52,14 @@ class Stopwatch:
             torch.cuda.synchronize(self.device)
             self._add_finished()
         return {**self._stages, "total": time.perf_counter() - self._start}
+
+
+def timed(items: Iterable[T]) -> Iterator[tuple[T, float]]:
+    """Yield each item with the seconds that the host took to get it."""
+    start = time.perf_counter()
+    for item in items:
+        yield item, time.perf_counter() - start
+        start = time.perf_counter()
 
 
 def best_seconds(work: Callable[[], object], device: torch.device, repeats: int = 2) -> float:

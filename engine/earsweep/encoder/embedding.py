@@ -19,11 +19,13 @@ from earsweep.core.errors import EarsweepError
 from earsweep.core.paths import without_root
 from earsweep.core.progress import Progress
 from earsweep.data.reading import read_data
-from earsweep.data.samples import evenly_spaced, short_digests
+from earsweep.data.samples import Samples, evenly_spaced, short_digests
+from earsweep.encoder.folder import EncoderBundle
 from earsweep.encoder.from_model import chosen_encoder
 from earsweep.encoder.ledger import TrainingMarks
 from earsweep.encoder.parts import EarlierFile, Part, UnfinishedFolder
 from earsweep.encoder.runner import Encoded, Runner
+from earsweep.encoder.stages import StageClock
 from earsweep.imaging.pixels import require_usable, stream_batch
 from earsweep.pipeline.cluster import cluster
 from earsweep.pipeline.exclusions import filtered_people_with
@@ -40,17 +42,27 @@ SCALE_HEADROOM = 1.5  # over their largest value
 
 
 class EmbedJob:
-    """One `embed` job: its encoder, its samples and their stream. Each worker builds its own."""
+    """One `embed` job: its encoder, its samples and their stream. Each worker builds its own.
 
-    def __init__(self, settings: EmbedSettings, device: torch.device) -> None:
+    `samples` and `encoder` stand in for those that the settings name.
+    """
+
+    def __init__(
+        self,
+        settings: EmbedSettings,
+        device: torch.device,
+        samples: Samples | None = None,
+        encoder: EncoderBundle | None = None,
+    ) -> None:
         self.settings = settings
         self.device = device
         out = settings.out or Path("templates")
         self.unfinished = UnfinishedFolder(out.with_name(f".{out.name}.unfinished"))
-        self._listed = self.samples = listed = read_data(settings, False, limit=limits.MAX_EMBEDDED_IMAGES)
+        listed = samples or read_data(settings, False, limit=limits.MAX_EMBEDDED_IMAGES)
+        self._listed = self.samples = listed
         if listed.layout == "manifest":
             self.samples = replace(listed, columns={**listed.columns, "path": without_root(listed.paths)})
-        self.encoder = encoder = chosen_encoder(settings)
+        self.encoder = encoder = encoder or chosen_encoder(settings)
         if settings.min_quality is not None:
             encoder.require_quality()
         # Every batch is padded to this size, which a small set need not pay for.
@@ -62,6 +74,7 @@ class EmbedJob:
         )
         graph = move_module(encoder.graph, device)
         self.runner = Runner(graph, device, settings.precision, self.batch, fixed=True)
+        self.clock = StageClock()
         self.overrides = self._overrides()
         self.chosen: dict[str, Any] = {}  # the entries of `about` that `choose` settles
         if settings.strict:
@@ -173,8 +186,8 @@ class EmbedJob:
 
     def stream(self, rows: np.ndarray) -> Iterator[Part]:
         """Yield the results of these rows, a batch at a time. This is where the stream's stages meet."""
-        batches = self.preprocessor.batches(rows, self.encoder.graph.sizes)
-        return map(self._as_part, self.runner(batches))
+        batches = self.clock.before_network(self.preprocessor.batches(rows, self.encoder.graph.sizes))
+        return self.clock.after_network(map(self._as_part, self.runner(batches)))
 
     def parts(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Part]]:
         """Yield some of the rows at a time, with their results. On a GPU, the caller's work overlaps them."""

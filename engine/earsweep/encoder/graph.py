@@ -116,14 +116,14 @@ class EncoderGraph(nn.Module):
         return graph
 
     def _batched(
-        self, work: Callable[..., Tensor], size: int, device: torch.device, replay: bool, fixed: bool = False
+        self, work: Callable[..., Tensor], size: int, device: torch.device, replay: bool, **options: bool
     ) -> Batched:
         def exactly(*pixels: Tensor) -> Tensor:
             with exclusive_precision("ieee", device):
                 return work(*pixels)
 
         replay &= all(branch.truncated.is_recorded for branch in self.branches)
-        return Batched(exactly, size, device, replay, fixed)
+        return Batched(exactly, size, device, replay, **options)
 
     def gatherer(self, device: torch.device) -> Batched:
         """Return a function from any number of images to what the heads gather, side by side."""
@@ -144,14 +144,21 @@ class EncoderGraph(nn.Module):
         return torch.cat([*self._finish(parts), torch.stack(distances, 1).mean(1, keepdim=True)], 1)
 
     def encoder(
-        self, batch: int, device: torch.device, fixed: bool = False, replay: bool = True
+        self,
+        batch: int,
+        device: torch.device,
+        fixed: bool = False,
+        replay: bool = True,
+        may_halve: bool = True,
     ) -> Callable[[Sequence[Tensor]], Tensor]:
         """Return a function from any number of images to [N, D + 1] fp32 templates and their quality.
 
         Quality is a template's length before it is scaled, over its features' distance from the training
         ears. The length is low where little tells people apart, and the distance is high for what is no ear.
         """
-        networks = self._batched(self._features_and_distance, batch, device, fixed=fixed, replay=replay)
+        networks = self._batched(
+            self._features_and_distance, batch, device, replay, fixed=fixed, may_halve=may_halve
+        )
 
         @torch.no_grad()
         def encode(pixels: Sequence[Tensor]) -> Tensor:

@@ -22,6 +22,10 @@ MIN_COSINE = 0.9999  # with fp32's templates, for a faster precision to be chose
 Encode = Callable[[Sequence[Tensor]], Tensor]  # pixels -> [B, D + 1] templates and their quality
 
 
+class NotFinite(EarsweepError):
+    """The encoder has given NaN or infinite values."""
+
+
 class Encoded(NamedTuple):
     """The results for a batch's usable rows, on the host."""
 
@@ -35,18 +39,24 @@ class Encoded(NamedTuple):
 class Runner:
     """Runs an encoder's graph on a stream of batches. The host waits for the device once per batch.
 
-    Without a `precision`, the first batch chooses one. `fixed` is as for `Batched`.
+    Without a `precision`, the first batch chooses one. `fixed` and `may_halve` are as for `Batched`.
     """
 
     def __init__(
-        self, graph: EncoderGraph, device: torch.device, precision: str | None, batch: int, fixed: bool
+        self,
+        graph: EncoderGraph,
+        device: torch.device,
+        precision: str | None,
+        batch: int,
+        fixed: bool,
+        may_halve: bool = True,
     ) -> None:
         self.precision = precision
         self._is_automatic = precision is None
         self._graph = graph
         self._device = device
         self._batch = batch
-        self._fixed = fixed
+        self._options = {"fixed": fixed, "may_halve": may_halve}
         self._encoders: dict[str, Encode] = {}
         if precision == "tf32" and not tuning.HAS_TF32(device):
             log.warning("TF32 needs a GPU, so the network runs in fp32 here.")
@@ -54,10 +64,10 @@ class Runner:
     def _encode(self, precision: str, pixels: Sequence[Tensor]) -> Tensor:
         if precision not in self._encoders:
             graph = self._graph.in_precision(precision)
-            self._encoders[precision] = graph.encoder(self._batch, self._device, self._fixed)
+            self._encoders[precision] = graph.encoder(self._batch, self._device, **self._options)
         return self._encoders[precision](pixels)
 
-    def _choose(self, pixels: Sequence[Tensor]) -> str:
+    def choose(self, pixels: Sequence[Tensor]) -> str:
         """Return the fastest precision whose templates of these images agree with fp32's."""
         device = self._device
         faster = [name for name in tuning.FAST_PRECISIONS(device) if name == "fp16" or has_bfloat16(device)]
@@ -94,13 +104,13 @@ class Runner:
             if self._is_automatic and precision != "fp32":  # these images overflow, and the first did not
                 return self._start(aligned, exact=True)()
             remedy = "Check its model." if precision == "fp32" else "Use --precision fp32."
-            raise EarsweepError(f"The encoder gives NaN or infinite values in {precision}. {remedy}")
+            raise NotFinite(f"The encoder gives NaN or infinite values in {precision}. {remedy}")
 
         return finish
 
     def templates(self, pixels: Sequence[Tensor]) -> Tensor:
         """Return [B, D + 1] templates and their quality, on the device."""
-        self.precision = self.precision or self._choose(pixels)
+        self.precision = self.precision or self.choose(pixels)
         return self._encode(self.precision, pixels)
 
     def __call__(self, batches: Iterable[Aligned]) -> Iterator[Encoded]:

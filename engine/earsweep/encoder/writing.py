@@ -2,12 +2,13 @@
 
 import logging
 import shutil
+import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from earsweep.data.samples import Samples
 from earsweep.encoder.embedding import EmbedJob
 from earsweep.encoder.ledger import Ledger
 from earsweep.encoder.parts import EarlierFile, Part
+from earsweep.encoder.stages import StageClock, bottleneck
 from earsweep.imaging.pixels import NothingUsable
 from earsweep.store.atomic import require_absent
 from earsweep.store.shards import shard_record, write_shards
@@ -31,6 +33,22 @@ log = logging.getLogger(__name__)
 _GONE = "No such file"  # how the reason begins for a manifest's image that has been deleted
 # The keys of `about` that are earsweep's own, but that `_about` does not always give.
 _OPTIONAL = ("format", "format_version", "data", "inputs", "low_quality", "orientation", "uncertain_side")
+
+
+class Throughput(NamedTuple):
+    """The speed of one job, from its first image to its finished file."""
+
+    images: int  # that it embedded, and did not reuse
+    seconds: float
+    stages: dict[str, float] | None  # the seconds that each was busy; None if workers ran them
+
+    @property
+    def images_per_second(self) -> float | None:
+        return self.images / self.seconds if self.images else None
+
+    @property
+    def bottleneck(self) -> str | None:
+        return bottleneck(self.stages) if self.images and self.stages else None
 
 
 class TemplateWriter:
@@ -90,7 +108,7 @@ class TemplateWriter:
         if job.overrides and job.settings.encoder:
             log.warning("These templates get their own fingerprint, and not the encoder's thresholds.")
 
-    def write(self, progress: Progress) -> None:
+    def write(self, progress: Progress) -> Throughput:
         job, ledger, earlier = self._job, self.ledger, self._earlier
         self._prepare(progress)
         with self._watch.stage("check"):
@@ -105,8 +123,10 @@ class TemplateWriter:
             with self._watch.stage("check"):
                 self._reuse_parts()
             self.reused = int(ledger.is_kept.sum())
+            start, job.clock = time.perf_counter(), StageClock()
             if len(ledger.missing):
                 job.preprocessor.make_masks(progress, new.tolist())
+            masked = time.perf_counter()
             steps = self._embed_missing(progress)
             if earlier and may_stay:  # only files that it skipped are left, and they may be usable by now
                 deque(steps, 0)
@@ -114,9 +134,19 @@ class TemplateWriter:
             if not may_stay:
                 self._require_update()
                 self._write(steps)
+            throughput = self._throughput(time.perf_counter() - start, masked - start)
         shutil.rmtree(job.unfinished.path)
         if not ledger.is_kept.any():
             raise NothingUsable(Samples(job.samples.source, "", {}, skipped=tuple(ledger.notes()["skipped"])))
+        return throughput
+
+    def _throughput(self, seconds: float, masking: float) -> Throughput:
+        """Sum up a job of so many seconds. What it did not spend on masks or in the stream, it wrote."""
+        stages = self._job.clock.seconds()
+        ran_here = any(stages.values())
+        stages["network"] += masking
+        stages["write"] = seconds - masking - self._watch.seconds().get("encode", 0.0)
+        return Throughput(int(self.ledger.is_kept.sum()) - self.reused, seconds, stages if ran_here else None)
 
     def _reuse_file(self, earlier: EarlierFile) -> bool:
         """Reuse the earlier file, and return whether it may need no change at all."""

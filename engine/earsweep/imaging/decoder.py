@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -10,6 +10,14 @@ from torch import Tensor
 
 from earsweep.core.device import to_device
 from earsweep.imaging.readers import Loaded, View
+
+
+class BatchSeconds(NamedTuple):
+    """What a batch has cost. The readers' time is divided by their number."""
+
+    read: float = 0.0
+    decode: float = 0.0  # in the readers, and in the decoder
+    waited: float = 0.0  # by the stream's consumer, for the readers and the decoder
 
 
 @dataclass(frozen=True)
@@ -22,6 +30,7 @@ class Batch:
     sizes: list[tuple[int, int]]  # the upright images' width and height
     pixels: dict[View, Tensor] = field(default_factory=dict)  # [B, H, W, 3] uint8; empty if none is usable
     peaks: dict[int, int] = field(default_factory=dict)  # row -> highest value, of 16-bit images
+    seconds: BatchSeconds = field(default_factory=BatchSeconds, compare=False)
 
     @classmethod
     def of(cls, rows: Sequence[int], parts: Sequence[Loaded]) -> "Batch":

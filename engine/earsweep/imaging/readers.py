@@ -4,8 +4,10 @@ It imports no torch, so that a reader process starts quickly and stays small.
 """
 
 import io
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +31,7 @@ WHOLE: Box = (0.0, 0.0, 1.0, 1.0)
 Crop = Callable[[int, int], Box]  # from an image's width and height; it may raise `UnusableImage`
 
 MAX_DALI_PIXELS = 4_000_000  # DALI holds whole batches at full size, so Pillow shrinks larger images
+READ_AT_ONCE = 8  # files that a reader holds before it prepares them, so that it can time the two apart
 _ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82", "BMP": b""}
 
 
@@ -65,6 +68,8 @@ class Loaded:
     unusable: dict[int, str] = field(default_factory=dict)  # index in the task -> reason
     peaks: dict[int, int] = field(default_factory=dict)  # index -> `deep_peak`, if no depth is given
     converted: int = 0  # files that Pillow decoded for DALI
+    read_seconds: float = 0.0
+    decode_seconds: float = 0.0
     sizes: list[tuple[int, int]] = field(default_factory=list)  # upright width and height
     images: dict[View, np.ndarray | Encoded] = field(default_factory=dict)  # an array is [N, H, W, 3]
 
@@ -102,8 +107,9 @@ def _as_bmp(image: Image.Image) -> bytes:
     return file.getvalue()
 
 
-def _prepare(source: Content | Image.Image, crop: Crop | None, task: Task, loaded: Loaded) -> list:
+def _prepare(source: Content | Image.Image, index: int, task: Task, loaded: Loaded) -> list:
     """Return one image in each view: as pixels, or for DALI as a file with its geometry."""
+    crop = task.crops[index] if task.crops else None
     with opened_image(source) as header:
         deep = is_deep(header)
         data = source.data if isinstance(source, Content) and _suits_dali(header, source.data) else None
@@ -125,7 +131,7 @@ def _prepare(source: Content | Image.Image, crop: Crop | None, task: Task, loade
             for each, (_, size) in zip(resized, views, strict=True)
         ]
     if deep and not task.bit_depth and (peak := deep_peak(source)):
-        loaded.peaks[len(loaded.digests) - 1] = peak
+        loaded.peaks[index] = peak
     loaded.converted += task.for_dali and not (data and fits)
     loaded.sizes.append(upright)
     return prepared
@@ -140,13 +146,24 @@ def _joined(prepared: Sequence[tuple[bytes, tuple]]) -> Encoded:
 def load(task: Task) -> Loaded:
     """Read a task's files. Each is decoded here, or else checked and left to DALI."""
     loaded, prepared = Loaded(), []
-    for index, given in enumerate(read_files(task.files) if isinstance(task.files, Files) else task.files):
-        source = given if isinstance(given, Content | Image.Image) else read_file(given)
-        loaded.digests.append(source.digest if isinstance(source, Content) else "")
-        try:
-            prepared.append(_prepare(source, task.crops[index] if task.crops else None, task, loaded))
-        except UnusableImage as error:
-            loaded.unusable[index] = str(error)
+    given = read_files(task.files) if isinstance(task.files, Files) else task.files
+    contents = (each if isinstance(each, Content | Image.Image) else read_file(each) for each in given)
+    for first in range(0, len(task.files), READ_AT_ONCE):
+        start, converted = time.perf_counter(), loaded.converted
+        sources = [*islice(contents, READ_AT_ONCE)]
+        loaded.digests += [source.digest if isinstance(source, Content) else "" for source in sources]
+        read = time.perf_counter()
+        for index, source in enumerate(sources, first):
+            try:
+                prepared.append(_prepare(source, index, task, loaded))
+            except UnusableImage as error:
+                loaded.unusable[index] = str(error)
+        done = time.perf_counter()
+        if task.for_dali and loaded.converted == converted:  # it has only checked headers
+            read = done
+        loaded.read_seconds += read - start
+        loaded.decode_seconds += done - read
+        sources.clear()
     for view, images in zip(task.views, zip(*prepared, strict=True), strict=False):
         loaded.images[view] = _joined(images) if task.for_dali else np.stack(images)
     return loaded

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -17,9 +17,10 @@ from earsweep.core.driver import dali_extra
 from earsweep.core.errors import EarsweepError, first_line, missing_extra
 from earsweep.core.parallel import map_ahead
 from earsweep.core.size import Size
+from earsweep.core.timing import timed
 from earsweep.data.files import take_files
 from earsweep.data.samples import Samples, evenly_spaced
-from earsweep.imaging.decoder import Batch, Decoder, PillowDecoder, Prepared
+from earsweep.imaging.decoder import Batch, BatchSeconds, Decoder, PillowDecoder, Prepared
 from earsweep.imaging.readers import Crop, Task, View, load
 
 if TYPE_CHECKING:
@@ -50,7 +51,17 @@ class Stream:
         views: Sequence[View],
         crops: Crops | None = None,
     ) -> Iterator[Batch]:
-        return self.decoder.decode(self._read(samples, rows, [*dict.fromkeys(views)], crops))
+        waits: list[float] = []  # for the readers, since the decoder's last batch
+
+        def prepared() -> Iterator[Prepared]:
+            for each, took in timed(self._read(samples, rows, [*dict.fromkeys(views)], crops)):
+                waits.append(took)
+                yield each
+
+        for batch, took in timed(self.decoder.decode(prepared())):
+            seconds = BatchSeconds(batch.seconds.read, batch.seconds.decode + took - sum(waits), took)
+            waits.clear()
+            yield replace(batch, seconds=seconds)
 
     def _read(
         self, samples: Samples, rows: Sequence[int] | np.ndarray, views: Sequence[View], crops: Crops | None
@@ -72,7 +83,9 @@ class Stream:
                 parts = list(islice(results, -(-len(batch) // share)))
                 self.converted += sum(part.converted for part in parts)
                 usable = [part.images for part in parts if part.images]
-                yield Batch.of(batch, parts), {v: [each[v] for each in usable] for v in views if usable}
+                busy = np.sum([(part.read_seconds, part.decode_seconds) for part in parts], 0) / readers
+                found = replace(Batch.of(batch, parts), seconds=BatchSeconds(*busy.tolist()))
+                yield found, {v: [each[v] for each in usable] for v in views if usable}
 
 
 def dali_decoder(device: torch.device, batch: int) -> "DaliDecoder":

@@ -31,13 +31,16 @@ def embed(settings: EmbedSettings, progress: Progress) -> EmbedResult | Estimate
             return _estimate(job, watch)
         with lock_output(settings.out):
             writer = TemplateWriter(job, settings.out, watch)
-            writer.write(progress)
+            speed = writer.write(progress)
     notes, images = writer.ledger.notes(), int(writer.ledger.is_kept.sum())
     log_uncertain_sides(len(notes["uncertain_side"]), images)
     warn_of_problems(notes["skipped"], notes["fallbacks"])
     counts = images, writer.reused, job.encoder.record["values"], job.template_bytes(job.chosen["dtype"])
     more = writer.precision, job.preprocessor.reader.chosen_decoder, writer.ledger.dropped
-    return EmbedResult(settings.out, job.fingerprint, *counts, notes["skipped"], watch.seconds(), *more)
+    rate = speed.images_per_second, speed.bottleneck
+    return EmbedResult(
+        settings.out, job.fingerprint, *counts, notes["skipped"], watch.seconds(), *more, *rate
+    )
 
 
 def _estimate(job: EmbedJob, watch: Stopwatch) -> Estimate:

@@ -10,12 +10,14 @@ from typing import Any
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.reporting.audit_page import write_audit_report
+from earsweep.reporting.bench_page import write_bench_report
 from earsweep.reporting.comparison_page import write_comparison_report
 from earsweep.reporting.evaluation_page import write_evaluation_report
 from earsweep.reporting.fusion_page import write_fusion_report
 from earsweep.reporting.study_page import write_study_report
 from earsweep.reporting.training_page import write_table_report, write_training_report
 from earsweep.settings.sweeping import ReportSettings
+from earsweep.store.benchmark import BenchFolder
 from earsweep.store.folder import OutputFolder
 from earsweep.store.measurements import AuditFolder, ComparisonFolder, EvaluationFolder
 from earsweep.store.run import RunFolder
@@ -36,6 +38,7 @@ def report(settings: ReportSettings, progress: Progress) -> Path:
         StudyFolder: write_study_report,
         TrainingFolder: write_training_report,
         TableFolder: write_table_report,
+        BenchFolder: write_bench_report,
     }
     for kind, write in pages.items():
         if record := (folder := kind(settings.run)).find_record():

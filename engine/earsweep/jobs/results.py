@@ -7,7 +7,17 @@ from typing import Any
 from earsweep.core.size import Size
 from earsweep.diagnostics.check import Check
 from earsweep.store.overlap import TrainingOverlap
-from earsweep.store.rows import Difference, Fusion, Group, Row, Skipped, SystemMetrics, Threshold, UercGroup
+from earsweep.store.rows import (
+    BenchLine,
+    Difference,
+    Fusion,
+    Group,
+    Row,
+    Skipped,
+    SystemMetrics,
+    Threshold,
+    UercGroup,
+)
 
 
 @dataclass(frozen=True)
@@ -119,18 +129,22 @@ class Diagnosis:
 
 @dataclass(frozen=True)
 class Benchmark:
-    """The result of `bench`."""
+    """The result of `bench`: `embed` under each combination of settings, and a sweep's stages."""
 
     hardware: dict[str, Any]  # the CPU, its threads and the GPU
     versions: dict[str, str]  # of earsweep and its libraries
     backends: dict[str, str]  # the device, the decoder, and the kernel that ran each operation
-    settings: dict[str, Any]  # the model, the data and the sizes that were timed
-    images_per_second: dict[str, float]  # by stage
+    settings: dict[str, Any]  # the model, the data and the sizes with which a sweep's stages were timed
+    images_per_second: dict[str, float]  # of those stages
     pairs_per_second: float  # scored and tallied
     scoring_tflops: float  # the upper triangle's operations over the time of products and tallies
     product_tflops: float  # the same over the time of the products alone
     dense_tflops: float  # one large plain product, in the same run
     peak_memory: dict[str, int]  # bytes on the `host` and on the `gpu`
+    lines: list[BenchLine] = field(default_factory=list)  # one for each combination, as in bench.csv
+    answer: list[str] = field(default_factory=list)  # each model's fastest settings, their limit and a remedy
+    notices: list[str] = field(default_factory=list)  # what to know before trusting the figures
+    out: Path | None = None  # the output folder
 
 
 @dataclass(frozen=True)
@@ -267,6 +281,8 @@ class EmbedResult:
     precision: str = "fp32"  # what the network computed in; several, with commas, if templates differ
     decoder: str = "auto"  # the one that read the images
     images_dropped: int = 0  # those of the earlier file that DATA no longer has
+    images_per_second: float | None = None  # without loading the model; None if all templates were reused
+    bottleneck: str | None = None  # `read`, `decode`, `network` or `write`; None with workers, too
 
 
 @dataclass(frozen=True)

@@ -214,3 +214,34 @@ def heat_map(eer: np.ndarray, depths: Sequence[Sequence[int]], names: Sequence[s
         axis.set_label_text(f"Depth in {name}")
     axes.grid(False)
     axes.figure.colorbar(image, ax=axes, label="EER (%)", extend="max")
+
+
+def rate_against_batch(series: Mapping[str, Sequence[Sequence[float]]], title: str, axes: Axes) -> None:
+    """Draw each label's points, which are a batch size, a rate and its spread as a fraction."""
+    for label, points in series.items():
+        batches, rates, spreads = np.array(points).T
+        (line,) = axes.plot(batches, rates, marker="o", ms=3, label=label)
+        axes.vlines(batches, rates * (1 - spreads), rates * (1 + spreads), line.get_color(), lw=0.8)
+    axes.set_xscale("log", base=2)
+    ticks = sorted({int(point[0]) for points in series.values() for point in points})
+    axes.set_xticks(ticks, [*map(str, ticks)])
+    axes.minorticks_off()
+    axes.set(xlabel="Batch (images)", ylabel="Images/s", title=textwrap.fill(title, MAX_LABEL))
+    axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
+    _legend(axes)
+
+
+def time_by_stage(
+    labels: Sequence[str], times: Mapping[str, Sequence[float]], title: str, axes: Axes
+) -> None:
+    """Draw a group of bars for each label, with each stage's milliseconds per image."""
+    height = 0.8 / len(times)
+    for number, (stage, values) in enumerate(times.items()):
+        places = np.arange(len(labels)) + height * (number + 0.5) - 0.4
+        axes.barh(places, values, height, color=PALETTE[number], label=stage)
+    axes.set_yticks(range(len(labels)), labels)
+    axes.invert_yaxis()
+    axes.grid(False, axis="y")
+    axes.set(xlabel="Busy time per image (ms)")
+    axes.set_title(textwrap.fill(title, MAX_LABEL), pad=18)
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=len(times), borderaxespad=0, columnspacing=1)

@@ -25,7 +25,15 @@ _HEADINGS = {  # those that are not just the key's words
     **{f"fnmr_at_1e_{power}": f"FNMR at 1e-{power}" for power in range(2, 7)},
     **{f"fnir_at_fpir_1e_{power}": f"FNIR at an FPIR of 1e-{power}" for power in range(1, 4)},
     "non_mated": "Non-mated",
+    "images_per_second": "Images/s",
+    "network_images_per_second": "Network alone",
+    "plain_images_per_second": "Plain loop",
+    "pairs_per_second": "Pairs/s",
+    "peak_memory": "Memory (MB)",
+    **{f"latency_ms_{share}": f"Latency {share} (ms)" for share in ("p50", "p99")},
+    **{f"{work}_tflops": f"{work.capitalize()} TFLOP/s" for work in ("scoring", "product", "dense")},
 }
+_FORMATS = {"spread": ".1%", "noise": ".0%", "ratio": ".2f", "cosine": ".6f"}
 _CAPITALS = {"vit": "ViT"} | {
     word: word.upper() for word in ("eer", "auc", "cnn", "fmr", "fnmr", "fpir", "fnir")
 }
@@ -38,11 +46,22 @@ def heading(key: str) -> str:
     return _HEADINGS.get(key, words[0].upper() + words[1:])
 
 
+def format_number(value: float) -> str:
+    """Format a speed or a time: whole from 100 up, and otherwise to three digits."""
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
 def format_cell(key: str, value: Any) -> str:
     """Format a value for people to read. Its key says whether a float is a rate, shown in per cent."""
     if isinstance(value, bool):
         return "yes" if value else "no"
+    if key == "peak_memory" and value is not None:
+        return format_number(value / 1e6)
     if isinstance(value, float):
+        if key.endswith(("_per_second", "_tflops")) or key.startswith("latency_ms_"):
+            return format_number(value)
+        if key in _FORMATS:
+            return format(value, _FORMATS[key])
         if key == "fmr":  # often far below one per cent
             return f"{value:.2%}" if value >= 0.01 or not value else f"{100 * value:.2g}%"
         rates = {"eer", "fnmr", "fnir", "fpir", "difference", "low", "high", "gini"}

@@ -515,7 +515,43 @@ class DoctorKeywords(DeviceKeywords, total=False):
     """No keywords beyond those of its bases."""
 
 
-class BenchKeywords(NetworkKeywords, total=False):
+class BenchKeywords(WeightsKeywords, DeviceKeywords, OverwriteKeywords, total=False):
+    model: Model | Sequence[Model] | None
+    """A network; may be repeated. A named one gets random weights. Default: resnet18."""
+    encoder: Location | None
+    """Time this folder that `fit` wrote."""
+    batch: int | str | Sequence[int] | None
+    """Images per forward pass. Default: 256 on a GPU and 8 on a CPU."""
+    precision: Names | None
+    """Any of fp32, tf32, fp16 and bf16. Default: as for `embed`."""
+    decoder: Names | None
+    """Any of auto, dali and pillow. Default: auto."""
+    size: int | str | tuple[int, int] | None
+    """The model's input in pixels: one side, or height x width. Default: 112."""
+    pretrained: bool | None
+    """Download the trained weights. They are as fast, but give another cosine."""
+    weights: Location | None
+    """Weights for a timm architecture, in place of the pretrained ones: .pth, .pt, .bin or .safetensors."""
+    mean: str | Sequence[float] | None
+    """Normalisation mean, for pixels in 0..1. Default: the model's."""
+    std: str | Sequence[float] | None
+    """Normalisation standard deviation. Default: the model's."""
+    masks: Location | None
+    """The masks of DATA, for a model that aligns by them."""
+    landmarks: Location | None
+    """Its landmarks, likewise."""
+    repeats: int | None
+    """How often each combination is timed, from 2 up. Default: 5."""
+    seconds: float | None
+    """The length of a repeat, which has two batches at least. Default: 1; GPU: 2."""
+    against: Location | None
+    """Compare each rate with this earlier --out's."""
+    out: Location | None
+    """Write bench.csv, run.json and report.html here."""
+    memory: int | str | None
+    """Budget for activations and scores, as 4GB. A larger batch is not tried."""
+    layers: Names | None
+    """The first model's layers, for a sweep's stages. Default: all."""
     images: int | None
     """Templates to score: 28412 on a GPU, else 4096."""
     values: int | None

@@ -1,7 +1,7 @@
 """Turn a flag's text, or a Python value, into a setting. A bad value raises `ValueError`."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from math import isfinite
 from os import PathLike
 from pathlib import Path
@@ -51,6 +51,10 @@ def count(value: Any) -> int:
     return whole(value, least=1)
 
 
+def counts(value: Any) -> tuple[int, ...]:
+    return tuple(dict.fromkeys(map(count, names(value if isinstance(value, Iterable) else [value]))))
+
+
 def size(value: Any) -> int:
     if (side := count(value)) > 4096:
         raise ValueError("expected 4096 pixels at most")
@@ -92,7 +96,7 @@ def choice(*options: str) -> Parser:
 
 
 def choices(*options: str) -> Parser:
-    return lambda value: tuple(map(choice(*options), names(value)))
+    return lambda value: tuple(dict.fromkeys(map(choice(*options), names(value))))
 
 
 def pattern(value: Any) -> str:

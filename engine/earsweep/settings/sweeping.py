@@ -170,15 +170,65 @@ class DoctorSettings(shared.DeviceSettings):
     """
 
 
-class BenchSettings(shared.NetworkSettings, topic="Workload"):
-    """Measure each stage's images/s, the pairs/s and the peak memory, and name the hardware.
+class BenchSettings(
+    shared.WeightsSettings, shared.DeviceSettings, shared.OverwriteSettings, topic="Workload"
+):
+    """Time `embed` under every combination of settings, and name the fastest and its bottleneck.
 
-    Example: earsweep bench ears --model resnet50 --size 224
+    It also times a sweep's stages and its scoring.
+
+    Example: earsweep bench ears --model resnet50 --size 224 --batch 64,256 --precision fp32,fp16 --out speed
     """
 
     data: Path | None = argument(parse.path, "DATA", f"{DATA} Default: synthetic ears.", None)
-    model: Any = setting(parse.model, "MODEL", f"{MODEL} It runs on random weights.", "resnet18")
-    size: Size | None = setting(parse.image_size, "N|HxW", SIZE, 112)
+    model: tuple[Any, ...] = setting(
+        parse.models,
+        "MODEL",
+        "A network; may be repeated. A named one gets random weights. Default: resnet18.",
+        (),
+    )
+    encoder: Path | None = setting(parse.path, "ENCODER", "Time this folder that `fit` wrote.")
+    batch: tuple[int, ...] | None = setting(
+        parse.counts, "N,...", "Images per forward pass. Default: 256 on a GPU and 8 on a CPU."
+    )
+    precision: tuple[str, ...] | None = setting(
+        parse.choices(*shared.PRECISIONS), "A,B", "Any of fp32, tf32, fp16 and bf16. Default: as for `embed`."
+    )
+    decoder: tuple[str, ...] = setting(
+        parse.choices("auto", "dali", "pillow"), "A,B", "Any of auto, dali and pillow.", ("auto",)
+    )
+    size: Size | None = setting(parse.image_size, "N|HxW", f"{SIZE} Default: 112.")
+    pretrained: bool = switch("Download the trained weights. They are as fast, but give another cosine.")
+    weights: Path | None = setting(parse.path, "FILE", shared.WEIGHTS)
+    mean: tuple[float, ...] | None = setting(parse.colour, "R,G,B", shared.MEAN)
+    std: tuple[float, ...] | None = setting(parse.deviation, "R,G,B", shared.STD)
+    masks: Path | None = setting(parse.path, "FOLDER", "The masks of DATA, for a model that aligns by them.")
+    landmarks: Path | None = setting(parse.path, "FOLDER|MODEL", "Its landmarks, likewise.")
+    repeats: int = setting(parse.count, "N", "How often each combination is timed, from 2 up.", 5)
+    seconds: float | None = setting(
+        parse.positive, "X", "The length of a repeat, which has two batches at least. Default: 1; GPU: 2."
+    )
+    against: Path | None = setting(parse.path, "FOLDER", "Compare each rate with this earlier --out's.")
+    out: Path | None = setting(parse.path, "FOLDER", "Write bench.csv, run.json and report.html here.")
+    memory: int | None = setting(
+        parse.byte_count, "SIZE", "Budget for activations and scores, as 4GB. A larger batch is not tried."
+    )
+    layers: tuple[str, ...] | None = setting(
+        parse.names, "A,B,GLOB*", "The first model's layers, for a sweep's stages. Default: all."
+    )
     images: int | None = setting(parse.count, "N", "Templates to score: 28412 on a GPU, else 4096.")
     values: int | None = setting(parse.count, "N", "Template length: 200704 on a GPU, else 8192.")
     dense: int | None = setting(parse.count, "N", "Side of the dense product: 8192 on a GPU, else 3072.")
+
+    def __post_init__(self) -> None:
+        if self.images is not None and self.images < 4:
+            raise EarsweepError(f"--images {self.images}: two subjects need at least 4.")
+        if self.repeats < 2:
+            raise EarsweepError("--repeats 1: one timing has no spread. Give 2 or more.")
+        if self.pretrained and self.random_weights:
+            raise EarsweepError("--pretrained and --random-weights contradict each other. Leave one out.")
+        if self.weights and len(self.model) > 1:
+            raise EarsweepError(f"--weights {self.weights}: fits one architecture. Give one --model.")
+        given = [name for name in ("size", "weights", "mean", "std") if getattr(self, name)]
+        if self.encoder and not self.model and given:
+            raise EarsweepError(f"{self.encoder}: an encoder brings its own model. Leave out --{given[0]}.")

@@ -153,3 +153,43 @@ class Threshold:
     low: float
     high: float
     fnmr: float | None = None  # of single comparisons at this threshold
+
+
+@dataclass(frozen=True)
+class BenchLine:
+    """One combination of settings: a line of `bench.csv`. One that did not run has no figures."""
+
+    model: str  # or the encoder's folder
+    size: int | str  # in pixels: one side, or HxW
+    batch: int
+    precision: str
+    decoder: str
+    images_per_second: float | None = None  # from files to a written template file: the repeats' median
+    spread: float | None = None  # the repeats' standard deviation, as a fraction of that
+    bottleneck: str | None = None  # `read`, `decode`, `network` or `write`
+    network_images_per_second: float | None = None  # on pixels that are already on the device
+    plain_images_per_second: float | None = None  # of the unchanged model behind a `DataLoader`
+    latency_ms_p50: float | None = None  # of one batch, from pixels on the device to templates on the host
+    latency_ms_p99: float | None = None  # of fewer than 100 batches, it is the slowest
+    peak_memory: int | None = None  # the bytes that it takes on the device, with the weights
+    cosine: float | None = None  # the least between its templates and fp32's
+    status: str = "ok"  # or `out of memory`, `unavailable` or `not finite`
+    note: str = ""  # why it did not run, or what to know about it
+    read_ms: float | None = None  # how long each stage is busy per image; the stages overlap
+    decode_ms: float | None = None
+    network_ms: float | None = None
+    write_ms: float | None = None
+    images: int = 0  # in each repeat
+    repeats: int = 0
+    latency_batches: int = 0  # that the percentiles rest on
+    ratio: float | None = None  # with `against`: this rate over the earlier one
+    noise: float | None = None  # the fraction by which the two may differ by chance
+    beyond_noise: bool | None = None  # whether they differ by more
+
+    @property
+    def settings(self) -> tuple[str, int | str, int, str, str]:
+        return self.model, self.size, self.batch, self.precision, self.decoder
+
+    @property
+    def label(self) -> str:
+        return f"batch {self.batch}, {self.precision}, {self.decoder}"
