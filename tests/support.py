@@ -25,6 +25,7 @@ SMALL_FIT = {
     "layers": "act1,layer2",
     "orient": "none",
 }
+SMALL_BENCH = {"images": 8, "values": 8, "dense": 8, "repeats": 2, "seconds": 0.001}
 
 
 class TinyNet(nn.Module):

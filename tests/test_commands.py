@@ -238,6 +238,8 @@ def test_doctor():
 
 
 def test_bench(own_ears):
-    found = result("bench", own_ears, *RESNET, "--images", 64, "--values", 100, "--dense", 64)
+    small = ("--images", 64, "--values", 100, "--dense", 64, "--repeats", 2, "--seconds", 0.01)
+    found = result("bench", own_ears, *RESNET, *small)
+    assert [(line["model"], line["status"]) for line in found["lines"]] == [("test_resnet", "ok")]
     assert list(found["images_per_second"]) == ["decode", "network", "templates", "extract"]
     assert min(*found["images_per_second"].values(), found["pairs_per_second"], found["dense_tflops"]) > 0

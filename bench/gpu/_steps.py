@@ -143,6 +143,7 @@ def scoring(run: Run) -> Outcome:
     with tempfile.TemporaryDirectory() as scratch:
         small = [write_ears(Path(scratch), 2, 4), "--size", 32]
         small += ["--images", 64, "--values", 20_000, "--dense", 64]
+        small += ["--model", "test_resnet", "--batch", 4, "--repeats", 2, "--seconds", 0.01]
         job = run.sized(["--model", "resnet50", "--size", 224, "--precision", "fp16"], small)
         found, _ = run.json(*EARSWEEP, "bench", *job, "--device", "cuda", "--json")
     share = found["scoring_tflops"] / found["dense_tflops"]

@@ -105,9 +105,21 @@ def fuse(
     return perform("fuse", {"runs": [*first, *more], **settings})
 
 
-def study(data: Location, **settings: Unpack[kw.StudyKeywords]) -> Path:
-    """Run the layer-sweep paper's whole experiment. Returns the path of its report."""
-    return perform("study", {"data": data, **settings})
+@overload
+def study(data: Location, *, dry_run: Literal[False] = ..., **settings: Unpack[kw.StudyKeywords]) -> Path: ...
+@overload
+def study(
+    data: Location, *, dry_run: Literal[True], **settings: Unpack[kw.StudyKeywords]
+) -> results.Estimate: ...
+@overload
+def study(
+    data: Location, *, dry_run: bool, **settings: Unpack[kw.StudyKeywords]
+) -> Path | results.Estimate: ...
+def study(
+    data: Location, *, dry_run: bool = False, **settings: Unpack[kw.StudyKeywords]
+) -> Path | results.Estimate:
+    """Run the layer-sweep paper's whole experiment. Returns its report, or with `dry_run` an estimate."""
+    return perform("study", {"data": data, "dry_run": dry_run, **settings})
 
 
 @overload
@@ -216,9 +228,21 @@ def train(data: Location, **settings: Unpack[kw.TrainKeywords]) -> results.Train
     return perform("train", {"data": data, **settings})
 
 
-def table(data: Location, **settings: Unpack[kw.TableKeywords]) -> Path:
-    """Train and test every cell of PaW-ViT's table. Returns the path of its report."""
-    return perform("table", {"data": data, **settings})
+@overload
+def table(data: Location, *, dry_run: Literal[False] = ..., **settings: Unpack[kw.TableKeywords]) -> Path: ...
+@overload
+def table(
+    data: Location, *, dry_run: Literal[True], **settings: Unpack[kw.TableKeywords]
+) -> results.Estimate: ...
+@overload
+def table(
+    data: Location, *, dry_run: bool, **settings: Unpack[kw.TableKeywords]
+) -> Path | results.Estimate: ...
+def table(
+    data: Location, *, dry_run: bool = False, **settings: Unpack[kw.TableKeywords]
+) -> Path | results.Estimate:
+    """Train and test every cell of PaW-ViT's table. Returns its report, or with `dry_run` an estimate."""
+    return perform("table", {"data": data, "dry_run": dry_run, **settings})
 
 
 def segment(data: Location, **settings: Unpack[kw.SegmentKeywords]) -> results.PictureResult:

@@ -176,6 +176,7 @@ def test_bench_reports_every_stage(ears, device):
         100,
         "--dense",
         64,
+        *("--repeats", 2, "--seconds", 0.01),
         "--device",
         device,
     )

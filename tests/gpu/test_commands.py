@@ -14,7 +14,7 @@ from earsweep.data import trials
 from earsweep.jobs import demo as demo_job
 from earsweep.settings import COMMANDS
 from earsweep.store.run import RunFolder
-from tests.support import SMALL_FIT, TinyNet, load, metrics, need_weights, oval, read_csv, save
+from tests.support import SMALL_BENCH, SMALL_FIT, TinyNet, load, metrics, need_weights, oval, read_csv, save
 
 pytestmark = pytest.mark.gpu
 
@@ -265,8 +265,18 @@ def test_doctor():
 
 
 def test_bench(own_ears):
-    found = earsweep.bench(
-        own_ears, size=32, layers="conv1", images=64, values=20_000, dense=64, device="cuda"
-    )
+    job = SMALL_BENCH | {
+        "model": "test_resnet",
+        "size": 32,
+        "layers": "conv1",
+        "images": 64,
+        "values": 20_000,
+    }
+    found = earsweep.bench(own_ears, batch=4, device="cuda", **job)
     assert [found.backends[name] for name in ("device", "pack", "product")] == ["cuda:0", "triton", "cupy"]
     assert found.scoring_tflops * 1e12 == pytest.approx(found.pairs_per_second * 2 * 20_000)
+    (line,) = found.lines
+    chosen = {"model": "test_resnet", "random_weights": True, "size": 32, "batch": 4, "device": "cuda"}
+    embedded = earsweep.embed(own_ears, out=own_ears.parent / "t.npz", **chosen)
+    assert (line.status, line.precision, line.decoder) == ("ok", embedded.precision, embedded.decoder)
+    assert line.plain_images_per_second > 0 and line.cosine >= 0.9999

@@ -169,4 +169,5 @@ def test_a_flat_folder_is_extracted_inspected_and_timed(own_ears, job, tmp_path)
     found = earsweep.inspect(flat, sheet=tmp_path / "sheet.jpg")
     assert (found.images, found.subjects, found.genuine, found.impostor) == (12, 0, 0, 0)
     small = {"images": 8, "values": 8, "dense": 8, "size": 32, "model": "test_resnet"}
+    small |= {"repeats": 2, "seconds": 0.01}
     assert earsweep.bench(flat, batch=5, precision="bf16", **small).settings["batch"] == 5

@@ -13,7 +13,7 @@ from earsweep import EarsweepError
 from earsweep.store.folder import REPORT
 from tests.data.packing import pack_folder
 from tests.gallery.sites import people, save
-from tests.support import SMALL_FIT
+from tests.support import SMALL_BENCH, SMALL_FIT
 
 OUT = Path("out")
 DATA = OUT / "report-data.json"
@@ -87,7 +87,13 @@ def of_table(inputs):
     earsweep.table(inputs / "ears", tests=[inputs / "ears"], out=OUT, **job, **SMALL)
 
 
-DRAWN = [of_scores, of_groups, of_uerc, of_gallery, of_comparison]
+def of_benchmark(inputs):
+    job = {"model": "test_resnet", "size": 32, "batch": "4,8", "precision": "fp32,tf32", **SMALL_BENCH}
+    earsweep.bench(inputs / "ears", out=inputs / "before", **job)
+    earsweep.bench(inputs / "ears", against=inputs / "before", out=OUT, **job)
+
+
+DRAWN = [of_scores, of_groups, of_uerc, of_gallery, of_comparison, of_benchmark]
 
 
 @pytest.mark.parametrize(

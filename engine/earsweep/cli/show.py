@@ -228,14 +228,16 @@ def _(result: results.PictureResult) -> None:
 @show.register
 def _(result: results.Estimate) -> None:
     stages = ", ".join(f"{name} {duration(took)}" for name, took in result.seconds.items() if name != "total")
-    lines: list[tuple[str, object]] = [("Images", result.images), ("Layers", result.layers)]
+    lines: list[tuple[str, object]] = [("Images", result.images)]
+    lines.append(("Layers", result.layers) if result.layers else ("Trainings", result.trainings))
     if result.pairs:
         lines.append(("Rows to score", f"{result.rows:,}, of which {result.split_rows} are split"))
         lines.append(("Pairs", result.pairs))
+    budgeted = f"{format_bytes(result.memory_peak)} of {format_bytes(result.memory_budget)}"
     lines += [
-        ("Passes", f"{result.passes:,}, in batches of {result.batch}"),
+        ("Passes" if result.layers else "Epochs", f"{result.passes:,}, in batches of {result.batch}"),
         ("Peak memory", f"about {format_bytes(result.memory_total)}"),
-        ("  budgeted", f"{format_bytes(result.memory_peak)} of {format_bytes(result.memory_budget)}"),
+        *[("  budgeted", budgeted)] * bool(result.layers),
         ("  pixels", format_bytes(result.memory_pixels)),
         ("Disk", format_bytes(result.disk)),
         ("Time", f"about {duration(result.seconds['total'])} ({stages})"),

@@ -142,8 +142,8 @@ class TemplateWriter:
 
     def _throughput(self, seconds: float, masking: float) -> Throughput:
         """Sum up a job of so many seconds. What it did not spend on masks or in the stream, it wrote."""
-        stages = self._job.clock.seconds()
-        ran_here = any(stages.values())
+        stages, settings = self._job.clock.seconds(), self._job.settings
+        ran_here = not (settings.workers or settings.scheduler)
         stages["network"] += masking
         stages["write"] = seconds - masking - self._watch.seconds().get("encode", 0.0)
         return Throughput(int(self.ledger.is_kept.sum()) - self.reused, seconds, stages if ran_here else None)

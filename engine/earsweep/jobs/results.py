@@ -78,7 +78,8 @@ class Estimate:
     memory_pixels: int  # for the decoded images
     memory_total: int  # the peak on the compute device, with everything
     disk: int  # bytes to be written
-    seconds: dict[str, float]  # of each stage, and the `total`
+    seconds: dict[str, float]  # of each stage, and the `total`; for `study` and `table`, of each model
+    trainings: int = 0  # that `table` has still to run, with `passes` epochs in all
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from typing import Any
 from earsweep.core.errors import EarsweepError
 from earsweep.core.norms import HANDCRAFTED, NORMS
 from earsweep.settings import parse, shared
-from earsweep.settings.base import argument, setting, switch
+from earsweep.settings.base import Settings, argument, setting, switch
 from earsweep.settings.sweeping import ScoreSettings
 
 
-class SearchSettings(shared.FolderSettings, topic="Fusion"):
+class SearchSettings(Settings, topic="Fusion"):
     max_learnables: int | None = setting(
         parse.learnables,
         "N",
@@ -19,7 +19,7 @@ class SearchSettings(shared.FolderSettings, topic="Fusion"):
     quick: bool = switch("Use the stored sample of pairs, and do not score all again.")
 
 
-class FuseSettings(SearchSettings, shared.DeviceSettings, topic="Fusion"):
+class FuseSettings(SearchSettings, shared.FolderSettings, shared.DeviceSettings, topic="Fusion"):
     """Find the best score fusion of layers from one or more sweeps, and measure it on unseen people.
 
     Example: earsweep fuse runs/resnet18 runs/vit --with runs/hog --out runs/fused
@@ -151,7 +151,7 @@ class ScoresSettings(shared.OverwriteSettings, shared.DeviceSettings, topic="Run
             raise EarsweepError("--both-directions is for a CSV, since a matrix has both. Leave it out.")
 
 
-class StudySettings(SearchSettings, ScoreSettings, topic="Model"):
+class StudySettings(SearchSettings, shared.DryRunSettings, ScoreSettings, topic="Model"):
     """Run the layer-sweep paper's experiment: sweep each model, then fuse each CNN with each ViT.
 
     Example: earsweep study ears --cnns resnet18.a1_in1k --vits hf:facebook/dinov2-small --out runs/study
@@ -167,6 +167,7 @@ class StudySettings(SearchSettings, ScoreSettings, topic="Model"):
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if odd := set(self.handcrafted) - {*HANDCRAFTED, "none"}:
             raise EarsweepError(f"--handcrafted {odd.pop()}: expected lbp, hog, sift or none.")
         if self.fuse_norm not in self.norms:

@@ -240,14 +240,14 @@ class ExtractKeywords(DryRunKeywords, NetworkKeywords, FeatureKeywords, total=Fa
     """No keywords beyond those of its bases."""
 
 
-class SearchKeywords(FolderKeywords, total=False):
+class SearchKeywords(Keywords, total=False):
     max_learnables: int | str | None
     """Parameter limit of a fusion, as 2M. Two layers of one network count as the deeper one."""
     quick: bool | None
     """Use the stored sample of pairs, and do not score all again."""
 
 
-class FuseKeywords(SearchKeywords, DeviceKeywords, total=False):
+class FuseKeywords(SearchKeywords, FolderKeywords, DeviceKeywords, total=False):
     with_: Location | Sequence[Location] | None
     """Runs whose best row joins every fusion. Give it last."""
     join_last: bool | None
@@ -258,7 +258,7 @@ class FuseKeywords(SearchKeywords, DeviceKeywords, total=False):
     """Budget for scoring all pairs again."""
 
 
-class StudyKeywords(SearchKeywords, ScoreKeywords, total=False):
+class StudyKeywords(SearchKeywords, DryRunKeywords, ScoreKeywords, total=False):
     cnns: Required[Names]
     """The CNNs to sweep."""
     vits: Required[Names]
@@ -449,7 +449,7 @@ class WarpKeywords(PictureKeywords, ImageKeywords, total=False):
     """No keywords beyond those of its bases."""
 
 
-class RecipeKeywords(FolderKeywords, SkipKeywords, ImageKeywords, total=False):
+class RecipeKeywords(SkipKeywords, ImageKeywords, total=False):
     recipe: str | None
     """fine-tune, which is the default for a pretrained model, or paw-vit, which is that of the ViTs."""
     size: int | str | tuple[int, int] | None
@@ -486,7 +486,7 @@ class RecipeKeywords(FolderKeywords, SkipKeywords, ImageKeywords, total=False):
     """Number of trainings, each with the next seed, in seed-1/ and so on. Default: 1."""
 
 
-class TrainKeywords(RecipeKeywords, total=False):
+class TrainKeywords(FolderKeywords, RecipeKeywords, total=False):
     arch: Location | None
     """vit-t, vit-s, vit-b, vit-l, or a MODEL to fine-tune. Default: vit-t."""
     weights: Location | None
@@ -497,7 +497,7 @@ class TrainKeywords(RecipeKeywords, total=False):
     """Then fit an encoder on the network, in the folder `encoder`."""
 
 
-class TableKeywords(RecipeKeywords, MeasureKeywords, total=False):
+class TableKeywords(DryRunKeywords, RecipeKeywords, MeasureKeywords, total=False):
     archs: Names | None
     """The networks, as --arch of `train`. Default: vit-t,vit-s,vit-b,vit-l."""
     rows: Names | None

@@ -13,7 +13,7 @@ PAPER_ARCHS = ("vit-t", "vit-s", "vit-b", "vit-l")
 AUGMENTATIONS = ("turn", "recolour", "degrade", "mirror", "shift", "colour", "erase")
 
 
-class RecipeSettings(shared.FolderSettings, shared.SkipSettings, shared.ImageSettings, topic="Training"):
+class RecipeSettings(shared.SkipSettings, shared.ImageSettings, topic="Training"):
     recipe: str | None = setting(
         parse.choice("fine-tune", "paw-vit"),
         "NAME",
@@ -65,7 +65,7 @@ class RecipeSettings(shared.FolderSettings, shared.SkipSettings, shared.ImageSet
     )
 
 
-class TrainSettings(RecipeSettings, topic="Model"):
+class TrainSettings(shared.FolderSettings, RecipeSettings, topic="Model"):
     """Fine-tune a pretrained model, or train a PaW-ViT, with CosFace. `torchrun` spreads it over GPUs.
 
     Example: earsweep train ears --arch resnet18.a1_in1k --fit --out runs/resnet18
@@ -77,7 +77,7 @@ class TrainSettings(RecipeSettings, topic="Model"):
     fit: bool = switch("Then fit an encoder on the network, in the folder `encoder`.")
 
 
-class TableSettings(RecipeSettings, shared.MeasureSettings, topic="Table"):
+class TableSettings(shared.DryRunSettings, RecipeSettings, shared.MeasureSettings, topic="Table"):
     """Reproduce PaW-ViT's table: train each variant on each preprocessing, and test it on each set.
 
     Example: earsweep table ears --tests others --archs vit-t --rows resize,mask,fan --out runs/table
@@ -96,5 +96,6 @@ class TableSettings(RecipeSettings, shared.MeasureSettings, topic="Table"):
     repeats: int = setting(parse.count, "N", "Trainings of each cell, each with the next seed.", 5)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.align or self.map:
             raise EarsweepError("--rows takes the place of --align and --map here. Leave those out.")

@@ -10,7 +10,7 @@ from earsweep.core.errors import EarsweepError
 from earsweep.store.folder import REPORT, OutputFolder, Record
 from earsweep.store.rows import BenchLine
 
-MIN_NOISE = 0.05  # a machine drifts by this much between runs, however steady it is within one
+DRIFT = 0.07  # of a machine's speed between two runs, which no spread within one can show
 
 
 def noise(a: BenchLine, b: BenchLine) -> float:
@@ -20,7 +20,7 @@ def noise(a: BenchLine, b: BenchLine) -> float:
     is not taken to be any more certain.
     """
     student = float(stdtrit(a.repeats + b.repeats - 2, 0.975))
-    return max(MIN_NOISE, student * math.hypot(a.spread or 0, b.spread or 0))
+    return math.hypot(DRIFT, student * (a.spread or 0), student * (b.spread or 0))
 
 
 def is_beyond_noise(a: BenchLine, b: BenchLine) -> bool:

@@ -83,7 +83,7 @@ class TrainingData:
         self, settings: TrainSettings, network: Network, device: torch.device, masks: Path, progress: Progress
     ) -> None:
         self._max_skipped, self._validation = settings.max_skipped, settings.validation
-        self._size = network.size
+        self.size = network.size
         self.trained_on = network.training.images  # before this training
         self._progress = progress
         self.samples = read_training_samples(settings)
@@ -116,7 +116,7 @@ class TrainingData:
 
     @cached_property
     def pixels(self) -> Pixels:
-        pixels = self.preprocessor.pixels(self._size, self._progress)
+        pixels = self.preprocessor.pixels(self.size, self._progress)
         require_few_skipped(pixels.samples, self._max_skipped)
         return pixels
 

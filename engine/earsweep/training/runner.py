@@ -28,7 +28,7 @@ from earsweep.training.teacher import load_teacher
 log = logging.getLogger(__name__)
 
 
-def _schedule(settings: TrainSettings, data: TrainingData) -> Schedule:
+def training_schedule(settings: TrainSettings, data: TrainingData) -> Schedule:
     given = {name: value for name, value in vars(settings).items() if name in Schedule.__annotations__}
     return Schedule(**given, mirror_classes=data.is_oriented and "mirror" in given["augment"])
 
@@ -77,7 +77,7 @@ def train_one(
 ) -> TrainingFolder:
     """Train one seed into `settings.out`, unless it is finished there. The recipe must be applied."""
     folder = TrainingFolder(settings.out)
-    schedule = _schedule(settings, data)
+    schedule = training_schedule(settings, data)
     watch = Stopwatch(device)
     teacher = load_teacher(settings.teacher, data.preprocessor.identity.align) if settings.teacher else None
     network = initial_network(settings)

@@ -2,8 +2,9 @@
 
 import logging
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,21 +19,25 @@ from earsweep.data.protocols import require_both_classes
 from earsweep.data.reading import read_samples
 from earsweep.data.samples import Samples
 from earsweep.features.models import load_network
-from earsweep.imaging.pixels import Pixels, Reader
+from earsweep.imaging.pixels import Pixels, Reader, pixel_bytes
 from earsweep.pipeline.exclusions import measured_rows, people_with, require_few_skipped
 from earsweep.pipeline.preprocess import MASK_FOLDER, Preprocessor
+from earsweep.reporting.sweep_page import report_seconds
 from earsweep.settings.shared import FANS, AlignSettings
 from earsweep.settings.training import TableSettings, TrainSettings
 from earsweep.store.fingerprint import fingerprint
 from earsweep.store.overlap import TrainingOverlap
 from earsweep.store.training import BEST, TrainingFolder
 from earsweep.training.data import TrainingData, read_training_samples
+from earsweep.training.estimate import TrainingCost, training_cost
 from earsweep.training.group import ProcessGroup
 from earsweep.training.loop import embeddings
 from earsweep.training.recipes import apply_recipe
 from earsweep.training.runner import repeats, train_one
 
 log = logging.getLogger(__name__)
+
+TIMED_IMAGES = 64  # for `--dry-run`
 
 
 class HeldOutSet:
@@ -93,6 +98,11 @@ def _test_samples(
         yield samples.only(rows), overlap
 
 
+def _is_finished(settings: TrainSettings) -> bool:
+    record = TrainingFolder(settings.out).resumed_record({}, settings.overwrite)
+    return bool(record.get("complete")) and (settings.out / BEST).exists()
+
+
 def _test_names(settings: TableSettings) -> list[str]:
     per_test = {"--test-masks": settings.test_masks, "--test-landmarks": settings.test_landmarks}
     for flag, folders in per_test.items():
@@ -102,13 +112,27 @@ def _test_names(settings: TableSettings) -> list[str]:
     return [name if names.count(name) == 1 else f"{name} ({number})" for number, name in enumerate(names, 1)]
 
 
+@dataclass
+class TableCost:
+    """What the unfinished trainings of a table need. Batch, memory and pixels are the largest of any."""
+
+    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    images: int = 0
+    trainings: int = 0
+    epochs: int = 0
+    batch: int = 0
+    memory: int = 0
+    pixels: int = 0
+    disk: int = 0
+
+
 class TableJob:
     """One `table` job. An unknown model, or a row that lacks its landmarks, fails when it is made."""
 
-    def __init__(self, settings: TableSettings, device: torch.device, progress: Progress) -> None:
-        self._settings, self._device, self._progress = settings, device, progress
+    def __init__(self, settings: TableSettings, out: Path, device: torch.device, progress: Progress) -> None:
+        self._settings, self._out, self._device, self._progress = settings, out, device, progress
         self._names = _test_names(settings)
-        self._base = TrainSettings.taken_from(settings)
+        self._base = TrainSettings.taken_from(settings, out=out)
         first = settings.rows[0]
         seen = frozenset().union(*(self._training(first, arch)[1].trained_on for arch in settings.archs))
         self._tested, self._overlaps = zip(*_test_samples(settings, seen, progress), strict=True)
@@ -117,8 +141,8 @@ class TableJob:
             list(self._test_sets(row))
 
     def _training(self, row: str, arch: str) -> tuple[TrainSettings, TrainingData]:
-        masks = self._settings.out / MASK_FOLDER / "training"
-        out = self._settings.out / "runs" / re.sub(r"[^\w.-]+", "-", f"{arch}-{row}").strip(".-")
+        masks = self._out / MASK_FOLDER / "training"
+        out = self._out / "runs" / re.sub(r"[^\w.-]+", "-", f"{arch}-{row}").strip(".-")
         own, network = apply_recipe(replace(_for_row(self._base, row), arch=arch, out=out))
         return own, TrainingData(own, network, self._device, masks, self._progress)
 
@@ -129,8 +153,36 @@ class TableJob:
             masks = settings.test_masks[number] if settings.test_masks else None
             landmarks = settings.test_landmarks[number] if settings.test_landmarks else landmark_model
             own = replace(self._base, data=test, overwrite=False, masks=masks, landmarks=landmarks)
-            cache = settings.out / MASK_FOLDER / fingerprint([test.resolve().as_posix()])
+            cache = self._out / MASK_FOLDER / fingerprint([test.resolve().as_posix()])
             yield HeldOutSet(_for_row(own, row), self._tested[number], self._device, cache, self._progress)
+
+    def cost(self) -> TableCost:
+        """Time a few images of each row, and a few steps of each network."""
+        settings, total, tested = self._settings, TableCost(), sum(map(len, self._tested))
+        costs: dict[object, TrainingCost] = {}
+        for row in settings.rows:
+            samples: dict[object, Pixels] = {}
+            for arch in settings.archs:
+                own, data = self._training(row, arch)
+                total.images = images = len(data.samples)
+                if not (count := sum(not _is_finished(each) for each in repeats(own))):
+                    continue
+                if (kind := (data.size, own.recipe)) not in samples:
+                    samples[kind], loading = data.preprocessor.time_sample(data.size, TIMED_IMAGES)
+                    for stage, seconds in loading.items():
+                        total.seconds[stage] += seconds * (images + tested) / images
+                if (work := (arch, *kind, own.augment)) not in costs:
+                    costs[work] = training_cost(own, data, samples[kind].values, self._device)
+                cost, epochs = costs[work], count * (own.epochs or 0)
+                total.seconds[arch] += epochs * cost.epoch + count * tested * cost.embed
+                total.trainings += count
+                total.epochs += epochs
+                total.disk += count * cost.disk
+                total.batch, total.memory = max(total.batch, own.batch or 0), max(total.memory, cost.memory)
+                # A training set is held twice: whole, and split.
+                total.pixels = max(total.pixels, pixel_bytes(2 * images + tested, data.size))
+        total.seconds["report"] = total.trainings * report_seconds() / 4  # each draws one plot
+        return total
 
     def run(self, group: ProcessGroup) -> dict[str, Any]:
         """Train and test every cell with every seed. Return the entries for the table's record."""
