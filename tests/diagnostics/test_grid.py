@@ -7,6 +7,7 @@ from itertools import product
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 import earsweep
@@ -14,7 +15,7 @@ from earsweep import EarsweepError
 from earsweep.diagnostics import combination, grid
 from earsweep.encoder.writing import TemplateWriter
 from tests.simulated_gpu import simulated_gpu
-from tests.support import SMALL_BENCH, SMALL_FIT, TinyNet, call, read_csv
+from tests.support import SMALL_BENCH, SMALL_FIT, TinyNet, call, oval, read_csv, save
 
 TINY = {"model": TinyNet(), "size": 24, "device": "cpu", **SMALL_BENCH}
 ON_GPU = TINY | {"device": "cuda", "decoder": "pillow"}
@@ -96,6 +97,21 @@ def test_what_the_device_lacks_has_no_figures(own_ears, monkeypatch):
     assert ran == [("fp32", "pillow")] and statuses(found) == ["unavailable"] * 3 + ["ok"]
     assert (found.settings["precision"], found.backends["decoder"]) == ("fp32", "pillow")
     assert "DALI is not installed" in " ".join(found.notices) and "no TF32" in " ".join(found.notices)
+
+
+def test_a_model_that_aligns_by_masks_needs_them(own_ears, tmp_path):
+    for file in own_ears.glob("*/*.jpg"):
+        save(
+            tmp_path / "masks" / file.relative_to(own_ears).with_suffix(".png"), oval(*Image.open(file).size)
+        )
+    job = {"arch": "test_resnet", "random_weights": True, "size": 32, "epochs": 1, "orient": "none"}
+    trained = earsweep.train(own_ears, align="fan", masks=tmp_path / "masks", out=tmp_path / "net", **job)
+    job = TINY | {"model": trained.trainings[0].model, "size": 32}
+    without = earsweep.bench(own_ears, **job)
+    assert statuses(without) == ["unavailable"] and "give --masks" in without.notices[0]
+    assert without.images_per_second["network"] > 0
+    (line,) = earsweep.bench(own_ears, masks=tmp_path / "masks", **job).lines
+    assert (line.model, line.status) == ("model.pt", "ok")
 
 
 def test_an_old_card_has_no_tf32(gpu, own_ears, monkeypatch):

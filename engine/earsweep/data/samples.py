@@ -34,7 +34,7 @@ class Samples:
 
     source: Path | str  # text is a URL
     layout: str
-    columns: Mapping[str, Sequence[str]]  # always `subject`, and `path`, which is unique
+    columns: Mapping[str, Sequence[str]]  # always `subject`, and `path`, which only `bench` repeats
     files: Sequence[File] = ()  # empty when the samples come from a store
     skipped: tuple[Skipped, ...] = ()
     filtered: frozenset[str] = frozenset()  # paths that --where, --one-per or --min-sessions left out

@@ -12,6 +12,7 @@ from earsweep.data.table import clean_path
 def relative_names(samples: Samples, suffix: str) -> list[str]:
     """Return each image's relative path with another suffix. No name can lead out of its folder."""
     names: dict[str, str] = {}
+    found = []
     home = PurePosixPath(Path(samples.source).parent.absolute())
     for path in samples.paths:
         image, eye = split_eye(path)
@@ -21,7 +22,8 @@ def relative_names(samples: Samples, suffix: str) -> list[str]:
         name = str(PurePosixPath(*parts).with_suffix("")) + eye + suffix
         if names.setdefault(name, path) != path:
             raise EarsweepError(f"{samples.source}: {names[name]} and {path} would share {name}. Rename one.")
-    return list(names)
+        found.append(name)
+    return found
 
 
 def _in_folder(samples: Samples, folder: Path, suffixes: Sequence[str]) -> list[Path]:

@@ -70,20 +70,29 @@ def combinations(
     budget = min((each for each in (settings.memory, host_room(device)) if each is not None), default=None)
     no_dali = _dali_problem(device) if "dali" in settings.decoder else ""
     for workload in workloads:
-        references: dict[str, Reference | None] = {}
+        lacking = workload.problem(images.spaced(REFERENCE_IMAGES), device)
+        references: dict[str, Reference | str] = {}  # by decoder; or why it cannot run
         chosen = settings.precision[0] if settings.precision else None
         for asked in settings.decoder:
-            is_missing = asked == "dali" and no_dali
-            reference, decoder, chosen = _probe(
-                workload, images, "pillow" if is_missing else asked, chosen, device
+            if problem := lacking or no_dali * (asked == "dali"):
+                references[asked] = problem
+            else:
+                reference, decoder, chosen = _probe(workload, images, asked, chosen, device)
+                references[decoder] = reference
+        for precision, decoder, batch in product(
+            settings.precision or [chosen or "auto"], references, batches
+        ):
+            line, found = (
+                BenchLine(workload.name, workload.size, batch, precision, decoder),
+                references[decoder],
             )
-            references |= {asked: None} if is_missing else {decoder: reference}
-        for precision, decoder, batch in product(settings.precision or [str(chosen)], references, batches):
-            line = BenchLine(workload.name, workload.size, batch, precision, decoder)
-            line = _checked(line, workload, budget, device)
-            if references[decoder] is None:
-                line = replace(line, status="unavailable", note=no_dali)
-            yield Combination(line, workload, references[decoder], images, device, seconds)
+            if isinstance(found, str):
+                line = replace(line, status="unavailable", note=found)
+            else:
+                line = _checked(line, workload, budget, device)
+            yield Combination(
+                line, workload, None if isinstance(found, str) else found, images, device, seconds
+            )
 
 
 def measure_grid(grid: Sequence[Combination], repeats: int, progress: Progress) -> list[BenchLine]:

@@ -1,6 +1,7 @@
 """The loop that one would write without earsweep: a `DataLoader`, timm's transform and the model as it is."""
 
 import copy
+import gc
 import io
 import logging
 import time
@@ -52,6 +53,7 @@ def plain_rate(
     batches = [[*rows] for rows in split_rows(range(len(files)), batch)]
     epoch = batches[:1]
     options: dict = {"multiprocessing_context": "fork", "persistent_workers": True} if workers else {}
+    gc.collect()  # a forked worker would fail if it were the one to free a GPU's tensors
     loader = DataLoader(_Pictures(files, networks), batch_sampler=epoch, num_workers=workers, **options)
     half = DTYPES[precision] if DTYPES[precision] != torch.float32 else None
 

@@ -92,15 +92,22 @@ class Workload:
         random = any(branch.model.network.random_weights for branch in self.encoder.graph.branches)
         return {"is_encoder": self.settings.encoder is not None, "random_weights": random}
 
+    def problem(self, samples: Samples, device: torch.device) -> str:
+        """Say what DATA lacks for this model's own alignment, if anything. Bad masks or landmarks raise."""
+        try:
+            with self.job(samples, device) as job:
+                needs_masks = bool(job.preprocessor.identity.segmenter)
+        except EarsweepError as error:
+            if self.settings.masks or self.settings.landmarks:
+                raise
+            return str(error).replace(str(samples.source), "DATA")
+        return "it aligns by masks. Make them with `segment`, and give --masks" * needs_masks
+
     @contextmanager
     def job(self, samples: Samples, device: torch.device, **changes: Any) -> Iterator[EmbedJob]:
         """Yield an `embed` job. Afterwards the weights leave the device, to make room for the next."""
         try:
-            job = EmbedJob(replace(self.settings, **changes), device, samples, self.encoder)
-            if job.preprocessor.identity.segmenter:
-                cause = "aligns by masks, and making them would be all that is timed"
-                raise EarsweepError(f"{self.name}: {cause}. Run `segment` first, and give --masks.")
-            yield job
+            yield EmbedJob(replace(self.settings, **changes), device, samples, self.encoder)
         finally:
             for module in filter(None, (self.encoder.graph, self.encoder.orienter)):
                 move_module(module, torch.device("cpu"))

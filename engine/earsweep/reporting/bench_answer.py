@@ -106,7 +106,10 @@ def bench_notices(lines: Sequence[BenchLine], record: Record) -> list[str]:
         notices.append(
             "These are small synthetic ears. Give DATA, since your own images may decode more slowly."
         )
-    if any(record["models"][line.model]["random_weights"] and line.precision != "fp32" for line in lines):
+    if any(
+        record["models"][line.model]["random_weights"] and line.precision != "fp32"
+        for line in filter(_rate, lines)
+    ):
         notices.append("The cosine is that of random weights. Add --pretrained for the trained model's.")
     if (spread := max(line.spread or 0 for line in lines)) >= UNSTEADY:
         notices.append(f"Repeats spread by up to {spread:.0%}. Stop other work, or raise --seconds.")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 
 from scipy.special import stdtrit
@@ -11,6 +12,9 @@ from earsweep.store.folder import REPORT, OutputFolder, Record
 from earsweep.store.rows import BenchLine
 
 DRIFT = 0.07  # of a machine's speed between two runs, which no spread within one can show
+_ENTRIES = dict.fromkeys(("hardware", "versions", "data", "models", "stages", "scoring"), dict) | {
+    "date": str
+}
 
 
 def noise(a: BenchLine, b: BenchLine) -> float:
@@ -48,7 +52,7 @@ class BenchFolder(OutputFolder):
     contents = ("bench.csv", *REPORT)
 
     def require_free(self, overwrite: bool) -> None:
-        """Raise if the folder holds a finished result: a timing can be neither resumed nor made again."""
+        """Raise if the folder holds a finished result: other timings would replace it unseen."""
         if self.resumed_record({}, overwrite).get("complete"):
             remedy = "Choose another --out, or add --overwrite to replace it."
             raise EarsweepError(f"{self.path}: holds a finished benchmark. {remedy}")
@@ -60,15 +64,17 @@ class BenchFolder(OutputFolder):
     def result(self) -> tuple[list[BenchLine], Record]:
         """Return the lines and the record. Raise unless the folder holds a finished benchmark."""
         record = self.find_record() or {}
-        try:
+        with suppress(KeyError, TypeError, ValueError):
             lines = [BenchLine(**line) for line in record["lines"]]
-            facts = [record[key] for key in ("hardware", "versions", "data", "scoring", "stages")]
-            numbers = [
-                n for line in lines for n in (line.images_per_second or 0, line.spread or 0, line.repeats)
-            ]
-            if all(isinstance(each, dict) for each in facts) and min(numbers) >= 0 and record["complete"]:
+            ran = (line for line in lines if line.images_per_second is not None)
+            if all(isinstance(record[key], kind) for key, kind in _ENTRIES.items()) and all(
+                map(_is_sound, ran)
+            ):
                 return lines, record
-        except (KeyError, TypeError, ValueError):
-            pass
         remedy = "Give the folder that `bench --out` wrote."
         raise EarsweepError(f"{self.path}: holds no finished benchmark, or its run.json is damaged. {remedy}")
+
+
+def _is_sound(line: BenchLine) -> bool:
+    figures = line.images_per_second or 0, line.spread or 0
+    return line.repeats >= 2 and all(0 <= figure < math.inf for figure in figures)
