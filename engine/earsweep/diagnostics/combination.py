@@ -78,9 +78,7 @@ class Combination:
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            self.line = replace(
-                self.line, status="out of memory", note="the device lacks room for this batch"
-            )
+            self.line = replace(self.line, status="out of memory", note="the device ran out of memory")
 
     def _warm_up(self) -> None:
         """Start the libraries and the readers, and find how many images take `seconds`."""

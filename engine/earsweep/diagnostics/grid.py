@@ -79,20 +79,14 @@ def combinations(
             else:
                 reference, decoder, chosen = _probe(workload, images, asked, chosen, device)
                 references[decoder] = reference
-        for precision, decoder, batch in product(
-            settings.precision or [chosen or "auto"], references, batches
-        ):
-            line, found = (
-                BenchLine(workload.name, workload.size, batch, precision, decoder),
-                references[decoder],
-            )
+        precisions = settings.precision or [chosen or "auto"]
+        for precision, (decoder, found), batch in product(precisions, references.items(), batches):
+            line = BenchLine(workload.name, workload.size, batch, precision, decoder)
             if isinstance(found, str):
-                line = replace(line, status="unavailable", note=found)
+                line, own = replace(line, status="unavailable", note=found), None
             else:
-                line = _checked(line, workload, budget, device)
-            yield Combination(
-                line, workload, None if isinstance(found, str) else found, images, device, seconds
-            )
+                line, own = _checked(line, workload, budget, device), found
+            yield Combination(line, workload, own, images, device, seconds)
 
 
 def measure_grid(grid: Sequence[Combination], repeats: int, progress: Progress) -> list[BenchLine]:

@@ -107,9 +107,8 @@ def _fuse(
     paths, joining = (tuple(root / runs[model] for model in each) for each in (fusion.models, fusion.joining))
     total, per_run = (None, _shallow_limits(paths[1])) if fusion.limit == "shallow" else (fusion.limit, ())
     given = {"runs": paths, "norms": (settings.fuse_norm,), "max_learnables": total, "out": root / fusion.out}
-    fuse(
-        FuseSettings.taken_from(settings, with_=joining, join_last=bool(joining), **given), progress, per_run
-    )
+    own = FuseSettings.taken_from(settings, with_=joining, join_last=bool(joining), **given)
+    fuse(own, progress, per_run)
 
 
 def _estimate(settings: StudySettings, runs: dict[str, str], progress: Progress) -> Estimate:

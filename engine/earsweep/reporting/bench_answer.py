@@ -32,7 +32,7 @@ def _remedies(best: BenchLine, tried: Sequence[BenchLine], record: Record) -> It
         elif all(line.precision not in ("fp16", "bf16") for line in tried):
             yield "--precision fp16"
         if len({line.batch for line in tried}) == 1:
-            yield f"--batch {max(1, best.batch // 2)},{best.batch},{2 * best.batch}"
+            yield f"other batches (--batch {2 * best.batch},{4 * best.batch})"
         yield (
             "a smaller encoder" if record["models"][best.model]["is_encoder"] else "a smaller --size or model"
         )

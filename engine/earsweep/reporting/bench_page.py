@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any
 
+from earsweep.encoder.stages import STAGES
 from earsweep.reporting import plots
 from earsweep.reporting.bench_answer import bench_answer, bench_notices
 from earsweep.reporting.figures import Plot
@@ -15,10 +15,16 @@ from earsweep.store.benchmark import BenchFolder
 from earsweep.store.folder import Record
 from earsweep.store.rows import BenchLine
 
-STAGES = ("read", "decode", "network", "write")
 BARS_PER_PANEL = 6  # combinations
 
 _SETTINGS = ("model", "size", "batch", "precision", "decoder")
+_RATE_KEYS = (
+    "images_per_second",
+    "spread",
+    "bottleneck",
+    "network_images_per_second",
+    "plain_images_per_second",
+)
 _RATES = (
     "Images/s runs from files to a written template file, through the code of `embed`. It is the median of "
     "the repeats, and the spread is their standard deviation. The network alone gets pixels on the device. "
@@ -29,6 +35,10 @@ _COSTS = (
 )
 _RATIOS = "The ratio is this rate over the earlier one. The noise is how far two runs may differ by chance."
 _STAGES = "The stages overlap, so the longest limits the rate. Reading and decoding share the same readers."
+
+
+def _table(name: str, lines: Sequence[BenchLine], *keys: str) -> Table:
+    return Table(name, [*map(asdict, lines)], (*_SETTINGS, *keys), len(_SETTINGS))
 
 
 def _plots(lines: Sequence[BenchLine]) -> list[Section]:
@@ -60,36 +70,21 @@ def _sweep_section(record: Record) -> Section:
         f"The stages run {used['model']} with {used['layers']} layer(s) in {used['precision']}. Scoring "
         f"compares {used['images']:,} templates of {used['values']:,} values."
     )
-    return Section(
-        "A sweep's stages and scoring", [Table("stages", rates), Table("scoring", [scoring]), about]
-    )
+    return Section("A sweep's stages", [Table("stages", rates), Table("scoring", [scoring]), about])
 
 
 def write_bench_report(folder: BenchFolder) -> Path:
     """Write a benchmark's `report.html` from its record, and return its path."""
     lines, record = folder.result()
     ran = [line for line in lines if line.status == "ok"]
-    rows: list[dict[str, Any]] = [*map(asdict, lines)]
-    rates = (
-        "images_per_second",
-        "spread",
-        "bottleneck",
-        "network_images_per_second",
-        "plain_images_per_second",
-    )
-    costs = ("latency_ms_p50", "latency_ms_p99", "peak_memory", "cosine")
-    status = ("status",) * (len(ran) < len(lines))
-    sections = [
-        Section("Rates", [Table("rates", rows, (*_SETTINGS, *rates, *status), len(_SETTINGS)), _RATES])
-    ]
-    if matched := [asdict(line) for line in ran if line.ratio]:
-        keys = (*_SETTINGS, "images_per_second", "ratio", "noise", "beyond_noise")
-        sections.append(
-            Section("Against the earlier result", [Table("against", matched, keys, len(_SETTINGS)), _RATIOS])
-        )
+    status = ["status"] * (len(ran) < len(lines))
+    sections = [Section("Rates", [_table("rates", lines, *_RATE_KEYS, *status), _RATES])]
+    if matched := [line for line in ran if line.ratio]:
+        ratios = _table("against", matched, "images_per_second", "ratio", "noise", "beyond_noise")
+        sections.append(Section("Against the earlier result", [ratios, _RATIOS]))
     if ran:
-        table = Table("costs", [*map(asdict, ran)], (*_SETTINGS, *costs), len(_SETTINGS))
-        sections += [*_plots(ran), Section("Latency, memory and agreement", [table, _COSTS])]
+        costs = _table("costs", ran, "latency_ms_p50", "latency_ms_p99", "peak_memory", "cosine")
+        sections += [*_plots(ran), Section("Latency, memory and agreement", [costs, _COSTS])]
     sections.append(_sweep_section(record))
     hardware = record["hardware"]
     title = f"Benchmark on {hardware.get('gpu') or hardware['cpu']}, {record['date'][:10]}"
