@@ -12,7 +12,7 @@ import torch
 
 from earsweep.core.device import free_memory, is_gpu, used_memory
 
-POLL_SECONDS = 0.01
+POLL_SECONDS = 0.03  # each look interrupts a network that is using every core
 
 
 @dataclass
