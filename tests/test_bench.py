@@ -7,7 +7,9 @@ import sys
 
 import pytest
 
-from tests.support import ROOT, call, environment, python
+from earsweep.settings import COMMANDS
+from earsweep.settings.sweeping import BenchSettings
+from tests.support import ROOT, SMALL_BENCH, call, environment, python
 
 BENCH = ROOT / "bench"
 FILES = sorted(file.relative_to(BENCH).as_posix() for file in BENCH.rglob("*.py"))
@@ -44,14 +46,17 @@ def test_the_scripts_that_a_results_page_names_exist(page):
 def test_the_guide_runs_and_explains_what_its_commands_print(ears, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "ears").symlink_to(ears)
+    for name, value in SMALL_BENCH.items():
+        monkeypatch.setitem(BenchSettings.__init__.__kwdefaults__, name, value)
     guide = (ROOT / "docs/guides/benchmark.md").read_text()
     steps = re.findall(r"(?s)```sh\nearsweep (.*?)\n```(.*?)(?=\n## |\n\[|$)", guide)
     assert len(steps) == guide.count("```sh") == 3
     for command, explanation in steps:
-        printed = call(*shlex.split(command)).stdout
-        terms = set(re.findall(r"(?<!\[)`(\w[\w ]*)`", explanation)) - {"absent"}  # all may be installed
+        printed = call(*shlex.split(command)).stdout + (tmp_path / "speed/bench.csv").read_text()
+        terms = set(re.findall(r"(?<!\[)`(\w[\w ]*)`", explanation))
+        terms -= {*COMMANDS, "DataLoader", "out of memory", "unavailable", "not finite"}
         assert terms and not [term for term in terms if term not in printed], printed
-    assert [file.name for file in tmp_path.iterdir()] == ["ears"]
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["ears", "speed"]
 
 
 def test_the_plain_script_and_the_sweep_agree(ears):

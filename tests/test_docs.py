@@ -14,8 +14,7 @@ import earsweep
 from earsweep.data.synthetic import write_ears
 from earsweep.settings import COMMANDS
 from earsweep.settings.base import flag, help_text
-from earsweep.settings.sweeping import BenchSettings
-from tests.support import ROOT, SMALL_BENCH, SMALL_FIT, call, need_weights, python, read_csv
+from tests.support import ROOT, SMALL_FIT, call, need_weights, python, read_csv
 
 
 def blocks(page, language):
@@ -89,17 +88,6 @@ def test_the_guide_to_sweeps_runs():
     run_commands("guides/sweep.md")
     assert "nested EER" in Path("runs/resnet18/report.html").read_text()
     assert all("hog" in line["layers"] for line in read_csv("runs/fused/fusion.csv"))
-
-
-def test_the_guide_to_benchmarks_runs(monkeypatch):
-    for name, value in SMALL_BENCH.items():
-        monkeypatch.setitem(BenchSettings.__init__.__kwdefaults__, name, value)
-    assert "Peak memory" in run_commands("guides/benchmark.md")
-    columns = re.findall(
-        r"`(\w+)`(?=,| \|)",
-        "".join(re.findall(r"(?m)^\| `.*? \|", (ROOT / "docs/guides/benchmark.md").read_text())),
-    )
-    assert len(columns) == 10 and all(line[name] for line in read_csv("speed/bench.csv") for name in columns)
 
 
 @pytest.fixture(scope="module")
