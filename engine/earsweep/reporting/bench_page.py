@@ -34,7 +34,7 @@ _COSTS = (
     "Latency is that of one batch through the network. The cosine is the least between a template and fp32's."
 )
 _RATIOS = "The ratio is this rate over the earlier one. The noise is how far two runs may differ by chance."
-_STAGES = "The stages overlap, so the longest limits the rate. Reading and decoding share the same readers."
+_STAGES = "The stages overlap, so the longest limits the rate. Reading and decoding add up, as one stage."
 
 
 def _table(name: str, lines: Sequence[BenchLine], *keys: str) -> Table:
