@@ -280,3 +280,13 @@ def test_bench(own_ears):
     embedded = earsweep.embed(own_ears, out=own_ears.parent / "t.npz", **chosen)
     assert (line.status, line.precision, line.decoder) == ("ok", embedded.precision, embedded.decoder)
     assert line.plain_images_per_second > 0 and line.cosine >= 0.9999
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("fewest", "decoder"), [(61, "pillow"), (60, "dali")])
+def test_a_small_sweep_decodes_as_the_cpu_does(ears, tmp_path, tune, monkeypatch, fewest, decoder):
+    pytest.importorskip("nvidia.dali")
+    tune(MIN_IMAGES_FOR_DALI=fewest)
+    monkeypatch.setattr("earsweep.imaging.stream.MAX_DISAGREEMENT", 1)
+    earsweep.sweep(ears, model=TinyNet(), size=24, layers="act", orient="none", device="cuda", out=tmp_path)
+    assert RunFolder(tmp_path).record()["backends"]["decoder"] == decoder

@@ -128,8 +128,9 @@ def test_the_headline_plan_keeps_to_its_waits_and_its_modelled_time(goal):
     assert goal("--plan", "--precision", "fp32")["seconds"]["total"] <= 145
 
 
-def test_the_models_counts_are_those_of_a_run(gpu, goal, monkeypatch):
+def test_the_models_counts_are_those_of_a_run(gpu, goal, monkeypatch, tune):
     pytest.importorskip("nvidia.dali")
+    tune(MIN_IMAGES_FOR_DALI=0)
     tiles, real = [], BlockTile.compute
     monkeypatch.setattr(BlockTile, "compute", lambda *given, add: tiles.append(1) or real(*given, add))
     choose_op.cache_clear()  # a command starts with the self-checks

@@ -39,6 +39,8 @@ SAM_BATCH = PerDevice(1, 32)
 
 # Reading images.
 DEFAULT_DECODER = PerDevice("pillow", "dali")  # DALI gains only by decoding on the GPU
+# In a sweep or a store of fewer, DALI's rounding can move an EER by over 0.001, and would save only seconds.
+MIN_IMAGES_FOR_DALI = 8192
 DECODE_BATCH = 256  # images that the stream's stages hand each other; DALI holds them at full size
 DECODE_PREFETCH = PerDevice(1, 3)  # batches in DALI at once; on a CPU it would take the network's cores
 READER_TASK = 128  # files that a reader takes at once, at most; handing over a task costs about 1 ms

@@ -132,8 +132,10 @@ class ImageInput(Input):
         mask_folder = settings.out and settings.out / MASK_FOLDER
         # A network that sums an image with its mirror image stores no orientation, but its layers need one.
         orients = trained is None or facts.mirror_sum
+        is_small = settings.decoder == "auto" and len(self.samples) < tuning.MIN_IMAGES_FOR_DALI
+        decoding = replace(settings, decoder="pillow") if is_small else settings
         self.preprocessor = Preprocessor(
-            settings, self.samples, device, mask_folder, trained, orients=orients
+            decoding, self.samples, device, mask_folder, trained, orients=orients
         )
         self.size = model.size
         self.all_layers = model.layers
