@@ -284,7 +284,7 @@ def test_bench(own_ears):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("fewest", "decoder"), [(61, "pillow"), (60, "dali")])
-def test_a_small_sweep_decodes_as_the_cpu_does(ears, tmp_path, tune, monkeypatch, fewest, decoder):
+def test_sweep_of_few_images_takes_pillow(ears, tmp_path, tune, monkeypatch, fewest, decoder):
     pytest.importorskip("nvidia.dali")
     tune(MIN_IMAGES_FOR_DALI=fewest)
     monkeypatch.setattr("earsweep.imaging.stream.MAX_DISAGREEMENT", 1)
