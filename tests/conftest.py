@@ -5,11 +5,13 @@ from earsweep.alignment import orient
 from earsweep.core import tuning
 from earsweep.core.ops import choose_op
 from earsweep.data.synthetic import write_ears
+from earsweep.locating import backbone, crop_check
 from tests.simulated_gpu import GPU, simulated_gpu
 from tests.support import TinyNet, need_weights
 
 REAL_GPU = torch.cuda.is_available() and not GPU.active
 DEFAULT_METHOD = orient.default_method
+CONTENTS = crop_check._contents
 
 
 @pytest.fixture
@@ -59,6 +61,20 @@ def _no_orienting_network():
 def orienting(monkeypatch):
     need_weights(f"timm/{orient.MODEL}")
     monkeypatch.setattr(orient, "default_method", DEFAULT_METHOD)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_crop_check():
+    """It needs a download, and most tests are about something else. See `checking_crops`."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(crop_check, "_contents", lambda samples, bit_depth: None)
+        yield
+
+
+@pytest.fixture
+def checking_crops(monkeypatch):
+    need_weights(backbone.REPO)
+    monkeypatch.setattr(crop_check, "_contents", CONTENTS)
 
 
 @pytest.fixture

@@ -60,7 +60,12 @@ ACCEPTED = {
     str: "Location",
 }
 # The functions declare these themselves, since the result's type depends on them.
-OWN_PARAMETERS = {"DryRunSettings": "dry_run", "EmbedSettings": "dry_run", "EvaluateSettings": "gallery"}
+OWN_PARAMETERS = {
+    "DryRunSettings": "dry_run",
+    "EmbedSettings": "dry_run",
+    "EvaluateSettings": "gallery",
+    "TrainSettings": "task",
+}
 
 
 def annotation(entry: Field[Any]) -> str:

@@ -3,7 +3,8 @@
 # fmt: off
 from earsweep.api import (  # noqa: I001
     audit, bench, calibrate, compare, demo, doctor, eer, embed, enrol, evaluate, export, extract, fit, fuse,
-    inspect, layers, match, report, run, scores, segment, study, submission, sweep, table, train, warp,
+    inspect, layers, locate, match, report, run, scores, segment, study, submission, sweep, table, train,
+    warp,
 )
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
@@ -13,7 +14,8 @@ from earsweep.encoder.public import Encoder
 from earsweep.jobs.results import (
     Audit, Benchmark, Calibration, Candidate, Comparison, Diagnosis, EmbedResult, EnrolResult,
     Estimate, Evaluation, ExportResult, ExtractResult, FitResult, FusionResult, Identification, Inspection,
-    LayerInfo, Match, PictureResult, SweepResult, TrainResult, Training, UercEvaluation,
+    LandmarkResult, LayerInfo, LocateResult, Match, PictureResult, SweepResult, TrainResult, Training,
+    UercEvaluation,
 )
 from earsweep.store.overlap import TrainingOverlap
 from earsweep.store.rows import (
@@ -24,9 +26,9 @@ __all__ = [
     "Audit", "BenchLine", "Benchmark", "Calibration", "Candidate", "Check", "Comparison", "Diagnosis",
     "Difference", "EarsweepError", "EmbedResult", "Encoder", "EnrolResult", "Estimate", "Evaluation",
     "ExportResult", "ExtractResult", "FitResult", "Fusion", "FusionResult", "Group", "Identification",
-    "Inspection", "LayerInfo", "Match", "PictureResult", "Progress", "Row", "Skipped", "SweepResult",
-    "SystemMetrics", "Threshold", "TrainResult", "Training", "TrainingOverlap", "UercEvaluation", "UercGroup",
-    "__version__", "audit", "bench", "calibrate", "compare", "demo", "doctor", "eer", "embed", "enrol",
-    "evaluate", "export", "extract", "fit", "fuse", "inspect", "layers", "match", "report", "run", "scores",
-    "segment", "study", "submission", "sweep", "table", "train", "warp",
+    "Inspection", "LandmarkResult", "LayerInfo", "LocateResult", "Match", "PictureResult", "Progress", "Row",
+    "Skipped", "SweepResult", "SystemMetrics", "Threshold", "TrainResult", "Training", "TrainingOverlap",
+    "UercEvaluation", "UercGroup", "__version__", "audit", "bench", "calibrate", "compare", "demo", "doctor",
+    "eer", "embed", "enrol", "evaluate", "export", "extract", "fit", "fuse", "inspect", "layers", "locate",
+    "match", "report", "run", "scores", "segment", "study", "submission", "sweep", "table", "train", "warp",
 ]

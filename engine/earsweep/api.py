@@ -223,9 +223,19 @@ def export(encoder: Location | None = None, **settings: Unpack[kw.ExportKeywords
     return perform("export", {"encoder": encoder, **settings})
 
 
-def train(data: Location, **settings: Unpack[kw.TrainKeywords]) -> results.TrainResult:
-    """Train or fine-tune a network with CosFace. Under `torchrun`, only the first process gets a result."""
-    return perform("train", {"data": data, **settings})
+@overload
+def train(
+    data: Location, *, task: Literal["identity"] = ..., **settings: Unpack[kw.TrainKeywords]
+) -> results.TrainResult: ...
+@overload
+def train(
+    data: Location, *, task: Literal["landmarks"], **settings: Unpack[kw.TrainKeywords]
+) -> results.LandmarkResult: ...
+def train(
+    data: Location, *, task: str = "identity", **settings: Unpack[kw.TrainKeywords]
+) -> results.TrainResult | results.LandmarkResult:
+    """Train a network with CosFace, or on landmarks. Under `torchrun`, only the first process returns one."""
+    return perform("train", {"data": data, "task": task, **settings})
 
 
 @overload
@@ -243,6 +253,11 @@ def table(
 ) -> Path | results.Estimate:
     """Train and test every cell of PaW-ViT's table. Returns its report, or with `dry_run` an estimate."""
     return perform("table", {"data": data, "dry_run": dry_run, **settings})
+
+
+def locate(data: Location, **settings: Unpack[kw.LocateKeywords]) -> results.LocateResult:
+    """Find the ears or the eyes in photographs. Returns the manifest's path, the counts and skipped files."""
+    return perform("locate", {"data": data, **settings})
 
 
 def segment(data: Location, **settings: Unpack[kw.SegmentKeywords]) -> results.PictureResult:

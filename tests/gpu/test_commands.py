@@ -255,6 +255,32 @@ def test_segment(agree, ears):
     agree(segment, 0.03)
 
 
+def test_locate(agree, tmp_path):
+    need_weights("facebook/dinov2-small")
+    photo = save(tmp_path / "photo.png", pytest.importorskip("skimage.data").astronaut())
+
+    def locate(**on):
+        lines = read_csv(earsweep.locate(photo, find="eyes", **PILLOW, **on).manifest)
+        return [[float(line[name]) for name in ("x", "y", "radius")] for line in lines]
+
+    agree(locate, 0.3)
+
+
+def test_train_landmarks(agree, own_ears, tmp_path, monkeypatch):
+    monkeypatch.setattr("earsweep.training.landmarks.EPOCH_IMAGES", 1)
+    for file in own_ears.glob("*/*"):
+        file.with_suffix(".txt").write_text("0.2 0.1\n0.8 0.2\n0.5 0.9")
+    job = {"task": "landmarks", "epochs": 1, "batch": 4, "learning_rate": 1e-6, "random_weights": True}
+
+    def train(**on):
+        trained = earsweep.train(own_ears, landmarks=own_ears, **job, **PILLOW, **on)
+        on["out"] = trained.out / "canvases"
+        assert earsweep.warp(own_ears, landmarks=trained.model, **PILLOW, **on).images == 12
+        return trained.error
+
+    agree(train, 0.02)
+
+
 def test_warp(agree, ears, masks):
     agree(lambda **on: load(earsweep.warp(ears, masks=masks, **PILLOW, **on).out / "012/5.png"), 1)
 

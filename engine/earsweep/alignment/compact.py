@@ -23,20 +23,20 @@ STEPS, BATCH, LEARNING_RATE = 600, 16, 2e-3
 class CompactNet(nn.Module):
     """ResNet-18's first three stages, merged from the deepest up. Gives logits at a quarter of the size."""
 
-    def __init__(self, pretrained: bool) -> None:
+    def __init__(self, pretrained: bool, outputs: int = 1, width: int = WIDTH) -> None:
         super().__init__()
         backbone = load_network(BACKBONE, SIZE, not pretrained).module.requires_grad_(True)
         resnet = dict(backbone.named_children())
         stem = nn.Sequential(*(resnet[name] for name in ("conv1", "bn1", "act1", "maxpool", "layer1")))
         self.stages = nn.ModuleList([stem, resnet["layer2"], resnet["layer3"]])
         self.lateral = nn.ModuleList(
-            nn.Sequential(nn.Conv2d(channels, WIDTH, 1), nn.BatchNorm2d(WIDTH)) for channels in (64, 128, 256)
+            nn.Sequential(nn.Conv2d(channels, width, 1), nn.BatchNorm2d(width)) for channels in (64, 128, 256)
         )
         self.merge = nn.ModuleList(
-            nn.Sequential(nn.Conv2d(WIDTH, WIDTH, 3, padding=1), nn.BatchNorm2d(WIDTH), nn.ReLU())
+            nn.Sequential(nn.Conv2d(width, width, 3, padding=1), nn.BatchNorm2d(width), nn.ReLU())
             for _ in range(3)
         )
-        self.head = nn.Conv2d(WIDTH, 1, 1)
+        self.head = nn.Conv2d(width, outputs, 1)
 
     def forward(self, images: Tensor) -> Tensor:
         levels = []

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from math import isfinite
 
+from earsweep.imaging.boxes import Corners, size_of
 from earsweep.imaging.image import UnusableImage
 from earsweep.imaging.readers import Box
 
@@ -11,10 +12,11 @@ RADII = 7.6
 MAX_OVERHANG = 4  # a crop of this many times the image's longer side is a mistake in the units
 
 
-def eye_box(cells: Mapping[str, str], ratio: float, width: int, height: int) -> Box:
+def eye_box(cells: Mapping[str, str], ratio: float, corners: Corners) -> Box:
     """Return the crop that a manifest's cells give, as left, top, right and bottom in fractions of the image.
 
-    `ratio` turns the distance between the eye's corners into a radius, where none is given.
+    `ratio` turns the distance between the eye's corners into a radius, where none is given. `corners` say
+    where the image lies in the photograph, in whose pixels the cells are.
     """
 
     def number(name: str) -> float:
@@ -23,7 +25,8 @@ def eye_box(cells: Mapping[str, str], ratio: float, width: int, height: int) -> 
                 return value
         raise UnusableImage(f"`{name}` of the eye is {'no number' if cells.get(name) else 'missing'}")
 
-    x, y = number("x") + 0.5, number("y") + 0.5
+    width, height = size_of(corners)
+    x, y = number("x") + 0.5 - corners[0], number("y") + 0.5 - corners[1]
     derived = cells.get("corner_distance") and not cells.get("radius")
     half = RADII / 2 * (number("corner_distance") * ratio if derived else number("radius"))
     if not (0 <= x <= width and 0 <= y <= height):

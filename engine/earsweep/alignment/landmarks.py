@@ -1,4 +1,4 @@
-"""Landmarks, from text files or from the user's model."""
+"""Read landmarks from text files."""
 
 import csv
 import re
@@ -8,14 +8,12 @@ from pathlib import Path
 from unicodedata import normalize
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from earsweep.alignment.user_model import UserModel
 from earsweep.core.errors import EarsweepError
 from earsweep.core.limits import MAX_TEXT_BYTES
 from earsweep.data.samples import Samples, evenly_spaced
 from earsweep.data.table import read_text
+from earsweep.imaging.boxes import Corners, size_of
 from earsweep.imaging.image import UnusableImage, upright_size
 from earsweep.store.fingerprint import file_fingerprint, fingerprint
 
@@ -87,7 +85,7 @@ def _below_header(lines: list[str]) -> tuple[int, list[str], bool]:
     return 0, lines, False
 
 
-def _without_markers(points: np.ndarray) -> np.ndarray:
+def without_markers(points: np.ndarray) -> np.ndarray:
     """Put NaN where [..., K, 2] points say that one is missing: at `0 0`, `-1 -1` and the like."""
     x, y = np.moveaxis(points, -1, 0)
     edges = np.stack([x == 0, y == 0, (x == 0) & (y == 0)], -1).sum(-2)
@@ -125,22 +123,28 @@ def read_landmarks(file: Path) -> np.ndarray:
             raise UnusableImage(f"landmarks {file.name}, line {number}: expected x and y{hint}")
     if stated not in (None, len(points)):
         raise UnusableImage(f"landmarks {file.name}: {len(points)} points, but it says {stated}")
-    return _without_markers(np.array(points).reshape(-1, 2)) - _origin(file)
+    return without_markers(np.array(points).reshape(-1, 2)) - _origin(file)
 
 
 def _are_fractions(points: np.ndarray, file: Path) -> bool:
     return not (abs(points + _origin(file)) > MAX_FRACTION).any()
 
 
-def landmark_fractions(file: Path, size: tuple[int, int]) -> np.ndarray:
-    """Read a file's points as fractions of an image of this width and height. Refuse another image's."""
+def landmark_fractions(file: Path, size: tuple[int, int], corners: Corners | None = None) -> np.ndarray:
+    """Read points on an image of this width and height, as fractions of it or of the box with these corners.
+
+    Points of another image are refused.
+    """
     points = read_landmarks(file)
     fractions = points + _origin(file) if _are_fractions(points, file) else (points + 0.5) / size
+    if corners:
+        fractions = (fractions * size - corners[:2]) / size_of(corners)
     outside = abs(fractions - 0.5).max(1) - 0.5  # a tight crop may cut off a little of the ear
     if (outside > 0.25).any() or (outside > 0.05).sum() > max(1, len(points) / 6):
         x, y = points[np.nanargmax(outside)] + _origin(file)
+        box = "the box {} {} {} {} in ".format(*corners) if corners else ""
         raise UnusableImage(
-            f"landmarks {file.name}: {x:g} {y:g} lies outside the image of {size[0]} x {size[1]}; "
+            f"landmarks {file.name}: {x:g} {y:g} lies outside {box}the image of {size[0]} x {size[1]}; "
             "give them in its pixels, or as fractions of its size"
         )
     return fractions
@@ -149,7 +153,7 @@ def landmark_fractions(file: Path, size: tuple[int, int]) -> np.ndarray:
 def require_own_size(samples: Samples, files: Mapping[str, Path | None]) -> None:
     """Raise if a set's points are of smaller copies of its images: all then hug the top left corner."""
     found = []
-    for row in evenly_spaced(len(samples), CHECKED):
+    for row in () if samples.has_boxes else evenly_spaced(len(samples), CHECKED):
         file = files[samples.paths[row]]
         with suppress(UnusableImage):  # the stream lists it
             if file and not _are_fractions(points := read_landmarks(file), file):
@@ -165,24 +169,3 @@ def require_own_size(samples: Samples, files: Mapping[str, Path | None]) -> None
             "checked are alike, so they seem to be for another image size. Give them in each image's own "
             "pixels, or as fractions of its size."
         )
-
-
-def predict_landmarks(model: UserModel, pixels: Tensor) -> np.ndarray:
-    """Return [B, K, 2] x and y as fractions of the frame, from the model's points or its heat maps."""
-    output = model(pixels).cpu()
-    if output.ndim == 4:
-        height, width = output.shape[2:]
-        peaks = output.flatten(2).argmax(2)
-        found = torch.stack([(peaks % width + 0.5) / width, (peaks // width + 0.5) / height], 2)
-        is_flat = output.amax((2, 3)) == output.amin((2, 3))
-        return found.masked_fill(is_flat[..., None], torch.nan).numpy()
-    if output.ndim == 2 and output.shape[1] % 2 == 0:
-        output = output.unflatten(1, (-1, 2))
-    if output.ndim != 3 or output.shape[2] != 2:
-        raise EarsweepError(
-            f"{model.name}: gives {list(output.shape)}. A landmark model must give points [B, K, 2] "
-            "or heat maps [B, K, H, W]."
-        )
-    points = _without_markers(output.numpy())
-    in_pixels = (abs(points) > MAX_FRACTION).any((1, 2), keepdims=True)
-    return np.where(in_pixels, (points + 0.5) / model.size, points)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from earsweep.alignment.geometry import (
     MIN_HULL_THICKNESS,
@@ -17,6 +18,8 @@ from earsweep.alignment.geometry import (
 from earsweep.alignment.landmarks import landmark_fractions
 from earsweep.alignment.mask_files import read_mask
 from earsweep.core.size import Size, height_width
+from earsweep.data.boxes import PixelBox
+from earsweep.imaging.boxes import Corners, box_corners, size_of
 from earsweep.imaging.image import UnusableImage
 
 
@@ -34,17 +37,19 @@ class Maps:
         landmarks = {path: self.landmarks[path] for path in paths if path in self.landmarks}
         return Maps(self.kind, masks, landmarks)
 
-    def make(self, path: str, size: tuple[int, int], frame: Size) -> tuple[np.ndarray, list[str]]:
+    def make(
+        self, path: str, size: tuple[int, int], frame: Size, box: PixelBox | None = None
+    ) -> tuple[np.ndarray, list[str]]:
         """Return the map at `frame` of an image of this width and height, and notes on any fallback.
 
-        A bad file raises `UnusableImage`.
+        With a `box`, it is the map of that part. A bad file raises `UnusableImage`.
         """
         notes: list[str] = []
-        parts = {}
+        parts, corners = {}, box_corners(box, size) if box else None
         if self.kind != "landmark":
-            parts["mask"] = _mask_map(self.masks[path], size, frame, notes)
+            parts["mask"] = _mask_map(self.masks[path], size, corners, frame, notes)
         if self.kind != "segmentation":
-            parts["landmark map"] = _landmark_map(self.landmarks[path], size, frame, notes)
+            parts["landmark map"] = _landmark_map(self.landmarks[path], size, corners, frame, notes)
 
         valid = {name: region for name, region in parts.items() if thickness(region) >= MIN_HULL_THICKNESS}
         for name in (name for name in parts if name not in valid):
@@ -61,7 +66,23 @@ class Maps:
         return largest_part(mask | landmarks), notes
 
 
-def _mask_map(file: Path | None, size: tuple[int, int], frame: Size, notes: list[str]) -> np.ndarray:
+def _in_box(mask: np.ndarray, file: Path, size: tuple[int, int], corners: Corners) -> np.ndarray:
+    """Return the mask of a box, from that of the box or of the whole photograph. Its size tells which."""
+    own, crop = mask.shape[::-1], size_of(corners)
+    is_of_crop, is_of_photograph = own == crop, own == size
+    if not (is_of_crop or is_of_photograph):
+        is_of_crop, is_of_photograph = (abs(own[0] / own[1] * h / w - 1) < 0.02 for w, h in (crop, size))
+        if is_of_crop == is_of_photograph:
+            sizes = "{} x {}, the photograph {} x {} and the box {} x {}".format(*own, *size, *crop)
+            raise UnusableImage(f"mask {file.name}: is {sizes}; save it at the size of one of those")
+    if not is_of_photograph:
+        return mask
+    return np.asarray(Image.fromarray(mask if own == size else stretch(mask, *size) >= 0.5).crop(corners))
+
+
+def _mask_map(
+    file: Path | None, size: tuple[int, int], corners: Corners | None, frame: Size, notes: list[str]
+) -> np.ndarray:
     if file is None:
         raise UnusableImage("no mask in the manifest")
     try:
@@ -70,7 +91,9 @@ def _mask_map(file: Path | None, size: tuple[int, int], frame: Size, notes: list
         raise UnusableImage(f"mask {file.name}: {error}") from error
     if note:
         notes.append(note)
-    if mask.shape[::-1] != size:
+    if corners:
+        mask = _in_box(mask, file, size, corners)
+    elif mask.shape[::-1] != size:
         sizes = "the mask is {} x {} and the image {} x {}".format(*mask.shape[::-1], *size)
         aspect = size[0] / size[1]
         if abs(aspect - 1) > 0.05 and abs(mask.shape[0] / mask.shape[1] / aspect - 1) < 0.01:
@@ -80,11 +103,15 @@ def _mask_map(file: Path | None, size: tuple[int, int], frame: Size, notes: list
 
 
 def _landmark_map(
-    source: Path | np.ndarray | None, size: tuple[int, int], frame: Size, notes: list[str]
+    source: Path | np.ndarray | None,
+    size: tuple[int, int],
+    corners: Corners | None,
+    frame: Size,
+    notes: list[str],
 ) -> np.ndarray:
     if source is None:
         raise UnusableImage("no landmarks in the manifest")
-    fractions = landmark_fractions(source, size) if isinstance(source, Path) else source
+    fractions = landmark_fractions(source, size, corners) if isinstance(source, Path) else source
     found = fractions[np.isfinite(fractions).all(1)]
     if missing := len(fractions) - len(found):
         notes.append(f"{missing} of {len(fractions)} landmarks are missing: used the others")

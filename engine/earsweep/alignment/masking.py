@@ -3,8 +3,6 @@
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -12,23 +10,18 @@ import torch
 from torch import Tensor
 
 from earsweep.alignment.base import Aligned, Alignment
-from earsweep.alignment.landmarks import (
-    LANDMARK_SUFFIXES,
-    landmarks_fingerprint,
-    predict_landmarks,
-    require_own_size,
-)
+from earsweep.alignment.landmark_model import load_landmark_model
+from earsweep.alignment.landmarks import LANDMARK_SUFFIXES, landmarks_fingerprint, require_own_size
 from earsweep.alignment.maps import Maps
 from earsweep.alignment.mask_files import MASK_SUFFIXES, require_an_ear
-from earsweep.alignment.outlines import FanStart, Outlines, OutlineTask, outlines
-from earsweep.alignment.user_model import UserModel
-from earsweep.core.batches import map_batches
+from earsweep.alignment.outlines import FanStart, OutlineImage, Outlines, OutlineTask, outlines
 from earsweep.core.device import to_device, to_host
 from earsweep.core.errors import EarsweepError
 from earsweep.core.ops import choose_op
 from earsweep.core.size import Size, height_width
 from earsweep.data.samples import Samples
 from earsweep.data.sidecars import find_sidecars
+from earsweep.imaging.boxes import box_corners, size_of
 from earsweep.imaging.pixels import Example
 from earsweep.imaging.readers import View
 from earsweep.settings.shared import AlignSettings
@@ -48,9 +41,7 @@ class Mask(Alignment):
         masks = landmarks = model = None
         if settings.map != "landmark":
             masks = find_sidecars(samples, settings.masks, "mask", MASK_SUFFIXES)
-        if settings.map != "segmentation" and settings.landmarks and not settings.landmarks.is_dir():
-            model = UserModel(settings.landmarks, settings.input_size, device)
-        elif settings.map != "segmentation":
+        if settings.map != "segmentation" and not (model := load_landmark_model(settings, device)):
             landmarks = find_sidecars(samples, settings.landmarks, "landmarks", LANDMARK_SUFFIXES)
         with_landmarks = self._default_map if masks else "landmark"
         kind = settings.map or (with_landmarks if landmarks or model else "segmentation")
@@ -68,9 +59,10 @@ class Mask(Alignment):
                 raise EarsweepError(
                     f"--map {kind} needs landmarks. Give --landmarks, or a `landmarks` column."
                 )
-            predicted = model and fingerprint([file_fingerprint(Path(model.name)), model.size])
             files = (landmarks or {}).values()
-            self.identity["landmarks_fingerprint"] = predicted or landmarks_fingerprint(files)
+            self.identity["landmarks_fingerprint"] = (
+                model.fingerprint if model else landmarks_fingerprint(files)
+            )
         if self.needs_masks:
             source = [settings.segmenter, file_fingerprint(Path(settings.segmenter))]
             self.identity["masks_fingerprint"] = fingerprint([*source, settings.input_size, settings.distil])
@@ -105,12 +97,13 @@ class Mask(Alignment):
         """Gather what a batch's outlines need. The host waits here for `--orient auto`'s decisions."""
         batch, mirror = decoded.batch, decoded.mirror
         paths = [samples.paths[row] for row in batch.usable]
-        maps = self._maps.only(paths)
+        maps, boxes = self._maps.only(paths), [*map(samples.box, batch.usable)]
         if (model := self._landmark_model) and paths:
-            found = map_batches(partial(predict_landmarks, model), batch.pixels[View(model.size)], 64)
-            maps = replace(maps, landmarks=dict(zip(paths, chain.from_iterable(found), strict=True)))
+            crops = [*map(size_of, map(box_corners, boxes, batch.sizes))]
+            found = model(batch.pixels[View(model.size)], crops)
+            maps = replace(maps, landmarks=dict(zip(paths, found, strict=True)))
         flags = [False] * len(paths) if mirror is None else mirror.tolist()
-        images = dict(zip(batch.usable, zip(paths, batch.sizes, flags, strict=True), strict=True))
+        images = dict(zip(batch.usable, map(OutlineImage, paths, batch.sizes, boxes, flags), strict=True))
         return OutlineTask(maps, images, frames, self._fan_start)
 
     def align(

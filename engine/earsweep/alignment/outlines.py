@@ -16,6 +16,8 @@ from earsweep.alignment.maps import Maps
 from earsweep.core import tuning
 from earsweep.core.parallel import map_ahead
 from earsweep.core.size import Size
+from earsweep.data.boxes import PixelBox
+from earsweep.imaging.boxes import box_corners, size_of
 from earsweep.imaging.image import UnusableImage
 
 FanStart = Literal["top", "axis"] | None  # where the sampling of the hull starts; None for no fan
@@ -32,23 +34,32 @@ class Outlines:
     unusable: dict[int, str]
 
 
+class OutlineImage(NamedTuple):
+    path: str
+    size: tuple[int, int]  # width and height, before the box applies
+    box: PixelBox | None
+    is_mirrored: bool
+
+
 class OutlineTask(NamedTuple):
     """One batch, whose outlines are wanted at each of the `frames`."""
 
     maps: Maps
-    images: Mapping[int, tuple[str, tuple[int, int], bool]]  # row -> path, width and height, is mirrored
+    images: Mapping[int, OutlineImage]  # by row
     frames: Sequence[Size]
     start: FanStart
 
 
 def _outline(task: OutlineTask) -> list[Outlines]:
     made, unusable = {}, {}
-    for row, (path, size, _) in task.images.items():
+    for row, (path, size, box, _) in task.images.items():
         try:
-            made[row] = [task.maps.make(path, size, frame) for frame in task.frames]
+            made[row] = [task.maps.make(path, size, frame, box) for frame in task.frames]
         except UnusableImage as error:
             unusable[row] = str(error)
-    sizes, flags = [task.images[row][1] for row in made], [task.images[row][2] for row in made]
+    images = [task.images[row] for row in made]
+    sizes = [size_of(box_corners(each.box, each.size)) for each in images]
+    flags = [each.is_mirrored for each in images]
     found = []
     for number in range(len(task.frames)):
         maps = [each[number] for each in made.values()]

@@ -15,9 +15,12 @@ DEFAULT_SIZE = 256
 
 
 class UserModel:
-    """Runs a model that takes [B, 3, S, S] fp32 RGB in 0..1. An ONNX file's fixed batch and side are used."""
+    """Runs a model that takes [B, 3, S, S] fp32 RGB. An ONNX file's fixed batch and side are used."""
 
-    def __init__(self, file: Path, size: int | None, device: torch.device) -> None:
+    def __init__(
+        self, file: Path, size: int | None, device: torch.device, levels: tuple[float, float] | None = None
+    ) -> None:
+        self._black, self._white = (0.0, 1.0) if levels is None else levels
         self.name = str(file)
         self.size = size or DEFAULT_SIZE
         self.batch = 16
@@ -57,8 +60,8 @@ class UserModel:
 
     @torch.no_grad()
     def __call__(self, pixels: Tensor) -> Tensor:
-        """Return the model's first output for [B, S, S, 3] uint8 pixels, in fp32."""
-        images = pixels.permute(0, 3, 1, 2).div(255).contiguous()
+        """Return the model's first output for [B, S, S, 3] pixels in 0..255, in fp32."""
+        images = pixels.permute(0, 3, 1, 2).div(255).contiguous() * (self._white - self._black) + self._black
         try:
             output = torch.cat([self._run(part) for part in images.split(self.batch)]).float()
             if len(output) != len(images):

@@ -1,6 +1,5 @@
 """An audit's findings as the lines of its files, and the set that is left without them."""
 
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,12 +15,10 @@ from earsweep.auditing.duplicates import Copy, find_copies, thumbnails
 from earsweep.auditing.labels import Suspect, can_judge, find_suspects
 from earsweep.auditing.people import SamePerson, find_same_people, to_join
 from earsweep.auditing.sets import AuditedSets
-from earsweep.data.manifest import PATH_COLUMNS
-from earsweep.data.member_paths import home_of
+from earsweep.data.manifest import manifest_cells
 from earsweep.data.pair_lists import components
 from earsweep.data.pairs import AllPairs
-from earsweep.data.samples import Samples, split_eye
-from earsweep.data.table import clean_path
+from earsweep.data.samples import Samples
 from earsweep.evaluation.curve import Roc
 from earsweep.imaging.pixels import Reader
 
@@ -239,19 +236,12 @@ class Findings:
         """Yield the header and the lines of a manifest in `folder` that lists the cleaned set."""
         samples = self.samples
         names = np.array(samples.columns["subject"])[np.unique(samples.subjects, return_index=True)[1]]
-        home = home_of(Path(samples.source))
-        start, end = folder.resolve(), home.resolve()
+        cells_of = manifest_cells(samples, folder)
         persons = self._merged_persons()
         yield list(samples.columns)
         for row in np.flatnonzero(self.cleaned).tolist():
-            cells = {name: column[row] for name, column in samples.columns.items()}
+            cells = cells_of(row)
             cells["subject"] = str(names[self.merged_subjects[row]])
             if "person" in cells and row in persons:
                 cells["person"] = persons[row]
-            photo, eye = split_eye(cells["path"])  # a filter may have left one of a photo's two eyes
-            if not samples.files[row].name.endswith(eye):
-                cells["path"] = photo
-            for name in filter(cells.get, PATH_COLUMNS):
-                # With ./ in front, no path starts like a formula and gets an apostrophe.
-                cells[name] = "./" + Path(os.path.relpath(end / clean_path(cells[name]), start)).as_posix()
             yield list(cells.values())

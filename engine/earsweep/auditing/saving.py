@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from earsweep.auditing.findings import HEADERS, Findings, Line
 from earsweep.core.paths import without_root
+from earsweep.data.boxes import with_box
 from earsweep.data.samples import evenly_spaced
 from earsweep.evaluation.curve import Roc
 from earsweep.store.atomic import write_csv
@@ -36,7 +37,8 @@ def _examples(findings: Findings, folder: AuditFolder) -> Record:
     short = {a: b for each in sets.both for a, b in zip(each.paths, without_root(each.paths), strict=True)}
 
     def example(name: str, line: Line) -> Record:
-        files = [folder.image_path(sets.location(row)) for row in findings.images_of(line)]
+        rows = findings.images_of(line)
+        files = [with_box(folder.image_path(sets.location(row)), sets.joined.box(row)) for row in rows]
         return {"cells": {key: short.get(line[key], line[key]) for key in HEADERS[name]}, "files": files}
 
     examples = {}

@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from earsweep.core.errors import EarsweepError
+from earsweep.data.boxes import BOX, FRAME
 from earsweep.data.member_paths import home_of
 from earsweep.data.reading import read_data, read_samples
-from earsweep.data.samples import Samples, split_eye
+from earsweep.data.samples import Samples, split_tag
 from earsweep.data.table import clean_path
 from earsweep.encoder.folder import EncoderFolder
 from earsweep.imaging.pixels import ImageFacts, Reader, require_usable
@@ -53,7 +54,7 @@ class AuditedSets:
         facts: list[ImageFacts] = []
         usable = []
         for samples in listed:
-            if len({split_eye(path)[0] for path in samples.paths}) < len(samples):
+            if not samples.has_boxes and len({split_tag(path)[0] for path in samples.paths}) < len(samples):
                 remedy = "Write each eye with `warp --align eye`, and audit those."
                 raise EarsweepError(f"{samples.source}: lists two eyes of one photo. {remedy}")
             unusable: dict[int, str] = {}
@@ -83,7 +84,15 @@ class AuditedSets:
         """All files as one set to decode, with no labels."""
         files = [file for each in self.both for file in each.files]
         names = [str(row) for row in range(len(files))]
-        return Samples(self.samples.source, "joined", {"path": names, "subject": names}, files)
+        boxes = {
+            name: [
+                c
+                for each in self.both
+                for c in (each.has_boxes and each.columns.get(name)) or [""] * len(each)
+            ]
+            for name in (*BOX, FRAME)
+        }
+        return Samples(self.samples.source, "joined", {"path": names, "subject": names, **boxes}, files)
 
     @cached_property
     def subjects(self) -> np.ndarray:

@@ -206,6 +206,29 @@ def _(result: results.TrainResult) -> None:
 
 
 @show.register
+def _(result: results.LandmarkResult) -> None:
+    took = duration(result.seconds["total"])
+    print(f"Learned {result.points} landmarks from {result.images:,} images in {took}: {result.model}")
+    if result.error is not None:
+        error = f"a mean error of {result.error:.2%} of the ear's diagonal"
+        print(f"On {result.held_out:,} held-out images: {error}, and a map IoU of {result.iou:.3f}")
+
+
+@show.register
+def _(result: results.LocateResult) -> None:
+    from earsweep.store.locations import OTHERS
+    from earsweep.store.pictures import SHEET
+
+    found = f"{result.found:,} {result.find} in {result.images:,} photographs"
+    print(f"{found}, in {duration(result.seconds['total'])}: {result.manifest}")
+    if result.others:
+        print(f"{result.others:,} more are of other people than the largest: {result.out / OTHERS}")
+    if result.skipped:
+        print(f"{len(result.skipped):,} photographs gave none: {result.out / 'skipped.csv'}")
+    print(f"Look at {result.out / SHEET}")
+
+
+@show.register
 def _(result: results.ExtractResult) -> None:
     stored = f"{len(result.layers)} layer(s) of {result.images:,} images, {format_bytes(result.bytes)}"
     print(f"{stored}, in {duration(result.seconds['total'])}: {result.out}")

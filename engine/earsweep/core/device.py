@@ -215,6 +215,13 @@ def has_bfloat16(device: torch.device) -> bool:
     return bool(features.get("amx_bf16") or features.get("avx512_bf16"))
 
 
+def fastest_float(device: torch.device) -> torch.dtype:
+    """Return the type in which a network that tolerates 16 bits runs fastest."""
+    if is_gpu(device):
+        return torch.float16
+    return torch.bfloat16 if has_bfloat16(device) else torch.float32
+
+
 def has_int8(device: torch.device) -> bool:
     """Whether the device has int8 tensor cores, as cards from Turing on do."""
     return is_gpu(device) and torch.cuda.get_device_capability(device) >= (7, 5)

@@ -36,6 +36,7 @@ ENCODER_BATCH = PerDevice(8, 256)
 ORIENT_BATCH = PerDevice(16, 128)  # each image comes with its mirror image
 VALIDATION_BATCH = PerDevice(64, 256)
 SAM_BATCH = PerDevice(1, 32)
+LOCATE_BATCH = PerDevice(4, 64)  # whole photographs, or close-ups
 
 # Reading images.
 DEFAULT_DECODER = PerDevice("pillow", "dali")  # DALI gains only by decoding on the GPU

@@ -1,8 +1,9 @@
 """Read a manifest CSV into a table of samples."""
 
+import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,12 +11,13 @@ from pathlib import Path
 import numpy as np
 
 from earsweep.core.errors import EarsweepError
+from earsweep.data.boxes import Columns, Place, box_columns, checked_boxes
 from earsweep.data.csv_reader import Header, has_more_lines
 from earsweep.data.files import File, Files
 from earsweep.data.labels import placeholders
-from earsweep.data.member_paths import ARCHIVE_IN_PATH, find_members
+from earsweep.data.member_paths import ARCHIVE_IN_PATH, find_members, home_of
 from earsweep.data.members import Member
-from earsweep.data.samples import SIDES, Samples
+from earsweep.data.samples import SIDES, Samples, split_tag
 from earsweep.data.table import as_list, clean_labels, clean_path, clean_paths, find_header, read_batches
 
 PATH_COLUMNS = ("path", "mask", "landmarks")
@@ -24,35 +26,33 @@ LIKE_SUBJECT = re.compile(
     r"p?id|(label|identity|class|person|subject|user|individual|patient|participant)(s|es|_?id|_?name)?"
 )
 
-Columns = Mapping[str, Sequence[str]]
-Place = Callable[[int], str]  # names a row in a message
 
-
-def _centre(columns: Columns, row: int) -> tuple[float, ...] | None:
+def _position(columns: Columns, names: Sequence[str], row: int) -> tuple[float, ...] | None:
     try:
-        return tuple(float(columns[name][row].replace(",", ".")) for name in "xy")
+        return tuple(float(columns[name][row].replace(",", ".")) for name in names)
     except (KeyError, ValueError):
         return None
 
 
-def _sample_names(source: Path, paths: list[str], columns: Columns, place: Place) -> list[str]:
-    """Give each row a name of its own. The eyes of one photo become `photo.jpg#L` and `photo.jpg#R`."""
+def sample_names(source: Path, paths: list[str], columns: Columns, place: Place) -> list[str]:
+    """Give each row its own name. Two ears or eyes of one photo become `photo.jpg#L` and `photo.jpg#R`."""
     if len(set(paths)) == len(paths):
         return paths
     counts = Counter(paths)
-    eyes: dict[str, dict[tuple[float, ...] | None, int]] = defaultdict(dict)  # path -> centre -> row
+    names_of_position = [*next(iter(box_columns(columns)), "xy")]
+    positions: dict[str, dict[tuple[float, ...] | None, int]] = defaultdict(dict)  # path -> position -> row
     for row, path in enumerate(paths):
         if counts[path] > 1:
-            earlier = eyes[path]
-            centre = _centre(columns, row)
-            if earlier and (centre is None or centre in earlier or None in earlier):
-                other = earlier.get(centre, min(earlier.values()))
+            earlier = positions[path]
+            position = _position(columns, names_of_position, row)
+            if earlier and (position is None or position in earlier or None in earlier):
+                other = earlier.get(position, min(earlier.values()))
                 cause = f"{path} is on {place(other)} too, and would be compared with itself"
-                remedy = "Remove one, or give two eyes of a photo their own x and y"
+                remedy = "Remove one, or give each its own box, or two eyes of a photo their own x and y"
                 raise EarsweepError(f"{source}, {place(row)}: {cause}. {remedy}.")
-            earlier[centre] = row
+            earlier[position] = row
     names = list(paths)
-    for path, found in eyes.items():
+    for path, found in positions.items():
         rows = list(found.values())
         tags = [SIDES.get(columns["side"][row].lower(), "") if "side" in columns else "" for row in rows]
         if sorted(tags) != ["L", "R"]:
@@ -78,7 +78,7 @@ def manifest_samples(
         name: list(cells) if name in PATH_COLUMNS else clean_labels(cells) for name, cells in columns.items()
     }
     paths = clean_paths(columns["path"]) if columns.get("path") else list(map(str, range(1, count + 1)))
-    cleaned["path"] = _sample_names(source, paths, cleaned, place)
+    cleaned["path"] = sample_names(source, paths, cleaned, place)
     cleaned.setdefault("subject", [""] * count)
     if unknown := placeholders(cleaned.get("side", ()), "side"):
         cleaned["side"] = ["" if side in unknown else side for side in cleaned["side"]]
@@ -126,5 +126,27 @@ def read_manifest(manifest: Path, labelled: bool | None, limit: int) -> Samples:
             remedy = "Rename that to `subject`, or remove it if it does not tell who is shown."
             raise EarsweepError(f"{manifest}: {cause}. {remedy}")
     columns, place = read_columns(manifest, header, required, limit)
-    samples = manifest_samples(manifest, "manifest", columns, place)
-    return replace(samples, files=_listed_files(manifest.parent, columns["path"]))
+    samples = manifest_samples(manifest, "manifest", checked_boxes(manifest, columns, place), place)
+    samples = replace(samples, files=_listed_files(manifest.parent, columns["path"]))
+    lefts = samples.columns["left"] if box_columns(columns) else ()
+    blank = {row: "no box" for row, cell in enumerate(lefts) if not cell}
+    if len(blank) == len(samples):
+        raise EarsweepError(f"{manifest}: no line has a box. Fill them in, or remove those columns.")
+    return samples.without(blank) if blank else samples
+
+
+def manifest_cells(samples: Samples, folder: Path) -> Callable[[int], dict[str, str]]:
+    """Return a function that gives a row's cells as a manifest in `folder` has to write them."""
+    start, end = folder.resolve(), home_of(Path(samples.source)).resolve()
+
+    def cells_of(row: int) -> dict[str, str]:
+        cells = {name: column[row] for name, column in samples.columns.items()}
+        photo, tag = split_tag(cells["path"])
+        if not samples.files[row].name.endswith(tag):  # else the file's own name looks like a tag
+            cells["path"] = photo
+        for name in filter(cells.get, PATH_COLUMNS):
+            # With ./ in front, no path starts like a formula and gets an apostrophe.
+            cells[name] = "./" + Path(os.path.relpath(end / clean_path(cells[name]), start)).as_posix()
+        return cells
+
+    return cells_of

@@ -8,6 +8,7 @@ from urllib.parse import unquote
 
 from earsweep.core import limits
 from earsweep.core.errors import EarsweepError
+from earsweep.data.annotations import with_annotations
 from earsweep.data.files import File, Files
 from earsweep.data.labels import NO_SUBJECT, known_subjects, placeholders
 from earsweep.data.layouts import label_listing
@@ -69,6 +70,9 @@ def _list_samples(data: Path | str, labelled: bool | None, pattern: str | None, 
         return label_listing(*folder_images(data, limit), labelled, pattern)
     if is_archive(data.name):
         return label_listing(*archive_images(data, limit), labelled, pattern)
+    if data.suffix.lower() in (".json", ".yaml"):
+        remedy = "Give the folder of images as DATA, and COCO's file or the folder of labels as --boxes."
+        raise EarsweepError(f"{data}: seems to hold annotations, which name no subjects. {remedy}")
     if pattern:
         raise EarsweepError(f"{data}: a manifest names its own subjects. Leave out --subject-pattern.")
     return read_manifest(data, labelled, limit)
@@ -127,5 +131,9 @@ def read_data(settings: DataSettings, labelled: bool | None = True, *, limit: in
             samples = _with_known_subjects(samples, required=True) if is_complete else read(labelled)
     else:
         samples = read(labelled)
+    if settings.boxes:
+        samples = with_annotations(samples, settings.boxes, settings.box_label or ())
+    elif settings.box_label:
+        raise EarsweepError("--box-label chooses among the annotations of --boxes. Give that too.")
     has_filters = settings.where or settings.one_per or settings.min_sessions or settings.expect
     return samples.only(samples.matching(settings)) if has_filters else samples

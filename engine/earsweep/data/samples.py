@@ -15,6 +15,7 @@ import numpy as np
 from earsweep.core import limits
 from earsweep.core.errors import EarsweepError, suggest
 from earsweep.core.parallel import available_cores, map_ahead
+from earsweep.data.boxes import BOX, PixelBox, box_of
 from earsweep.data.files import File, file_digests, take_files
 from earsweep.data.labels import plain_values, value_key
 from earsweep.settings.shared import DataSettings
@@ -25,7 +26,7 @@ log = logging.getLogger(__name__)
 
 SIDES = {"l": "L", "left": "L", "r": "R", "right": "R"}
 DIGEST_TASK = 256  # files
-_EYE = re.compile(r"(.+)(#(?:[LR]|\d+))")
+_TAGGED = re.compile(r"(.+)(#(?:[LR]|\d+))")
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,14 @@ class Samples:
     @property
     def has_subjects(self) -> bool:
         return any(self.columns["subject"])
+
+    @cached_property
+    def has_boxes(self) -> bool:
+        return all(any(self.columns.get(name, ())) for name in BOX)
+
+    def box(self, row: int) -> PixelBox | None:
+        """Return the box to which a row's image is cropped, or None."""
+        return box_of(self.columns, row) if self.has_boxes else None
 
     @cached_property
     def subjects(self) -> np.ndarray:
@@ -88,13 +97,14 @@ class Samples:
 
     @cached_property
     def digests(self) -> dict[str, str]:
-        """A short digest of each image's file, by path. That of one of a photo's eyes ends in its tag."""
+        """A short digest of each image's file, by path. It ends in the path's tag, such as `#L`."""
         return dict(zip(self.paths, short_digests(self.paths, self._file_digests), strict=True))
 
     @cached_property
     def fingerprint(self) -> str:
-        """A digest of the paths, subjects and image bytes. Moving the set does not change it."""
-        return fingerprint([list(self.paths), list(self.columns["subject"]), self._file_digests])
+        """A digest of the paths, subjects, boxes and image bytes. Moving the set does not change it."""
+        boxes = [[*map(self.box, range(len(self)))]] if self.has_boxes else []
+        return fingerprint([list(self.paths), list(self.columns["subject"]), self._file_digests, *boxes])
 
     def take(self, rows: Sequence[int]) -> "Samples":
         """Return the samples in these rows."""
@@ -176,8 +186,8 @@ class Samples:
     def require_own_images(self) -> None:
         """Raise if two samples are eyes of one photo, for a job that would compare the whole photos."""
         seen: dict[str, str] = {}
-        for name in (name for name in self.paths if "#" in name):
-            if (other := seen.setdefault(split_eye(name)[0], name)) != name:
+        for name in (name for name in self.paths if "#" in name and not self.has_boxes):
+            if (other := seen.setdefault(split_tag(name)[0], name)) != name:
                 cause = f"{other} and {name} are one image, which would be compared with itself"
                 raise EarsweepError(f"{self.source}: {cause}. Use --align eye, or remove one of the lines.")
 
@@ -190,9 +200,9 @@ class Samples:
 
 
 def short_digests(paths: Iterable[str], digests: Iterable[str]) -> list[str]:
-    """Shorten the files' digests, and add the tag of a photo's eye. That of an unread file stays empty."""
+    """Shorten the files' digests, and add a name's tag, such as `#L`. That of an unread file stays empty."""
     found = zip(paths, digests, strict=True)
-    return [own and own[:DIGEST_LENGTH] + (split_eye(path)[1] if "#" in path else "") for path, own in found]
+    return [own and own[:DIGEST_LENGTH] + (split_tag(path)[1] if "#" in path else "") for path, own in found]
 
 
 def evenly_spaced(total: int, count: int) -> list[int]:
@@ -200,9 +210,9 @@ def evenly_spaced(total: int, count: int) -> list[int]:
     return np.unique(np.linspace(0, total - 1, count).round().astype(int)).tolist()
 
 
-def split_eye(name: str) -> tuple[str, str]:
+def split_tag(name: str) -> tuple[str, str]:
     """Split a sample's name, such as `photo.jpg#L`, into its image's path and `#L`, which is usually ""."""
-    match = _EYE.fullmatch(name)
+    match = _TAGGED.fullmatch(name)
     return (match[1], match[2]) if match else (name, "")
 
 

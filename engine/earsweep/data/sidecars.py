@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path, PurePosixPath
 
 from earsweep.core.errors import EarsweepError
-from earsweep.data.samples import Samples, split_eye
+from earsweep.data.samples import Samples, split_tag
 from earsweep.data.table import clean_path
 
 
@@ -15,11 +15,11 @@ def relative_names(samples: Samples, suffix: str) -> list[str]:
     found = []
     home = PurePosixPath(Path(samples.source).parent.absolute())
     for path in samples.paths:
-        image, eye = split_eye(path)
+        image, tag = split_tag(path)
         pure = PurePosixPath(image)
         pure = pure.relative_to(home) if pure.is_relative_to(home) else pure
         parts = [part for part in pure.parts if part.strip("/") not in ("", "..") and not part.endswith(":")]
-        name = str(PurePosixPath(*parts).with_suffix("")) + eye + suffix
+        name = str(PurePosixPath(*parts).with_suffix("")) + tag + suffix
         if names.setdefault(name, path) != path:
             raise EarsweepError(f"{samples.source}: {names[name]} and {path} would share {name}. Rename one.")
         found.append(name)
@@ -29,7 +29,8 @@ def relative_names(samples: Samples, suffix: str) -> list[str]:
 def _in_folder(samples: Samples, folder: Path, suffixes: Sequence[str]) -> list[Path]:
     """Find each image's file as `1.png` or `1.jpg.png`, with the first of the suffixes, in any letter case.
 
-    Where there is none, the first of those names stands for it.
+    One of several boxes takes `1#L.png`, or else its photograph's file. Where there is none, the first
+    of those names stands for it.
     """
 
     @cache
@@ -41,8 +42,10 @@ def _in_folder(samples: Samples, folder: Path, suffixes: Sequence[str]) -> list[
         if usual.exists():
             return usual
         image, known = samples.files[row] if samples.files else None, listing(usual.parent)
-        stems = usual.stem, PurePosixPath(samples.paths[row]).name
-        found = (file for suffix in suffixes for stem in stems if (file := known.get((stem, suffix))))
+        own = usual.stem, PurePosixPath(samples.paths[row]).name
+        shared = [split_tag(stem)[0] for stem in own] if samples.has_boxes else []
+        keys = [(stem, suffix) for stems in (own, shared) for suffix in suffixes for stem in stems]
+        found = filter(None, map(known.get, keys))
         # The folder may be that of the images.
         return next(
             (file for file in found if not isinstance(image, Path) or file.resolve() != image.resolve()),

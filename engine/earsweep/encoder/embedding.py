@@ -27,6 +27,7 @@ from earsweep.encoder.parts import EarlierFile, Part, UnfinishedFolder
 from earsweep.encoder.runner import Encoded, Runner
 from earsweep.encoder.stages import StageClock
 from earsweep.imaging.pixels import require_usable, stream_batch
+from earsweep.locating.crop_check import require_ear_crops
 from earsweep.pipeline.cluster import cluster
 from earsweep.pipeline.exclusions import filtered_people_with
 from earsweep.pipeline.preprocess import MASK_FOLDER, Preprocessor
@@ -79,6 +80,21 @@ class EmbedJob:
         self.chosen: dict[str, Any] = {}  # the entries of `about` that `choose` settles
         if settings.strict:
             require_usable(self.samples, {}, strict=True)
+
+    def check_crops(self) -> None:
+        """Raise if an encoder of ears is given photographs.
+
+        Where `fit` did not record what it saw, sides or maps tell that it was crops, but not of what.
+        """
+        own, recorded = self.encoder.preprocessing, self.encoder.record["ear_crops"]
+        has_sides = own.axis is not None and bool(own.axis.any())
+        takes_crops = bool(own.map or has_sides) if recorded is None else recorded
+        if (
+            takes_crops
+            and self.preprocessor.identity.align != "eye"
+            and not self.encoder.graph.has_random_weights
+        ):
+            require_ear_crops(self.samples, self.settings.bit_depth, or_eyes=recorded is None)
 
     def _overrides(self) -> dict[str, Any]:
         """Return what differs from the encoder's own preprocessing, and so changes the templates."""
@@ -147,12 +163,13 @@ class EmbedJob:
         about = {
             **{name: self.chosen[name] for name in ("dtype", "scale")},
             "thresholds": {} if self.overrides else record["thresholds"],
-            "random_weights": any(each.model.network.random_weights for each in self.encoder.graph.branches),
+            "random_weights": self.encoder.graph.has_random_weights,
             "parameters": record["card"] and record["card"]["parameters"],
             "align": made.align,
             "orient": made.orient,
         }
-        if isinstance(settings.data, Path) and settings.out:  # a URL may hold a password
+        # A URL may hold a password, and without its annotations DATA would show whole photographs.
+        if isinstance(settings.data, Path) and settings.out and not settings.boxes:
             way = Path(os.path.relpath(settings.data.resolve(), settings.out.resolve().parent))
             if set(way.parts[:-1]) <= {".."}:  # it names no folder but DATA itself
                 about["data"] = way.as_posix()

@@ -21,6 +21,7 @@ from earsweep.encoder.projection import FeatureReader, Fitted, Projection
 from earsweep.encoder.unlabelled import UnlabelledProjection
 from earsweep.evaluation.thresholds import held_out_metrics, thresholds
 from earsweep.imaging.pixels import require_usable
+from earsweep.locating.crop_check import are_ear_crops
 from earsweep.pipeline.exclusions import require_few_skipped
 from earsweep.pipeline.preprocess import MASK_FOLDER, Preprocessor, warn_of_problems
 from earsweep.settings.encoding import FitSettings
@@ -68,6 +69,8 @@ class FitJob:
         card = measure_costs(self._graph, orienter, device)
         record = _describe(self._projection, fitted, usable)
         record |= {"card": card, **provenance(device), "peak_memory": peak_memory(device)}
+        may_be_ears = preprocessor.identity.align != "eye" and not self._graph.has_random_weights
+        record["ear_crops"] = may_be_ears and are_ear_crops(usable, preprocessor.reader.bit_depth)
         return EncoderBundle(self._graph, preprocessor.preprocessing, orienter, record)
 
 

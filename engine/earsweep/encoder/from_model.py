@@ -111,6 +111,7 @@ def model_encoder(name: Any, settings: EmbedSettings | ExportSettings) -> Encode
         "int8_scale": None,
         "trained_on": " ".join(network.training.images),
         "trained_set": None,
+        "ear_crops": None,
         "card": {"parameters": layer.learnables},
     }
     return EncoderBundle(graph, trained, orienter, record)

@@ -81,6 +81,7 @@ class EncoderGraph(nn.Module):
         self.branches = list(branches)
         self.branch = nn.ModuleList(branches)
         self.projection = projection
+        self.has_random_weights = any(branch.model.network.random_weights for branch in branches)
         self.sizes = sorted({branch.model.size for branch in branches}, key=height_width, reverse=True)
 
     @property

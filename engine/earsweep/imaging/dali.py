@@ -49,14 +49,16 @@ def graph(source: Callable[[], Any], on_gpu: bool) -> Any:
         )
         return fn.cast(exact + 1e-3, dtype=types.UINT8)  # a half rounds up, as in Pillow
 
-    inputs: Any = fn.external_source(source, 5, dtype=[types.UINT8, *[types.FLOAT] * 4], ndim=1)
-    files, start, end, halfway, size = inputs
+    inputs: Any = fn.external_source(source, 7, dtype=[types.UINT8, *[types.FLOAT] * 6], ndim=1)
+    files, start, end, halfway, size, origin, extent = inputs
     images = fn.decoders.image(
         files,
         device="mixed" if on_gpu else "cpu",
         output_type=types.RGB,
         jpeg_fancy_upsampling=True,  # as libjpeg does; the GPU's default differs
     )
+    # A resize's own region would blend in pixels from outside a sample's box.
+    images = fn.slice(images, origin, extent, axes=(0, 1), normalized_anchor=False, normalized_shape=False)
     return resize(resize(images, size=halfway, roi_start=start, roi_end=end, roi_relative=True), size=size)
 
 
@@ -175,9 +177,9 @@ class DaliDecoder:
             halves = slice(len(rows) // 2), slice(len(rows) // 2, None)
             return torch.cat([self._bisect(request.take(half), rows[half], view, failed) for half in halves])
         self.pillow_fallbacks += 1
-        (top, left), (bottom, right), *_ = request.geometry[0].tolist()
+        (top, left), (bottom, right), _, _, (y, x), (height, width) = request.geometry[0].tolist()
         try:
-            image = read_image(Content("", request.files[0].tobytes()))
+            image = read_image(Content("", request.files[0].tobytes())).crop((x, y, x + width, y + height))
         except UnusableImage as error:
             failed[rows[0]] = str(error)
             image = Image.new("RGB", (1, 1))

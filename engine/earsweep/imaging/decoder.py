@@ -27,7 +27,7 @@ class Batch:
     rows: Sequence[int]
     digests: list[str]  # of the files, row for row
     unusable: dict[int, str]  # row -> reason
-    sizes: list[tuple[int, int]]  # the upright images' width and height
+    sizes: list[tuple[int, int]]  # the upright images' width and height, before any box applies
     pixels: dict[View, Tensor] = field(default_factory=dict)  # [B, H, W, 3] uint8; empty if none is usable
     peaks: dict[int, int] = field(default_factory=dict)  # row -> highest value, of 16-bit images
     seconds: BatchSeconds = field(default_factory=BatchSeconds, compare=False)

@@ -21,11 +21,13 @@ from earsweep.core.memory import format_bytes
 from earsweep.core.parallel import map_ahead
 from earsweep.core.progress import Progress
 from earsweep.core.size import Size, format_size, height_width
+from earsweep.data.boxes import PixelBox
 from earsweep.data.files import File, read_file
 from earsweep.data.samples import Samples, evenly_spaced
+from earsweep.imaging.boxes import read_crop
 from earsweep.imaging.decoder import Batch
 from earsweep.imaging.depth import DIM, MAX_BITS, require_full_range
-from earsweep.imaging.image import UnusableImage, deep_peak, read_image
+from earsweep.imaging.image import UnusableImage, deep_peak
 from earsweep.imaging.readers import View
 from earsweep.imaging.stream import Crops, Stream, choose_decoder
 from earsweep.store.fingerprint import fingerprint
@@ -193,9 +195,10 @@ class Reader:
                 advance(len(each.rows))
 
     def survey(self, samples: Samples, unusable: dict[int, str]) -> dict[int, ImageFacts]:
-        """Decode every file at its full size, and keep only its digest and size. Fill in `unusable`."""
+        """Decode every sample at its full size, and keep only its digest and size. Fill in `unusable`."""
         facts = {}
-        found = map_ahead(partial(_facts, self.bit_depth), samples.files, torch.get_num_threads())
+        images = zip(samples.files, map(samples.box, range(len(samples))), strict=True)
+        found = map_ahead(partial(_facts, self.bit_depth), images, torch.get_num_threads())
         with self.progress.task("Decoding", len(samples)) as advance:
             for row, (result, peak) in enumerate(found):
                 self._check_depth(samples, {row: peak} if peak else {})
@@ -265,11 +268,11 @@ def _peak(file: File) -> int:
     return 0
 
 
-def _facts(bit_depth: int | None, file: File) -> tuple[ImageFacts | str, int]:
+def _facts(bit_depth: int | None, sample: tuple[File, PixelBox | None]) -> tuple[ImageFacts | str, int]:
     """Return an image's facts or why it is unusable, and its `deep_peak` if no depth is given."""
-    content = read_file(file)
+    content = read_file(sample[0])
     try:
-        image = read_image(content, bit_depth)
+        image = read_crop(content, sample[1], bit_depth)
         peak = 0 if bit_depth else deep_peak(content)
     except UnusableImage as error:
         return str(error), 0

@@ -14,7 +14,9 @@ import numpy as np
 from PIL import Image
 
 from earsweep.core.size import Size, height_width
+from earsweep.data.boxes import PixelBox
 from earsweep.data.files import Content, Files, read_file, read_files
+from earsweep.imaging.boxes import Corners, box_corners, read_crop, size_of
 from earsweep.imaging.depth import is_deep
 from earsweep.imaging.image import (
     Source,
@@ -28,7 +30,7 @@ from earsweep.imaging.image import (
 # Left, top, right and bottom, as fractions of the upright image. Beyond the image, its border repeats.
 Box = tuple[float, float, float, float]
 WHOLE: Box = (0.0, 0.0, 1.0, 1.0)
-Crop = Callable[[int, int], Box]  # from an image's width and height; it may raise `UnusableImage`
+Crop = Callable[[Corners], Box]  # from where the image lies in its file; it may raise `UnusableImage`
 
 MAX_DALI_PIXELS = 4_000_000  # DALI holds whole batches at full size, so Pillow shrinks larger images
 READ_AT_ONCE = 8  # files that a reader holds before it prepares them, so that it can time the two apart
@@ -50,6 +52,7 @@ class Task(NamedTuple):
     views: Sequence[View]
     bit_depth: int | None
     for_dali: bool
+    boxes: Sequence[PixelBox | None] = ()  # one per file, if any has one; it applies before all else
 
 
 class Encoded(NamedTuple):
@@ -57,7 +60,7 @@ class Encoded(NamedTuple):
 
     data: np.ndarray  # uint8, one file after the other
     ends: list[int]  # of each file in `data`
-    geometry: np.ndarray  # [N, 4, 2] fp32, y first: the crop's corners, and the size after each resize
+    geometry: np.ndarray  # [N, 6, 2] fp32, y first: see `_geometry`
 
 
 @dataclass
@@ -70,7 +73,7 @@ class Loaded:
     converted: int = 0  # files that Pillow decoded for DALI
     read_seconds: float = 0.0
     decode_seconds: float = 0.0
-    sizes: list[tuple[int, int]] = field(default_factory=list)  # upright width and height
+    sizes: list[tuple[int, int]] = field(default_factory=list)  # upright width and height, of whole files
     images: dict[View, np.ndarray | Encoded] = field(default_factory=dict)  # an array is [N, H, W, 3]
 
 
@@ -94,12 +97,14 @@ def _suits_dali(image: Image.Image, data: bytes) -> bool:
     return is_plain and image.format in _ENDINGS and data.endswith(_ENDINGS[image.format or ""])
 
 
-def _geometry(upright: tuple[int, int], box: Box, size: Size) -> tuple[tuple[float, ...], ...]:
+def _geometry(corners: Corners, box: Box, size: Size) -> tuple[tuple[float, ...], ...]:
+    """Return the crop's corners, the size after each resize, and the origin and size of the sample's box."""
     # Pillow resizes one axis, rounds to 8 bits, then the other; rows first if they shrink twice as much.
     # The rounding is enough to move an EER by 0.003, so it is repeated here.
-    (width, height), (rows, columns) = upright, height_width(size)
+    (width, height), (rows, columns) = size_of(corners), height_width(size)
     halfway = (rows, width) if height - rows > max(0, 2 * (width - columns)) else (height, columns)
-    return box[1::-1], box[:1:-1], halfway if box == WHOLE else (rows, columns), (rows, columns)
+    resizes = halfway if box == WHOLE else (rows, columns), (rows, columns)
+    return box[1::-1], box[:1:-1], *resizes, corners[1::-1], (height, width)
 
 
 def _as_bmp(image: Image.Image) -> bytes:
@@ -114,20 +119,23 @@ def _prepare(source: Content | Image.Image, index: int, task: Task, loaded: Load
         deep = is_deep(header)
         data = source.data if isinstance(source, Content) and _suits_dali(header, source.data) else None
         upright = size_when_upright(header)  # last, since it loads a PNG's pixels, and so hides their depth
-    boxes = [crop(*upright) if crop and view.is_cropped else WHOLE for view in task.views]
+    own_box = task.boxes[index] if task.boxes else None
+    corners = box_corners(own_box, upright)
+    boxes = [crop(corners) if crop and view.is_cropped else WHOLE for view in task.views]
     is_small = upright[0] * upright[1] <= MAX_DALI_PIXELS
-    fits = is_small and all(min(box) >= 0 and max(box) <= 1 for box in boxes)
+    is_inside = min(corners) >= 0 and corners[2] <= upright[0] and corners[3] <= upright[1]
+    fits = is_small and is_inside and all(min(box) >= 0 and max(box) <= 1 for box in boxes)
     views = [(box, view.size) for box, view in zip(boxes, task.views, strict=True)]
     prepared: list
     if task.for_dali and fits:
         # DALI still resizes what Pillow decodes, so that the pixels do not depend on the format.
         file = data or _as_bmp(read_image(source, task.bit_depth))
-        prepared = [(file, _geometry(upright, *view)) for view in views]
+        prepared = [(file, _geometry(corners, *view)) for view in views]
     else:
-        image = read_image(source, task.bit_depth)
+        image = read_crop(source, own_box, task.bit_depth)
         resized = [stretched(image, *view) for view in views]
         prepared = [
-            (_as_bmp(each), _geometry(each.size, WHOLE, size)) if task.for_dali else np.asarray(each)
+            (_as_bmp(each), _geometry((0, 0, *each.size), WHOLE, size)) if task.for_dali else np.asarray(each)
             for each, (_, size) in zip(resized, views, strict=True)
         ]
     if deep and not task.bit_depth and (peak := deep_peak(source)):

@@ -74,8 +74,9 @@ class Stream:
             return ([*map(int, rows[start : start + self.batch])] for start in starts)
 
         def task(own: Sequence[int]) -> Task:
-            files, boxes = take_files(samples.files, own), [*map(crops, own)] if crops else []
-            return Task(files, boxes, views, self.bit_depth, self.decoder.name == "dali")
+            files, windows = take_files(samples.files, own), [*map(crops, own)] if crops else []
+            boxes = [*map(samples.box, own)] if samples.has_boxes else []
+            return Task(files, windows, views, self.bit_depth, self.decoder.name == "dali", boxes)
 
         tasks = (task(own) for batch in batches() for own in split_rows(batch, share))
         with closing(map_ahead(load, tasks, readers, samples.suits_processes(len(rows)))) as results:

@@ -27,6 +27,8 @@ def embed(settings: EmbedSettings, progress: Progress) -> EmbedResult | Estimate
         watch = Stopwatch(torch.device("cpu"))  # the host's time, as the stream's stages run at once
         with watch.stage("setup"):
             job = EmbedJob(settings, device)
+            if not settings.no_crop_check:
+                job.check_crops()
         if settings.dry_run or settings.out is None:
             return _estimate(job, watch)
         with lock_output(settings.out):

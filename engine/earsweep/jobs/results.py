@@ -49,6 +49,21 @@ class ExtractResult:
 
 
 @dataclass(frozen=True)
+class LocateResult:
+    """The result of `locate`."""
+
+    out: Path  # the output folder
+    manifest: Path  # its manifest.csv, which other commands take as DATA
+    find: str  # ears or eyes
+    images: int  # the photographs that could be read
+    images_reused: int  # how many an earlier command had searched
+    found: int  # the manifest's lines
+    others: int  # the lines of others.csv: of people who are not the largest in a labelled photograph
+    skipped: list[Skipped]  # the files that could not be used, or in which nothing was found
+    seconds: dict[str, float]  # the `total`
+
+
+@dataclass(frozen=True)
 class PictureResult:
     """The result of `segment` and `warp`, which write one picture per image."""
 
@@ -358,6 +373,20 @@ class Training:
     eer: float | None  # on the held-out people
     auc: float | None  # on the same people
     encoder: FitResult | None = None  # the encoder that `fit=True` made of it
+
+
+@dataclass(frozen=True)
+class LandmarkResult:
+    """The result of `train` with `task="landmarks"`."""
+
+    out: Path  # the output folder
+    model: Path  # its model.pt, which `landmarks` takes
+    points: int  # per image
+    images: int  # that it learned from
+    held_out: int  # the images that measure it
+    error: float | None  # their mean distance from the given points, over the diagonal of those points' box
+    iou: float | None  # of its maps with those of the given points
+    seconds: dict[str, float]  # the `total`
 
 
 @dataclass(frozen=True)

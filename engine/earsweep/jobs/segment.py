@@ -5,6 +5,7 @@ from earsweep.core.progress import Progress
 from earsweep.data.reading import read_data
 from earsweep.imaging.pixels import Reader
 from earsweep.jobs.results import PictureResult
+from earsweep.locating.crop_check import require_ear_crops
 from earsweep.pipeline.masks import MaskWriter
 from earsweep.pipeline.preprocess import warn_of_problems
 from earsweep.settings.sweeping import SegmentSettings
@@ -15,6 +16,8 @@ def segment(settings: SegmentSettings, progress: Progress) -> PictureResult:
     with use_device(settings.device) as device:
         reader = Reader(settings.decoder, device, settings.strict, progress, settings.bit_depth)
         samples = read_data(settings, labelled=False)
+        if not (settings.no_crop_check or settings.random_weights):
+            require_ear_crops(samples, settings.bit_depth)
         writer = MaskWriter(samples, settings.out, reader)
         writer.write(settings, settings.overwrite)
     warn_of_problems(writer.usable.skipped, writer.fallbacks)

@@ -1,4 +1,4 @@
-"""`train`: a pretrained model fine-tuned, or a PaW-ViT from scratch, with CosFace."""
+"""`train`: a pretrained model fine-tuned, or a PaW-ViT from scratch, with CosFace; or a landmark network."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -6,12 +6,13 @@ from pathlib import Path
 from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch
 from earsweep.jobs.fit import fit
-from earsweep.jobs.results import Training, TrainResult
+from earsweep.jobs.results import LandmarkResult, Training, TrainResult
 from earsweep.pipeline.preprocess import MASK_FOLDER
 from earsweep.settings.encoding import FitSettings
 from earsweep.settings.training import TrainSettings
 from earsweep.store.training import BEST, ENCODER
 from earsweep.training.data import TrainingData
+from earsweep.training.landmark_runner import train_landmarks
 from earsweep.training.recipes import apply_recipe
 from earsweep.training.runner import repeats, train_one, training_device
 
@@ -33,12 +34,19 @@ def _encoder_settings(settings: TrainSettings, out: Path) -> FitSettings:
     )
 
 
-def train(settings: TrainSettings, progress: Progress) -> TrainResult | None:
+def train(settings: TrainSettings, progress: Progress) -> TrainResult | LandmarkResult | None:
     """Train one network for each seed. Under `torchrun`, all processes but the first return None."""
     with training_device(settings.device) as (device, group):
         if group.rank:
             return None
         watch = Stopwatch(device)
+        if settings.task == "landmarks":
+            record = train_landmarks(settings, device, progress)
+            counts = {name: record[name] for name in ("points", "images", "held_out")}
+            errors = {name: record["history"][-1][name] for name in ("error", "iou")}
+            return LandmarkResult(
+                settings.out, settings.out / BEST, **counts, **errors, seconds=watch.seconds()
+            )
         settings, network = apply_recipe(settings)
         data = TrainingData(settings, network, device, settings.out / MASK_FOLDER, progress)
         trained = [(each, train_one(each, data, device, group, progress)) for each in repeats(settings)]

@@ -11,10 +11,11 @@ from earsweep.data.reading import read_data
 from earsweep.data.samples import evenly_spaced
 from earsweep.data.sidecars import relative_names
 from earsweep.jobs.results import PictureResult
+from earsweep.locating.crop_check import require_ear_crops
 from earsweep.pipeline.preprocess import EXAMPLES, MASK_FOLDER, Preprocessor
 from earsweep.settings.sweeping import WarpSettings
 from earsweep.store.atomic import write_arrays
-from earsweep.store.pictures import PictureFolder
+from earsweep.store.pictures import PictureFolder, save_sheet
 from earsweep_kernels.fan import CANVAS
 
 
@@ -26,6 +27,8 @@ def warp(settings: WarpSettings, progress: Progress) -> PictureResult:
         samples = read_data(settings, labelled=False)
         names = dict(zip(samples.paths, relative_names(samples, ".png"), strict=True))
         preprocessor = Preprocessor(settings, samples, device, settings.out / MASK_FOLDER, orients=True)
+        if preprocessor.identity.map and not (settings.no_crop_check or settings.random_weights):
+            require_ear_crops(samples, settings.bit_depth)
         identity = {"pictures": "canvases", "decoder": settings.decoder, **preprocessor.identity.to_json()}
         identity["images_fingerprint"] = samples.fingerprint
         folder.require_free(list(names.values()))
@@ -52,7 +55,7 @@ def warp(settings: WarpSettings, progress: Progress) -> PictureResult:
             folder.save_list("skipped", pixels.samples.skipped)
             folder.save_list("fallbacks", pixels.fallbacks)
             some = [canvases[row] for row in evenly_spaced(len(paths), EXAMPLES)]
-            folder.save_sheet(warp_sheet(pixels.examples) if pixels.examples else contact_sheet(some))
+            save_sheet(folder.path, warp_sheet(pixels.examples) if pixels.examples else contact_sheet(some))
             folder.update(versions=versions(), complete=True)
     counts = len(paths), reused, list(pixels.samples.skipped), pixels.fallbacks
     return PictureResult(folder.path, "canvases", *counts, watch.seconds())

@@ -12,7 +12,18 @@ from earsweep.store.run import RunFolder
 from earsweep.store.templates import SUFFIXES
 
 _RUNS = ("run", "runs", "with_", "from_")  # the settings that may name a sweep
-_SOURCES = ("data", "labels", "subjects", "protocol", "model", "weights", "masks", "landmarks", "segmenter")
+_SOURCES = (
+    "data",
+    "labels",
+    "subjects",
+    "protocol",
+    "model",
+    "weights",
+    "masks",
+    "landmarks",
+    "segmenter",
+    "boxes",
+)
 
 
 def _of_run(path: Path) -> list[Path]:

@@ -199,7 +199,7 @@ class StoreInput(Input):
             raise EarsweepError(
                 f"{settings.data}: holds activations, so no network runs. Leave --weights out."
             )
-        for name in (*_NETWORK_FLAGS, "align", "orient", "bit_depth", "subject_pattern", *MAP_FLAGS):
+        for name in (*_NETWORK_FLAGS, "align", "orient", "bit_depth", "subject_pattern", "boxes", *MAP_FLAGS):
             given = getattr(settings, name)
             given = type(given).__name__ if isinstance(given, torch.nn.Module) else given
             if given and (list(given) if isinstance(given, tuple) else given) != made.get(name):

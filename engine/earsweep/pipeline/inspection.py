@@ -9,7 +9,7 @@ import numpy as np
 
 from earsweep.alignment.sheets import subject_sheet
 from earsweep.core.progress import Progress
-from earsweep.data.samples import Samples, evenly_spaced, split_eye
+from earsweep.data.samples import Samples, evenly_spaced, split_tag
 from earsweep.imaging.pixels import Reader
 from earsweep.store.atomic import atomic_write
 
@@ -27,7 +27,7 @@ def duplicates(samples: Samples, digests: Mapping[int, object]) -> tuple[list[li
     by_digest = defaultdict(list)
     for row, digest in digests.items():
         by_digest[digest].append(row)
-    photos = [split_eye(path)[0] for path in samples.paths]  # two eyes of one photo are no duplicates
+    photos = [split_tag(path)[0] for path in samples.paths]  # two eyes of one photo are no duplicates
     groups = [rows for rows in by_digest.values() if len({photos[row] for row in rows}) > 1]
     paths = [[samples.paths[row] for row in rows] for rows in groups]
     return paths, [own for own, rows in zip(paths, groups, strict=True) if np.ptp(samples.subjects[rows])]

@@ -23,12 +23,13 @@ from earsweep.core.timing import Stopwatch
 from earsweep.core.version import versions
 from earsweep.data.samples import Samples, evenly_spaced
 from earsweep.data.sidecars import relative_names
+from earsweep.imaging.boxes import box_corners, size_of
 from earsweep.imaging.image import upright_size
 from earsweep.imaging.pixels import Reader, require_usable
 from earsweep.pipeline.cluster import Workers, cluster
 from earsweep.settings.shared import ClusterSettings, SegmenterSettings
 from earsweep.settings.sweeping import SegmentSettings
-from earsweep.store.pictures import FALLBACK_KEY, SEGMENTER, PictureFolder
+from earsweep.store.pictures import FALLBACK_KEY, SEGMENTER, PictureFolder, save_sheet
 from earsweep_kernels.fan import CANVAS
 from earsweep_kernels.threads import in_threads
 
@@ -49,7 +50,9 @@ def _masks(
 
     def checked(found: tuple[int, np.ndarray]) -> RowMask:
         row, scores = found
-        return row, *checked_mask(scores, upright_size(samples.files[row]))
+        return row, *checked_mask(
+            scores, size_of(box_corners(samples.box(row), upright_size(samples.files[row])))
+        )
 
     found = reader.map(segmenter, samples, segmenter.size, unusable, "Segmenting", segmenter.batch)
     while batch := list(islice(found, segmenter.batch)):
@@ -130,7 +133,7 @@ class MaskWriter:
         pixels, masks = self._images_and_masks(shown, CANVAS)
         flags = [bool(notes[row]) for row in shown]
         cells = list(zip(pixels.numpy(), masks.numpy() >= 0.5, flags, strict=True))
-        self._folder.save_sheet(mask_sheet(cells))
+        save_sheet(self._folder.path, mask_sheet(cells))
 
     def _label(self, segmenter: Segmenter, rows: Sequence[int], credit: str, settings: object = None) -> None:
         """Write the masks of those rows that have none yet. `settings` may name a cluster to make them on."""

@@ -15,6 +15,7 @@ import torch
 
 from earsweep.alignment import orient
 from earsweep.alignment.base import Aligned
+from earsweep.alignment.landmark_model import MODEL_FLAGS
 from earsweep.alignment.methods import alignment_class
 from earsweep.alignment.orient import Orienter, Sides, right_sides
 from earsweep.alignment.segmenter import load_segmenter
@@ -50,7 +51,7 @@ log = logging.getLogger(__name__)
 
 MASK_FOLDER = ".masks"  # inside --out; hidden, so that a folder of canvases is still a set of images
 EXAMPLES = 40  # images on a contact sheet
-MAP_FLAGS = ("map", "masks", "landmarks", "distil")
+MAP_FLAGS = ("map", "masks", "landmarks", *MODEL_FLAGS, "distil")
 
 S = TypeVar("S", bound=ImageSettings)
 
@@ -141,7 +142,7 @@ class Preprocessor:
             samples.require_own_images()
         for name in () if alignment.uses_maps else (*MAP_FLAGS, "segmenter"):
             if getattr(settings, name) != getattr(AlignSettings, name):
-                problem = f"--{name} has no use with --align {named['align']}"
+                problem = f"{option(name)} has no use with --align {named['align']}"
                 raise EarsweepError(f"{problem}. Add --align fan or --align mask.")
         if named["orient"] == "auto" and self._axis is not None:
             margin = [self._margin] if self._margin else []
@@ -208,11 +209,15 @@ class Preprocessor:
     def input_digests(self, rows: Sequence[int]) -> list[str]:
         """Digest what each row's pixels depend on besides its file and the encoder; "" if nothing."""
         samples, made = self._samples, self.identity
-        if made.align == "resize" and made.orient != "labels" and not made.bit_depth:
+        if made.align == "resize" and made.orient != "labels" and not (made.bit_depth or samples.has_boxes):
             return [""] * len(rows)
         right = self._right_sides
         inputs = ((self._alignment.inputs(samples, row), samples.paths[row] in right) for row in rows)
-        return [fingerprint([*own, made.bit_depth])[:DIGEST_LENGTH] for own in inputs]
+        boxes = (samples.box(row) or () for row in rows)
+        return [
+            fingerprint([*own, made.bit_depth, *box])[:DIGEST_LENGTH]
+            for own, box in zip(inputs, boxes, strict=True)
+        ]
 
     @cached_property
     def _right_sides(self) -> set[str]:

@@ -23,7 +23,7 @@ def run_settings(run: RunFolder, changes: Mapping[str, Any]) -> SweepSettings:
             f"{run.path}: was swept from arrays in memory, which a run does not keep. Save them with "
             "`numpy.savez(FILE, templates=..., subjects=...)`, and sweep that file."
         )
-    for name in ("data", "masks", "landmarks", "labels", "subjects", "weights"):
+    for name in ("data", "boxes", "masks", "landmarks", "labels", "subjects", "weights"):
         given[name] = given.get(name) and run.setting_path(name)
     if given["weights"] and not changes.get("weights") and not given["weights"].is_file():
         raise EarsweepError(f"{run.path}: its weights, {given['weights']}, are gone. Put them back.")

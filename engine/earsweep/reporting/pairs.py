@@ -8,13 +8,14 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from PIL import ImageOps
+from PIL import Image, ImageOps
 
 from earsweep.core.errors import EarsweepError
-from earsweep.data.files import File
+from earsweep.data.boxes import box_of, split_box, with_box
 from earsweep.data.member_paths import find_members, home_of
-from earsweep.data.samples import split_eye
-from earsweep.imaging.image import UnusableImage, read_image
+from earsweep.data.samples import split_tag
+from earsweep.imaging.boxes import read_crop
+from earsweep.imaging.image import UnusableImage
 from earsweep.reporting.page import Gallery
 from earsweep.store.run import TrialTable
 
@@ -24,20 +25,23 @@ SHOWN = 8
 
 
 def pictures(data: Path, paths: Sequence[str], bit_depth: int | None) -> dict[str, str]:
-    """Return small pictures of samples as data URLs, by path. An image that is gone or unusable has none."""
+    """Return small pictures of samples as data URLs, by path, which may come `with_box`.
+
+    An image that is gone or unusable has none.
+    """
     home = home_of(data)
-    files = {path: home / split_eye(path)[0] for path in paths}
+    files = {path: home / split_tag(split_box(path)[0])[0] for path in paths}
     found = {}
     with suppress(EarsweepError):  # an archive that can no longer be read
         members = find_members(files.values())
         for path, file in files.items():
             with suppress(UnusableImage):
-                found[path] = _data_url(members.get(file, file), bit_depth)
+                found[path] = _data_url(read_crop(members.get(file, file), split_box(path)[1], bit_depth))
     return found
 
 
-def _data_url(file: File, bit_depth: int | None) -> str:
-    small = ImageOps.pad(read_image(file, bit_depth), (120, 150), color="white")
+def _data_url(image: Image.Image) -> str:
+    small = ImageOps.pad(image, (120, 150), color="white")
     small.save(jpeg := io.BytesIO(), "JPEG", quality=85)
     return "data:image/jpeg;base64," + base64.b64encode(jpeg.getvalue()).decode()
 
@@ -76,7 +80,10 @@ def hardest_pairs(scores: np.ndarray, trials: TrialTable, data: Path, bit_depth:
             a, b = trials.columns["path"][trials.pairs[number]].tolist()
             if not seen & {a, b}:
                 seen |= {a, b}
-                candidates.append((f"{scores[number]:.4g}\n{a}\n{b}", a, b))
+                first, second = (box_of(trials.columns, row) for row in trials.pairs[number])
+                candidates.append(
+                    (f"{scores[number]:.4g}\n{a}\n{b}", with_box(a, first), with_box(b, second))
+                )
         pairs: list[tuple[str, str, str]] = []
         for count in (SHOWN, 4 * SHOWN, len(candidates)):  # more are read only if some are gone
             if len(pairs) < SHOWN:

@@ -35,7 +35,11 @@ TASKS: dict[str, dict[str, type[Settings]]] = {
         "export": encoding.ExportSettings,
         "submission": encoding.SubmissionSettings,
     },
-    "Align images": {"segment": sweeping.SegmentSettings, "warp": sweeping.WarpSettings},
+    "Align images": {
+        "locate": sweeping.LocateSettings,
+        "segment": sweeping.SegmentSettings,
+        "warp": sweeping.WarpSettings,
+    },
     "Train networks": {"train": training.TrainSettings, "table": training.TableSettings},
     "Check this machine": {"doctor": sweeping.DoctorSettings, "bench": sweeping.BenchSettings},
 }

@@ -75,7 +75,12 @@ class EncoderSettings(shared.WeightsSettings, topic="Encoder"):
 
 
 class EmbedSettings(
-    EncoderSettings, shared.BatchSettings, shared.ClusterSettings, shared.ImageSettings, topic="Templates"
+    EncoderSettings,
+    shared.BatchSettings,
+    shared.ClusterSettings,
+    shared.CropSettings,
+    shared.ImageSettings,
+    topic="Templates",
 ):
     """Write one template per image, with its quality. With --model it needs no encoder.
 

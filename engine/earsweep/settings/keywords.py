@@ -59,6 +59,11 @@ class DataKeywords(Keywords, total=False):
     """Keep the first sample of each combination of these columns."""
     expect: Names | Mapping[str, object] | Sequence[tuple[str, str]] | None
     """Warn unless the filters leave images=N or subjects=N, counted before decoding."""
+    boxes: Location | None
+    """Crop each image to its boxes in a COCO file, or in a folder of LabelMe or YOLO files. Default: the
+    manifest's columns left, top, right and bottom."""
+    box_label: Names | None
+    """The labels to take from --boxes. Default: the only one, or those of ears."""
     strict: bool | None
     """Stop at the first unusable file, instead of listing it."""
     bit_depth: int | None
@@ -192,8 +197,12 @@ class ImageKeywords(SegmenterKeywords, DataKeywords, OverwriteKeywords, total=Fa
     masks: Location | None
     """One mask per image. Default: the manifest's `mask` column, or else run `segment`."""
     landmarks: Location | None
-    """One .txt or .pts file per image, or a TorchScript or ONNX model. Default: the manifest's `landmarks`
-    column."""
+    """One .txt or .pts file per image, a network of `train --task landmarks`, or a TorchScript or ONNX
+    model. Default: the manifest's `landmarks` column."""
+    landmark_range: Names | None
+    """The values that a landmark model takes, such as -1,1. Default: 0,1."""
+    landmark_padding: float | None
+    """Give a landmark model a square of X times the image's longer side. Default: stretch the image."""
     align: str | None
     """How to align each image: resize, eye, mask, fan, axis-fan. Default: resize."""
     orient: str | None
@@ -366,7 +375,14 @@ class EncoderKeywords(WeightsKeywords, total=False):
     """Normalisation standard deviation. Default: the model's."""
 
 
-class EmbedKeywords(EncoderKeywords, BatchKeywords, ClusterKeywords, ImageKeywords, total=False):
+class CropKeywords(Keywords, total=False):
+    no_crop_check: bool | None
+    """Go on even if most images seem to be photographs, and no ear crops."""
+
+
+class EmbedKeywords(
+    EncoderKeywords, BatchKeywords, ClusterKeywords, CropKeywords, ImageKeywords, total=False
+):
     encoder: Location | None
     """The folder that `fit` wrote."""
     out: Location | None
@@ -441,11 +457,18 @@ class PictureKeywords(DataKeywords, FolderKeywords, total=False):
     """No keywords beyond those of its bases."""
 
 
-class SegmentKeywords(ClusterKeywords, SegmenterKeywords, PictureKeywords, total=False):
+class LocateKeywords(DecodeKeywords, PictureKeywords, total=False):
+    find: str | None
+    """What to find. Default: ears."""
+    min_confidence: float | None
+    """Keep what is found with at least this confidence. Default: 0.5."""
+
+
+class SegmentKeywords(ClusterKeywords, SegmenterKeywords, CropKeywords, PictureKeywords, total=False):
     """No keywords beyond those of its bases."""
 
 
-class WarpKeywords(PictureKeywords, ImageKeywords, total=False):
+class WarpKeywords(PictureKeywords, CropKeywords, ImageKeywords, total=False):
     """No keywords beyond those of its bases."""
 
 

@@ -134,6 +134,13 @@ def colour(value: Any) -> tuple[float, ...]:
     return numbers
 
 
+def levels(value: Any) -> tuple[float, ...]:
+    numbers = tuple(map(float, value.split(",") if isinstance(value, str) else value))
+    if len(numbers) != 2 or not all(map(isfinite, numbers)) or numbers[0] >= numbers[1]:
+        raise ValueError("expected the values of black and of white, as in -1,1 or 0,255")
+    return numbers
+
+
 def deviation(value: Any) -> tuple[float, ...]:
     if min(numbers := colour(value)) <= 0:
         raise ValueError("expected numbers above zero")
@@ -203,6 +210,7 @@ fraction = _number_if(lambda x: 0 <= x <= 1, "a number from 0 to 1, such as 0.1 
 share = _number_if(lambda x: 0 <= x < 1, "a number from 0, below 1")
 ratio = _number_if(lambda x: 0 < x <= 1, "a number above 0, up to 1")
 rate = _number_if(lambda x: 0 < x < 1, "a number between 0 and 1, such as 1e-3")
+padding = _number_if(lambda x: 1 <= x <= 4, "a factor from 1 to 4, such as 1.3")
 degrees = _number_if(lambda x: 0 <= x <= 45, "degrees from 0 to 45")
 
 # The parsers of flags that may be given more than once.

@@ -71,6 +71,15 @@ class DataSettings(Settings, topic="Data"):
         "Warn unless the filters leave images=N or subjects=N, counted before decoding.",
         (),
     )
+    boxes: Path | None = setting(
+        parse.path,
+        "FILE|FOLDER",
+        "Crop each image to its boxes in a COCO file, or in a folder of LabelMe or YOLO files. Default: the "
+        "manifest's columns left, top, right and bottom.",
+    )
+    box_label: tuple[str, ...] | None = setting(
+        parse.names, "A,B", "The labels to take from --boxes. Default: the only one, or those of ears."
+    )
     strict: bool = switch("Stop at the first unusable file, instead of listing it.")
     bit_depth: int | None = setting(
         parse.count, "N", "The bits in use in 16-bit images. Default: 16, and an error if they seem fewer."
@@ -81,6 +90,10 @@ class DataSettings(Settings, topic="Data"):
         "Take the subject from this pattern's first group in each relative path. Named groups become "
         "columns. Default: the layout's rule.",
     )
+
+
+class CropSettings(Settings, topic="Data"):
+    no_crop_check: bool = switch("Go on even if most images seem to be photographs, and no ear crops.")
 
 
 class SkipSettings(Settings, topic="Data"):
@@ -168,8 +181,16 @@ class MapSettings(SegmenterSettings, topic="Masks and landmarks"):
     landmarks: Path | None = setting(
         parse.path,
         "FOLDER|MODEL",
-        "One .txt or .pts file per image, or a TorchScript or ONNX model. Default: the manifest's "
-        "`landmarks` column.",
+        "One .txt or .pts file per image, a network of `train --task landmarks`, or a TorchScript or ONNX "
+        "model. Default: the manifest's `landmarks` column.",
+    )
+    landmark_range: tuple[float, float] | None = setting(
+        parse.levels, "BLACK,WHITE", "The values that a landmark model takes, such as -1,1. Default: 0,1."
+    )
+    landmark_padding: float | None = setting(
+        parse.padding,
+        "X",
+        "Give a landmark model a square of X times the image's longer side. Default: stretch the image.",
     )
 
 

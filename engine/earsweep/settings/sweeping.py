@@ -125,14 +125,24 @@ class PictureSettings(shared.DataSettings, shared.FolderSettings):
     data: Path = argument(parse.path, "DATA", "A folder of images, or a manifest CSV.")
 
 
-class SegmentSettings(shared.ClusterSettings, shared.SegmenterSettings, PictureSettings):
+class LocateSettings(shared.DecodeSettings, PictureSettings, topic="Search"):
+    """Find the ears or the eyes in photographs, and write a manifest that every command takes as DATA.
+
+    Example: earsweep locate photos --find ears --out ears
+    """
+
+    find: str = setting(parse.choice("ears", "eyes"), "ears|eyes", "What to find.", "ears")
+    min_confidence: float = setting(parse.rate, "X", "Keep what is found with at least this confidence.", 0.5)
+
+
+class SegmentSettings(shared.ClusterSettings, shared.SegmenterSettings, shared.CropSettings, PictureSettings):
     """Write one model-labelled ear mask per image, and a contact sheet.
 
     Example: earsweep segment ears --distil 400 --out masks
     """
 
 
-class WarpSettings(PictureSettings, shared.ImageSettings):
+class WarpSettings(PictureSettings, shared.CropSettings, shared.ImageSettings):
     """Write one aligned 112 x 112 image per input, by default the fan warp, and a contact sheet.
 
     Example: earsweep warp ears --masks masks --out canvases

@@ -5,12 +5,16 @@ from pathlib import Path
 from earsweep.core.errors import EarsweepError
 from earsweep.core.size import Size
 from earsweep.settings import parse, shared
-from earsweep.settings.base import setting, switch
+from earsweep.settings.base import option, setting, switch
 from earsweep.settings.shared import FANS, MAPS, SIZE, WEIGHTS
 
 PAPER_ROWS = ("resize", "mask", *MAPS)
 PAPER_ARCHS = ("vit-t", "vit-s", "vit-b", "vit-l")
 AUGMENTATIONS = ("turn", "recolour", "degrade", "mirror", "shift", "colour", "erase")
+_OF_IDENTITY = (
+    *("arch", "weights", "teacher", "fit", "recipe", "size", "scale", "margin", "class_share", "part_share"),
+    *("augment", "leave_out", "repeats", "align", "orient", "map", "masks", "segmenter", "distil"),
+)
 
 
 class RecipeSettings(shared.SkipSettings, shared.ImageSettings, topic="Training"):
@@ -68,13 +72,26 @@ class RecipeSettings(shared.SkipSettings, shared.ImageSettings, topic="Training"
 class TrainSettings(shared.FolderSettings, RecipeSettings, topic="Model"):
     """Fine-tune a pretrained model, or train a PaW-ViT, with CosFace. `torchrun` spreads it over GPUs.
 
+    With --task landmarks it trains a small network that marks an ear's landmarks.
+
     Example: earsweep train ears --arch resnet18.a1_in1k --fit --out runs/resnet18
     """
 
+    task: str = setting(
+        parse.choice("identity", "landmarks"),
+        "NAME",
+        "What to learn: identity, or the points of --landmarks, which needs no subjects.",
+        "identity",
+    )
     arch: str = setting(str, "NAME", "vit-t, vit-s, vit-b, vit-l, or a MODEL to fine-tune.", "vit-t")
     weights: Path | None = setting(parse.path, "FILE", WEIGHTS)
     teacher: Path | None = setting(parse.path, "MODEL", "A checkpoint whose features to learn as well.")
     fit: bool = switch("Then fit an encoder on the network, in the folder `encoder`.")
+
+    def __post_init__(self) -> None:
+        for name in _OF_IDENTITY if self.task == "landmarks" else ():
+            if getattr(self, name) != getattr(TrainSettings, name):
+                raise EarsweepError(f"{option(name)} has no use with --task landmarks. Leave it out.")
 
 
 class TableSettings(shared.DryRunSettings, RecipeSettings, shared.MeasureSettings, topic="Table"):

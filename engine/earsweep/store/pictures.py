@@ -73,6 +73,7 @@ class PictureFolder(OutputFolder):
         with atomic_write(self.path / name, durable=False) as file:
             Image.fromarray(pixels).save(file, "PNG", pnginfo=notes, compress_level=3)
 
-    def save_sheet(self, sheet: Image.Image) -> None:
-        with atomic_write(self.path / SHEET) as file:
-            sheet.save(file, "JPEG", quality=90, subsampling=0)
+
+def save_sheet(folder: Path, sheet: Image.Image) -> None:
+    with atomic_write(folder / SHEET) as file:
+        sheet.save(file, "JPEG", quality=90, subsampling=0)

@@ -29,6 +29,13 @@ class TrainingFolder(OutputFolder):
         return record | {"format_version": self.version}
 
 
+class LandmarkFolder(OutputFolder):
+    """The output of `train --task landmarks`."""
+
+    format = "earsweep landmark training"
+    contents = (BEST, LAST, "skipped.csv")
+
+
 class TableFolder(OutputFolder):
     """The output of `table`. Each training run inside it is a separate output folder."""
 

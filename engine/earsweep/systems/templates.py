@@ -1,6 +1,7 @@
 """Measure a system from its templates: on a protocol's pairs, as UERC 2023 does, or against a gallery."""
 
 import logging
+from contextlib import suppress
 from dataclasses import asdict, astuple
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,10 @@ from earsweep.core.device import use_device
 from earsweep.core.errors import EarsweepError
 from earsweep.core.paths import without_root
 from earsweep.core.progress import Progress
+from earsweep.data.boxes import PixelBox, with_box
 from earsweep.data.member_paths import home_of
 from earsweep.data.protocols import usable_protocol
+from earsweep.data.reading import read_samples
 from earsweep.data.trials import trial_list
 from earsweep.evaluation.curve import cllr, closest_threshold
 from earsweep.evaluation.discard import error_versus_discard
@@ -57,10 +60,20 @@ def _worst_images(
         return []
     rows = np.argsort(quality, kind="stable")[:WORST_IMAGES]
     paths = [templates.samples.paths[row] for row in rows]
+    boxes = _boxes(data)
+    files = [with_box(folder.image_path(home_of(data) / path), boxes.get(path)) for path in paths]
     return [
-        {"quality": float(quality[row]), "name": name, "file": folder.image_path(home_of(data) / path)}
-        for row, path, name in zip(rows, paths, without_root(paths), strict=True)
+        {"quality": float(quality[row]), "name": name, "file": file}
+        for row, file, name in zip(rows, files, without_root(paths), strict=True)
     ]
+
+
+def _boxes(data: Path) -> dict[str, PixelBox | None]:
+    """Return the boxes of a manifest by path, since a template file does not keep them."""
+    with suppress(EarsweepError):  # it has changed or gone, and the page says which pictures are missing
+        if home_of(data) != data and (samples := read_samples(data, False)).has_boxes:
+            return {path: samples.box(row) for row, path in enumerate(samples.paths)}
+    return {}
 
 
 def measure_pairs(settings: EvaluateSettings, progress: Progress) -> Measured:

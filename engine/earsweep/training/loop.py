@@ -25,6 +25,12 @@ WARM_UP = 0.1  # of all steps
 MAX_GRADIENT_NORM = 5.0
 
 
+def warm_up_and_decay(step: int, steps: int) -> float:
+    """Return a step's share of the peak learning rate: it rises linearly, and then falls towards zero."""
+    warm = max(1, round(WARM_UP * steps))
+    return min((step + 1) / warm, (steps - step) / max(1, steps - warm))
+
+
 @dataclass(frozen=True)
 class Schedule:
     epochs: int
@@ -41,9 +47,7 @@ class Schedule:
     part_share: float = 0  # of CosFace's loss
 
     def rate(self, step: int, steps: int) -> float:
-        """Linear warm-up, then linear decay towards zero."""
-        warm = max(1, round(WARM_UP * steps))
-        return self.learning_rate * min((step + 1) / warm, (steps - step) / max(1, steps - warm))
+        return self.learning_rate * warm_up_and_decay(step, steps)
 
 
 @dataclass(frozen=True)

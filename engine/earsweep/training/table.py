@@ -21,7 +21,7 @@ from earsweep.data.samples import Samples
 from earsweep.features.models import load_network
 from earsweep.imaging.pixels import Pixels, Reader, pixel_bytes
 from earsweep.pipeline.exclusions import measured_rows, people_with, require_few_skipped
-from earsweep.pipeline.preprocess import MASK_FOLDER, Preprocessor
+from earsweep.pipeline.preprocess import MAP_FLAGS, MASK_FOLDER, Preprocessor
 from earsweep.reporting.sweep_page import report_seconds
 from earsweep.settings.shared import FANS, AlignSettings
 from earsweep.settings.training import TableSettings, TrainSettings
@@ -75,7 +75,7 @@ class HeldOutSet:
 def _for_row(settings: TrainSettings, row: str) -> TrainSettings:
     """Return the settings of a table row: `resize`, `mask`, a fan, or the name of a map for the fan."""
     if row == "resize":
-        unused = ("map", "masks", "landmarks", "distil", "segmenter")
+        unused = (*MAP_FLAGS, "segmenter")
         return replace(settings, align=row, **{name: getattr(AlignSettings, name) for name in unused})
     if row in ("mask", *FANS):
         return replace(settings, align=row, map=None)

@@ -1,0 +1,1 @@
+"""Find ears and eyes in photographs, and tell photographs from ear crops."""
