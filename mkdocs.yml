@@ -14,6 +14,7 @@ nav:
   - Guides:
       - guides/sweep.md
       - guides/templates.md
+      - guides/photographs.md
       - guides/benchmark.md
   - Reference:
       - commands.md
@@ -23,6 +24,7 @@ nav:
       - scale.md
       - data.md
       - images.md
+      - photographs.md
       - features.md
       - models.md
       - alignment.md

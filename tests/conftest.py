@@ -1,5 +1,8 @@
+import numpy as np
 import pytest
 import torch
+from matplotlib import cbook
+from PIL import Image
 
 from earsweep.alignment import orient
 from earsweep.core import tuning
@@ -7,7 +10,7 @@ from earsweep.core.ops import choose_op
 from earsweep.data.synthetic import write_ears
 from earsweep.locating import backbone, crop_check
 from tests.simulated_gpu import GPU, simulated_gpu
-from tests.support import TinyNet, need_weights
+from tests.support import TinyNet, need_weights, save
 
 REAL_GPU = torch.cuda.is_available() and not GPU.active
 DEFAULT_METHOD = orient.default_method
@@ -98,6 +101,23 @@ def device(request):
 def ears(tmp_path_factory):
     """60 images of 12 subjects. Tests that change files take `own_ears`."""
     return write_ears(tmp_path_factory.mktemp("ears"), 12, 5)
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """Three views each of three people, from the sample photographs of matplotlib and scikit-image."""
+    need_weights(backbone.REPO)
+    data, folder = pytest.importorskip("skimage.data"), tmp_path_factory.mktemp("photos")
+    with cbook.get_sample_data("grace_hopper.jpg") as file:
+        portrait = np.asarray(Image.open(file))
+    for name, pixels in {
+        "a": portrait,
+        "b": data.camera()[:320, 60:380],
+        "c": data.astronaut()[:280, 80:360],
+    }.items():
+        for number, view in enumerate((pixels, pixels[20:, 10:], pixels[:, ::-1])):
+            save(folder / name / f"{number}.png", view)
+    return folder
 
 
 @pytest.fixture

@@ -64,6 +64,12 @@ def test_demo(tmp_path, monkeypatch):
     ) > 0.7
 
 
+def test_locate(ears, tmp_path):
+    found = result("locate", ears / "001/1.jpg", "--random-weights", *CPU, "--out", tmp_path)
+    assert found["images"] == 1 and found["found"] == len(read_csv(found["manifest"]))
+    assert bool(found["found"]) != bool(found["skipped"])
+
+
 def test_inspect(ears):
     found = result("inspect", ears)
     assert [found[name] for name in ("images", "subjects", "genuine", "impostor")] == [60, 12, 120, 1650]

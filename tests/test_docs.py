@@ -2,6 +2,7 @@ import html
 import os
 import re
 import shlex
+import shutil
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 
@@ -81,6 +82,21 @@ def test_the_guide_ends_with_the_same_decisions_without_earsweep(tmp_path):
     assert dict(line.split() for line in done.stdout.splitlines()) == ours, done.stderr
     assert len(ours) == 24 and "unknown" in ours.values() and len(set(ours.values())) > 2
     assert (tmp_path / "report/report.html").exists()
+
+
+def test_the_guide_to_photographs_ends_with_templates(photos, checking_crops):
+    for model in ("resnet18", "resnet50"):
+        need_weights(f"timm/{model}.a1_in1k")
+    shutil.copytree(photos, "photos")
+    run_commands("guides/photographs.md")
+    ears, eyes = np.load("ears.npz"), np.load("eyes.npz")
+    assert {"a", "b"} <= set(ears["subjects"]) and len(ears["templates"]) == len(
+        read_csv("located/manifest.csv")
+    )
+    assert {"a-L", "a-R", "c-L", "c-R"} <= set(eyes["subjects"])
+    assert (
+        "earsweep locate" in call("embed", "photos", "--encoder", "encoder", "--out", "no.npz", code=2).output
+    )
 
 
 def test_the_guide_to_sweeps_runs():

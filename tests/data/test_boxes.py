@@ -29,7 +29,7 @@ def write(path, *lines):
 
 
 @pytest.fixture
-def photos(tmp_path):
+def manifest(tmp_path):
     """Writes photographs with two ears each, and their crops, and returns the manifest with boxes."""
     lines = []
     for subject, shot in np.ndindex(4, 2):
@@ -51,12 +51,12 @@ def templates(data, out, **settings):
 
 
 @pytest.mark.parametrize("decoder", ["pillow", "dali"])
-def test_templates_of_boxes_are_those_of_crops(photos, tmp_path, decoder):
+def test_templates_of_boxes_are_those_of_crops(manifest, tmp_path, decoder):
     if decoder == "dali":
         pytest.importorskip("nvidia.dali")
     boxed, cut = (
         templates(data, tmp_path / f"{data.stem}.npz", decoder=decoder)
-        for data in (photos, tmp_path / "crops.csv")
+        for data in (manifest, tmp_path / "crops.csv")
     )
     assert list(boxed.paths[:2]) == ["photos/0/0.jpg#R", "photos/0/0.jpg#L"]
     np.testing.assert_allclose(boxed.templates, cut.templates, atol=1e-6)
@@ -76,8 +76,8 @@ def test_a_box_is_in_the_upright_image_and_crops_as_pillow_does(tmp_path, decode
     assert abs(load(out / "a.png") - upright.crop(box).resize((112, 112), Image.BILINEAR)).max() <= 4
 
 
-def test_a_sweep_measures_and_pictures_the_crops(photos, tmp_path, job):
-    boxed = earsweep.sweep(photos, layers="act", **job)
+def test_a_sweep_measures_and_pictures_the_crops(manifest, tmp_path, job):
+    boxed = earsweep.sweep(manifest, layers="act", **job)
     cut = earsweep.sweep(tmp_path / "crops.csv", layers="act", **job | {"out": tmp_path / "cut"})
     np.testing.assert_array_equal(metrics(boxed), metrics(cut))
     assert pictures(boxed.out) == pictures(cut.out) != set()
@@ -88,40 +88,40 @@ def pictures(out):
     return {Image.open(io.BytesIO(base64.b64decode(each))).tobytes() for each in found}
 
 
-def test_an_evaluation_pictures_the_crops(photos, tmp_path):
-    encoder = earsweep.fit(photos, out=tmp_path / "encoder", **SMALL_FIT).out
+def test_an_evaluation_pictures_the_crops(manifest, tmp_path):
+    encoder = earsweep.fit(manifest, out=tmp_path / "encoder", **SMALL_FIT).out
     found = []
-    for data in (photos, tmp_path / "crops.csv"):
+    for data in (manifest, tmp_path / "crops.csv"):
         file = earsweep.embed(data, encoder=encoder, out=tmp_path / f"{data.stem}.npz").out
         earsweep.evaluate(file, include_training=True, out=tmp_path / f"{data.stem}-out")
         found.append(pictures(tmp_path / f"{data.stem}-out"))
     assert found[0] == found[1] != set()
 
 
-def test_inspect_and_audit_see_the_crops(photos, tmp_path):
-    found = earsweep.inspect(photos)
+def test_inspect_and_audit_see_the_crops(manifest, tmp_path):
+    found = earsweep.inspect(manifest)
     assert (found.images, found.width["least"], found.width["most"]) == (16, 82, 90)
     audits = [
         earsweep.audit(data, random_weights=True, out=tmp_path / f"audit-{data.stem}").out
-        for data in (photos, tmp_path / "crops.csv")
+        for data in (manifest, tmp_path / "crops.csv")
     ]
     boxed, cut = (read_samples(out / "cleaned.csv") for out in audits)
     assert boxed.has_boxes and boxed.columns["side"] == cut.columns["side"]
 
 
-def test_a_moved_box_is_embedded_anew_and_stops_a_resumed_sweep(photos, tmp_path, job):
-    before = templates(photos, tmp_path / "t.npz").templates
-    earsweep.sweep(photos, layers="act", **job)
-    photos.write_text(photos.read_text().replace("20,30,110,160", "25,30,110,160", 1))
-    assert earsweep.embed(photos, out=tmp_path / "t.npz", update=True, **MODEL).images_reused == 15
+def test_a_moved_box_is_embedded_anew_and_stops_a_resumed_sweep(manifest, tmp_path, job):
+    before = templates(manifest, tmp_path / "t.npz").templates
+    earsweep.sweep(manifest, layers="act", **job)
+    manifest.write_text(manifest.read_text().replace("20,30,110,160", "25,30,110,160", 1))
+    assert earsweep.embed(manifest, out=tmp_path / "t.npz", update=True, **MODEL).images_reused == 15
     changed = (read_templates(tmp_path / "t.npz").templates != before).any(1)
     assert changed.tolist() == [True] + [False] * 15
     with pytest.raises(EarsweepError, match="the images changed"):
-        earsweep.sweep(photos, layers="act", **job)
+        earsweep.sweep(manifest, layers="act", **job)
 
 
 @pytest.mark.parametrize("drawn_on", ["photograph", "half-size photograph", "crop"])
-def test_a_mask_is_cropped_with_its_photograph(photos, tmp_path, drawn_on):
+def test_a_mask_is_cropped_with_its_photograph(manifest, tmp_path, drawn_on):
     for file in tmp_path.glob("photos/*/*"):
         whole, name = Image.new("1", SIZE), f"{file.parent.name}/{file.stem}"
         for side, box in BOXES.items():
@@ -137,7 +137,7 @@ def test_a_mask_is_cropped_with_its_photograph(photos, tmp_path, drawn_on):
             )
     boxed, cut = (
         earsweep.warp(data, masks=tmp_path / "masks", align="mask", out=tmp_path / f"{data.stem}-out")
-        for data in (photos, tmp_path / "crops.csv")
+        for data in (manifest, tmp_path / "crops.csv")
     )
     assert not boxed.skipped and not boxed.fallbacks
     for side in BOXES:
@@ -148,7 +148,7 @@ def test_a_mask_is_cropped_with_its_photograph(photos, tmp_path, drawn_on):
 
 
 @pytest.mark.parametrize("as_fractions", [False, True])
-def test_landmarks_are_cropped_with_their_photograph(photos, tmp_path, as_fractions):
+def test_landmarks_are_cropped_with_their_photograph(manifest, tmp_path, as_fractions):
     points = np.array([[10, 12], [70, 8], [75, 100], [40, 115], [8, 90]])
     for file in tmp_path.glob("photos/*/*"):
         for side, box in BOXES.items():
@@ -162,7 +162,7 @@ def test_landmarks_are_cropped_with_their_photograph(photos, tmp_path, as_fracti
     (tmp_path / "points/photos/0/0#L.txt").write_bytes((tmp_path / "points/photos/0/0#R.txt").read_bytes())
     boxed, cut = (
         earsweep.warp(data, landmarks=tmp_path / "points", out=tmp_path / f"{data.stem}-out")
-        for data in (photos, tmp_path / "crops.csv")
+        for data in (manifest, tmp_path / "crops.csv")
     )
     assert abs(load(boxed.out / "photos/3/1#L.png") - load(cut.out / "crops/3/1L.png")).max() <= 1
     ((path, reason),) = boxed.skipped
@@ -282,15 +282,15 @@ FORMATS = {
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_annotations_give_the_manifests_templates(photos, tmp_path, name):
+def test_annotations_give_the_manifests_templates(manifest, tmp_path, name):
     names = [f"{subject}/{shot}.jpg" for subject, shot in np.ndindex(4, 2)]
     found = templates(tmp_path / "photos", tmp_path / "a.npz", boxes=FORMATS[name](tmp_path, names[:-1]))
-    wanted = templates(photos, tmp_path / "b.npz")
+    wanted = templates(manifest, tmp_path / "b.npz")
     np.testing.assert_allclose(found.templates, wanted.templates[:-2], atol=1e-6)
     assert list(found.subjects) == list(wanted.subjects[:-2]) and found.paths[1] == "0/0.jpg#2"
 
 
-def test_unclear_annotations_are_refused(photos, tmp_path):
+def test_unclear_annotations_are_refused(manifest, tmp_path):
     def read(boxes, **more):
         return read_data(DataSettings(data=tmp_path / "photos", boxes=boxes, **more))
 
@@ -316,7 +316,7 @@ def test_unclear_annotations_are_refused(photos, tmp_path):
         )
 
 
-def test_a_run_on_annotations_can_be_scored_again(photos, tmp_path, job):
+def test_a_run_on_annotations_can_be_scored_again(manifest, tmp_path, job):
     boxes = coco(tmp_path, [f"{subject}/{shot}.jpg" for subject, shot in np.ndindex(4, 2)])
     job |= {"model": "test_resnet", "random_weights": True, "layers": "act1"}
     run = earsweep.sweep(tmp_path / "photos", boxes=boxes, **job)

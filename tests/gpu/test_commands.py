@@ -255,9 +255,8 @@ def test_segment(agree, ears):
     agree(segment, 0.03)
 
 
-def test_locate(agree, tmp_path):
-    need_weights("facebook/dinov2-small")
-    photo = save(tmp_path / "photo.png", pytest.importorskip("skimage.data").astronaut())
+def test_locate(agree, photos):
+    photo = photos / "c/0.png"
 
     def locate(**on):
         lines = read_csv(earsweep.locate(photo, find="eyes", **PILLOW, **on).manifest)

@@ -15,6 +15,7 @@ from earsweep.core import tuning
 from earsweep.core.ops import choose_op
 from earsweep.data.pairs import AllPairs
 from earsweep.data.synthetic import write_ears
+from earsweep.locating import locator
 from earsweep.scoring.grid import cut_strips, cut_triangle, waves
 from earsweep.scoring.tiles import BlockTile
 from earsweep.store.run import RunFolder
@@ -173,3 +174,16 @@ def test_the_launches_of_real_jobs_compile(gpu, own_ears, job, tmp_path):
     }
     for launch in gpu.triton_launches:
         assert_compiles_cleanly(launch, 90)
+
+
+def test_locating_takes_three_host_waits_however_many_photographs_a_batch_has(gpu, monkeypatch):
+    monkeypatch.setattr(locator, "WHOLE_SIZE", 84)
+    monkeypatch.setattr(locator, "CLOSE_UP_SIZE", 56)
+    monkeypatch.setattr(locator, "MAX_PEAKS", 2)
+    monkeypatch.setattr(locator, "MIN_PEAK", 0)
+    find = locator.Locator(0, torch.device("cuda:0"), random_weights=True)
+    for count in (1, 4):
+        pixels = torch.full((count, 96, 96, 3), 128, dtype=torch.uint8, device="cuda:0")
+        find(pixels, [(200, 100)] * count)  # it captures the graphs
+        before = gpu.counts["host waits"]
+        assert len(find(pixels, [(200, 100)] * count)) == count and gpu.counts["host waits"] - before == 3

@@ -90,6 +90,8 @@ def test_boxes_are_in_the_photographs_pixels_with_their_sides(tmp_path, size):
     assert list(lines[0]) == ["path", "subject", "left", "top", "right", "bottom", "side", "confidence"]
     assert [(line["subject"], line["side"]) for line in lines] == [("anna", "R"), ("anna", "L")]
     np.testing.assert_allclose(boxes(lines), [drawn[EAR, "R"], drawn[EAR, "L"]], atol=1)
+    wider = read_csv(earsweep.locate(tmp_path / "photos", margin=0.1, out=tmp_path / "wider").manifest)
+    np.testing.assert_allclose(np.subtract(boxes(wider), boxes(lines)), [[-4, -10, 4, 10]] * 2, atol=1)
     out = earsweep.warp(tmp_path / "ears/manifest.csv", align="resize", out=tmp_path / "crops").out
     right, left = (load(out / f"photos/anna/1#{side}.png") for side in "RL")
     assert right[..., 0].mean() > 235 and abs(right - left).mean() < 8  # mirrored to face one way

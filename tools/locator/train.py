@@ -21,7 +21,7 @@ from earsweep.core.device import has_bfloat16, use_device
 from earsweep.locating.backbone import PATCH, Backbone
 from earsweep.locating.heads import FILE, KINDS, LOGIT, SIDE, DetectionHead, H, Heads, W, X, Y
 
-WHOLE_VIEWS, CLOSE_UPS, CONTENT_VIEWS = 2400, 9600, 6400
+WHOLE_VIEWS, CLOSE_UPS, CONTENT_VIEWS = 2800, 10400, 6400
 EPOCHS, LEARNING_RATE, TOKENS_PER_STEP = 24, 2e-3, 4608
 SHARE, IS_KNOWN = 6, 7  # two more channels of a target: a token's share of its box's loss, and a mask
 

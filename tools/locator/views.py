@@ -109,8 +109,15 @@ class Views:
         centre = (box[:2] + box[2:]) / 2 + self.random.uniform(-0.42, 0.42, 2) * (span - length)
         return self._placed(photograph, centre, span, size, 1.7)
 
+    def _nobody(self, size: int) -> Photograph:
+        """Return a background in any direction and with its colours swapped, to stand in for other things."""
+        pixels = np.rot90(self._background(size), self.random.integers(4))
+        return Photograph(self._spoiled(pixels[..., self.random.permutation(3)]))
+
     def whole(self) -> Photograph:
-        """Return one photograph, or a mosaic of four small ones."""
+        """Return one photograph, a mosaic of four small ones, or a view with nobody in it."""
+        if self._chance(0.08):
+            return self._nobody(WHOLE_SIZE)
         if self._chance(0.65):
             is_large = self._chance(0.15)
             return self._around(WHOLE_SIZE, *((110, 330) if is_large else (22, 120)), 0.25)
@@ -127,6 +134,8 @@ class Views:
 
     def close_up(self) -> Photograph:
         """Return what the second look sees after a rough find, or after a false one nearby."""
+        if self._chance(0.12):
+            return self._nobody(CLOSE_UP_SIZE)
         photograph = self._photograph(0.35)
         box = self._box(photograph)
         span = ZOOM * max(box[2:] - box[:2])

@@ -11,6 +11,7 @@ from earsweep.encoder.embedding import EmbedJob
 from earsweep.encoder.writing import TemplateWriter
 from earsweep.imaging.pixels import pixel_bytes, stream_batch
 from earsweep.jobs.results import EmbedResult, Estimate
+from earsweep.locating.crop_check import is_checked
 from earsweep.pipeline.preprocess import log_uncertain_sides, warn_of_problems
 from earsweep.settings.encoding import EmbedSettings
 from earsweep.store.atomic import lock_output
@@ -27,7 +28,7 @@ def embed(settings: EmbedSettings, progress: Progress) -> EmbedResult | Estimate
         watch = Stopwatch(torch.device("cpu"))  # the host's time, as the stream's stages run at once
         with watch.stage("setup"):
             job = EmbedJob(settings, device)
-            if not settings.no_crop_check:
+            if is_checked(settings):
                 job.check_crops()
         if settings.dry_run or settings.out is None:
             return _estimate(job, watch)

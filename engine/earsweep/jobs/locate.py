@@ -36,7 +36,7 @@ def locate(settings: LocateSettings, progress: Progress) -> LocateResult:
         with folder.claim(identity, settings.overwrite):
             searched, unusable, reused = search(samples, locator, reader, folder)
             require_usable(samples, unusable, settings.strict)
-            listing = Listing(samples, searched, kind)
+            listing = Listing(samples, searched, kind, settings.margin)
             skipped = list(samples.without(unusable | listing.choose(settings.min_confidence)).skipped)
             tables = {name: listing.table(folder.path, name == OTHERS) for name in (MANIFEST, OTHERS)}
             for name, table in tables.items():

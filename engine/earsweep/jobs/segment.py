@@ -5,7 +5,7 @@ from earsweep.core.progress import Progress
 from earsweep.data.reading import read_data
 from earsweep.imaging.pixels import Reader
 from earsweep.jobs.results import PictureResult
-from earsweep.locating.crop_check import require_ear_crops
+from earsweep.locating.crop_check import is_checked, require_ear_crops
 from earsweep.pipeline.masks import MaskWriter
 from earsweep.pipeline.preprocess import warn_of_problems
 from earsweep.settings.sweeping import SegmentSettings
@@ -16,7 +16,7 @@ def segment(settings: SegmentSettings, progress: Progress) -> PictureResult:
     with use_device(settings.device) as device:
         reader = Reader(settings.decoder, device, settings.strict, progress, settings.bit_depth)
         samples = read_data(settings, labelled=False)
-        if not (settings.no_crop_check or settings.random_weights):
+        if is_checked(settings):
             require_ear_crops(samples, settings.bit_depth)
         writer = MaskWriter(samples, settings.out, reader)
         writer.write(settings, settings.overwrite)

@@ -11,7 +11,7 @@ from earsweep.data.reading import read_data
 from earsweep.data.samples import evenly_spaced
 from earsweep.data.sidecars import relative_names
 from earsweep.jobs.results import PictureResult
-from earsweep.locating.crop_check import require_ear_crops
+from earsweep.locating.crop_check import is_checked, require_ear_crops
 from earsweep.pipeline.preprocess import EXAMPLES, MASK_FOLDER, Preprocessor
 from earsweep.settings.sweeping import WarpSettings
 from earsweep.store.atomic import write_arrays
@@ -27,7 +27,7 @@ def warp(settings: WarpSettings, progress: Progress) -> PictureResult:
         samples = read_data(settings, labelled=False)
         names = dict(zip(samples.paths, relative_names(samples, ".png"), strict=True))
         preprocessor = Preprocessor(settings, samples, device, settings.out / MASK_FOLDER, orients=True)
-        if preprocessor.identity.map and not (settings.no_crop_check or settings.random_weights):
+        if preprocessor.identity.map and is_checked(settings):
             require_ear_crops(samples, settings.bit_depth)
         identity = {"pictures": "canvases", "decoder": settings.decoder, **preprocessor.identity.to_json()}
         identity["images_fingerprint"] = samples.fingerprint

@@ -14,6 +14,7 @@ from earsweep.imaging.pixels import Reader
 from earsweep.imaging.readers import View
 from earsweep.locating.backbone import REPO, Backbone
 from earsweep.locating.heads import CONTENT_SIZE, CONTENTS, EAR_CROP, EYE_CROP, PHOTOGRAPH, Heads
+from earsweep.settings.shared import SegmenterSettings
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +51,11 @@ def _contents(samples: Samples, bit_depth: int | None) -> np.ndarray | None:
         log.warning("%s cannot be downloaded, so nothing checks that these images are ear crops.", REPO)
         return None
     return found
+
+
+def is_checked(settings: SegmenterSettings) -> bool:
+    """Tell whether a command may check its images. `--random-weights` promises that nothing is downloaded."""
+    return not (settings.no_crop_check or settings.random_weights)
 
 
 def are_ear_crops(samples: Samples, bit_depth: int | None) -> bool | None:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from earsweep.locating.backbone import BLOCKS, WIDTH
@@ -59,7 +59,7 @@ class Heads(nn.Module):
 
     def save(self, path: Path) -> None:
         weights = {name: tensor.half().cpu().contiguous() for name, tensor in self.state_dict().items()}
-        save_file(weights, path, {"credit": CREDIT})
+        path.write_bytes(save(weights, {"credit": CREDIT}))
 
     @classmethod
     def load(cls) -> "Heads":

@@ -24,16 +24,16 @@ _EYE_COLUMNS = ("x", "y", "radius", "corner_distance")
 _SHOWN, _THUMBNAIL = 48, 192  # photographs on the contact sheet, and their side
 
 
-def _corners(found: Detection, frame: Corners) -> Corners:
-    left, right = (round(found.x + sign * found.width / 2) for sign in (-1, 1))
-    top, bottom = (round(found.y + sign * found.height / 2) for sign in (-1, 1))
+def _corners(found: Detection, frame: Corners, margin: float = 0) -> Corners:
+    left, right = (round(found.x + sign * found.width * (0.5 + margin)) for sign in (-1, 1))
+    top, bottom = (round(found.y + sign * found.height * (0.5 + margin)) for sign in (-1, 1))
     left, top = max(left, frame[0]), max(top, frame[1])
     return left, top, max(left + 1, min(right, frame[2])), max(top + 1, min(bottom, frame[3]))
 
 
-def _position(found: Detection, frame: Corners) -> Line:
+def _position(found: Detection, frame: Corners, margin: float) -> Line:
     if found.kind == EAR:
-        return dict(zip(BOX, map(str, _corners(found, frame)), strict=True))
+        return dict(zip(BOX, map(str, _corners(found, frame, margin)), strict=True))
     radius = math.sqrt(found.width * found.height) / EYE_RADII
     # `--align eye` counts pixels' centres from 0.
     return {
@@ -50,6 +50,7 @@ class Listing:
     samples: Samples
     searched: Mapping[int, Searched]
     kind: int
+    margin: float  # around an ear's box, as a share of it
     kept: dict[int, list[tuple[int, Detection]]] = field(default_factory=dict)  # row -> person, detection
     others: dict[int, list[tuple[int, Detection]]] = field(default_factory=dict)  # who do not get the label
 
@@ -83,7 +84,7 @@ class Listing:
         cells_of, persons = manifest_cells(samples, folder), samples.persons
         for row, own in (self.others if of_others else self.kept).items():
             for number, found in own:
-                line = cells_of(row) | _position(found, self.searched[row].frame)
+                line = cells_of(row) | _position(found, self.searched[row].frame, self.margin)
                 line |= {"side": "L" if found.is_left else "R", "confidence": f"{found.confidence:.3f}"}
                 if self.kind != EAR:
                     line["person"] = ("" if of_others else persons[row]) or f"{samples.paths[row]} {number}"

@@ -10,19 +10,24 @@ from earsweep.locating.locator import Detection
 
 Person = list[Detection]
 
-# Lengths are in units of an ear's height, which is about the distance between the eyes.
-EYE_UNITS = 1.8  # of a unit in the side of an eye's box
-MAX_SCALE = 1.9  # between two of a head's estimates of that unit; hair hides parts of ears
-MAX_DISTANCE = {(EYE, EYE): 1.5, (EAR, EYE): 2.2, (EAR, EAR): 3.7}
+# Lengths are in units of an ear's height.
+EYE_UNITS = 1.5  # a unit, in sides of an eye's box
+MAX_SCALE = {(EYE, EYE): 1.6, (EAR, EYE): 2.2, (EAR, EAR): 1.7}  # between two of a head's estimates of it
+MAX_DISTANCE = {(EYE, EYE): 2.0, (EAR, EYE): 2.9, (EAR, EAR): 4.2}
 MARGIN = 1.2  # by which a person with nothing of the wanted kind has to be larger, to count as the largest
 
 
 def _unit(found: Detection) -> float:
-    return max(found.width, found.height) * (EYE_UNITS if found.kind == EYE else 1)
+    if found.kind == EAR:
+        return max(found.width, found.height)
+    return EYE_UNITS * math.sqrt(found.width * found.height)
 
 
 def head_size(person: Person) -> float:
-    return fmean(map(_unit, person))
+    """Return the unit that the eyes give or the ears, whichever is larger: hair hides parts of ears."""
+    return max(
+        fmean(_unit(each) for each in person if each.kind == kind) for kind in {p.kind for p in person}
+    )
 
 
 def _distance(first: Detection, second: Detection) -> float:
@@ -31,21 +36,22 @@ def _distance(first: Detection, second: Detection) -> float:
     small, large = sorted((_unit(first), _unit(second)))
     across, down = second.x - first.x, second.y - first.y
     distance = math.hypot(across, down) / ((small + large) / 2)
-    is_plausible = large < MAX_SCALE * small and distance < MAX_DISTANCE[first.kind, second.kind]
+    kinds = first.kind, second.kind
+    is_plausible = large < MAX_SCALE[kinds] * small and distance < MAX_DISTANCE[kinds]
+    is_plausible &= abs(down) < max(abs(across), large * (kinds == (EAR, EYE)))
     if first.kind == EAR:  # the rest of a head lies on the right of its right ear, as the camera sees it
-        is_plausible &= (across < 0) == first.is_left
-    if first.kind == second.kind:
-        is_plausible &= abs(down) < abs(across) and (first.kind == EYE or first.is_left != second.is_left)
+        is_plausible &= (across < 0) == first.is_left and (
+            second.kind == EYE or first.is_left != second.is_left
+        )
     return distance if is_plausible else math.inf
 
 
 def _can_join(person: Person) -> bool:
-    """Tell whether detections make one head: two of a kind at most, which lie as a pair does."""
-    for kind in (EAR, EYE):
-        own = [each for each in person if each.kind == kind]
-        if len(own) > 2 or (len(own) == 2 and math.isinf(_distance(*own))):
-            return False
-    return True
+    """Tell whether detections can make one head: an ear of each side at most, and a pair of eyes."""
+    sides = [each.is_left for each in person if each.kind == EAR]
+    eyes = [each for each in person if each.kind == EYE]
+    is_pair = len(eyes) < 2 or (len(eyes) == 2 and math.isfinite(_distance(*eyes)))
+    return is_pair and len(set(sides)) == len(sides)
 
 
 def _with_paired_eyes(person: Person) -> Person:

@@ -40,6 +40,7 @@ from earsweep.imaging.pixels import (
     require_usable,
 )
 from earsweep.imaging.readers import View
+from earsweep.locating.crop_check import is_checked, require_ear_crops
 from earsweep.pipeline.masks import MaskWriter
 from earsweep.settings.base import option
 from earsweep.settings.shared import AlignSettings, ImageSettings
@@ -188,6 +189,8 @@ class Preprocessor:
         """Make the masks that are needed and not given: of all samples, or of these rows."""
         if self._alignment.needs_masks:
             assert self._mask_folder
+            if self._settings.segmenter.startswith("hf:") and is_checked(self._settings):
+                require_ear_crops(self._samples, self._settings.bit_depth)
             samples = self._samples if rows is None else self._samples.take(rows)
             if rows is not None:  # the rows may be others when the job resumes
                 self._mask_folder /= samples.fingerprint

@@ -78,7 +78,6 @@ class EmbedSettings(
     EncoderSettings,
     shared.BatchSettings,
     shared.ClusterSettings,
-    shared.CropSettings,
     shared.ImageSettings,
     topic="Templates",
 ):

@@ -188,6 +188,8 @@ class SegmenterKeywords(DecodeKeywords, total=False):
     """Segment N images, and distil a fast network for the rest."""
     input_size: int | None
     """Input side of a segmenter or landmark model (256)."""
+    no_crop_check: bool | None
+    """Go on even if ear crops are needed, and most images seem to be photographs."""
 
 
 class ImageKeywords(SegmenterKeywords, DataKeywords, OverwriteKeywords, total=False):
@@ -375,14 +377,7 @@ class EncoderKeywords(WeightsKeywords, total=False):
     """Normalisation standard deviation. Default: the model's."""
 
 
-class CropKeywords(Keywords, total=False):
-    no_crop_check: bool | None
-    """Go on even if most images seem to be photographs, and no ear crops."""
-
-
-class EmbedKeywords(
-    EncoderKeywords, BatchKeywords, ClusterKeywords, CropKeywords, ImageKeywords, total=False
-):
+class EmbedKeywords(EncoderKeywords, BatchKeywords, ClusterKeywords, ImageKeywords, total=False):
     encoder: Location | None
     """The folder that `fit` wrote."""
     out: Location | None
@@ -462,13 +457,15 @@ class LocateKeywords(DecodeKeywords, PictureKeywords, total=False):
     """What to find. Default: ears."""
     min_confidence: float | None
     """Keep what is found with at least this confidence. Default: 0.5."""
+    margin: float | None
+    """Add this share of an ear's box on each of its sides. Default: 0.0."""
 
 
-class SegmentKeywords(ClusterKeywords, SegmenterKeywords, CropKeywords, PictureKeywords, total=False):
+class SegmentKeywords(ClusterKeywords, SegmenterKeywords, PictureKeywords, total=False):
     """No keywords beyond those of its bases."""
 
 
-class WarpKeywords(PictureKeywords, CropKeywords, ImageKeywords, total=False):
+class WarpKeywords(PictureKeywords, ImageKeywords, total=False):
     """No keywords beyond those of its bases."""
 
 

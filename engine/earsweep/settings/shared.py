@@ -92,10 +92,6 @@ class DataSettings(Settings, topic="Data"):
     )
 
 
-class CropSettings(Settings, topic="Data"):
-    no_crop_check: bool = switch("Go on even if most images seem to be photographs, and no ear crops.")
-
-
 class SkipSettings(Settings, topic="Data"):
     max_skipped: float = setting(
         parse.fraction,
@@ -164,6 +160,9 @@ class SegmenterSettings(DecodeSettings, topic="Masks and landmarks"):
         parse.count, "N", "Segment N images, and distil a fast network for the rest."
     )
     input_size: int | None = setting(parse.size, "N", "Input side of a segmenter or landmark model (256).")
+    no_crop_check: bool = switch(
+        "Go on even if ear crops are needed, and most images seem to be photographs."
+    )
 
 
 class MapSettings(SegmenterSettings, topic="Masks and landmarks"):

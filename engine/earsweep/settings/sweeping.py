@@ -133,16 +133,17 @@ class LocateSettings(shared.DecodeSettings, PictureSettings, topic="Search"):
 
     find: str = setting(parse.choice("ears", "eyes"), "ears|eyes", "What to find.", "ears")
     min_confidence: float = setting(parse.rate, "X", "Keep what is found with at least this confidence.", 0.5)
+    margin: float = setting(parse.fraction, "F", "Add this share of an ear's box on each of its sides.", 0.0)
 
 
-class SegmentSettings(shared.ClusterSettings, shared.SegmenterSettings, shared.CropSettings, PictureSettings):
+class SegmentSettings(shared.ClusterSettings, shared.SegmenterSettings, PictureSettings):
     """Write one model-labelled ear mask per image, and a contact sheet.
 
     Example: earsweep segment ears --distil 400 --out masks
     """
 
 
-class WarpSettings(PictureSettings, shared.CropSettings, shared.ImageSettings):
+class WarpSettings(PictureSettings, shared.ImageSettings):
     """Write one aligned 112 x 112 image per input, by default the fan warp, and a contact sheet.
 
     Example: earsweep warp ears --masks masks --out canvases
