@@ -184,6 +184,7 @@ def test_an_eye_inside_a_box_is_in_the_photographs_pixels(tmp_path):
     "lines",
     [
         ("path,xmin,ymin,xmax,ymax,width,height", "a.png,10,20,40,60,640,480"),
+        ("path,x1,y1,x2,y2", "a.png,10.000,20.000,40.000,60.000", "b.png,10.000,20.000,140.000,160.000"),
         ("path,left,top,width,height", "a.png,10,20,30,40"),
         ("Path;X1;Y1;X2;Y2", "a.png;10,0;20,0;40,0;60,0"),
         ("path,left,top,right,bottom,width,height", "a.png,10,20,40,60,640,480"),
@@ -198,6 +199,8 @@ def test_a_box_reads_alike_under_its_usual_names(tmp_path, lines):
     ("lines", "message"),
     [
         (("path,x,y,w,h", "a.png,1,2,30,40"), "may be a box"),
+        (("path,x1,y1,x2,y2", 'a.png,"1,045",2,"1,210",40.5'), "`1,045` may be in thousands"),
+        (("path;x;y;radius", "a.png;1.045;300;20,5"), "`1.045` may be in thousands"),
         (("path,bbox", 'a.png,"[1,2,30,40]"'), "may be a box"),
         (("path,left,top,right", "a.png,1,2,30"), "no `bottom`"),
         (("path,x1,y1,x2,y2", "a.png,50,60,30,40"), "line 2.*may be a size"),

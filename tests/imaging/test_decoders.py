@@ -54,7 +54,7 @@ def gap(decoded, row, image):
 
 
 def decode(decoder, *files, size=SIZE, box=None):
-    view, crops = View(size, box is not None), box and (lambda row: lambda width, height: box)
+    view, crops = View(size, box is not None), box and (lambda row: lambda corners: box)
     (batch,) = decoder(listed(files), range(len(files)), [view], crops)
     return SimpleNamespace(pixels=batch.pixels.get(view), unusable=batch.unusable)
 

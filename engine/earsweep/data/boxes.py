@@ -1,6 +1,8 @@
 """The box to which a sample's image is cropped, and the manifest columns that give it."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from math import isfinite
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +24,7 @@ _SPELLINGS: Sequence[tuple[str, ...]] = (
 )
 _UNCLEAR = (("x", "y", "w", "h"), ("x", "y", "width", "height"), ("bbox",), ("box",))
 _NO_BOX = ("0", "0.0", "-1", "-1.0")  # four times, as detectors write it
+_GROUPED = re.compile(r"[1-9]\d?[.,]\d{3}")
 _MARK = "/#box="
 _NAME_THEM = "Give it as the columns left, top, right and bottom, in pixels"
 
@@ -69,9 +72,22 @@ def _require_no_other_box(source: Path, columns: Columns) -> None:
             raise EarsweepError(f"{source}: {cause}. {_NAME_THEM}. If it is none, rename `{names[-1]}`.")
 
 
+def _require_no_grouping(source: Path, columns: Columns, names: Sequence[str], place: Place) -> None:
+    """Raise if a coordinate such as 1,045 may be in thousands: no other has decimals after that mark."""
+    cells = [(row, cell) for name in names for row, cell in enumerate(columns.get(name, ()))]
+    for mark in ".,":
+        marked = [(row, cell) for row, cell in cells if mark in cell]
+        if marked and all(_GROUPED.fullmatch(cell) for _, cell in marked):
+            row, cell = marked[0]
+            cause = f"the coordinate `{cell}` may be in thousands, or have decimals"
+            raise EarsweepError(f"{source}, {place(row)}: {cause}. Write whole pixels, with no separator.")
+
+
 def checked_boxes(source: Path, columns: Columns, place: Place) -> Columns:
     """Return the columns with any box under the names of `BOX`. Raise if a box cannot be right."""
-    if not (spellings := box_columns(columns)):
+    spellings = box_columns(columns)
+    _require_no_grouping(source, columns, [*chain(*spellings), *("x", "y") * ("radius" in columns)], place)
+    if not spellings:
         _require_no_other_box(source, columns)
         return columns
     if len(spellings) > 1:
@@ -90,7 +106,8 @@ def checked_boxes(source: Path, columns: Columns, place: Place) -> Columns:
             if not box or (box.frame and (len(box.frame) != 2 or min(box.frame) <= 0)):
                 raise ValueError
         except ValueError:
-            cause = f"the box `{', '.join(cells)}` is not four numbers, or its `{FRAME}` no size"
+            cause = f"the box `{', '.join(cells)}` is not four numbers"
+            cause += f", or its `{FRAME}` is no size" * (FRAME in columns)
             raise EarsweepError(f"{source}, {place(row)}: {cause}. Mend it, or remove the line.") from None
         if names == _WITH_SIZE:
             box = box._replace(right=box.left + box.right, bottom=box.top + box.bottom)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch
 from earsweep.jobs.fit import fit
@@ -41,6 +42,8 @@ def train(settings: TrainSettings, progress: Progress) -> TrainResult | Landmark
             return None
         watch = Stopwatch(device)
         if settings.task == "landmarks":
+            if group.size > 1:
+                raise EarsweepError("--task landmarks trains in one process. Start it without torchrun.")
             record = train_landmarks(settings, device, progress)
             counts = {name: record[name] for name in ("points", "images", "held_out")}
             errors = {name: record["history"][-1][name] for name in ("error", "iou")}
