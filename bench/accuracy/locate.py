@@ -31,7 +31,7 @@ def located(folder: Path, find: str, out: Path) -> dict[str, list[dict[str, str]
     listing = out / f"{find}.csv"
     listing.write_text("\n".join(["path", *map(str, sorted(folder.resolve().glob("*.jpg")))]))
     lines = defaultdict(list)
-    with earsweep.locate(listing, find=find, out=out / find, overwrite=True).manifest.open() as file:
+    with earsweep.locate(listing, find=find, out=out / find).manifest.open() as file:
         for line in csv.DictReader(file):
             lines[Path(line["path"]).name].append(line)
     return lines

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import runpy
 
 import numpy as np
 import pytest
@@ -10,9 +11,10 @@ from safetensors import safe_open
 
 import earsweep
 from earsweep import EarsweepError
+from earsweep.core.device import use_device
 from earsweep.features.hub import WeightsUnavailable
 from earsweep.locating import backbone, crop_check, heads
-from tests.support import ROOT, need_weights, oval, python, read_csv, save
+from tests.support import ROOT, need_weights, oval, read_csv, save
 
 FIT = {"model": "resnet18.a1_in1k", "size": 48, "layers": "layer2", "orient": "none"}
 
@@ -29,9 +31,20 @@ def test_the_heads_are_small_and_credit_their_data():
         assert "CC BY 4.0" in file.metadata()["credit"]
 
 
-def test_the_training_script_starts():
-    done = python(ROOT / "tools/locator/train.py", "--help")
-    assert done.stdout.startswith("usage:"), done.stderr
+def test_the_training_script_teaches_a_head_its_boxes(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "tools/locator")
+    script = runpy.run_path(str(ROOT / "tools/locator/train.py"))
+    outline = np.array([[14.0, 10], [42, 60]])
+    wanted = script["targets"]([script["Label"](heads.EAR, outline, side=1)], 84).expand(200, -1, -1, -1, -1)
+    with use_device("cpu") as device, torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        head, tokens = heads.DetectionHead(), torch.randn(1, 6, 6, 1152).bfloat16()
+        script["fit_head"].__globals__.update(TOKENS_PER_STEP=72, EPOCHS=2)
+        script["fit_head"](head, tokens.expand(200, -1, -1, -1), wanted, device)
+    found = head(tokens.float().movedim(3, 1))[0, heads.EAR].detach().flatten(1)
+    logit, *box, side = found[:, found[heads.LOGIT].argmax()].tolist()
+    np.testing.assert_allclose(np.multiply(box, 84), [28, 35, 28, 50], atol=2)
+    assert logit > 0 and side > 0
 
 
 def test_the_backbone_is_dinov2(monkeypatch):

@@ -87,7 +87,8 @@ def fit_head(head: DetectionHead, tokens: Tensor, wanted: Tensor, device: torch.
         for rows in torch.randperm(len(tokens)).split(batch):
             kept = torch.rand(len(rows), 1, 1, tokens.shape[3]) > 0.1  # dropout of whole channels
             inputs = (tokens[rows] * (kept / 0.9).bfloat16()).to(device).movedim(3, 1)
-            with torch.autocast(device.type, torch.bfloat16, enabled=has_bfloat16(device)):
+            # Inside `use_device` this block is not the outermost, so a cache of cast weights would go stale.
+            with torch.autocast(device.type, torch.bfloat16, has_bfloat16(device), cache_enabled=False):
                 found = head(inputs if has_bfloat16(device) else inputs.float())
             losses.append(detection_loss(found, wanted[rows].to(device)))
             optimiser.zero_grad()
@@ -116,7 +117,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=FILE)
     parser.add_argument("--device", default="auto")
     arguments = parser.parse_args()
-    with use_device(arguments.device) as device, torch.enable_grad():
+    with use_device(arguments.device) as device:
         torch.manual_seed(0)
         ears, eyes = read_ears(arguments.ears, device), read_london(arguments.london)
         views, backbone, heads = Views(ears, eyes, np.random.default_rng(0)), Backbone(device), Heads()

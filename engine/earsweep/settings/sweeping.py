@@ -132,7 +132,7 @@ class LocateSettings(shared.DecodeSettings, PictureSettings, topic="Search"):
     """
 
     find: str = setting(parse.choice("ears", "eyes"), "ears|eyes", "What to find.", "ears")
-    min_confidence: float = setting(parse.rate, "X", "Keep what is found with at least this confidence.", 0.5)
+    min_confidence: float = setting(parse.rate, "X", "Keep what is found with at least this confidence.", 0.6)
     margin: float = setting(parse.fraction, "F", "Add this share of an ear's box on each of its sides.", 0.0)
 
 
