@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -84,14 +85,9 @@ class AuditedSets:
         """All files as one set to decode, with no labels."""
         files = [file for each in self.both for file in each.files]
         names = [str(row) for row in range(len(files))]
-        boxes = {
-            name: [
-                c
-                for each in self.both
-                for c in (each.has_boxes and each.columns.get(name)) or [""] * len(each)
-            ]
-            for name in (*BOX, FRAME)
-        }
+        boxes: dict[str, list[str]] = {name: [] for name in (*BOX, FRAME)}
+        for each, (name, cells) in product(self.both, boxes.items()):
+            cells += each.columns[name] if each.has_boxes and name in each.columns else [""] * len(each)
         return Samples(self.samples.source, "joined", {"path": names, "subject": names, **boxes}, files)
 
     @cached_property

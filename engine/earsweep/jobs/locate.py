@@ -8,7 +8,7 @@ from earsweep.data.suffixes import is_image
 from earsweep.imaging.pixels import Reader, require_usable
 from earsweep.jobs.results import LocateResult
 from earsweep.locating import heads
-from earsweep.locating.listing import Listing
+from earsweep.locating.located import Located
 from earsweep.locating.locator import Locator
 from earsweep.locating.search import PART, search
 from earsweep.settings.sweeping import LocateSettings
@@ -36,13 +36,13 @@ def locate(settings: LocateSettings, progress: Progress) -> LocateResult:
         with folder.claim(identity, settings.overwrite):
             searched, unusable, reused = search(samples, locator, reader, folder)
             require_usable(samples, unusable, settings.strict)
-            listing = Listing(samples, searched, kind, settings.margin)
-            skipped = list(samples.without(unusable | listing.choose(settings.min_confidence)).skipped)
-            tables = {name: listing.table(folder.path, name == OTHERS) for name in (MANIFEST, OTHERS)}
+            located = Located(samples, searched, kind, settings.margin)
+            skipped = list(samples.without(unusable | located.choose(settings.min_confidence)).skipped)
+            tables = {name: located.table(folder.path, name == OTHERS) for name in (MANIFEST, OTHERS)}
             for name, table in tables.items():
                 write_csv(folder.path / name, *table)
             folder.save_list("skipped", skipped)
-            save_sheet(folder.path, listing.sheet(settings.bit_depth))
+            save_sheet(folder.path, located.sheet(settings.bit_depth))
             folder.update(settings=settings.plain(), **provenance(device), complete=True)
     found, others = (len(lines) for _, lines in tables.values())
     counts = len(searched), reused, found, others

@@ -44,7 +44,7 @@ def _position(found: Detection, frame: Corners, margin: float) -> Line:
 
 
 @dataclass
-class Listing:
+class Located:
     """The detections of one kind that are confident enough, sorted by whose they are."""
 
     samples: Samples
