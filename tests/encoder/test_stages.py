@@ -14,7 +14,7 @@ from tests.support import TinyNet, call
 
 STEPS = {
     "read": ("earsweep.data.files", "_read_path"),
-    "decode": (readers, "read_image"),
+    "decode": (readers, "read_crop"),
     "network": (Runner, "templates"),
     "write": (UnfinishedFolder, "save"),
 }
