@@ -6,8 +6,9 @@ import sys
 
 import numpy as np
 
-from earsweep.evaluation.intervals import Bootstrap, with_intervals
+from earsweep.evaluation.intervals import Bootstrap, interval, with_intervals
 from earsweep.evaluation.metrics import all_metrics
+from earsweep.evaluation.rates import GAR_FMRS
 
 
 def templates(random: np.random.Generator, people: int, images: int) -> np.ndarray:
@@ -32,13 +33,18 @@ def main() -> None:
     a, b = templates(random, 2_000_000, 2).transpose(1, 0, 2)
     truth, coverage = all_metrics((a * b).sum(1), [(a[1:] * b[:-1]).sum(1)])[1], {}
     for people, images in ((30, 8), (80, 4)):
-        covered = {"eer": 0, "auc": 0}
+        covered = dict.fromkeys(["eer", "auc", *GAR_FMRS], 0)
         for _ in range(sets):
             owners, genuine, scores = simulated_set(random, people, images)
-            curve = all_metrics(scores[genuine], [scores[~genuine]])[0]
-            ends = with_intervals(curve.eer, curve.auc, Bootstrap(owners, genuine)(scores))
-            for name in covered:
+            curve, metrics = all_metrics(scores[genuine], [scores[~genuine]])
+            resampled = Bootstrap(owners, genuine)(scores)
+            ends = with_intervals(curve.eer, curve.auc, resampled)
+            for name in ("eer", "auc"):
                 covered[name] += ends[f"{name}_low"] <= truth[name] <= ends[f"{name}_high"]
+            for fmr in GAR_FMRS:
+                name = f"fnmr_at_{fmr.replace('-', '_')}"
+                low, high = interval(1 - metrics[name], resampled.gar[fmr])
+                covered[fmr] += low <= 1 - truth[name] <= high
         coverage[f"{people} people x {images} images"] = {
             name: count / sets for name, count in covered.items()
         }

@@ -156,6 +156,8 @@ def _(result: results.EnrolResult) -> None:
 
 @show.register
 def _(result: results.FitResult) -> None:
+    from earsweep.encoder.card import accept_rate_lines, fine_tuning_text
+
     labels = f"of {result.subjects:,} subjects" if result.subjects else "without labels"
     data = f"{result.images:,} images {labels}"
     took = duration(result.seconds["total"])
@@ -166,6 +168,10 @@ def _(result: results.FitResult) -> None:
         )
     if metrics := result.held_out:
         print(f"On {metrics['on']}: EER {metrics['eer']:.2%}, AUC {metrics['auc']:.4f}")
+        for name, text in accept_rate_lines(metrics).items():
+            print(f"{name}: {text}")
+    if result.fine_tuning:
+        print(f"Fine-tuning {fine_tuning_text(result.fine_tuning)}.")
     if card := result.card:
         each = f"{card['operations'] / 1e9:.3g} billion operations and {card['latency_ms']:.3g} ms per image"
         print(f"{card['parameters']:,} parameters, {each}: {result.out / 'card.md'}")

@@ -48,6 +48,26 @@ def measure_costs(
     return {"parameters": parameters, "operations": operations, "latency_ms": 1000 * seconds}
 
 
+def accept_rate_lines(metrics: Mapping[str, Any]) -> dict[str, str]:
+    """Put each genuine accept rate of an encoder's `held_out` into words, under its name."""
+    lines = {}
+    for rate in metrics["accept_rates"]:
+        images = "one image" if rate["enrolled"] == 1 else f"{rate['enrolled']} images"
+        text = "too few pairs" if rate["gar"] is None else f"{rate['gar']:.1%}"
+        if rate["low"] is not None:
+            text += f" (95% interval {rate['low']:.1%} to {rate['high']:.1%})"
+        lines[f"Genuine accept rate at an FMR of {100 * float(rate['fmr']):g}%, {images} enrolled"] = text
+    return lines
+
+
+def fine_tuning_text(outcome: Mapping[str, Any]) -> str:
+    """Say whether fine-tuning helped, from an encoder's `fine_tuning`."""
+    aucs = f"on the held-out people: AUC {outcome['auc']:.4f} against {outcome['untrained_auc']:.4f}"
+    if outcome["kept"]:
+        return f"beat the untrained network {aucs}"
+    return f"did not beat the untrained network {aucs}. So this encoder is the untrained network's"
+
+
 def card_text(record: Mapping[str, Any]) -> str:
     """Write `card.md` from the contents of `encoder.json`."""
     card, metrics, hardware = record["card"], record["held_out"], record["hardware"]
@@ -70,5 +90,8 @@ def card_text(record: Mapping[str, Any]) -> str:
         lines["Accuracy"] = (
             f"EER {metrics['eer']:.2%} and AUC {metrics['auc']:.4f}, on {pairs} of {metrics['on']}"
         )
+        lines |= accept_rate_lines(metrics)
+    if record["fine_tuning"]:
+        lines["Fine-tuning"] = fine_tuning_text(record["fine_tuning"])
     table = "".join(f"| {name} | {text} |\n" for name, text in lines.items())
     return f"# Encoder {record['fingerprint']}\n\n| | |\n|---|---|\n{table}"

@@ -9,8 +9,8 @@ from earsweep.core.norms import NORMS
 from earsweep.core.timing import Stopwatch
 from earsweep.encoder.graph import Branch
 from earsweep.encoder.heads import CosineHead
-from earsweep.encoder.projection import FeatureReader, Fitted, Projection
-from earsweep.evaluation.thresholds import pair_scores
+from earsweep.encoder.projection import FeatureReader, Fitted, Projection, people_of_subjects
+from earsweep.evaluation.thresholds import Fold
 from earsweep.features.capture import TracedNetwork
 from earsweep.features.network import Preprocessing
 from earsweep.pipeline.exclusions import people_with
@@ -100,7 +100,6 @@ class CopiedProjection(Projection):
                 head.fit(mean[None])
         samples = features.samples
         is_new = ~np.isin(samples.persons, [*people_with(samples, self.trained_on)])[rows]
-        scores = pair_scores(
-            features.finish(sample).numpy()[is_new], samples.subjects[rows][is_new], unit=False
-        )
-        return Fitted([scores] if all(map(len, scores)) else [], sample, {})
+        subjects = samples.subjects[rows][is_new]
+        fold = Fold(features.finish(sample).numpy()[is_new], subjects, people_of_subjects(samples)[subjects])
+        return Fitted([fold] if all(map(len, fold.scores())) else [], sample, {})

@@ -19,6 +19,7 @@ from earsweep.encoder.graph import EncoderGraph
 from earsweep.encoder.learned import LearnedProjection
 from earsweep.encoder.projection import FeatureReader, Fitted, Projection
 from earsweep.encoder.unlabelled import UnlabelledProjection
+from earsweep.evaluation.accept_rates import accept_rates
 from earsweep.evaluation.thresholds import held_out_metrics, thresholds
 from earsweep.imaging.pixels import require_usable
 from earsweep.locating.crop_check import are_ear_crops
@@ -31,14 +32,18 @@ from earsweep.store.folder import Record
 class FitJob:
     """One `fit` job: its samples, its networks, and the `identity` of the encoder that they give."""
 
-    def __init__(self, settings: FitSettings, device: torch.device) -> None:
+    def __init__(
+        self, settings: FitSettings, device: torch.device, seen: frozenset[str] = frozenset()
+    ) -> None:
+        """People with an image among the digests `seen` are only fitted on, and not held out."""
         self._device = device
         self._max_skipped = settings.max_skipped
         self.samples = samples = require_usable(read_data(settings, labelled=None), {}, settings.strict)
         if samples.has_subjects:
             require_both_classes(AllPairs(samples.subjects), "all-pairs", samples)
         learned = LearnedProjection if samples.has_subjects else UnlabelledProjection
-        self._projection = projection = CopiedProjection(settings) if settings.from_ else learned(settings)
+        projection = CopiedProjection(settings) if settings.from_ else learned(settings, seen)
+        self._projection, self.trained_on = projection, projection.trained_on
         if projection.preprocessing is None:
             settings = replace(settings, orient=settings.orient or "auto")
         masks = Path(f"{settings.out.resolve()}{MASK_FOLDER}")  # beside the encoder, since they name subjects
@@ -76,11 +81,14 @@ class FitJob:
 
 def _describe(projection: Projection, fitted: Fitted, usable: Samples) -> Record:
     """The entries of `encoder.json` that say what the encoder was fitted on, and how well it does."""
-    held_out = {"on": projection.measured_on, **held_out_metrics(fitted.scores)} if fitted.scores else None
+    scores, held_out = [fold.scores() for fold in fitted.folds], None
+    if scores:
+        rates = accept_rates(fitted.folds)
+        held_out = {"on": projection.measured_on, **held_out_metrics(scores), "accept_rates": rates}
     return {
         "values": fitted.templates.shape[1],
         "int8_scale": 127 / min(1.0, 1.25 * fitted.templates.abs().max().item() or 1.0),
-        "thresholds": thresholds(fitted.scores) if usable.has_subjects else {},
+        "thresholds": thresholds(scores) if usable.has_subjects else {},
         "held_out": held_out,
         "calibration": projection.calibration,
         "images": len(usable),

@@ -93,7 +93,10 @@ class EncoderFolder(OutputFolder):
         if "trained_on" not in record and "projection" in record and record["subjects"]:
             images = record["images"] + len(record["skipped"])
             trained_set = {"images": images, "fingerprint": record["identity"]["images_fingerprint"]}
-        return {"card": None, "trained_on": "", "ear_crops": None} | record | {"trained_set": trained_set}
+        if record["held_out"]:
+            record["held_out"].setdefault("accept_rates", [])
+        lacking = {"card": None, "trained_on": "", "ear_crops": None, "fine_tuning": None}
+        return lacking | record | {"trained_set": trained_set}
 
     def _fingerprint(self, record: Record) -> str:
         return fingerprint([file_fingerprint(self.path / WEIGHTS), *(record.get(key) for key in _DEFINING)])

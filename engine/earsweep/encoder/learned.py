@@ -16,7 +16,7 @@ from earsweep.encoder import whitening
 from earsweep.encoder.folder import linear
 from earsweep.encoder.graph import Branch
 from earsweep.encoder.heads import PooledHead, pooling
-from earsweep.encoder.projection import FeatureReader, Fitted, Projection
+from earsweep.encoder.projection import FeatureReader, Fitted, Projection, people_of_subjects
 from earsweep.encoder.whitening import SampleBasis, Statistics, weight_and_bias
 from earsweep.evaluation.fusion import FOLDS, person_folds
 from earsweep.features.capture import TracedNetwork
@@ -25,10 +25,15 @@ from earsweep.features.models import load_network
 from earsweep.features.pawvit import Embedder
 from earsweep.pipeline.exclusions import people_with
 from earsweep.settings.encoding import FitSettings
+from earsweep.settings.shared import BACKBONE, SQUARE_ALIGNMENTS
 
 log = logging.getLogger(__name__)
 
-MODEL, SIZE, LAYERS = "resnet50.a1_in1k", 160, ("layer2.3", "layer3.0", "layer3.3")
+EAR_SIZE, SQUARE_SIZE = (160, 96), 128  # of the default model
+CHOSEN_LAYERS = {  # by cross-validation on ears
+    BACKBONE: ("stages.1", "stages.2.blocks.4.mlp.act", "stages.2.blocks.5.mlp.act", "stages.2.blocks.8"),
+    "resnet50.a1_in1k": ("layer2.3", "layer3.0", "layer3.3"),
+}
 DEPTHS = (0.4, 0.55, 0.75)  # of other models' default layers, as shares of their operations
 GRID = 5  # cells along each side of a layer's map, at most
 MAX_FEATURES = 2**17  # per image, before the projection
@@ -46,8 +51,8 @@ def _is_fine_tuned(model: TracedNetwork) -> bool:
 
 def default_layers(model: TracedNetwork) -> list[str]:
     """Name the layers to pool where `--layers` gives none for this model."""
-    if model.name.removeprefix("timm/") == MODEL:
-        return [*LAYERS]
+    if chosen := CHOSEN_LAYERS.get(model.name.removeprefix("timm/")):
+        return [*chosen]
     listed = [layer for layer in model.layers if layer.listed]
     if listed[-1].name == "embedding" and not _is_fine_tuned(model):
         return ["embedding"]
@@ -106,14 +111,16 @@ class LearnedProjection(Projection):
 
     measured_on = "held-out people"
 
-    def __init__(self, settings: FitSettings) -> None:
-        self._values, self._seed = settings.values, settings.seed
+    def __init__(self, settings: FitSettings, seen: frozenset[str] = frozenset()) -> None:
+        """People with an image among the digests `seen` are not held out, as if a network had seen them."""
+        self._values, self._seed, self._seen = settings.values, settings.seed, seen
         if handcrafted := [name for name in settings.model if str(name).lower() in HANDCRAFTED]:
             raise EarsweepError(f"--model {handcrafted[0]}: an encoder is made of networks. Choose one.")
         if settings.weights and len(settings.model) != 1:
             raise EarsweepError(f"--weights {settings.weights}: needs one --model, its architecture.")
-        size = settings.size or (None if settings.model else SIZE)
-        names = settings.model or [MODEL]
+        default_size = SQUARE_SIZE if settings.align in SQUARE_ALIGNMENTS else EAR_SIZE
+        size = settings.size or (None if settings.model else default_size)
+        names = settings.model or [BACKBONE]
         models = [
             TracedNetwork(load_network(name, size, settings.random_weights, settings.weights))
             for name in names
@@ -164,7 +171,7 @@ class LearnedProjection(Projection):
             rows, sample, rest = self._finished_sample(features)
             basis = SampleBasis(sample)
             require_variation(basis, samples)
-            folds, validated = _folds(samples, self.trained_on, self._seed)
+            folds, validated = _folds(samples, self.trained_on | self._seen, self._seed)
             statistics = Statistics(samples.subjects, folds, validated, basis.of_sample.shape[1])
             statistics.add(rows, basis.of_sample.numpy())
             for usable, values in features.read(rest, "Reading the rest") if rest else ():
@@ -175,13 +182,14 @@ class LearnedProjection(Projection):
             )
         task = features.progress.task("Choosing settings", statistics.rounds)
         with watch.stage("projection"), task as advance:
-            choice, scores = whitening.choose(statistics, self._max_length(sample.shape[1]), advance)
+            length = self._max_length(sample.shape[1])
+            choice, held_out = whitening.choose(statistics, people_of_subjects(samples), length, advance)
             # A single fold of unseen people stays unseen, so that its thresholds are this very encoder's.
-            without = 0 if validated == 1 and scores else -1
+            without = 0 if validated == 1 and held_out else -1
             graph.projection = linear(*weight_and_bias(statistics, basis, choice, without))
-        if not scores:
+        if not held_out:
             which = "subjects that the network was not trained on" if self.trained_on else "subjects"
             text = "There are too few %s to hold any out, so the encoder has no metrics and no thresholds."
             log.warning(text, which)
         learned = frozenset(compress(samples.digests.values(), folds[samples.subjects] != without))
-        return Fitted(scores, graph.project(sample), {"projection": asdict(choice)}, learned)
+        return Fitted(held_out, graph.project(sample), {"projection": asdict(choice)}, learned)

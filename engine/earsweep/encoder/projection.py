@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,7 +14,7 @@ from earsweep.core.progress import Progress
 from earsweep.core.timing import Stopwatch
 from earsweep.data.samples import Samples, evenly_spaced
 from earsweep.encoder.graph import Branch, EncoderGraph
-from earsweep.evaluation.thresholds import HeldOut
+from earsweep.evaluation.thresholds import Fold
 from earsweep.features.network import Preprocessing
 from earsweep.imaging.pixels import require_usable
 from earsweep.pipeline.preprocess import Preprocessor
@@ -83,10 +84,17 @@ class FeatureReader:
         return values
 
 
+def people_of_subjects(samples: Samples) -> np.ndarray:
+    """Return the number of each subject's person."""
+    people = np.zeros(samples.subjects.max() + 1, int)
+    people[samples.subjects] = np.unique(samples.persons, return_inverse=True)[1]
+    return people
+
+
 class Fitted(NamedTuple):
     """What fitting a projection gives."""
 
-    scores: HeldOut  # from which the encoder's metrics and thresholds are taken
+    folds: list[Fold]  # from which the encoder's metrics and thresholds are taken
     templates: Tensor  # of a sample, for the int8 scale
     record: dict[str, Any]  # further entries for `encoder.json`
     learned: frozenset[str] = frozenset()  # the digests of the images whose labels the projection used
@@ -98,7 +106,7 @@ class Projection(ABC):
     branches: list[Branch]
     preprocessing: Preprocessing | None = None  # the default where no flag is given
     calibration: dict[str, float] | None = None  # log likelihood ratio = scale * score + offset
-    measured_on: str  # whose scores `fit` returns, in words
+    measured_on: str  # whose templates `fit` returns, in words
 
     @property
     def trained_on(self) -> frozenset[str]:

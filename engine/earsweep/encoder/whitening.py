@@ -12,12 +12,13 @@ import numpy as np
 import scipy.linalg
 import torch
 from sklearn.covariance import shrunk_covariance
+from sklearn.preprocessing import normalize
 from torch import Tensor
 
 from earsweep.core.progress import Advance
-from earsweep.evaluation.thresholds import HeldOut, held_out_metrics, pair_scores
+from earsweep.evaluation.thresholds import Fold, held_out_metrics
 
-SHRINKAGES, POWERS, LENGTHS = (0.05, 0.15, 0.4, 0.8), (0.25, 0.5, 1.0), (64, 128, 256)
+SHRINKAGES, POWERS, LENGTHS = (0.05, 0.15, 0.4, 0.8), (0.15, 0.3, 0.5, 1.0), (64, 128, 256)
 MAX_VALIDATED = 2048  # images of each fold that are stored for validation
 
 
@@ -103,8 +104,13 @@ class Statistics:
         return self._validated * len(SHRINKAGES)
 
 
-def choose(statistics: Statistics, max_values: int, advance: Advance) -> tuple[Hyperparameters, HeldOut]:
-    """Return the settings with the best mean AUC over the folds of people, and their scores there."""
+def choose(
+    statistics: Statistics, people: np.ndarray, max_values: int, advance: Advance
+) -> tuple[Hyperparameters, list[Fold]]:
+    """Return the settings with the best mean AUC over the folds, and the folds' templates under them.
+
+    `people` is each subject's person.
+    """
     lengths = sorted({min(length, max_values) for length in (*LENGTHS, max_values)})
     folds = []
     for fold, subjects, features in statistics.held_out():
@@ -116,18 +122,18 @@ def choose(statistics: Statistics, max_values: int, advance: Advance) -> tuple[H
             advance(1)
         folds.append((subjects, projected))
 
-    def scores(choice: Hyperparameters) -> HeldOut:
+    def held_out(choice: Hyperparameters) -> list[Fold]:
         parts = ((subjects, *projected[choice.shrinkage]) for subjects, projected in folds)
         return [
-            pair_scores((values * ratios**choice.power)[:, : choice.values], subjects)
+            Fold(normalize((values * ratios**choice.power)[:, : choice.values]), subjects, people[subjects])
             for subjects, values, ratios in parts
         ]
 
     if not folds:
         return Hyperparameters(values=min(max_values, Hyperparameters.values)), []
     choices = [Hyperparameters(*each) for each in product(SHRINKAGES, POWERS, lengths)]
-    best = max(choices, key=lambda choice: held_out_metrics(scores(choice))["auc"])
-    return best, scores(best)
+    best = max(choices, key=lambda choice: held_out_metrics([*map(Fold.scores, held_out(choice))])["auc"])
+    return best, held_out(best)
 
 
 def weight_and_bias(

@@ -7,6 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from earsweep.evaluation.eer import eer_of_curve
+from earsweep.evaluation.rates import GAR_FMRS
 
 RESAMPLES = 1000
 LEVEL = 0.95
@@ -21,10 +22,11 @@ _RESAMPLES_AT_ONCE = 50
 
 @dataclass(frozen=True)
 class BootstrapDeltas:
-    """How far the EER and AUC of each resample differ from those of the whole set."""
+    """How far the metrics of each resample differ from those of the whole set."""
 
     eer: np.ndarray  # [resamples]; NaN where a resample lacks a class
     auc: np.ndarray
+    gar: dict[str, np.ndarray]  # the genuine accept rate, by FMR
 
 
 class Bootstrap:
@@ -78,7 +80,12 @@ class Bootstrap:
             right, fnmr = rejected / rejected[:, -1:]
         eer = eer_of_curve(1 - right.T, fnmr.T)
         auc = np.trapezoid(right, fnmr, axis=0)
-        return BootstrapDeltas(np.where(np.isnan(auc), np.nan, eer)[1:] - eer[0], auc[1:] - auc[0])
+
+        def deltas(values: np.ndarray) -> np.ndarray:
+            return np.where(np.isnan(auc), np.nan, values)[1:] - values[0]
+
+        gar = {fmr: deltas(np.where(1 - right <= float(fmr), 1 - fnmr, 0).max(0)) for fmr in GAR_FMRS}
+        return BootstrapDeltas(deltas(eer), deltas(auc), gar)
 
 
 def interval(value: float, deltas: np.ndarray, minimum: float = 0.0) -> tuple[float, float]:

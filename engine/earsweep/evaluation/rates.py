@@ -6,6 +6,7 @@ import numpy as np
 
 FMR_POWERS = (2, 3, 4, 5, 6)  # the FNMR is given at each FMR of 10^-power
 THRESHOLD_FMRS = tuple(f"1e-{power}" for power in FMR_POWERS[:3])  # those whose thresholds are given too
+GAR_FMRS = THRESHOLD_FMRS[:2]  # those at which an encoder's genuine accept rate is given
 MIN_ERRORS = 10  # a rate is measured only where that many errors are expected
 
 

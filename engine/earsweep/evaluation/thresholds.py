@@ -1,6 +1,6 @@
 """Metrics and decision thresholds from the templates of a few thousand held-out images."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +10,17 @@ from earsweep.evaluation.roc import roc
 
 Scores = tuple[np.ndarray, np.ndarray]  # genuine and impostor
 HeldOut = list[Scores]  # of each fold
+
+
+class Fold(NamedTuple):
+    """Held-out images that are compared with each other."""
+
+    templates: np.ndarray  # [N, D], whose inner products are their scores
+    subjects: np.ndarray  # [N]
+    people: np.ndarray  # [N] numbers, which no two folds share
+
+    def scores(self) -> Scores:
+        return pair_scores(self.templates, self.subjects, unit=False)
 
 
 def pair_scores(templates: np.ndarray, subjects: np.ndarray, unit: bool = True) -> Scores:

@@ -275,11 +275,14 @@ class FitResult:
     images: int
     subjects: int
     values: int  # the length of a template
-    held_out: dict[str, Any] | None  # `eer`, `auc` and the numbers of pairs; `on` says whose they are
+    held_out: (
+        dict[str, Any] | None
+    )  # `eer`, `auc`, `accept_rates` and numbers of pairs; `on` says whose they are
     thresholds: dict[str, float | None]  # by FMR; None where the pairs are too few
     skipped: list[Skipped]  # the files that could not be used
     seconds: dict[str, float]  # of each stage, and the `total`
     card: dict[str, Any] | None = None  # `parameters`, and one image's `operations` and `latency_ms`
+    fine_tuning: dict[str, Any] | None = None  # of `train`: `auc`, `untrained_auc`, and whether it was `kept`
 
 
 @dataclass(frozen=True)

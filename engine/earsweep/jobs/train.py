@@ -10,8 +10,10 @@ from earsweep.jobs.fit import fit
 from earsweep.jobs.results import LandmarkResult, Training, TrainResult
 from earsweep.pipeline.preprocess import MASK_FOLDER
 from earsweep.settings.encoding import FitSettings
+from earsweep.settings.shared import BACKBONE
 from earsweep.settings.training import TrainSettings
 from earsweep.store.training import BEST, ENCODER
+from earsweep.training.architectures import from_scratch
 from earsweep.training.data import TrainingData
 from earsweep.training.landmark_runner import train_landmarks
 from earsweep.training.recipes import apply_recipe
@@ -35,6 +37,18 @@ def _encoder_settings(settings: TrainSettings, out: Path) -> FitSettings:
     )
 
 
+def _untrained_settings(settings: TrainSettings, given: TrainSettings) -> FitSettings | None:
+    """Fit on the network that the training started from, if it was pretrained.
+
+    `given` are the settings before the recipe. The default network gets the default size of `fit`.
+    """
+    if from_scratch(settings.arch) or (settings.random_weights and not settings.weights):
+        return None
+    if settings.arch == BACKBONE and not settings.weights:
+        return FitSettings.taken_from(settings, size=given.size)
+    return FitSettings.taken_from(settings, model=(settings.arch,))
+
+
 def train(settings: TrainSettings, progress: Progress) -> TrainResult | LandmarkResult | None:
     """Train one network for each seed. Under `torchrun`, all processes but the first return None."""
     with training_device(settings.device) as (device, group):
@@ -50,14 +64,16 @@ def train(settings: TrainSettings, progress: Progress) -> TrainResult | Landmark
             return LandmarkResult(
                 settings.out, settings.out / BEST, **counts, **errors, seconds=watch.seconds()
             )
-        settings, network = apply_recipe(settings)
+        given = settings
+        settings, network = apply_recipe(given)
         data = TrainingData(settings, network, device, settings.out / MASK_FOLDER, progress)
         trained = [(each, train_one(each, data, device, group, progress)) for each in repeats(settings)]
         settings = _same_images(settings, data, progress) if settings.fit else settings
     trainings = []
+    untrained = _untrained_settings(settings, given)
     for each, folder in trained:
         best = folder.record()["best"]
-        encoder = fit(_encoder_settings(settings, each.out), progress) if settings.fit else None
+        encoder = fit(_encoder_settings(settings, each.out), progress, untrained) if settings.fit else None
         trainings.append(
             Training(each.out / BEST, each.seed, best["epoch"], best["eer"], best["auc"], encoder)
         )

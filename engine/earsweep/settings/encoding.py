@@ -8,7 +8,7 @@ from earsweep.core.size import Size
 from earsweep.settings import parse, shared
 from earsweep.settings.base import Settings, argument, setting, switch
 from earsweep.settings.parse import choice
-from earsweep.settings.shared import ORIENT, SIZE
+from earsweep.settings.shared import BACKBONE, ORIENT, SIZE
 
 _LABELS = "A manifest that gives the templates their subjects, persons and sides."
 _MODEL = (
@@ -25,15 +25,18 @@ class FitSettings(shared.FolderSettings, shared.SkipSettings, shared.ImageSettin
 
     orient: str | None = setting(choice("none", "labels", "auto"), "HOW", f"{ORIENT} Default: auto.")
     model: tuple[Any, ...] = setting(
-        parse.models, "MODEL", "A network; may be repeated. Default: resnet50.a1_in1k at 160 px.", ()
+        parse.models,
+        "MODEL",
+        f"A network; may be repeated. Default: {BACKBONE} at 160x96, or 128 for fans and eyes.",
+        (),
     )
     weights: Path | None = setting(parse.path, "FILE", shared.WEIGHTS)
     size: Size | None = setting(parse.image_size, "N|HxW", f"{SIZE} Default: each model's own.")
     layers: tuple[str, ...] | None = setting(
         parse.names,
         "A,B,GLOB*",
-        "Each name applies to the models that have it. Default: three residual sums; for a fine-tuned "
-        "checkpoint, up to four before its last block; for another checkpoint, its embedding.",
+        "Each name applies to the models that have it. Default: three or four in the middle; for a "
+        "fine-tuned checkpoint, up to four before its last block; for another checkpoint, its embedding.",
     )
     values: int = setting(parse.size, "N", "Maximum template length. Few images give fewer.", 512)
     from_: Path | None = setting(parse.path, "RUN", "Reproduce the scores of this sweep or fusion.")

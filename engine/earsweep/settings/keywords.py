@@ -338,13 +338,13 @@ class ReportKeywords(PageKeywords, DeviceKeywords, total=False):
 
 class FitKeywords(FolderKeywords, SkipKeywords, ImageKeywords, total=False):
     model: Model | Sequence[Model] | None
-    """A network; may be repeated. Default: resnet50.a1_in1k at 160 px."""
+    """A network; may be repeated. Default: convnext_tiny.fb_in22k at 160x96, or 128 for fans and eyes."""
     weights: Location | None
     """Weights for a timm architecture, in place of the pretrained ones: .pth, .pt, .bin or .safetensors."""
     size: int | str | tuple[int, int] | None
     """The model's input in pixels: one side, or height x width. Default: each model's own."""
     layers: Names | None
-    """Each name applies to the models that have it. Default: three residual sums; for a fine-tuned
+    """Each name applies to the models that have it. Default: three or four in the middle; for a fine-tuned
     checkpoint, up to four before its last block; for another checkpoint, its embedding."""
     values: int | None
     """Maximum template length. Few images give fewer. Default: 512."""
@@ -456,7 +456,7 @@ class LocateKeywords(DecodeKeywords, PictureKeywords, total=False):
     find: str | None
     """What to find. Default: ears."""
     min_confidence: float | None
-    """Keep what is found with at least this confidence. Default: 0.5."""
+    """Keep what is found with at least this confidence. Default: 0.6."""
     margin: float | None
     """Add this share of an ear's box on each of its sides. Default: 0.0."""
 

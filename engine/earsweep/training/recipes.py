@@ -10,7 +10,7 @@ from earsweep.core.size import Size
 from earsweep.features import pawvit
 from earsweep.features.models import model_source
 from earsweep.features.network import Network
-from earsweep.settings.shared import FANS
+from earsweep.settings.shared import FANS, SQUARE_ALIGNMENTS
 from earsweep.settings.training import TrainSettings
 from earsweep.store.training import FINE_TUNE, PAW_VIT, TrainingFolder
 from earsweep.training.architectures import from_scratch, initial_network
@@ -54,7 +54,7 @@ def _size(settings: TrainSettings) -> Size | None:
         return settings.size or pawvit.SIZE
     if settings.size or model_source(settings.arch) == "checkpoint":
         return settings.size
-    is_square = settings.align in (*FANS, "eye")
+    is_square = settings.align in SQUARE_ALIGNMENTS
     return EAR_SIZE if settings.recipe == FINE_TUNE and not is_square else pawvit.SIZE
 
 
