@@ -20,6 +20,7 @@ from earsweep.encoder.projection import FeatureReader, Fitted, Projection, peopl
 from earsweep.encoder.whitening import SampleBasis, Statistics, weight_and_bias
 from earsweep.evaluation.fusion import FOLDS, person_folds
 from earsweep.features.capture import TracedNetwork
+from earsweep.features.convnext import TUNED_LAYERS, is_shortened
 from earsweep.features.layer import Layer, map_shape, select_layers
 from earsweep.features.models import load_network
 from earsweep.features.pawvit import Embedder
@@ -53,6 +54,8 @@ def default_layers(model: TracedNetwork) -> list[str]:
     """Name the layers to pool where `--layers` gives none for this model."""
     if chosen := CHOSEN_LAYERS.get(model.name.removeprefix("timm/")):
         return [*chosen]
+    if is_shortened(model.network):
+        return [*TUNED_LAYERS]
     listed = [layer for layer in model.layers if layer.listed]
     if listed[-1].name == "embedding" and not _is_fine_tuned(model):
         return ["embedding"]
@@ -132,7 +135,8 @@ class LearnedProjection(Projection):
         # A network that was trained to be small must not get a projection several times its size.
         self._max_weights = MAX_FEATURES * settings.values
         candidates = [(chosen, grid) for grid in range(GRID, 0, -1)]  # the largest first
-        if not settings.layers and all(map(_is_fine_tuned, models)):
+        may_be_compact = (_is_fine_tuned(model) and not is_shortened(model.network) for model in models)
+        if not settings.layers and all(may_be_compact):
             self._max_weights = int(TUNED_SHARE * sum(model.layers[-1].learnables for model in models))
             deepest = [layers[-MIN_TUNED_LAYERS:] for layers in chosen]
             candidates = [candidates[0], *((deepest, grid) for _, grid in candidates)]

@@ -18,7 +18,8 @@ from torch import Tensor
 from earsweep.core.progress import Advance
 from earsweep.evaluation.thresholds import Fold, held_out_metrics
 
-SHRINKAGES, POWERS, LENGTHS = (0.05, 0.15, 0.4, 0.8), (0.15, 0.3, 0.5, 1.0), (64, 128, 256)
+SHRINKAGES, POWERS, LENGTHS = (0.05, 0.15, 0.4, 0.8), (0.0, 0.15, 0.3, 0.5, 1.0), (64, 128, 256)
+GAR_WEIGHT = 0.1  # beside the AUC; a lower power costs a little of that, and gains much at a low FMR
 MAX_VALIDATED = 2048  # images of each fold that are stored for validation
 
 
@@ -104,10 +105,17 @@ class Statistics:
         return self._validated * len(SHRINKAGES)
 
 
+def _merit(folds: Sequence[Fold]) -> float:
+    """Add a share of the folds' mean genuine accept rate, at an FMR of 1%, to their mean AUC."""
+    scores = [fold.scores() for fold in folds]
+    gar = np.mean([(genuine > np.quantile(impostor, 0.99)).mean() for genuine, impostor in scores])
+    return held_out_metrics(scores)["auc"] + GAR_WEIGHT * gar
+
+
 def choose(
     statistics: Statistics, people: np.ndarray, max_values: int, advance: Advance
 ) -> tuple[Hyperparameters, list[Fold]]:
-    """Return the settings with the best mean AUC over the folds, and the folds' templates under them.
+    """Return the settings that do best over the folds of people, and the folds' templates under them.
 
     `people` is each subject's person.
     """
@@ -132,7 +140,7 @@ def choose(
     if not folds:
         return Hyperparameters(values=min(max_values, Hyperparameters.values)), []
     choices = [Hyperparameters(*each) for each in product(SHRINKAGES, POWERS, lengths)]
-    best = max(choices, key=lambda choice: held_out_metrics([*map(Fold.scores, held_out(choice))])["auc"])
+    best = max(choices, key=lambda choice: _merit(held_out(choice)))
     return best, held_out(best)
 
 

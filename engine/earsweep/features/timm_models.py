@@ -4,7 +4,7 @@ import json
 import logging
 import sys
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 _LOADING_OPTIONS = ("pretrained", "checkpoint", "cache")  # options that begin so can name a file or a URL
 
 
-class _NoHead(nn.Identity):
+class _LeftOut(nn.Identity):
     def forward(self, input: Tensor, *_: Any, **__: Any) -> Tensor:
         return input
 
@@ -36,8 +36,14 @@ def is_timm_name(name: str) -> bool:
     return ":" not in bare and timm.is_model(bare) and ("." not in bare or bare in timm.list_pretrained())
 
 
+def leave_out(module: nn.Module, names: Iterable[str]) -> None:
+    """Replace these submodules by ones that pass their input on."""
+    for name in names:
+        module.set_submodule(name, _LeftOut())
+
+
 def timm_module(blueprint: Blueprint) -> Any:
-    """Build a timm model with random weights. `without` names the parts of its head to leave out."""
+    """Build a timm model with random weights. `without` names the submodules to leave out."""
     import timm
 
     options = dict(blueprint.get("options", {}))
@@ -48,8 +54,7 @@ def timm_module(blueprint: Blueprint) -> Any:
     if "img_size" in options:
         options["img_size"] = stored_size(options["img_size"])
     module = timm.create_model(blueprint["name"], **options)
-    for name in blueprint.get("without", ()):
-        setattr(module, name, _NoHead())
+    leave_out(module, blueprint.get("without", ()))
     return module
 
 

@@ -10,10 +10,9 @@ from earsweep.jobs.fit import fit
 from earsweep.jobs.results import LandmarkResult, Training, TrainResult
 from earsweep.pipeline.preprocess import MASK_FOLDER
 from earsweep.settings.encoding import FitSettings
-from earsweep.settings.shared import BACKBONE
 from earsweep.settings.training import TrainSettings
 from earsweep.store.training import BEST, ENCODER
-from earsweep.training.architectures import from_scratch
+from earsweep.training.architectures import from_scratch, tunes_default_network
 from earsweep.training.data import TrainingData
 from earsweep.training.landmark_runner import train_landmarks
 from earsweep.training.recipes import apply_recipe
@@ -44,7 +43,7 @@ def _untrained_settings(settings: TrainSettings, given: TrainSettings) -> FitSet
     """
     if from_scratch(settings.arch) or (settings.random_weights and not settings.weights):
         return None
-    if settings.arch == BACKBONE and not settings.weights:
+    if tunes_default_network(settings):
         return FitSettings.taken_from(settings, size=given.size)
     return FitSettings.taken_from(settings, model=(settings.arch,))
 

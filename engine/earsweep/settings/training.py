@@ -6,7 +6,7 @@ from earsweep.core.errors import EarsweepError
 from earsweep.core.size import Size
 from earsweep.settings import parse, shared
 from earsweep.settings.base import option, setting, switch
-from earsweep.settings.shared import FANS, MAPS, SIZE, WEIGHTS
+from earsweep.settings.shared import BACKBONE, FANS, MAPS, SIZE, WEIGHTS
 
 PAPER_ROWS = ("resize", "mask", *MAPS)
 PAPER_ARCHS = ("vit-t", "vit-s", "vit-b", "vit-l")
@@ -26,17 +26,18 @@ class RecipeSettings(shared.SkipSettings, shared.ImageSettings, topic="Training"
     size: Size | None = setting(
         parse.image_size,
         "N|HxW",
-        f"{SIZE} Default: a checkpoint's own; 112 for paw-vit, the ViTs, fans and eyes; else 96x64.",
+        f"{SIZE} Default: a checkpoint's own; 112 for paw-vit, the ViTs, fans and eyes; 128x80 for the "
+        "default network; else 96x64.",
     )
     epochs: int | None = setting(parse.count, "N", "Number of epochs. Default: 16; paw-vit: 100.")
     batch: int | None = setting(
-        parse.count, "N", "Batch size, over all processes. Default: 64; paw-vit: 128."
+        parse.count, "N", "Batch size, over all processes. Default: 64; the default network: 32; paw-vit: 128."
     )
     learning_rate: float | None = setting(
         parse.positive,
         "X",
-        "AdamW's peak rate. Default: 0.016 times the median weight matrix's root mean square; paw-vit: 3e-4; "
-        "from random weights: 1e-3.",
+        "AdamW's peak rate. Default: 0.016 times the median weight matrix's root mean square; the "
+        "default network: 7e-4; paw-vit: 3e-4; from random weights: 1e-3.",
     )
     weight_decay: float | None = setting(
         parse.share, "X", "AdamW's weight decay. Default: 0.05; paw-vit: 0.1."
@@ -74,7 +75,7 @@ class TrainSettings(shared.FolderSettings, RecipeSettings, topic="Model"):
 
     With --task landmarks it trains a small network that marks an ear's landmarks.
 
-    Example: earsweep train ears --arch resnet18.a1_in1k --fit --out runs/resnet18
+    Example: earsweep train ears --fit --out runs/ears
     """
 
     task: str = setting(
@@ -83,10 +84,15 @@ class TrainSettings(shared.FolderSettings, RecipeSettings, topic="Model"):
         "What to learn: identity, or the points of --landmarks, which needs no subjects.",
         "identity",
     )
-    arch: str = setting(str, "NAME", "vit-t, vit-s, vit-b, vit-l, or a MODEL to fine-tune.", "vit-t")
+    arch: str = setting(
+        str,
+        "NAME",
+        f"A MODEL to fine-tune, or vit-t, vit-s, vit-b or vit-l. Default: {BACKBONE}; paw-vit: vit-t.",
+        "",
+    )
     weights: Path | None = setting(parse.path, "FILE", WEIGHTS)
     teacher: Path | None = setting(parse.path, "MODEL", "A checkpoint whose features to learn as well.")
-    fit: bool = switch("Then fit an encoder on the network, in the folder `encoder`.")
+    fit: bool = switch("Then fit an encoder, in the folder `encoder`: on the untrained network if that does better.")
 
     def __post_init__(self) -> None:
         for name in _OF_IDENTITY if self.task == "landmarks" else ():

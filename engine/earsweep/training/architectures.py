@@ -10,13 +10,22 @@ from earsweep.core.size import format_size, height_width
 from earsweep.features import pawvit
 from earsweep.features.blueprints import build
 from earsweep.features.checkpoint import HALF
+from earsweep.features.convnext import shortened
 from earsweep.features.models import load_network
 from earsweep.features.network import Network
+from earsweep.settings.shared import BACKBONE
 from earsweep.settings.training import TrainSettings
+from earsweep.store.training import FINE_TUNE
 
 
 def from_scratch(arch: str) -> bool:
     return arch.lower().replace("_", "-") in pawvit.VARIANTS
+
+
+def tunes_default_network(settings: TrainSettings) -> bool:
+    """Tell whether the default network is fine-tuned from its published weights, for which its recipe holds."""
+    is_published = not (settings.weights or settings.random_weights)
+    return settings.arch.removeprefix("timm/") == BACKBONE and is_published and settings.recipe == FINE_TUNE
 
 
 def initial_network(settings: TrainSettings) -> Network:
@@ -40,6 +49,8 @@ def initial_network(settings: TrainSettings) -> Network:
     backbone = load_network(arch, settings.size, settings.random_weights, settings.weights)
     if isinstance(backbone.module, pawvit.Vit | pawvit.IResNet | pawvit.Embedder):
         return backbone
+    if tunes_default_network(settings):
+        backbone = shortened(backbone)
     if hasattr(backbone.module, "reset_classifier"):
         backbone.module.reset_classifier(0)  # type: ignore[operator]
     with torch.no_grad():

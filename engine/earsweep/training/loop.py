@@ -14,6 +14,7 @@ from earsweep.core.batches import Batched
 from earsweep.core.device import has_bfloat16, to_device
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Advance
+from earsweep.features.convnext import FROZEN, is_shortened
 from earsweep.features.network import Network
 from earsweep.store.training import FINE_TUNE, PAW_VIT
 from earsweep.training.augment import Augment
@@ -103,6 +104,8 @@ class Trainer:
         torch.manual_seed(schedule.seed)
         self._unwrapped = _WithLoss(network, self._classes, schedule, self._teacher)
         self._unwrapped.requires_grad_().to(device)
+        for name in FROZEN if is_shortened(network) else ():
+            network.module.get_submodule(name).requires_grad_(False)
         self._model: nn.Module = self._unwrapped
         if group.size > 1:
             self._model = DistributedDataParallel(self._unwrapped, find_unused_parameters=True)

@@ -12,6 +12,7 @@ from earsweep.core.errors import EarsweepError
 from earsweep.core.norms import as_matrix
 from earsweep.encoder.heads import pooling
 from earsweep.features.capture import TracedNetwork
+from earsweep.features.convnext import LAST_BLOCK, is_shortened
 from earsweep.features.forward_tracer import tensors_in
 from earsweep.features.layer import Layer, map_shape
 from earsweep.features.network import Network
@@ -51,6 +52,8 @@ class CosFace(nn.Module):
 
 def _middle_layer(model: TracedNetwork) -> Layer:
     """Find the map nearest to `PART_DEPTH` that a hook can read: the output of a module that runs once."""
+    if is_shortened(model.network):
+        return model.layer(LAST_BLOCK)
     points = {layer: model.trace.locations[layer.name].point for layer in model.layers}
     calls = Counter(point.path for point in points.values() if not point.is_sum)
     maps = [

@@ -8,12 +8,13 @@ import torch
 from earsweep.core.errors import EarsweepError
 from earsweep.core.size import Size
 from earsweep.features import pawvit
+from earsweep.features.convnext import is_shortened
 from earsweep.features.models import model_source
 from earsweep.features.network import Network
-from earsweep.settings.shared import FANS, SQUARE_ALIGNMENTS
+from earsweep.settings.shared import BACKBONE, FANS, SQUARE_ALIGNMENTS
 from earsweep.settings.training import TrainSettings
 from earsweep.store.training import FINE_TUNE, PAW_VIT, TrainingFolder
-from earsweep.training.architectures import from_scratch, initial_network
+from earsweep.training.architectures import from_scratch, initial_network, tunes_default_network
 
 RECIPES: dict[str, dict[str, Any]] = {
     FINE_TUNE: {
@@ -35,7 +36,8 @@ RECIPES: dict[str, dict[str, Any]] = {
         "augment": ("none",),
     },
 }
-EAR_SIZE = (96, 64)
+SHORTENED = {"batch": 32, "learning_rate": 7e-4}  # fine-tuning's, for the default network
+EAR_SIZE, SHORTENED_SIZE = (96, 64), (128, 80)
 PART_SHARE = 0.5
 RELATIVE_RATE = 0.016  # fine-tuning's peak step, as a share of a typical weight
 
@@ -54,8 +56,9 @@ def _size(settings: TrainSettings) -> Size | None:
         return settings.size or pawvit.SIZE
     if settings.size or model_source(settings.arch) == "checkpoint":
         return settings.size
-    is_square = settings.align in SQUARE_ALIGNMENTS
-    return EAR_SIZE if settings.recipe == FINE_TUNE and not is_square else pawvit.SIZE
+    if settings.recipe == PAW_VIT or settings.align in SQUARE_ALIGNMENTS:
+        return pawvit.SIZE
+    return SHORTENED_SIZE if tunes_default_network(settings) else EAR_SIZE
 
 
 def _learning_rate(settings: TrainSettings, network: Network) -> float:
@@ -70,10 +73,14 @@ def _learning_rate(settings: TrainSettings, network: Network) -> float:
 
 def apply_recipe(settings: TrainSettings) -> tuple[TrainSettings, Network]:
     """Return the settings with their recipe's defaults filled in, and the network that they start from."""
-    settings = replace(settings, recipe=(recipe := _recipe(settings)))
+    recipe = _recipe(settings)
+    arch = settings.arch or ("vit-t" if recipe == PAW_VIT else BACKBONE)
+    settings = replace(settings, recipe=recipe, arch=arch)
     settings = replace(settings, size=_size(settings))
     network = initial_network(settings)
     defaults: dict[str, Any] = RECIPES[recipe] | {"learning_rate": _learning_rate(settings, network)}
+    if recipe == FINE_TUNE and is_shortened(network):
+        defaults |= SHORTENED
     has_backbone = isinstance(network.module, pawvit.Embedder)  # of the others, `fit` takes no middle layer
     defaults["part_share"] = PART_SHARE if recipe == FINE_TUNE and has_backbone else 0
     if (settings.align or (network.preprocessing and network.preprocessing.align)) in FANS:
