@@ -15,6 +15,7 @@ import earsweep
 from earsweep.data.synthetic import write_ears
 from earsweep.settings import COMMANDS
 from earsweep.settings.base import flag, help_text
+from earsweep.settings.shared import BACKBONE
 from tests.support import ROOT, SMALL_FIT, call, need_weights, python, read_csv
 
 
@@ -67,8 +68,8 @@ def test_an_encoder_runs_in_a_program(capsys):
 
 
 def test_the_guide_ends_with_the_same_decisions_without_earsweep(tmp_path):
-    for model in ("resnet18", "resnet50"):
-        need_weights(f"timm/{model}.a1_in1k")
+    for model in ("resnet18.a1_in1k", BACKBONE):
+        need_weights(f"timm/{model}")
     for file in write_ears(tmp_path / "all", 48, 3).glob("*/*"):
         number = int(file.parent.name)
         folder = "training" if number <= 12 else "site" if number <= 36 else "visitors"
@@ -85,8 +86,8 @@ def test_the_guide_ends_with_the_same_decisions_without_earsweep(tmp_path):
 
 
 def test_the_guide_to_photographs_ends_with_templates(photos, checking_crops):
-    for model in ("resnet18", "resnet50"):
-        need_weights(f"timm/{model}.a1_in1k")
+    for model in ("resnet18.a1_in1k", BACKBONE):
+        need_weights(f"timm/{model}")
     shutil.copytree(photos, "photos")
     run_commands("guides/photographs.md")
     ears, eyes = np.load("ears.npz"), np.load("eyes.npz")

@@ -135,7 +135,7 @@ def test_shipped_configs_need_only_the_data(config):
         given | {"data": "ears"} | ({"tests": "more"} if command == "table" else {})
     )
     if command == "train":
-        assert settings.fit and settings.arch == "resnet18.a1_in1k"
+        assert settings.fit and settings.arch == "convnext_tiny.fb_in22k"
     else:
         assert len(settings.rows) == 6 if command == "table" else len(settings.norms) == 5
 

@@ -10,7 +10,7 @@ from earsweep import EarsweepError
 from earsweep.encoder import projection
 from earsweep.encoder.heads import pooling
 from earsweep.encoder.whitening import Statistics
-from earsweep.evaluation.thresholds import thresholds
+from earsweep.evaluation.thresholds import pair_scores, thresholds
 from earsweep.features.layer import Layer
 from earsweep.store.run import RunFolder
 from tests.support import SMALL_FIT, TinyNet, call, need_weights, python
@@ -61,6 +61,18 @@ def test_statistics_in_batches_equal_the_definition():
     np.testing.assert_allclose(directions.T @ within @ directions, np.eye(4), atol=1e-4)
     np.testing.assert_allclose(np.cov((kept @ directions).T, bias=True), np.diag(ratios), atol=1e-4)
     assert (np.diff(ratios) < 0).all()
+
+
+def test_the_card_has_the_accept_rate_at_the_encoders_own_threshold(ears, job, tmp_path):
+    run = earsweep.sweep(ears, norms="channel", **job).out
+    result = earsweep.fit(ears, from_=run, model=job["model"], out=tmp_path / "e")
+    file = np.load(earsweep.embed(ears, encoder=result.out, model=job["model"], out=tmp_path / "t.npz").out)
+    genuine, _ = pair_scores(file["templates"].astype("f4"), file["subjects"])
+    one, rare, *five = result.held_out["accept_rates"]
+    assert one["gar"] == pytest.approx((genuine >= result.thresholds["1e-2"]).mean(), abs=0.01)
+    assert one["low"] < one["gar"] < one["high"] and [each["gar"] for each in (rare, *five)] == [None] * 3
+    line = f"FMR of 1%, one image enrolled | {one['gar']:.1%} (95% interval {one['low']:.1%} to"
+    assert line in (result.out / "card.md").read_text()
 
 
 def test_a_threshold_is_the_lowest_that_keeps_to_its_fmr():

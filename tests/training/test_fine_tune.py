@@ -53,12 +53,14 @@ def test_each_kind_of_network_gets_its_recipe_and_a_flag_wins(own_ears, tmp_path
     for name, settings, expected in (
         ("a", {"arch": "test_resnet", "margin": 0}, ("fine-tune", [96, 64], 64, 0)),
         ("b", {"arch": "test_resnet", "recipe": "paw-vit"}, ("paw-vit", 112, 128, 0.4)),
-        ("c", {"size": "56x28"}, ("paw-vit", [56, 28], 128, 0.4)),
+        ("c", {"arch": "vit-t", "size": "56x28"}, ("paw-vit", [56, 28], 128, 0.4)),
+        ("c", {"size": "56x28"}, ("paw-vit", [56, 28], 128, 0.4)),  # its folder resumes as a ViT
+        ("e", {"recipe": "paw-vit", "size": 28}, ("paw-vit", 28, 128, 0.4)),
     ):
         identity = record(earsweep.train(own_ears, out=tmp_path / name, **job, **settings).out)["identity"]
         assert tuple(identity[key] for key in ("recipe", "size", "batch", "margin")) == expected
     with pytest.raises(EarsweepError, match="canvas cannot be mirrored"):
-        earsweep.train(own_ears, align="fan", augment="mirror", out=tmp_path / "d")
+        earsweep.train(own_ears, arch="vit-t", align="fan", augment="mirror", out=tmp_path / "d")
 
 
 def test_the_learning_rate_follows_the_size_of_the_users_weights(own_ears, tmp_path):

@@ -120,7 +120,9 @@ def test_a_checkpoint_carries_its_preprocessing(own_ears, tmp_path):
         save(tmp_path / "masks" / file.relative_to(own_ears).with_suffix(".png"), oval())
     job = {"masks": tmp_path / "masks", "random_weights": True}
     model = (
-        earsweep.train(own_ears, epochs=1, size=56, align="fan", orient="auto", out=tmp_path / "t", **job)
+        earsweep.train(
+            own_ears, arch="vit-t", epochs=1, size=56, align="fan", orient="auto", out=tmp_path / "t", **job
+        )
         .trainings[0]
         .model
     )

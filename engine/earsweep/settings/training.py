@@ -31,7 +31,9 @@ class RecipeSettings(shared.SkipSettings, shared.ImageSettings, topic="Training"
     )
     epochs: int | None = setting(parse.count, "N", "Number of epochs. Default: 16; paw-vit: 100.")
     batch: int | None = setting(
-        parse.count, "N", "Batch size, over all processes. Default: 64; the default network: 32; paw-vit: 128."
+        parse.count,
+        "N",
+        "Batch size, over all processes. Default: 64; the default network: 32; paw-vit: 128.",
     )
     learning_rate: float | None = setting(
         parse.positive,
@@ -92,7 +94,9 @@ class TrainSettings(shared.FolderSettings, RecipeSettings, topic="Model"):
     )
     weights: Path | None = setting(parse.path, "FILE", WEIGHTS)
     teacher: Path | None = setting(parse.path, "MODEL", "A checkpoint whose features to learn as well.")
-    fit: bool = switch("Then fit an encoder, in the folder `encoder`: on the untrained network if that does better.")
+    fit: bool = switch(
+        "Then fit an encoder, in the folder `encoder`: on the untrained network if that does better."
+    )
 
     def __post_init__(self) -> None:
         for name in _OF_IDENTITY if self.task == "landmarks" else ():
