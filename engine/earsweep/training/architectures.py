@@ -23,7 +23,7 @@ def from_scratch(arch: str) -> bool:
 
 
 def tunes_default_network(settings: TrainSettings) -> bool:
-    """Tell whether the default network is fine-tuned from its published weights, for which its recipe holds."""
+    """Tell whether the default network is fine-tuned from its published weights."""
     is_published = not (settings.weights or settings.random_weights)
     return settings.arch.removeprefix("timm/") == BACKBONE and is_published and settings.recipe == FINE_TUNE
 
