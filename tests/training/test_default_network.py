@@ -34,11 +34,11 @@ def test_it_learns_in_its_middle_stages_and_stores_no_last_one(trained):
     assert sum(weights.numel() for name, weights in after.items() if name.startswith("stages.3")) == 2 * 384
 
 
-def test_its_encoder_reads_the_last_block_and_exports(trained, tmp_path):
+def test_its_encoder_ends_before_the_last_blocks_and_exports(trained, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     folder = trained[1].trainings[0].encoder.out
     heads = json.loads((folder / "encoder.json").read_text())["models"][0]["heads"]
-    assert len(heads) == 3 and heads[-1]["layer"] == "backbone.stages.2.blocks.8"
+    assert len(heads) == 3 and heads[-1]["layer"] == "backbone.stages.2.blocks.6"
     pixels = np.random.default_rng(0).integers(256, size=(2, 128, 80, 3), dtype=np.uint8)
     session = onnxruntime.InferenceSession(earsweep.export(folder, out=tmp_path / "e.onnx").out)
     ours = earsweep.Encoder(folder).embed(pixels)

@@ -1,6 +1,6 @@
 """How the default network, ConvNeXt-T, is fine-tuned: without its last stage, and with its first one frozen.
 
-No encoder reads the last stage, and without it the loss acts directly on the layers that one does read.
+No encoder reads the last stage, and without it training is faster and no worse.
 """
 
 from dataclasses import replace
@@ -11,7 +11,8 @@ from earsweep.features.timm_models import leave_out
 LAST_STAGE = ("stages.3.downsample.1", "stages.3.blocks", "head.norm")  # its first normalisation stays
 FROZEN = ("backbone.stem", "backbone.stages.0")
 LAST_BLOCK = "backbone.stages.2.blocks.8"
-TUNED_LAYERS = ("backbone.stages.2.blocks.4.mlp.act", "backbone.stages.2.blocks.6.mlp.act", LAST_BLOCK)
+# After a long training, the blocks beyond these suit only the training people.
+TUNED_LAYERS = tuple(f"backbone.stages.2.blocks.{name}" for name in ("4.mlp.act", "5.mlp.act", "6"))
 
 
 def shortened(network: Network) -> Network:
