@@ -275,9 +275,7 @@ class FitResult:
     images: int
     subjects: int
     values: int  # the length of a template
-    held_out: (
-        dict[str, Any] | None
-    )  # `eer`, `auc`, `accept_rates` and numbers of pairs; `on` says whose they are
+    held_out: dict[str, Any] | None  # `eer`, `auc`, `accept_rates` and counts of pairs; `on` says whose
     thresholds: dict[str, float | None]  # by FMR; None where the pairs are too few
     skipped: list[Skipped]  # the files that could not be used
     seconds: dict[str, float]  # of each stage, and the `total`

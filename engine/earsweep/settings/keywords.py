@@ -474,14 +474,14 @@ class RecipeKeywords(SkipKeywords, ImageKeywords, total=False):
     """fine-tune, which is the default for a pretrained model, or paw-vit, which is that of the ViTs."""
     size: int | str | tuple[int, int] | None
     """The model's input in pixels: one side, or height x width. Default: a checkpoint's own; 112 for
-    paw-vit, the ViTs, fans and eyes; else 96x64."""
+    paw-vit, the ViTs, fans and eyes; 128x80 for the default network; else 96x64."""
     epochs: int | None
     """Number of epochs. Default: 16; paw-vit: 100."""
     batch: int | None
-    """Batch size, over all processes. Default: 64; paw-vit: 128."""
+    """Batch size, over all processes. Default: 64; the default network: 32; paw-vit: 128."""
     learning_rate: float | None
-    """AdamW's peak rate. Default: 0.016 times the median weight matrix's root mean square; paw-vit: 3e-4;
-    from random weights: 1e-3."""
+    """AdamW's peak rate. Default: 0.016 times the median weight matrix's root mean square; the default
+    network: 7e-4; paw-vit: 3e-4; from random weights: 1e-3."""
     weight_decay: float | None
     """AdamW's weight decay. Default: 0.05; paw-vit: 0.1."""
     scale: float | None
@@ -508,13 +508,14 @@ class RecipeKeywords(SkipKeywords, ImageKeywords, total=False):
 
 class TrainKeywords(FolderKeywords, RecipeKeywords, total=False):
     arch: Location | None
-    """vit-t, vit-s, vit-b, vit-l, or a MODEL to fine-tune. Default: vit-t."""
+    """A MODEL to fine-tune, or vit-t, vit-s, vit-b or vit-l. Default: convnext_tiny.fb_in22k; paw-vit:
+    vit-t. Default: ."""
     weights: Location | None
     """Weights for a timm architecture, in place of the pretrained ones: .pth, .pt, .bin or .safetensors."""
     teacher: Location | None
     """A checkpoint whose features to learn as well."""
     fit: bool | None
-    """Then fit an encoder on the network, in the folder `encoder`."""
+    """Then fit an encoder, in the folder `encoder`: on the untrained network if that does better."""
 
 
 class TableKeywords(DryRunKeywords, RecipeKeywords, MeasureKeywords, total=False):
