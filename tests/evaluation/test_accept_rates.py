@@ -62,3 +62,9 @@ def test_what_a_small_set_cannot_measure_is_blank():
     assert few_images[1, "1e-3"]["low"] is not None and few_images[5, "1e-2"]["gar"] is None
     assert few_people[1, "1e-2"]["gar"] > 0 and few_people[1, "1e-2"]["low"] is None
     assert by_point(fold([2] * 3))[5, "1e-2"]["gar"] is None
+
+
+def test_a_rate_with_no_error_has_no_interval():
+    subjects = np.repeat(np.arange(30), 2)
+    rate = by_point(Fold(np.eye(30)[subjects], subjects, subjects))[1, "1e-2"]
+    assert (rate["gar"], rate["low"], rate["high"]) == (1, None, None)

@@ -46,7 +46,8 @@ def _rates(folds: Sequence[Fold], images: int) -> dict[str, dict[str, float | No
     rates = {}
     for fmr in measurable:
         gar = float((scores[genuine] >= lowest_threshold(impostor, allowed[fmr])).mean())
-        low, high = interval(gar, resampled.gar[fmr]) if resampled else (None, None)
+        # If all genuine trials fall on one side, so do all resamples, and they would claim certainty.
+        low, high = interval(gar, resampled.gar[fmr]) if resampled and 0 < gar < 1 else (None, None)
         rates[fmr] = {"gar": gar, "low": low, "high": high}
     return rates
 
