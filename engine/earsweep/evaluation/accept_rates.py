@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from earsweep.evaluation.intervals import interval, resample_scores
-from earsweep.evaluation.rates import GAR_FMRS, MIN_ERRORS, allowed_false_matches, lowest_threshold
-from earsweep.evaluation.thresholds import Fold
+from earsweep.evaluation.rates import GAR_FMRS
+from earsweep.evaluation.thresholds import Fold, thresholds
 
 ENROLLED = (1, 5)  # images of a subject
 
@@ -39,13 +39,12 @@ def _rates(folds: Sequence[Fold], images: int) -> dict[str, dict[str, float | No
     scores, genuine, people = map(
         np.concatenate, zip(*(_trials(fold, images) for fold in folds), strict=True)
     )
-    impostor = np.sort(scores[~genuine])
-    allowed = {fmr: allowed_false_matches(fmr, len(impostor)) for fmr in GAR_FMRS}
-    measurable = [fmr for fmr in GAR_FMRS if allowed[fmr] >= MIN_ERRORS and genuine.any()]
+    found = thresholds([(scores[genuine], scores[~genuine])])
+    measurable = {fmr: value for fmr in GAR_FMRS if (value := found[fmr]) is not None and genuine.any()}
     resampled = resample_scores(scores, genuine, people) if measurable else None
     rates = {}
-    for fmr in measurable:
-        gar = float((scores[genuine] >= lowest_threshold(impostor, allowed[fmr])).mean())
+    for fmr, threshold in measurable.items():
+        gar = float((scores[genuine] >= threshold).mean())
         # If all genuine trials fall on one side, so do all resamples, and they would claim certainty.
         low, high = interval(gar, resampled.gar[fmr]) if resampled and 0 < gar < 1 else (None, None)
         rates[fmr] = {"gar": gar, "low": low, "high": high}
