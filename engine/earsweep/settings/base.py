@@ -45,7 +45,7 @@ def flag(entry: Field[Any]) -> str:
 
 def help_text(entry: Field[Any]) -> str:
     """A setting's help, with its default."""
-    if entry.default is False or entry.default in (MISSING, None, ()):
+    if entry.default is False or entry.default in (MISSING, None, (), ""):
         return entry.metadata["help"]
     shown = ",".join(map(str, entry.default)) if isinstance(entry.default, tuple) else entry.default
     return f"{entry.metadata['help']} Default: {shown}."

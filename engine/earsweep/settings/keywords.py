@@ -509,7 +509,7 @@ class RecipeKeywords(SkipKeywords, ImageKeywords, total=False):
 class TrainKeywords(FolderKeywords, RecipeKeywords, total=False):
     arch: Location | None
     """A MODEL to fine-tune, or vit-t, vit-s, vit-b or vit-l. Default: convnext_tiny.fb_in22k; paw-vit:
-    vit-t. Default: ."""
+    vit-t."""
     weights: Location | None
     """Weights for a timm architecture, in place of the pretrained ones: .pth, .pt, .bin or .safetensors."""
     teacher: Location | None
