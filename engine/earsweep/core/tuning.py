@@ -28,6 +28,8 @@ WIDE_DTYPE = PerDevice(torch.float32, torch.float16)  # in which wide templates 
 INT8_PRODUCTS = True  # for wide templates on a GPU: by the data sheets, twice as fast as fp16
 MIXED_PRECISION = PerDevice(False, True)  # in training: most CPUs are slower in fp16
 HAS_TF32 = PerDevice(False, True)
+# A CPU's convolutions run in oneDNN, and its matrix products in MKL, which is half as fast on AMD's.
+LINEAR_AS_CONVOLUTION = PerDevice(True, False)
 OVERLAP = PerDevice(False, True)  # run two stages at once; on a CPU, one stage already uses every core
 
 # Images per forward pass. A CPU is fastest while a batch fits its cache, and a GPU once a batch fills it.

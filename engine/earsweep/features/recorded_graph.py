@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, fx, nn
-from torch.nn.functional import batch_norm, linear
+from torch.nn.functional import batch_norm
 
+from earsweep.core.linear import linear
 from earsweep.features.recorder import Call, NotRecordable, Operand, version_of
 
 BATCHES = (2, 3)  # of the two recordings
@@ -63,7 +64,9 @@ class _Builder:
             return self._graph.call_function(getattr, (*args, function.__self__.__name__))
         if getattr(Tensor, function.__name__, None) == function:
             return self._graph.call_method(function.__name__, args, kwargs)
-        return self._graph.call_function(function, args, kwargs)
+        return self._graph.call_function(
+            linear if function is nn.functional.linear else function, args, kwargs
+        )
 
     def _varies(self, mine: Any, theirs: Any) -> bool:
         if isinstance(mine, Operand):
