@@ -10,7 +10,7 @@ from earsweep.core.ops import choose_op
 from earsweep.data.synthetic import write_ears
 from earsweep.locating import backbone, crop_check
 from tests.simulated_gpu import GPU, simulated_gpu
-from tests.support import TinyNet, need_weights, save
+from tests.support import TinyNet, need_weights, oval, save
 
 REAL_GPU = torch.cuda.is_available() and not GPU.active
 DEFAULT_METHOD = orient.default_method
@@ -123,6 +123,13 @@ def photos(tmp_path_factory):
 @pytest.fixture
 def own_ears(tmp_path):
     return write_ears(tmp_path / "ears", 4, 3)
+
+
+@pytest.fixture
+def masks(ears, tmp_path):
+    for number, file in enumerate(sorted(ears.glob("*/*"))):
+        save(tmp_path / "masks" / file.relative_to(ears).with_suffix(".png"), oval(turn=number / 100))
+    return tmp_path / "masks"
 
 
 @pytest.fixture

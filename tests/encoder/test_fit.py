@@ -8,6 +8,7 @@ import torch
 import earsweep
 from earsweep import EarsweepError
 from earsweep.encoder import projection
+from earsweep.encoder.folder import EncoderFolder
 from earsweep.encoder.heads import pooling
 from earsweep.encoder.whitening import Statistics
 from earsweep.evaluation.thresholds import pair_scores, thresholds
@@ -35,6 +36,19 @@ def test_the_projection_beats_the_raw_layers_on_unseen_people(encoder, ears, tmp
         "encoder.json",
         "weights.safetensors",
     ]
+
+
+def test_the_centre_of_a_plain_crop_counts_most_but_not_that_of_a_fan(ears, masks, tmp_path):
+    def cell_weights(**settings):
+        job = SMALL_FIT | {"size": 56, "layers": "layer1"} | settings
+        (head,) = EncoderFolder(earsweep.fit(ears, **job).out).load().graph.heads
+        return head.scale.view(5, 5, -1)[..., 0]
+
+    crop = cell_weights(out=tmp_path / "crop")
+    assert crop[2, 2] > 1.5 * crop[0, 2] > 2.25 * crop[0, 0]
+    torch.testing.assert_close(crop, crop.flip(0, 1).T)
+    fan = cell_weights(align="fan", masks=masks, out=tmp_path / "fan")
+    assert (fan == fan[0, 0]).all()
 
 
 def test_a_fit_that_was_stopped_before_its_card_gets_one(ears, tmp_path):

@@ -14,7 +14,7 @@ from earsweep.data import trials
 from earsweep.jobs import demo as demo_job
 from earsweep.settings import COMMANDS
 from earsweep.store.run import RunFolder
-from tests.support import SMALL_BENCH, SMALL_FIT, TinyNet, load, metrics, need_weights, oval, read_csv, save
+from tests.support import SMALL_BENCH, SMALL_FIT, TinyNet, load, metrics, need_weights, read_csv
 
 pytestmark = pytest.mark.gpu
 
@@ -41,13 +41,6 @@ def agree(tmp_path):
         np.testing.assert_allclose(gpu, cpu, rtol=0, atol=tolerance)
 
     return compare
-
-
-@pytest.fixture
-def masks(ears, tmp_path):
-    for number, file in enumerate(sorted(ears.glob("*/*"))):
-        save(tmp_path / "masks" / file.relative_to(ears).with_suffix(".png"), oval(turn=number / 100))
-    return tmp_path / "masks"
 
 
 @pytest.fixture

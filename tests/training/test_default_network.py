@@ -8,10 +8,13 @@ import torch
 
 import earsweep
 from earsweep.data.synthetic import write_ears
+from earsweep.encoder.folder import EncoderFolder
 from earsweep.encoder.learned import LearnedProjection
 from earsweep.features.models import load_network
 from earsweep.settings.encoding import FitSettings
-from earsweep.settings.shared import BACKBONE
+from earsweep.settings.shared import BACKBONE, STUDENT
+from earsweep.settings.training import TrainSettings
+from earsweep.training.recipes import apply_recipe
 from tests.support import need_weights
 
 
@@ -45,6 +48,33 @@ def test_its_encoder_ends_before_the_last_blocks_and_exports(trained, tmp_path):
     np.testing.assert_allclose(session.run(["template"], {"pixels": pixels})[0], ours, atol=1e-4)
 
 
+def test_its_student_is_the_compact_network_with_an_encoder_under_two_million_parameters(
+    trained, tmp_path, device
+):
+    need_weights(f"timm/{STUDENT}")
+    data, teacher = trained[0], trained[1].trainings[0].model
+    settings, _ = apply_recipe(TrainSettings(data=data, teacher=teacher, out=tmp_path))
+    recipe = settings.arch, settings.size, settings.epochs, settings.batch, settings.learning_rate
+    assert recipe == (STUDENT, (128, 80), 40, 32, 2e-3)
+    job = {"epochs": 1, "orient": "none", "validation": 0, "decoder": "pillow", "device": str(device)}
+    encoder = earsweep.train(data, teacher=teacher, fit=True, out=tmp_path, **job).trainings[0].encoder
+    (head,) = EncoderFolder(encoder.out).load().graph.heads
+    assert head.layer.name == "backbone.stages.2.blocks.5"
+    # So few images give a short template. The longest one has its own share of the weights.
+    longest = LearnedProjection(FitSettings(data=data, model=(str(tmp_path / "model.pt"),), out=tmp_path))
+    values = longest._max_length(head.width)
+    assert values >= 256 and head.layer.learnables + (head.width + 1) * values < 2_000_000
+
+
+def test_a_student_learns_its_teachers_map_without_the_parts_loss(trained, tmp_path):
+    need_weights(f"timm/{STUDENT}")
+    data, teacher = trained[0], trained[1].trainings[0].model
+    job = {"epochs": 12, "size": "64x48", "orient": "none", "validation": 0, "augment": "none"}
+    earsweep.train(data, teacher=teacher, part_share=0, out=tmp_path, **job)
+    losses = [epoch["loss"] for epoch in json.loads((tmp_path / "run.json").read_text())["history"]]
+    assert losses[0] == pytest.approx(100, abs=8) and losses[-1] < 70  # 100 times the cosine distance
+
+
 def test_a_gpu_trains_its_checkpoint_further(gpu, trained, tmp_path):
     data, first = trained[0], trained[1].trainings[0].model
     job = {"epochs": 1, "validation": 0, "decoder": "pillow", "device": "cuda"}
@@ -54,7 +84,7 @@ def test_a_gpu_trains_its_checkpoint_further(gpu, trained, tmp_path):
     assert not torch.equal(a.stages[2].blocks[8].gamma, b.stages[2].blocks[8].gamma)
 
 
-@pytest.mark.parametrize(("align", "size"), [(None, (160, 96)), ("eye", 128), ("fan", 128)])
+@pytest.mark.parametrize(("align", "size"), [(None, (144, 96)), ("eye", 128), ("fan", 128)])
 def test_fit_takes_a_tall_input_for_ears_and_a_square_one_for_eyes_and_fans(tmp_path, align, size):
     settings = FitSettings(data=tmp_path, align=align, random_weights=True, out=tmp_path)
     (branch,) = LearnedProjection(settings).branches

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 from scipy.ndimage import rotate
-from torch.nn.functional import normalize
+from torch.nn.functional import interpolate, normalize
 from torch.utils.flop_counter import FlopCounterMode
 
 import earsweep
@@ -21,6 +21,7 @@ from earsweep.settings.encoding import FitSettings
 from earsweep.training import loop
 from earsweep.training.augment import Augment
 from earsweep.training.loop import Trainer, embeddings
+from earsweep.training.losses import MapDistillationLoss
 from earsweep.training.teacher import Teacher
 from tests.support import ROOT, coordinates
 
@@ -229,6 +230,27 @@ def test_a_student_learns_its_teachers_features(tuned, tmp_path):
         earsweep.train(data, out=tmp_path / "b", **job)
     with pytest.raises(EarsweepError, match="Give a checkpoint"):
         earsweep.train(data, teacher=teacher.model.parent, out=tmp_path / "c", **job)
+
+
+def test_a_teachers_map_meets_the_students_position_by_position(tuned):
+    data, teacher = tuned
+    pixels, network = torch.from_numpy(pixels_of(data))[::20], load_network(str(teacher.model), None, False)
+    branch = Teacher(network).branch
+    (maps,) = branch.truncated(pixels, lambda _, activations: activations.clone())
+    maps = maps.sign() * maps.abs().sqrt()
+    maps -= maps.mean(0)
+    targets = Teacher(network, maps.shape[2:])(pixels)
+    loss = MapDistillationLoss(maps.shape[1], maps.shape[1])
+    del loss.bridge[1]  # what is left standardises each channel
+    assert loss(maps.flatten(2), targets) < 1 < 20 < loss(maps.flip(2).flatten(2), targets)
+    larger = interpolate(maps, (7, 5), mode="bilinear").permute(0, 2, 3, 1).flatten(1)
+    torch.testing.assert_close(Teacher(network, (7, 5))(pixels), larger, atol=1e-4, rtol=0)
+
+
+def test_the_encoder_of_a_fine_tuned_network_weights_all_cells_alike(tuned):
+    for head in EncoderFolder(tuned[1].encoder.out).load().graph.heads:
+        cells = head.scale.view(-1, head.layer.channels)
+        assert len(cells) > 1 and (cells == cells[0]).all()
 
 
 def test_the_papers_config_leaves_out_awe_and_has_a_class_per_side(own_ears, ears, tmp_path):

@@ -9,7 +9,7 @@ from earsweep.features.network import Network
 from earsweep.settings.training import TrainSettings
 from earsweep.training.architectures import initial_network
 from earsweep.training.loop import Schedule, _WithLoss
-from earsweep.training.losses import CosFace, PartLoss
+from earsweep.training.losses import CosFace, MiddleMap, PartLoss
 
 LABELS, CLASSES = torch.tensor([3, 0, 3, 1]), torch.arange(4)
 
@@ -40,20 +40,23 @@ def test_the_loss_of_parts_is_the_mean_of_each_parts_own():
 def test_parts_train_the_network_up_to_a_whole_block(arch, block):
     network = network_of(arch)
     module = network.module.train().requires_grad_()
-    parts = PartLoss(network, 4, 10, 0.1)
-    assert parts.layer.name == f"backbone.{block}" and module.training
-    values, loss = parts(module, torch.randn(4, 3, 96, 64), LABELS, CLASSES)
+    middle = MiddleMap(network)
+    parts = PartLoss(middle, 4, 10, 0.1)
+    assert middle.layer.name == f"backbone.{block}" and module.training
+    values, maps = middle.run(module, torch.randn(4, 3, 96, 64))
     assert values.shape == (4, 512) and parts.head.centres.shape == (4, 128, 9)
     assert not any(part._forward_hooks for part in module.modules())
-    loss.backward()
+    parts(maps, LABELS, CLASSES).backward()
     reached = [name for name, weights in module.named_parameters() if weights.grad is not None]
     assert reached[-1].startswith(f"backbone.{block}.")
 
 
 def test_the_share_divides_the_loss_between_the_embedding_and_the_parts():
     network, images = network_of("test_resnet", (48, 32)), torch.randn(4, 3, 48, 32)
-    model = _WithLoss(network, 4, Schedule(1, 4, 1, 0, 10, 0.1, 1, (), 0, part_share=0.25), None)
-    values, of_parts = model.parts(model.module, images, LABELS, CLASSES)
+    middle = MiddleMap(network)
+    model = _WithLoss(network, 4, Schedule(1, 4, 1, 0, 10, 0.1, 1, (), 0, part_share=0.25), None, middle)
+    values, maps = middle.run(model.module, images)
+    of_parts = model.parts(maps, LABELS, CLASSES)
     expected = 0.75 * model.head(values, LABELS, CLASSES) + 0.25 * of_parts
     torch.testing.assert_close(model(images, LABELS, CLASSES, None), expected)
 
@@ -70,4 +73,4 @@ def test_only_fine_tuning_takes_parts_by_default_and_no_model_keeps_them(own_ear
 def test_a_network_without_a_map_is_refused():
     flat = Network("flat", nn.Sequential(nn.Flatten(), nn.Linear(48, 8)), 4, (0, 0, 0), (1, 1, 1))
     with pytest.raises(EarsweepError, match="Add --part-share 0"):
-        PartLoss(flat, 4, 10, 0.1)
+        MiddleMap(flat)

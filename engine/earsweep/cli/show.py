@@ -209,6 +209,8 @@ def _(result: results.TrainResult) -> None:
     print(f"\nTrained in {duration(result.seconds['total'])}. Report: {result.out / 'report.html'}")
     for encoder in filter(None, (each.encoder for each in result.trainings)):
         show(encoder)
+    if not result.trainings[0].encoder:
+        print("An encoder tells people apart better than the checkpoint. For one, run this again with --fit.")
 
 
 @show.register

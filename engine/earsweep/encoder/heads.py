@@ -12,6 +12,7 @@ from earsweep.features.layer import Layer
 from earsweep.scoring.cosine import Cosine
 
 BLUR = 0.65  # the deviation of a cell's Gaussian, in cells; overlapping cells forgive a loose crop
+CENTRE = 0.28  # the deviation of the Gaussian that favours a crop's centre, as a share of its side
 
 
 def _axis_weights(length: int, grid: int) -> Tensor:  # [length, cells]
@@ -29,6 +30,12 @@ def pooling(layer: Layer, grid: int, shape: tuple[int, int]) -> Tensor:
     rows, columns = shape
     weights = torch.kron(_axis_weights(rows, grid), _axis_weights(columns, grid))
     return torch.cat([torch.zeros(positions - len(weights), weights.shape[1]), weights])
+
+
+def centre_weights(shape: tuple[int, int]) -> Tensor:
+    """Return [positions] weights for a map of this shape. A crop's border shows hair, skin and background."""
+    rows, columns = (torch.exp(-0.5 * (((torch.arange(n) + 0.5) / n - 0.5) / CENTRE) ** 2) for n in shape)
+    return torch.kron(rows, columns)
 
 
 class Head(nn.Module):
@@ -90,6 +97,13 @@ class PooledHead(Head):
         # The floor keeps a channel that is nearly dead from being blown up.
         scale = 1 / (deviation + 0.1 * deviation.mean()).clamp(min=1e-6)
         self._set_buffers(mean=mean, scale=scale.repeat(self.pooling.shape[1]))
+
+    def favour_centre(self, shape: tuple[int, int]) -> None:
+        """Weight the fitted cells of a map of this shape by their nearness to its centre."""
+        weights = centre_weights(shape)
+        cells = weights @ self.pooling[-len(weights) :].cpu()
+        cells = (cells / cells.square().mean().sqrt()).repeat_interleave(self.layer.channels)
+        self._set_buffers(scale=self.scale.cpu() * cells)
 
     def finish(self, gathered: Tensor) -> Tensor:
         return normalize((gathered - self.mean) * self.scale)

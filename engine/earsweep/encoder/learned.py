@@ -20,7 +20,7 @@ from earsweep.encoder.projection import FeatureReader, Fitted, Projection, peopl
 from earsweep.encoder.whitening import SampleBasis, Statistics, weight_and_bias
 from earsweep.evaluation.fusion import FOLDS, person_folds
 from earsweep.features.capture import TracedNetwork
-from earsweep.features.convnext import TUNED_LAYERS, is_shortened
+from earsweep.features.convnext import short_convnext
 from earsweep.features.layer import Layer, map_shape, select_layers
 from earsweep.features.models import load_network
 from earsweep.features.pawvit import Embedder
@@ -30,7 +30,7 @@ from earsweep.settings.shared import BACKBONE, SQUARE_ALIGNMENTS
 
 log = logging.getLogger(__name__)
 
-EAR_SIZE, SQUARE_SIZE = (160, 96), 128  # of the default model
+EAR_SIZE, SQUARE_SIZE = (144, 96), 128  # of the default model
 CHOSEN_LAYERS = {  # by cross-validation on ears
     BACKBONE: ("stages.1", "stages.2.blocks.4.mlp.act", "stages.2.blocks.5.mlp.act", "stages.2.blocks.8"),
     "resnet50.a1_in1k": ("layer2.3", "layer3.0", "layer3.3"),
@@ -54,14 +54,23 @@ def default_layers(model: TracedNetwork) -> list[str]:
     """Name the layers to pool where `--layers` gives none for this model."""
     if chosen := CHOSEN_LAYERS.get(model.name.removeprefix("timm/")):
         return [*chosen]
-    if is_shortened(model.network):
-        return [*TUNED_LAYERS]
+    if short := short_convnext(model.network):
+        return [*short.layers]
     listed = [layer for layer in model.layers if layer.listed]
     if listed[-1].name == "embedding" and not _is_fine_tuned(model):
         return ["embedding"]
     sums = [layer for layer in listed if layer.kind == "Add"] or listed
     targets = [share * listed[-1].operations for share in (TUNED_DEPTHS if _is_fine_tuned(model) else DEPTHS)]
     return [min(sums, key=lambda layer: abs(layer.operations - target)).name for target in targets]
+
+
+def _projection_budget(model: TracedNetwork) -> int | None:
+    """Return the most weights that a projection may add to this network, or None if there is no limit."""
+    if not _is_fine_tuned(model):
+        return None
+    if short := short_convnext(model.network):
+        return short.max_parameters and short.max_parameters - model.layer(short.layers[-1]).learnables
+    return int(TUNED_SHARE * model.layers[-1].learnables)
 
 
 def _asked_layers(models: Sequence[TracedNetwork], patterns: Sequence[str]) -> list[list[Layer]]:
@@ -135,9 +144,9 @@ class LearnedProjection(Projection):
         # A network that was trained to be small must not get a projection several times its size.
         self._max_weights = MAX_FEATURES * settings.values
         candidates = [(chosen, grid) for grid in range(GRID, 0, -1)]  # the largest first
-        may_be_compact = (_is_fine_tuned(model) and not is_shortened(model.network) for model in models)
-        if not settings.layers and all(may_be_compact):
-            self._max_weights = int(TUNED_SHARE * sum(model.layers[-1].learnables for model in models))
+        budgets = [budget for model in models if (budget := _projection_budget(model))]
+        if not settings.layers and len(budgets) == len(models):
+            self._max_weights = sum(budgets)
             deepest = [layers[-MIN_TUNED_LAYERS:] for layers in chosen]
             candidates = [candidates[0], *((deepest, grid) for _, grid in candidates)]
         for chosen, grid in candidates:
@@ -163,6 +172,12 @@ class LearnedProjection(Projection):
         rows, sample, rest = features.sample()
         for head, part in zip(features.graph.heads, sample.split(features.widths, 1), strict=True):
             head.fit(part)
+        # Only a plain crop has a border of background, and a fine-tuned network has learned to ignore it.
+        if features.preprocessor.identity.align == "resize":
+            for branch in (each for each in self.branches if not _is_fine_tuned(each.model)):
+                for head in branch.heads:
+                    assert isinstance(head, PooledHead)
+                    head.favour_centre(map_shape(head.layer, branch.model.layers, branch.model.size))
         return rows, features.finish(sample), rest
 
     def _max_length(self, width: int) -> int:

@@ -7,28 +7,13 @@ from torch.nn.functional import normalize
 
 from earsweep.core.timing import Stopwatch
 from earsweep.encoder.folder import linear
-from earsweep.encoder.graph import Branch
-from earsweep.encoder.heads import Head
 from earsweep.encoder.learned import LearnedProjection, require_variation
 from earsweep.encoder.projection import FeatureReader, Fitted
 from earsweep.encoder.views import CHANGES, RandomView
 from earsweep.encoder.whitening import SampleBasis
-from earsweep.features.layer import map_shape
 
-CENTRE = 0.24  # the deviation of the Gaussian that weights a map, as a share of its side
 POWER = 0.25  # each principal component is divided by this power of its variance; 0.5 would whiten fully
 SHRINKAGE = 0.4  # of the covariance among views
-
-
-def centre_weights(branch: Branch, head: Head) -> Tensor:
-    """Return a pooled head's [width] weights, which favour a crop's centre. Their mean square is 1.
-
-    The border shows hair, skin and background. No view changes those, so the views cannot discount them.
-    """
-    shape = map_shape(head.layer, branch.model.layers, branch.model.size)
-    rows, columns = (torch.exp(-0.5 * (((torch.arange(n) + 0.5) / n - 0.5) / CENTRE) ** 2) for n in shape)
-    cells = torch.kron(rows, columns) @ head.get_buffer("pooling")[-len(rows) * len(columns) :].cpu()
-    return (cells / cells.square().mean().sqrt()).repeat_interleave(head.layer.channels)
 
 
 def view_whitening(variances: Tensor, spread: Tensor) -> Tensor:
@@ -51,13 +36,10 @@ class UnlabelledProjection(LearnedProjection):
 
     def fit(self, features: FeatureReader, watch: Stopwatch) -> Fitted:
         graph = features.graph
-        weights = torch.cat([centre_weights(each, head) for each in graph.branches for head in each.heads])
-        if features.preprocessor.identity.align != "resize":  # only a plain crop has a border of background
-            weights.fill_(1)
         with watch.stage("features"):
             rows, sample, _ = self._finished_sample(features)
             mean = sample.mean(0)
-            basis = SampleBasis(sample.sub_(mean).mul_(weights))
+            basis = SampleBasis(sample.sub_(mean))
             require_variation(basis, features.samples)
             rank = basis.of_sample.shape[1]
             kept = torch.arange(rank).flip(0)[: self._max_length(len(mean))]  # the largest variance first
@@ -66,7 +48,7 @@ class UnlabelledProjection(LearnedProjection):
             for name in CHANGES:
                 view = RandomView(name, self._seed)
                 for usable, values in features.read(rows, f"Varying the {name}", view):
-                    found = basis((features.finish(values) - mean) * weights)
+                    found = basis(features.finish(values) - mean)
                     # The basis spans each image but not its views, which therefore seem shrunk along their
                     # image. That is no change in the ear, so only what is orthogonal to the image counts.
                     along = torch.stack([own[row] for row in usable])
@@ -75,7 +57,7 @@ class UnlabelledProjection(LearnedProjection):
         with watch.stage("projection"):
             mapping = torch.zeros(rank, len(kept))
             mapping[kept] = view_whitening(basis.of_sample[:, kept].square().mean(0), spread).float()
-            weight = basis.widened(mapping.numpy()).mul_(weights)
+            weight = basis.widened(mapping.numpy())
             graph.projection = linear(weight, -(weight @ mean))
         settings = {"views": [*CHANGES], "shrinkage": SHRINKAGE, "power": POWER, "values": len(kept)}
         templates = normalize(basis.of_sample @ mapping)

@@ -1,18 +1,39 @@
-"""How the default network, ConvNeXt-T, is fine-tuned: without its last stage, and with its first one frozen.
+"""How the two default networks, ConvNeXt-T and its student, are fine-tuned: without their last stage.
 
-No encoder reads the last stage, and without it training is faster and no worse.
+No encoder reads that stage, and without it training is faster and no worse.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from earsweep.features.network import Network
 from earsweep.features.timm_models import leave_out
+from earsweep.settings.shared import BACKBONE, STUDENT
 
 LAST_STAGE = ("stages.3.downsample.1", "stages.3.blocks", "head.norm")  # its first normalisation stays
-FROZEN = ("backbone.stem", "backbone.stages.0")
-LAST_BLOCK = "backbone.stages.2.blocks.8"
-# After a long training, the blocks beyond these suit only the training people.
-TUNED_LAYERS = tuple(f"backbone.stages.2.blocks.{name}" for name in ("4.mlp.act", "5.mlp.act", "6"))
+_BLOCK = "backbone.stages.2.blocks"
+
+
+@dataclass(frozen=True)
+class ShortConvNeXt:
+    """What `train` and `fit` need to know of one such network."""
+
+    last_block: str
+    layers: tuple[str, ...]  # that its encoder pools
+    learning_rate: float
+    frozen: tuple[str, ...] = ()
+    max_parameters: int | None = None  # of its encoder, with the projection
+
+
+SHORT_CONVNEXTS = {
+    BACKBONE: ShortConvNeXt(
+        last_block=f"{_BLOCK}.8",
+        # After a long training, the blocks beyond these suit only the training people.
+        layers=(f"{_BLOCK}.4.mlp.act", f"{_BLOCK}.5.mlp.act", f"{_BLOCK}.6"),
+        learning_rate=7e-4,
+        frozen=("backbone.stem", "backbone.stages.0"),
+    ),
+    STUDENT: ShortConvNeXt(f"{_BLOCK}.5", (f"{_BLOCK}.5",), learning_rate=2e-3, max_parameters=1_999_000),
+}
 
 
 def shortened(network: Network) -> Network:
@@ -22,6 +43,7 @@ def shortened(network: Network) -> Network:
     return replace(network, blueprint={**network.blueprint, "without": [*LAST_STAGE]})
 
 
-def is_shortened(network: Network) -> bool:
-    """Tell whether this is such a network under an embedding head."""
-    return LAST_STAGE[0] in (network.blueprint or {}).get("backbone", {}).get("without", ())
+def short_convnext(network: Network) -> ShortConvNeXt | None:
+    """Tell which of these networks lies, shortened, under this one's embedding head, if any does."""
+    backbone = (network.blueprint or {}).get("backbone", {})
+    return SHORT_CONVNEXTS.get(backbone["name"]) if LAST_STAGE[0] in backbone.get("without", ()) else None

@@ -10,6 +10,7 @@ from earsweep.jobs.fit import fit
 from earsweep.jobs.results import LandmarkResult, Training, TrainResult
 from earsweep.pipeline.preprocess import MASK_FOLDER
 from earsweep.settings.encoding import FitSettings
+from earsweep.settings.shared import BACKBONE
 from earsweep.settings.training import TrainSettings
 from earsweep.store.training import BEST, ENCODER
 from earsweep.training.architectures import from_scratch, tunes_default_network
@@ -43,7 +44,7 @@ def _untrained_settings(settings: TrainSettings, given: TrainSettings) -> FitSet
     """
     if from_scratch(settings.arch) or (settings.random_weights and not settings.weights):
         return None
-    if tunes_default_network(settings):
+    if tunes_default_network(settings) and settings.arch.endswith(BACKBONE):
         return FitSettings.taken_from(settings, size=given.size)
     return FitSettings.taken_from(settings, model=(settings.arch,))
 

@@ -27,7 +27,7 @@ class FitSettings(shared.FolderSettings, shared.SkipSettings, shared.ImageSettin
     model: tuple[Any, ...] = setting(
         parse.models,
         "MODEL",
-        f"A network; may be repeated. Default: {BACKBONE} at 160x96, or 128 for fans and eyes.",
+        f"A network; may be repeated. Default: {BACKBONE} at 144x96, or 128 for fans and eyes.",
         (),
     )
     weights: Path | None = setting(parse.path, "FILE", shared.WEIGHTS)

@@ -338,7 +338,7 @@ class ReportKeywords(PageKeywords, DeviceKeywords, total=False):
 
 class FitKeywords(FolderKeywords, SkipKeywords, ImageKeywords, total=False):
     model: Model | Sequence[Model] | None
-    """A network; may be repeated. Default: convnext_tiny.fb_in22k at 160x96, or 128 for fans and eyes."""
+    """A network; may be repeated. Default: convnext_tiny.fb_in22k at 144x96, or 128 for fans and eyes."""
     weights: Location | None
     """Weights for a timm architecture, in place of the pretrained ones: .pth, .pt, .bin or .safetensors."""
     size: int | str | tuple[int, int] | None
@@ -474,14 +474,14 @@ class RecipeKeywords(SkipKeywords, ImageKeywords, total=False):
     """fine-tune, which is the default for a pretrained model, or paw-vit, which is that of the ViTs."""
     size: int | str | tuple[int, int] | None
     """The model's input in pixels: one side, or height x width. Default: a checkpoint's own; 112 for
-    paw-vit, the ViTs, fans and eyes; 128x80 for the default network; else 96x64."""
+    paw-vit, the ViTs, fans and eyes; 128x80 for the default networks; else 96x64."""
     epochs: int | None
-    """Number of epochs. Default: 16; paw-vit: 100."""
+    """Number of epochs. Default: 16; a default network with a teacher: 40; paw-vit: 100."""
     batch: int | None
-    """Batch size, over all processes. Default: 64; the default network: 32; paw-vit: 128."""
+    """Batch size, over all processes. Default: 64; the default networks: 32; paw-vit: 128."""
     learning_rate: float | None
     """AdamW's peak rate. Default: 0.016 times the median weight matrix's root mean square; the default
-    network: 7e-4; paw-vit: 3e-4; from random weights: 1e-3."""
+    network: 7e-4; the default student: 2e-3; paw-vit: 3e-4; from random weights: 1e-3."""
     weight_decay: float | None
     """AdamW's weight decay. Default: 0.05; paw-vit: 0.1."""
     scale: float | None
@@ -508,8 +508,8 @@ class RecipeKeywords(SkipKeywords, ImageKeywords, total=False):
 
 class TrainKeywords(FolderKeywords, RecipeKeywords, total=False):
     arch: Location | None
-    """A MODEL to fine-tune, or vit-t, vit-s, vit-b or vit-l. Default: convnext_tiny.fb_in22k; paw-vit:
-    vit-t."""
+    """A MODEL to fine-tune, or vit-t, vit-s, vit-b or vit-l. Default: convnext_tiny.fb_in22k; with
+    --teacher: convnext_atto.d2_in1k; paw-vit: vit-t."""
     weights: Location | None
     """Weights for a timm architecture, in place of the pretrained ones: .pth, .pt, .bin or .safetensors."""
     teacher: Location | None

@@ -12,6 +12,7 @@ from earsweep.settings.parse import choice
 FANS = ("fan", "axis-fan")
 SQUARE_ALIGNMENTS = (*FANS, "eye")
 BACKBONE = "convnext_tiny.fb_in22k"  # the default of `fit` and `train`
+STUDENT = "convnext_atto.d2_in1k"  # the default of `train --teacher`
 ALIGNMENTS = ("resize", "eye", "mask", *FANS)
 OUT = "The folder to write to. Running the same command again resumes there."
 MODEL = "A timm name, a hub id (OWNER/REPO, hf-hub:REPO or hf:REPO), a checkpoint, lbp, hog or sift."

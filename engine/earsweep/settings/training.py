@@ -6,7 +6,7 @@ from earsweep.core.errors import EarsweepError
 from earsweep.core.size import Size
 from earsweep.settings import parse, shared
 from earsweep.settings.base import option, setting, switch
-from earsweep.settings.shared import BACKBONE, FANS, MAPS, SIZE, WEIGHTS
+from earsweep.settings.shared import BACKBONE, FANS, MAPS, SIZE, STUDENT, WEIGHTS
 
 PAPER_ROWS = ("resize", "mask", *MAPS)
 PAPER_ARCHS = ("vit-t", "vit-s", "vit-b", "vit-l")
@@ -27,19 +27,21 @@ class RecipeSettings(shared.SkipSettings, shared.ImageSettings, topic="Training"
         parse.image_size,
         "N|HxW",
         f"{SIZE} Default: a checkpoint's own; 112 for paw-vit, the ViTs, fans and eyes; 128x80 for the "
-        "default network; else 96x64.",
+        "default networks; else 96x64.",
     )
-    epochs: int | None = setting(parse.count, "N", "Number of epochs. Default: 16; paw-vit: 100.")
+    epochs: int | None = setting(
+        parse.count, "N", "Number of epochs. Default: 16; a default network with a teacher: 40; paw-vit: 100."
+    )
     batch: int | None = setting(
         parse.count,
         "N",
-        "Batch size, over all processes. Default: 64; the default network: 32; paw-vit: 128.",
+        "Batch size, over all processes. Default: 64; the default networks: 32; paw-vit: 128.",
     )
     learning_rate: float | None = setting(
         parse.positive,
         "X",
         "AdamW's peak rate. Default: 0.016 times the median weight matrix's root mean square; the "
-        "default network: 7e-4; paw-vit: 3e-4; from random weights: 1e-3.",
+        "default network: 7e-4; the default student: 2e-3; paw-vit: 3e-4; from random weights: 1e-3.",
     )
     weight_decay: float | None = setting(
         parse.share, "X", "AdamW's weight decay. Default: 0.05; paw-vit: 0.1."
@@ -89,7 +91,8 @@ class TrainSettings(shared.FolderSettings, RecipeSettings, topic="Model"):
     arch: str = setting(
         str,
         "NAME",
-        f"A MODEL to fine-tune, or vit-t, vit-s, vit-b or vit-l. Default: {BACKBONE}; paw-vit: vit-t.",
+        f"A MODEL to fine-tune, or vit-t, vit-s, vit-b or vit-l. Default: {BACKBONE}; with --teacher: "
+        f"{STUDENT}; paw-vit: vit-t.",
         "",
     )
     weights: Path | None = setting(parse.path, "FILE", WEIGHTS)

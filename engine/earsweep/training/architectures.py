@@ -10,10 +10,9 @@ from earsweep.core.size import format_size, height_width
 from earsweep.features import pawvit
 from earsweep.features.blueprints import build
 from earsweep.features.checkpoint import HALF
-from earsweep.features.convnext import shortened
+from earsweep.features.convnext import SHORT_CONVNEXTS, shortened
 from earsweep.features.models import load_network
 from earsweep.features.network import Network
-from earsweep.settings.shared import BACKBONE
 from earsweep.settings.training import TrainSettings
 from earsweep.store.training import FINE_TUNE
 
@@ -23,9 +22,10 @@ def from_scratch(arch: str) -> bool:
 
 
 def tunes_default_network(settings: TrainSettings) -> bool:
-    """Tell whether the default network is fine-tuned from its published weights."""
+    """Tell whether the default network or the default student is fine-tuned from its published weights."""
     is_published = not (settings.weights or settings.random_weights)
-    return settings.arch.removeprefix("timm/") == BACKBONE and is_published and settings.recipe == FINE_TUNE
+    is_default = settings.arch.removeprefix("timm/") in SHORT_CONVNEXTS
+    return is_default and is_published and settings.recipe == FINE_TUNE
 
 
 def initial_network(settings: TrainSettings) -> Network:

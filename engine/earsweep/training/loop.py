@@ -14,12 +14,19 @@ from earsweep.core.batches import Batched
 from earsweep.core.device import has_bfloat16, to_device
 from earsweep.core.errors import EarsweepError
 from earsweep.core.progress import Advance
-from earsweep.features.convnext import FROZEN, is_shortened
+from earsweep.features.convnext import short_convnext
 from earsweep.features.network import Network
 from earsweep.store.training import FINE_TUNE, PAW_VIT
 from earsweep.training.augment import Augment
 from earsweep.training.group import ProcessGroup
-from earsweep.training.losses import CosFace, DistillationLoss, PartLoss, sample_classes
+from earsweep.training.losses import (
+    CosFace,
+    DistillationLoss,
+    MapDistillationLoss,
+    MiddleMap,
+    PartLoss,
+    sample_classes,
+)
 from earsweep.training.teacher import Teacher
 
 WARM_UP = 0.1  # of all steps
@@ -67,22 +74,37 @@ class TrainingTask:
 class _WithLoss(nn.Module):
     """A network with its losses, whose attribute names are keys in `last.pt`."""
 
-    def __init__(self, network: Network, classes: int, schedule: Schedule, teacher: Teacher | None) -> None:
+    def __init__(
+        self,
+        network: Network,
+        classes: int,
+        schedule: Schedule,
+        teacher: Teacher | None,
+        middle: MiddleMap | None,
+    ) -> None:
         super().__init__()
         self.module = network.module
+        self._middle, self._share = middle, schedule.part_share
         width = self.module.get_parameter("embedding.weight").numel()
         self.head = CosFace(classes, width, schedule.scale, schedule.margin)
-        self.imitation = DistillationLoss(width, teacher.width) if teacher else None
-        self._share = schedule.part_share
-        self.parts = PartLoss(network, classes, schedule.scale, schedule.margin) if self._share else None
+        self.imitation: nn.Module | None = None
+        if teacher and teacher.shape and middle:
+            self.imitation = MapDistillationLoss(middle.layer.channels, teacher.channels)
+        elif teacher:
+            self.imitation = DistillationLoss(width, teacher.width)
+        self.parts = (
+            PartLoss(middle, classes, schedule.scale, schedule.margin) if middle and self._share else None
+        )
 
     def forward(self, images: Tensor, labels: Tensor, sampled: Tensor, targets: Tensor | None) -> Tensor:
+        values, maps = self._middle.run(self.module, images) if self._middle else (self.module(images), None)
+        loss = (1 - self._share) * self.head(values, labels, sampled)
         if self.parts:
-            values, of_parts = self.parts(self.module, images, labels, sampled)
-        else:
-            values, of_parts = self.module(images), 0
-        loss = (1 - self._share) * self.head(values, labels, sampled) + self._share * of_parts
-        return loss if self.imitation is None else loss + self.imitation(values, targets)
+            loss = loss + self._share * self.parts(maps, labels, sampled)
+        if self.imitation:
+            taught = maps if isinstance(self.imitation, MapDistillationLoss) else values
+            loss = loss + self.imitation(taught, targets)
+        return loss
 
 
 class Trainer:
@@ -92,7 +114,11 @@ class Trainer:
         network, schedule, labels = task.network, task.schedule, task.labels
         if len(labels) < 2 * group.size:
             raise EarsweepError(f"{group.size} process(es) need {2 * group.size} training images at least.")
-        self._teacher = Teacher(task.teacher).to(device) if task.teacher else None
+        short = short_convnext(network)
+        middle = MiddleMap(network) if schedule.part_share or short else None
+        # A shortened network ends in the map that its encoder reads, so that is what learns from a teacher.
+        shape = middle.shape if middle and short else None
+        self._teacher = Teacher(task.teacher, shape).to(device) if task.teacher else None
         self._task = task
         self._device = device
         self._group = group
@@ -102,9 +128,9 @@ class Trainer:
         self.steps = max(1, min(-(-len(labels) // schedule.batch), len(labels) // (2 * group.size)))
 
         torch.manual_seed(schedule.seed)
-        self._unwrapped = _WithLoss(network, self._classes, schedule, self._teacher)
+        self._unwrapped = _WithLoss(network, self._classes, schedule, self._teacher, middle)
         self._unwrapped.requires_grad_().to(device)
-        for name in FROZEN if is_shortened(network) else ():
+        for name in short.frozen if short else ():
             network.module.get_submodule(name).requires_grad_(False)
         self._model: nn.Module = self._unwrapped
         if group.size > 1:
@@ -113,6 +139,8 @@ class Trainer:
         self._optimiser = torch.optim.AdamW(parameters, weight_decay=schedule.weight_decay, fused=True)
         in_bfloat16 = schedule.recipe == FINE_TUNE and has_bfloat16(device)
         self._dtype = torch.bfloat16 if in_bfloat16 else torch.float16
+        if self._teacher and in_bfloat16:
+            self._teacher.branch.truncated.set_precision("bf16")
         self._is_mixed = in_bfloat16 or tuning.MIXED_PRECISION(device)
         needs_scaling = self._is_mixed and not in_bfloat16
         self._scaler = torch.GradScaler(device.type, growth_interval=100, enabled=needs_scaling)

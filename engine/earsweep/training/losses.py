@@ -12,7 +12,7 @@ from earsweep.core.errors import EarsweepError
 from earsweep.core.norms import as_matrix
 from earsweep.encoder.heads import pooling
 from earsweep.features.capture import TracedNetwork
-from earsweep.features.convnext import LAST_BLOCK, is_shortened
+from earsweep.features.convnext import short_convnext
 from earsweep.features.forward_tracer import tensors_in
 from earsweep.features.layer import Layer, map_shape
 from earsweep.features.network import Network
@@ -20,7 +20,7 @@ from earsweep.features.network import Network
 PART_DEPTH = 0.77  # of the layer that gives the parts, as a share of the network's operations
 PART_GRID = 3  # parts along each side of its map, at most
 PART_WIDTH = 128  # of a part's embedding
-DISTILLATION_WEIGHT = 30.0  # of the mean cosine distance, beside CosFace's loss
+DISTILLATION_WEIGHT, MAP_DISTILLATION_WEIGHT = 30.0, 100.0  # of the mean cosine distance, beside CosFace
 
 
 def sample_classes(labels: Tensor, classes: int, share: float, generator: torch.Generator) -> Tensor:
@@ -52,8 +52,8 @@ class CosFace(nn.Module):
 
 def _middle_layer(model: TracedNetwork) -> Layer:
     """Find the map nearest to `PART_DEPTH` that a hook can read: the output of a module that runs once."""
-    if is_shortened(model.network):
-        return model.layer(LAST_BLOCK)
+    if short := short_convnext(model.network):
+        return model.layer(short.last_block)
     points = {layer: model.trace.locations[layer.name].point for layer in model.layers}
     calls = Counter(point.path for point in points.values() if not point.is_sum)
     maps = [
@@ -71,37 +71,44 @@ def _middle_layer(model: TracedNetwork) -> Layer:
     return min(reversed(blocks or maps), key=lambda layer: abs(layer.operations - target))
 
 
+class MiddleMap:
+    """Reads the feature map on which the parts' loss and a map's distillation are taken."""
+
+    def __init__(self, network: Network) -> None:
+        # A copy, since tracing needs eval mode and rearranges the weights in memory.
+        model = TracedNetwork(replace(network, module=deepcopy(network.module).eval()))
+        self.layer = _middle_layer(model)
+        self.shape = map_shape(self.layer, model.layers, model.size)
+        self._location = model.trace.locations[self.layer.name]
+
+    def run(self, module: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Run the network, and return its embeddings and the [B, channels, positions] map."""
+        found: list[Tensor] = []
+
+        def keep(_module: nn.Module, _inputs: object, output: object) -> None:
+            activations = self._location.per_image(next(tensors_in(output)))
+            found.append(as_matrix(activations, self.layer.channel_axis).clone())  # it may be overwritten
+
+        with module.get_submodule(self._location.point.path).register_forward_hook(keep):
+            return module(images), found[0]
+
+
 class PartLoss(nn.Module):
     """CosFace on each region of a middle layer's map, so that each must tell the subjects apart alone."""
 
     pooling: Tensor  # [positions, parts]
 
-    def __init__(self, network: Network, classes: int, scale: float, margin: float) -> None:
+    def __init__(self, middle: MiddleMap, classes: int, scale: float, margin: float) -> None:
         super().__init__()
-        # A copy, since tracing needs eval mode and rearranges the weights in memory.
-        model = TracedNetwork(replace(network, module=deepcopy(network.module).eval()))
-        self.layer = _middle_layer(model)
-        self._location = model.trace.locations[self.layer.name]
-        weights = pooling(self.layer, PART_GRID, map_shape(self.layer, model.layers, model.size))
+        weights = pooling(middle.layer, PART_GRID, middle.shape)
         self.register_buffer("pooling", weights, persistent=False)
         self.project = nn.Sequential(
-            nn.Conv1d(self.layer.channels, PART_WIDTH, 1, bias=False), nn.BatchNorm1d(PART_WIDTH)
+            nn.Conv1d(middle.layer.channels, PART_WIDTH, 1, bias=False), nn.BatchNorm1d(PART_WIDTH)
         )
         self.head = CosFace(classes, PART_WIDTH, scale, margin, parts=weights.shape[1])
 
-    def forward(
-        self, module: nn.Module, images: Tensor, labels: Tensor, sampled: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Run the network, and return its embeddings and the loss of its parts."""
-        found: list[Tensor] = []  # [B, channels, parts]
-
-        def keep(_module: nn.Module, _inputs: object, output: object) -> None:
-            activations = self._location.per_image(next(tensors_in(output)))
-            found.append(as_matrix(activations, self.layer.channel_axis) @ self.pooling)
-
-        with module.get_submodule(self._location.point.path).register_forward_hook(keep):
-            values = module(images)
-        return values, self.head(self.project(*found), labels, sampled)
+    def forward(self, maps: Tensor, labels: Tensor, sampled: Tensor) -> Tensor:
+        return self.head(self.project(maps @ self.pooling), labels, sampled)
 
 
 class DistillationLoss(nn.Module):
@@ -114,3 +121,18 @@ class DistillationLoss(nn.Module):
     def forward(self, embeddings: Tensor, targets: Tensor) -> Tensor:
         cosines = cosine_similarity(self.bridge(embeddings).float(), targets.float())
         return DISTILLATION_WEIGHT * (1 - cosines).mean()
+
+
+class MapDistillationLoss(nn.Module):
+    """The loss of a student's map against its teacher's, position by position, through one linear map."""
+
+    def __init__(self, channels: int, teacher_channels: int) -> None:
+        super().__init__()
+        self.bridge = nn.Sequential(nn.BatchNorm1d(channels), nn.Conv1d(channels, teacher_channels, 1))
+
+    def forward(self, maps: Tensor, targets: Tensor) -> Tensor:
+        """Take [B, channels, positions] maps, and the teacher's centred [B, positions * channels]."""
+        theirs = targets.float().unflatten(1, (maps.shape[2], -1)).mT
+        theirs = normalize(theirs, dim=(0, 2))  # type: ignore[arg-type]  # each channel counts alike
+        cosines = cosine_similarity(self.bridge(maps).float().flatten(1), theirs.flatten(1))
+        return MAP_DISTILLATION_WEIGHT * (1 - cosines).mean()

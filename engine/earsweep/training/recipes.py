@@ -8,10 +8,10 @@ import torch
 from earsweep.core.errors import EarsweepError
 from earsweep.core.size import Size
 from earsweep.features import pawvit
-from earsweep.features.convnext import is_shortened
+from earsweep.features.convnext import short_convnext
 from earsweep.features.models import model_source
 from earsweep.features.network import Network
-from earsweep.settings.shared import BACKBONE, FANS, SQUARE_ALIGNMENTS
+from earsweep.settings.shared import BACKBONE, FANS, SQUARE_ALIGNMENTS, STUDENT
 from earsweep.settings.training import TrainSettings
 from earsweep.store.training import FINE_TUNE, PAW_VIT, TrainingFolder
 from earsweep.training.architectures import from_scratch, initial_network, tunes_default_network
@@ -36,7 +36,8 @@ RECIPES: dict[str, dict[str, Any]] = {
         "augment": ("none",),
     },
 }
-SHORTENED = {"batch": 32, "learning_rate": 7e-4}  # fine-tuning's, for the default network
+SHORTENED_BATCH = 32
+STUDENT_EPOCHS = 40  # a teacher's maps, unlike labels, are not soon learned by heart
 EAR_SIZE, SHORTENED_SIZE = (96, 64), (128, 80)
 PART_SHARE = 0.5
 RELATIVE_RATE = 0.016  # fine-tuning's peak step, as a share of a typical weight
@@ -74,13 +75,15 @@ def _learning_rate(settings: TrainSettings, network: Network) -> float:
 def apply_recipe(settings: TrainSettings) -> tuple[TrainSettings, Network]:
     """Return the settings with their recipe's defaults filled in, and the network that they start from."""
     recipe = _recipe(settings)
-    arch = settings.arch or ("vit-t" if recipe == PAW_VIT else BACKBONE)
+    arch = settings.arch or ("vit-t" if recipe == PAW_VIT else STUDENT if settings.teacher else BACKBONE)
     settings = replace(settings, recipe=recipe, arch=arch)
     settings = replace(settings, size=_size(settings))
     network = initial_network(settings)
     defaults: dict[str, Any] = RECIPES[recipe] | {"learning_rate": _learning_rate(settings, network)}
-    if recipe == FINE_TUNE and is_shortened(network):
-        defaults |= SHORTENED
+    if recipe == FINE_TUNE and (short := short_convnext(network)):
+        defaults |= {"batch": SHORTENED_BATCH, "learning_rate": short.learning_rate}
+        if settings.teacher:
+            defaults["epochs"] = STUDENT_EPOCHS
     has_backbone = isinstance(network.module, pawvit.Embedder)  # of the others, `fit` takes no middle layer
     defaults["part_share"] = PART_SHARE if recipe == FINE_TUNE and has_backbone else 0
     if (settings.align or (network.preprocessing and network.preprocessing.align)) in FANS:

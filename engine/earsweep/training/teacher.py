@@ -9,9 +9,11 @@ from torch.nn.functional import interpolate
 from earsweep.core.errors import EarsweepError
 from earsweep.core.size import height_width
 from earsweep.encoder.graph import Branch
+from earsweep.encoder.heads import PooledHead
 from earsweep.encoder.learned import GRID, default_layers, pooled_head
 from earsweep.features.capture import TracedNetwork
 from earsweep.features.checkpoint import checkpoint_network, read_checkpoint
+from earsweep.features.layer import map_shape
 from earsweep.features.network import Network, Preprocessing
 
 
@@ -25,15 +27,27 @@ def load_teacher(path: Path, align: str) -> Network:
     return teacher
 
 
+def _resampling(positions: int, shape: tuple[int, int], wanted: tuple[int, int]) -> Tensor:
+    """Return the [positions, cells] weights that resize a map. The positions before it are class tokens."""
+    each = torch.eye(positions)[:, -shape[0] * shape[1] :].reshape(positions, 1, *shape)
+    return interpolate(each, wanted, mode="bilinear", antialias=True).flatten(1)
+
+
 class Teacher(nn.Module):
     """Gives the deepest layer that `fit` would take, which suits new people better than the last does."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, shape: tuple[int, int] | None = None) -> None:
+        """With `shape`, the layer is resized to a map of so many rows and columns. Otherwise it is pooled."""
         super().__init__()
         model = TracedNetwork(network)
         self._size = height_width(network.size)
-        self.branch = Branch(model, [pooled_head(model, model.layer(default_layers(model)[-1]), GRID)])
-        self.width = self.branch.heads[0].width
+        layer = model.layer(default_layers(model)[-1])
+        head = pooled_head(model, layer, GRID)
+        if shape:
+            weights = _resampling(len(head.pooling), map_shape(layer, model.layers, model.size), shape)
+            head = PooledHead(layer, head.config, {"pooling": weights})
+        self.branch = Branch(model, [head])
+        self.shape, self.width, self.channels = shape, head.width, layer.channels
 
     @torch.no_grad()
     def forward(self, pixels: Tensor) -> Tensor:
