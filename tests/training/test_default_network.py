@@ -59,7 +59,7 @@ def test_its_student_is_the_compact_network_with_an_encoder_under_two_million_pa
     job = {"epochs": 1, "orient": "none", "validation": 0, "decoder": "pillow", "device": str(device)}
     encoder = earsweep.train(data, teacher=teacher, fit=True, out=tmp_path, **job).trainings[0].encoder
     (head,) = EncoderFolder(encoder.out).load().graph.heads
-    assert head.layer.name == "backbone.stages.2.blocks.5"
+    assert head.layer.name == "backbone.stages.2.blocks.4"
     # So few images give a short template. The longest one has its own share of the weights.
     longest = LearnedProjection(FitSettings(data=data, model=(str(tmp_path / "model.pt"),), out=tmp_path))
     values = longest._max_length(head.width)

@@ -18,7 +18,7 @@ class ShortConvNeXt:
     """What `train` and `fit` need to know of one such network."""
 
     last_block: str
-    layers: tuple[str, ...]  # that its encoder pools
+    layers: tuple[str, ...]  # of its encoder; the blocks beyond come to suit only the training people
     learning_rate: float
     frozen: tuple[str, ...] = ()
     max_parameters: int | None = None  # of its encoder, with the projection
@@ -27,12 +27,11 @@ class ShortConvNeXt:
 SHORT_CONVNEXTS = {
     BACKBONE: ShortConvNeXt(
         last_block=f"{_BLOCK}.8",
-        # After a long training, the blocks beyond these suit only the training people.
         layers=(f"{_BLOCK}.4.mlp.act", f"{_BLOCK}.5.mlp.act", f"{_BLOCK}.6"),
         learning_rate=7e-4,
         frozen=("backbone.stem", "backbone.stages.0"),
     ),
-    STUDENT: ShortConvNeXt(f"{_BLOCK}.5", (f"{_BLOCK}.5",), learning_rate=2e-3, max_parameters=1_999_000),
+    STUDENT: ShortConvNeXt(f"{_BLOCK}.5", (f"{_BLOCK}.4",), learning_rate=2e-3, max_parameters=1_999_000),
 }
 
 

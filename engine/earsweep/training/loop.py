@@ -116,7 +116,7 @@ class Trainer:
             raise EarsweepError(f"{group.size} process(es) need {2 * group.size} training images at least.")
         short = short_convnext(network)
         middle = MiddleMap(network) if schedule.part_share or short else None
-        # A shortened network ends in the map that its encoder reads, so that is what learns from a teacher.
+        # A shortened network ends in a map that is fine enough to learn a teacher's, position by position.
         shape = middle.shape if middle and short else None
         self._teacher = Teacher(task.teacher, shape).to(device) if task.teacher else None
         self._task = task
