@@ -31,7 +31,8 @@ SHORT_CONVNEXTS = {
         learning_rate=7e-4,
         frozen=("backbone.stem", "backbone.stages.0"),
     ),
-    STUDENT: ShortConvNeXt(f"{_BLOCK}.5", (f"{_BLOCK}.4",), learning_rate=2e-3, max_parameters=1_999_000),
+    # Its limit leaves 256 values, and stays under 2 million with the constants of an ONNX graph.
+    STUDENT: ShortConvNeXt(f"{_BLOCK}.5", (f"{_BLOCK}.4",), learning_rate=2e-3, max_parameters=1_935_000),
 }
 
 
