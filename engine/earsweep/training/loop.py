@@ -115,9 +115,10 @@ class Trainer:
         if len(labels) < 2 * group.size:
             raise EarsweepError(f"{group.size} process(es) need {2 * group.size} training images at least.")
         short = short_convnext(network)
-        middle = MiddleMap(network) if schedule.part_share or short else None
         # A shortened network ends in a map that is fine enough to learn a teacher's, position by position.
-        shape = middle.shape if middle and short else None
+        learns_map = bool(short and task.teacher)
+        middle = MiddleMap(network) if schedule.part_share or learns_map else None
+        shape = middle.shape if middle and learns_map else None
         self._teacher = Teacher(task.teacher, shape).to(device) if task.teacher else None
         self._task = task
         self._device = device

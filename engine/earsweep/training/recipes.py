@@ -67,6 +67,8 @@ def _learning_rate(settings: TrainSettings, network: Network) -> float:
         return 1e-3
     if settings.recipe == PAW_VIT:
         return 3e-4
+    if short := short_convnext(network):
+        return short.learning_rate
     # AdamW's steps have one size, and pretrained weights differ tenfold in theirs.
     sizes = [weights.square().mean().sqrt() for weights in network.module.parameters() if weights.ndim > 1]
     return float(f"{RELATIVE_RATE * torch.stack(sizes).median().item():.1g}")
@@ -75,13 +77,14 @@ def _learning_rate(settings: TrainSettings, network: Network) -> float:
 def apply_recipe(settings: TrainSettings) -> tuple[TrainSettings, Network]:
     """Return the settings with their recipe's defaults filled in, and the network that they start from."""
     recipe = _recipe(settings)
-    arch = settings.arch or ("vit-t" if recipe == PAW_VIT else STUDENT if settings.teacher else BACKBONE)
+    pretrained = STUDENT if settings.teacher else BACKBONE
+    arch = settings.arch or ("vit-t" if recipe == PAW_VIT else pretrained)
     settings = replace(settings, recipe=recipe, arch=arch)
     settings = replace(settings, size=_size(settings))
     network = initial_network(settings)
     defaults: dict[str, Any] = RECIPES[recipe] | {"learning_rate": _learning_rate(settings, network)}
-    if recipe == FINE_TUNE and (short := short_convnext(network)):
-        defaults |= {"batch": SHORTENED_BATCH, "learning_rate": short.learning_rate}
+    if recipe == FINE_TUNE and short_convnext(network):
+        defaults["batch"] = SHORTENED_BATCH
         if settings.teacher:
             defaults["epochs"] = STUDENT_EPOCHS
     has_backbone = isinstance(network.module, pawvit.Embedder)  # of the others, `fit` takes no middle layer
